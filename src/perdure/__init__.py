@@ -1,0 +1,3 @@
+"""A durable runtime for stateful agent graphs."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""What users build and call: StateGraph, the compiled graph, entrypoints and savers."""

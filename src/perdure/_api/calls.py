@@ -1,0 +1,227 @@
+"""Turns the arguments of `invoke` and `stream` into a run, and a run's results into theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from perdure._api import hook
+from perdure._drive import config as configs
+from perdure._drive.driver import Driver
+from perdure._drive.opening import coerce_context
+from perdure._drive.outlet import MODES, Audience, Chunk, Outlet
+from perdure._drive.run import Run
+from perdure._drive.scope import Scope, ambient_config, scope_of
+from perdure._model.constants import (
+    CONF,
+    CONFIG_KEY_CHECKPOINTER,
+    CONFIG_KEY_RUNTIME,
+    CONFIG_KEY_SCOPE,
+    INTERRUPT,
+)
+from perdure._model.deprecation import deprecated
+from perdure._model.errors import nearest
+from perdure._model.ports import Log
+from perdure._model.snapshots import Config, GraphOutput
+from perdure._plan.plan import Plan, View
+
+if TYPE_CHECKING:
+    from perdure._api.graph import AnyGraph
+
+Modes = str | Sequence[str]
+
+
+def checked_saver(checkpointer: Any) -> Any:
+    is_saver = not isinstance(checkpointer, type) and hasattr(checkpointer, "get_tuple")
+    if checkpointer is None or isinstance(checkpointer, bool) or is_saver:
+        return checkpointer
+    raise TypeError(
+        f"Invalid checkpointer provided: {checkpointer!r:.100}. Pass a saver such as "
+        "InMemorySaver() or connect('app.db'), or True, False or None. "
+        "`from_conn_string` returns a context manager: use it in a `with`."
+    )
+
+
+def log_of(saver: Any) -> Log:
+    if hasattr(saver, "_as_log"):
+        return saver._as_log()  # type: ignore[no-any-return]
+    from perdure._storage.interop.adapter import SaverLog
+
+    return SaverLog(checked_saver(saver))
+
+
+def resolve(graph: AnyGraph, given: Config | None) -> tuple[dict[str, Any], Scope | None, Any]:
+    """The call's whole config, the task that it is a subgraph call of, and its saver."""
+    hook.notice_langchain()
+    config = configs.inherit(ambient_config(), graph.config, given)
+    located = config[CONF]
+    caller = scope_of(config) if located else None
+    saver = located.get(CONFIG_KEY_CHECKPOINTER) or graph.checkpointer
+    if caller is not None:
+        if graph.checkpointer is not False and caller.run.saver is not None:
+            saver = caller.run.saver
+        if located.get("thread_id") != caller.run.config[CONF].get("thread_id"):
+            # The caller's config with another thread in it: a run of its own.
+            for key in (CONFIG_KEY_SCOPE, *configs.COORDINATES[1:]):
+                located.pop(key, None)
+            caller, saver = None, graph.checkpointer if _is_saver(graph.checkpointer) else saver
+    return config, caller, None if graph.checkpointer is False else saver
+
+
+def _is_saver(checkpointer: Any) -> bool:
+    return checkpointer is not None and not isinstance(checkpointer, bool)
+
+
+def new_run(graph: AnyGraph, io: Driver, given: Config | None, view: View, context: Any) -> Run:
+    config, caller, saver = resolve(graph, given)
+    plan = graph._plan
+    run = Run(plan, io, config, caller, view)
+    if run.limit < 1:
+        raise ValueError(f"recursion_limit must be at least 1, not {run.limit}.")
+    run.name, run.store, run.cache = graph.name, graph.store, graph.cache
+    run.step_timeout = graph.step_timeout
+    run.before, run.after = graph.interrupt_before_nodes, graph.interrupt_after_nodes
+    if context is not None:
+        run.context = coerce_context(plan.context_schema, context)
+    if config[CONF] and (outer := config[CONF].get(CONFIG_KEY_RUNTIME)) is not None:
+        run.context = outer.context if context is None else run.context
+        run.store = run.store if outer.store is None else outer.store
+        if outer.control is not None:
+            run.control = outer.control
+    if caller is not None:
+        run.saves, run.lasting = graph.checkpointer is not False, graph.checkpointer is True
+        run.saver = caller.run.saver if run.saves else None
+        run.cache = run.cache if caller.run.cache is None else caller.run.cache
+    elif saver is True:
+        raise RuntimeError(
+            "checkpointer=True cannot be used for root graphs: it borrows the caller's saver. "
+            "Compile this graph with a saver, or call it from a node."
+        )
+    elif saver is not None:
+        run.saver, run.log = saver, log_of(saver)
+    return run
+
+
+def configure(
+    run: Run,
+    interrupt_before: Any = None,
+    interrupt_after: Any = None,
+    durability: Any = None,
+    control: Any = None,
+    **legacy: Any,
+) -> None:
+    """The options that most calls leave out. Runnables pass on keywords, so others are ignored."""
+    if (during := legacy.get("checkpoint_during")) is not None:
+        deprecated("checkpoint_during", "durability", depth=2)
+        if durability is not None:
+            raise ValueError("Pass `durability` alone, without the deprecated `checkpoint_during`.")
+        durability = "async" if during else "exit"
+    if durability is not None:
+        run.durability = one_of("durability", durability, ("sync", "async", "exit"))
+    if interrupt_before:
+        run.before = checked_breakpoints(run.plan, interrupt_before)
+    if interrupt_after:
+        run.after = checked_breakpoints(run.plan, interrupt_after)
+    if control is not None:
+        run.control = control
+
+
+def one_of(argument: str, given: Any, allowed: Sequence[str]) -> Any:
+    if given not in allowed:
+        raise ValueError(f"Unknown {argument} {given!r}. {nearest(given, allowed)}")
+    return given
+
+
+def checked_breakpoints(plan: Plan, given: Any) -> Any:
+    if given == "*":
+        return given
+    names = [given] if isinstance(given, str) else list(given)
+    for name in names:
+        if name not in plan.nodes:
+            raise ValueError(f"Interrupt node `{name}` not found. {nearest(name, plan.nodes)}")
+    return names
+
+
+def view_of(plan: Plan, output_keys: str | Sequence[str]) -> View:
+    keys = (output_keys,) if isinstance(output_keys, str) else tuple(output_keys)
+    for key in keys:
+        one_of("output key", key, sorted(plan.writable))
+    return View(keys, bare=isinstance(output_keys, str))
+
+
+def listen(run: Run, outlet: Outlet | None) -> None:
+    """Let `outlet`, and the streams of enclosing graphs that asked for subgraphs, hear `run`."""
+    outer = run.caller.run.audience if run.caller else None
+    if outlet is not None or (outer is not None and any(o.subgraphs for o in outer.outlets)):
+        run.audience = Audience(outlet, outer, run.io)
+        run.modes = run.audience.modes
+        if not run.modes.isdisjoint(("messages", "tools")):
+            hook.langchain()
+
+
+def result(run: Run, version: str) -> Any:
+    output = run.output()
+    if version != "v1":
+        return GraphOutput(_typed(run.plan.output, output), run.interrupts)
+    if not run.interrupts:
+        return output
+    return {**(output if isinstance(output, dict) else {}), INTERRUPT: list(run.interrupts)}
+
+
+def _typed(view: View, values: Any) -> Any:
+    return view.construct(values) if view.construct and isinstance(values, dict) else values
+
+
+def open_stream(
+    run: Run, stream_mode: Modes, print_mode: Modes, subgraphs: bool, version: str
+) -> Callable[[], Iterator[Any]]:
+    """Attach a stream to `run`. Returns what takes its waiting chunks, in the caller's shape."""
+    wanted, printed = _modes(stream_mode), _modes(print_mode)
+    one_of("version", version, ("v1", "v2"))
+    outlet = Outlet(wanted | printed, subgraphs, run.plan.eager)
+    listen(run, outlet)
+    plan, depth = run.plan, 0 if run.caller is None else None
+    with_mode = isinstance(stream_mode, list)
+
+    def shape(chunk: Chunk) -> Iterator[Any]:
+        ns, mode, payload = chunk
+        if mode in printed:
+            print(f"[{mode}]", *([f"[graph={ns}]"] if subgraphs and ns else []), repr(payload))
+        if mode not in wanted:
+            return
+        if version == "v2":
+            yield _part(plan, chunk, own=len(ns) == depth)
+        elif subgraphs:
+            yield chunk if with_mode else (ns, payload)
+        else:
+            yield (mode, payload) if with_mode else payload
+
+    return lambda: outlet.take(shape)
+
+
+def _modes(given: Modes) -> frozenset[str]:
+    modes = [given] if isinstance(given, str) else given
+    return frozenset(one_of("stream mode", mode, MODES) for mode in modes)
+
+
+def _part(plan: Plan, chunk: Chunk, own: bool) -> dict[str, Any]:
+    """A chunk in version 2. The graph's `own` values come as its schema's type."""
+    ns, mode, data = chunk
+    part = {"type": mode, "ns": ns, "data": data}
+    if mode == "values":
+        part["interrupts"] = ()
+        if isinstance(data, dict):
+            values = {key: value for key, value in data.items() if key != INTERRUPT}
+            part["data"] = _typed(plan.output, values) if own else values
+            part["interrupts"] = data.get(INTERRUPT, ())
+    elif own and mode == "checkpoints":
+        part["data"] = _typed_checkpoint(plan, data)
+    elif own and mode == "debug" and data["type"] == "checkpoint":
+        part["data"] = {**data, "payload": _typed_checkpoint(plan, data["payload"])}
+    return part
+
+
+def _typed_checkpoint(plan: Plan, payload: dict[str, Any]) -> dict[str, Any]:
+    if plan.entry in payload["next"]:  # the input is not in the values yet
+        return payload
+    return {**payload, "values": _typed(plan.state, payload["values"])}

@@ -1,0 +1,269 @@
+"""The compiled graph: what `StateGraph.compile` and `@entrypoint` return."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import aclosing
+from copy import copy
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self
+
+from typing_extensions import TypeVar
+
+from perdure._api import calls, hook
+from perdure._api.calls import Modes
+from perdure._api.threads import ThreadMethods
+from perdure._drive import config as configs
+from perdure._drive.driver import Driver
+from perdure._drive.run import Run
+from perdure._drive.sync import SYNC, drive, drive_stream
+from perdure._model.records import Durability
+from perdure._model.runtime import RunControl
+from perdure._model.snapshots import Config
+from perdure._plan.plan import Plan, View
+
+if TYPE_CHECKING:
+    from perdure._api.builder import StateGraph
+
+StateT = TypeVar("StateT", default=Any)
+ContextT = TypeVar("ContextT", default=None)
+InputT = TypeVar("InputT", default=StateT)
+OutputT = TypeVar("OutputT", default=StateT)
+
+Breakpoints = Literal["*"] | Sequence[str]
+
+
+class Pregel(ThreadMethods, Generic[StateT, ContextT, InputT, OutputT]):
+    """A runnable graph. `checkpointer`, `store`, `cache` and `name` may be assigned later."""
+
+    _is_graph = True
+
+    config: dict[str, Any] | None = None
+    stream_mode: Modes = "updates"
+    step_timeout: float | None = None
+
+    def __init__(
+        self,
+        *,
+        plan: Plan | None = None,
+        checkpointer: Any = None,
+        store: Any = None,
+        cache: Any = None,
+        interrupt_before_nodes: Breakpoints = (),
+        interrupt_after_nodes: Breakpoints = (),
+        debug: bool = False,
+        **by_hand: Any,
+    ) -> None:
+        if plan is None or by_hand:
+            raise NotImplementedError(
+                "Perdure does not build a Pregel by hand from nodes and channels. "
+                "Use StateGraph or @entrypoint."
+            )
+        self._plan = plan
+        self.name: str = plan.name or "LangGraph"
+        self.checkpointer = calls.checked_saver(checkpointer)
+        self.store = store
+        self.cache = cache
+        self.interrupt_before_nodes = calls.checked_breakpoints(plan, interrupt_before_nodes)
+        self.interrupt_after_nodes = calls.checked_breakpoints(plan, interrupt_after_nodes)
+        self.debug = debug
+        self.context_schema = plan.context_schema
+        self.channels: dict[str, Any] = {}
+
+    def invoke(
+        self,
+        input: Any,
+        config: Config | None = None,
+        *,
+        context: Any = None,
+        stream_mode: Modes = "values",
+        print_mode: Modes = (),
+        output_keys: str | Sequence[str] | None = None,
+        interrupt_before: Breakpoints | None = None,
+        interrupt_after: Breakpoints | None = None,
+        durability: Durability | None = None,
+        control: RunControl | None = None,
+        version: Literal["v1", "v2"] = "v1",
+        **kwargs: Any,
+    ) -> Any:
+        """Run to the end or to a pause, and return the output.
+
+        `input` starts a turn; None continues the thread, and a `Command` answers or redirects
+        it. At a pause the output has the questions under "__interrupt__". Any other
+        `stream_mode` than "values" returns that stream as a list.
+        """
+        options = (interrupt_before, interrupt_after, durability, control)
+        run = self._run(SYNC, config, context, output_keys, self._plan.output, options, kwargs)
+        take = self._collector(run, stream_mode, print_mode, version, kwargs)
+        if take is None:
+            drive(run.execute(input))
+            return calls.result(run, version)
+        chunks = list(drive_stream(run.execute(input), take))
+        return calls.result(run, version) if stream_mode == "values" else chunks
+
+    async def ainvoke(
+        self,
+        input: Any,
+        config: Config | None = None,
+        *,
+        context: Any = None,
+        stream_mode: Modes = "values",
+        print_mode: Modes = (),
+        output_keys: str | Sequence[str] | None = None,
+        interrupt_before: Breakpoints | None = None,
+        interrupt_after: Breakpoints | None = None,
+        durability: Durability | None = None,
+        control: RunControl | None = None,
+        version: Literal["v1", "v2"] = "v1",
+        **kwargs: Any,
+    ) -> Any:
+        from perdure._drive import aio
+
+        options = (interrupt_before, interrupt_after, durability, control)
+        run = self._run(aio.ASYNC, config, context, output_keys, self._plan.output, options, kwargs)
+        take = self._collector(run, stream_mode, print_mode, version, kwargs)
+        if take is None:
+            await run.execute(input)
+            return calls.result(run, version)
+        chunks = [chunk async for chunk in aio.drive_stream(run.execute(input), take)]
+        return calls.result(run, version) if stream_mode == "values" else chunks
+
+    def stream(
+        self,
+        input: Any,
+        config: Config | None = None,
+        *,
+        context: Any = None,
+        stream_mode: Modes | None = None,
+        print_mode: Modes = (),
+        output_keys: str | Sequence[str] | None = None,
+        interrupt_before: Breakpoints | None = None,
+        interrupt_after: Breakpoints | None = None,
+        durability: Durability | None = None,
+        control: RunControl | None = None,
+        subgraphs: bool = False,
+        debug: bool | None = None,
+        version: Literal["v1", "v2"] = "v1",
+        **kwargs: Any,
+    ) -> Iterator[Any]:
+        """Like `invoke`, but yield chunks as the run goes. It advances only as they are taken.
+
+        A list of modes yields (mode, payload), and `subgraphs` puts the namespace in front.
+        """
+        options = (interrupt_before, interrupt_after, durability, control)
+        run = self._run(SYNC, config, context, output_keys, self._plan.state, options, kwargs)
+        take = self._streamer(run, stream_mode, print_mode, subgraphs, debug, version)
+        yield from drive_stream(run.execute(input), take)
+
+    async def astream(
+        self,
+        input: Any,
+        config: Config | None = None,
+        *,
+        context: Any = None,
+        stream_mode: Modes | None = None,
+        print_mode: Modes = (),
+        output_keys: str | Sequence[str] | None = None,
+        interrupt_before: Breakpoints | None = None,
+        interrupt_after: Breakpoints | None = None,
+        durability: Durability | None = None,
+        control: RunControl | None = None,
+        subgraphs: bool = False,
+        debug: bool | None = None,
+        version: Literal["v1", "v2"] = "v1",
+        **kwargs: Any,
+    ) -> AsyncIterator[Any]:
+        from perdure._drive import aio
+
+        options = (interrupt_before, interrupt_after, durability, control)
+        run = self._run(aio.ASYNC, config, context, output_keys, self._plan.state, options, kwargs)
+        take = self._streamer(run, stream_mode, print_mode, subgraphs, debug, version)
+        async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _run(
+        self,
+        io: Driver,
+        config: Config | None,
+        context: Any,
+        output_keys: str | Sequence[str] | None,
+        view: View,
+        options: tuple[Any, ...],
+        legacy: dict[str, Any],
+    ) -> Run:
+        if output_keys is not None:
+            view = calls.view_of(self._plan, output_keys)
+        run = calls.new_run(self, io, config, view, context)
+        if legacy or options != (None, None, None, None):
+            calls.configure(run, *options, **legacy)
+        return run
+
+    def _streamer(
+        self,
+        run: Run,
+        modes: Modes | None,
+        printed: Modes,
+        subgraphs: bool,
+        debug: bool | None,
+        version: str,
+    ) -> Any:
+        if modes is None:
+            modes = self.stream_mode if run.caller is None else "values"
+        if self.debug if debug is None else debug:
+            printed = ["updates", "values"]
+        return calls.open_stream(run, modes, printed, subgraphs, version)
+
+    def _collector(
+        self, run: Run, modes: Modes, printed: Modes, version: str, kwargs: dict[str, Any]
+    ) -> Any:
+        """What takes the chunks of an `invoke`, or None if it needs no stream."""
+        if modes == "values" and not (printed or self.debug or kwargs.get("debug")):
+            if version != "v1":
+                calls.one_of("version", version, ("v1", "v2"))
+            if run.caller is not None:
+                calls.listen(run, None)
+            return None
+        subgraphs = kwargs.get("subgraphs", False)
+        return self._streamer(run, modes, printed, subgraphs, kwargs.get("debug"), version)
+
+    def copy(self, update: dict[str, Any] | None = None) -> Self:
+        twin = copy(self)
+        twin.__dict__.update(update or {})
+        return twin
+
+    def with_config(self, config: Config | None = None, **kwargs: Any) -> Self:
+        """A copy whose calls start from this config."""
+        hook.notice_langchain()
+        return self.copy({"config": configs.merge(self.config, config, kwargs)})
+
+    def get_name(self, suffix: str | None = None, *, name: str | None = None) -> str:
+        return (name or self.name) + (suffix or "")
+
+    def validate(self) -> Self:
+        """A compiled graph has been checked already."""
+        return self
+
+    def get_subgraphs(
+        self, *, namespace: str | None = None, recurse: bool = False
+    ) -> Iterator[tuple[str, AnyGraph]]:
+        """The subgraphs that are nodes or that nodes name, by their path of node names."""
+        for name, node in self._plan.nodes.items():
+            if node.subgraph is None:
+                continue
+            inner = node.subgraph.get_subgraphs(recurse=True) if recurse else ()
+            for path, graph in [(name, node.subgraph), *((f"{name}|{n}", g) for n, g in inner)]:
+                if namespace in (None, path):
+                    yield path, graph
+
+    async def aget_subgraphs(
+        self, *, namespace: str | None = None, recurse: bool = False
+    ) -> AsyncIterator[tuple[str, AnyGraph]]:
+        for found in self.get_subgraphs(namespace=namespace, recurse=recurse):
+            yield found
+
+
+class CompiledStateGraph(Pregel[StateT, ContextT, InputT, OutputT]):
+    builder: StateGraph[StateT, ContextT, InputT, OutputT]
+
+
+AnyGraph = Pregel[Any, Any, Any, Any]

@@ -1,0 +1,172 @@
+"""Reads the state, and applies writes to it."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Container, Iterable, Mapping
+from copy import copy
+from typing import Any
+
+from perdure._model.channels import only_write, reduced
+from perdure._model.constants import MISSING
+from perdure._model.control import Send
+from perdure._model.errors import EmptyChannelError
+from perdure._model.managed import Progress
+from perdure._model.records import Frontier, Target, Write
+from perdure._plan.plan import Plan, View
+from perdure._plan.schema import is_record
+
+Values = dict[str, Any]
+
+_PURE_REDUCERS = (operator.add, operator.or_, operator.concat, max, min)
+
+
+def seed(plan: Plan, given: Container[str] = ()) -> Values:
+    """The values of a new thread whose first input holds the keys `given`."""
+    values = {key: empty() for key, empty in plan.empties.items()}
+    for key, default in plan.defaults.items():
+        if key not in given:
+            values[key] = default()
+    return values
+
+
+def complete(plan: Plan, stored: Values) -> None:
+    """Start the reducer keys that the graph has gained since `stored` was written."""
+    if not stored.keys() >= plan.empties.keys():
+        stored.update({key: value for key, value in seed(plan).items() if key not in stored})
+
+
+def read(plan: Plan, view: View, values: Values) -> Any:
+    """The view's values as a dict, or its one bare value."""
+    if plan.channels:
+        values = _through_channels(plan, values)
+    if view.bare:
+        return values.get(view.keys[0])
+    return {key: values[key] for key in view.keys if key in values}
+
+
+def node_input(plan: Plan, view: View, values: Values, step: int, stop: int) -> Any:
+    state = read(plan, view, values)
+    for key, manager in view.managed:
+        state[key] = manager.get(Progress(step, stop))
+    return state if view.construct is None else view.construct(state)
+
+
+def _through_channels(plan: Plan, values: Values) -> Values:
+    shown = dict(values)
+    for key, channel in plan.channels.items():
+        try:
+            shown[key] = channel.from_checkpoint(values.get(key, MISSING)).get()
+        except EmptyChannelError:
+            shown.pop(key, None)
+    return shown
+
+
+def apply(plan: Plan, values: Values, writes: Iterable[Write], *, closing: bool = True) -> Values:
+    """New values after `writes`. Unless `closing`, channels that got no write stay as they are."""
+    by_key: dict[str, list[Any]] = {}
+    for key, value in writes:
+        if key in by_key:
+            by_key[key].append(value)
+        else:
+            by_key[key] = [value]
+    values = values.copy()
+    for key, channel in plan.channels.items():
+        if closing or key in by_key:
+            restored = channel.from_checkpoint(values.pop(key, MISSING))
+            restored.update(by_key.pop(key, ()))
+            if (stored := restored.checkpoint()) is not MISSING:
+                values[key] = stored
+    for key, written in by_key.items():
+        reducer = plan.reducers.get(key)
+        if reducer is None:
+            values[key] = only_write(key, written)
+        else:
+            values[key] = reduced(key, reducer, values.get(key, MISSING), written)
+    return values
+
+
+def stamp(plan: Plan, writes: Iterable[Write], convert: bool = False) -> list[Write]:
+    """Let reducers fix now what they would otherwise choose anew on each replay: message ids."""
+    stamps = plan.stamps
+    return [(k, stamps[k](v, convert) if k in stamps else v) for k, v in writes]
+
+
+def tracked(plan: Plan, values: Values, frontier: Frontier) -> tuple[Values, Frontier]:
+    """What may be stored of a checkpoint: nothing under an untracked key."""
+    sends: Any = tracked_targets(plan, frontier.sends)
+    stored = frontier._replace(sends=sends, input=_tracked(plan, frontier.input))
+    return _tracked(plan, values), stored
+
+
+def tracked_targets(plan: Plan, goto: Iterable[Target]) -> list[Target]:
+    return [
+        Send(t.node, _tracked(plan, t.arg), timeout=t.timeout) if isinstance(t, Send) else t
+        for t in goto
+    ]
+
+
+def _tracked(plan: Plan, values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    return {key: value for key, value in values.items() if key not in plan.untracked}
+
+
+def finish(plan: Plan, values: Values) -> None:
+    """Tell the channels that no node is triggered."""
+    for key, channel in plan.channels.items():
+        restored = channel.from_checkpoint(values.get(key, MISSING))
+        if restored.finish():
+            values[key] = restored.checkpoint()
+
+
+def preview(plan: Plan, values: Values, writes: Iterable[Write]) -> Values:
+    """What `apply` would give, leaving `values` and `writes` intact whatever the reducers do."""
+    writes = list(writes)
+    exposed = {key for key, _ in writes if _may_edit_in_place(plan, key)}
+    if exposed:
+        values = {k: _isolate(v, {}) if k in exposed else v for k, v in values.items()}
+        writes = [(k, _isolate(v, {}) if k in exposed else v) for k, v in writes]
+    return apply(plan, values, writes, closing=False)
+
+
+def _may_edit_in_place(plan: Plan, key: str) -> bool:
+    reducer = plan.reducers.get(key)
+    if reducer is None:
+        return key in plan.channels and key not in plan.untracked
+    return reducer not in _PURE_REDUCERS and not hasattr(reducer, "_is_pure")
+
+
+def _isolate(value: Any, copies: dict[int, Any]) -> Any:
+    """Like `deepcopy`, but an object that is not plain data is copied one level deep at most."""
+    kind = type(value)
+    if value is None or kind in (str, int, float, bool, bytes):
+        return value
+    if kind is tuple:
+        return tuple(_isolate(item, copies) for item in value)
+    if id(value) in copies:
+        return copies[id(value)]
+    try:
+        twin = copies[id(value)] = copy(value)
+    except Exception:  # a lock or a connection
+        return value
+    if twin is value:
+        return value
+    if isinstance(twin, list | deque):
+        items = [_isolate(item, copies) for item in value]
+        twin.clear()
+        twin.extend(items)
+    elif isinstance(twin, dict):
+        for key, item in value.items():
+            twin[key] = _isolate(item, copies)
+    elif is_record(kind) or len(copies) == 1:
+        fields: Mapping[str, Any] = getattr(value, "__dict__", None) or _slots(value)
+        for name, item in fields.items():
+            object.__setattr__(twin, name, _isolate(item, copies))
+    return twin
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    names = getattr(value, "__dataclass_fields__", ())
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}

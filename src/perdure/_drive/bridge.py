@@ -1,0 +1,49 @@
+"""The engine's side of LangChain: a slot that stays empty until langchain-core is in use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+    from perdure._drive.scope import Scope
+
+
+class Span(Protocol):
+    """A graph, node or router while it runs, as callbacks see it."""
+
+    def callbacks(self) -> Any:
+        """The callbacks for the Runnables that it calls."""
+
+    async def child(
+        self, name: str, input: Any, tags: Sequence[str], metadata: Mapping[str, Any]
+    ) -> Span: ...
+
+    async def paused(self, run: Run, interrupts: Sequence[Any]) -> None: ...
+
+    async def end(self, output: Any) -> None: ...
+
+    async def fail(self, error: BaseException) -> None: ...
+
+
+class Bridge(Protocol):
+    config: ContextVar[Any]  # the config that a Runnable inherits when it is given none
+
+    def merge_callbacks(self, first: Any, second: Any) -> Any: ...
+
+    def on_any_event(self, callbacks: Any, notify: Callable[[], None]) -> Any:
+        """`callbacks`, and a handler that calls `notify` whenever a Runnable reports anything."""
+
+    async def open_span(self, run: Run, input: Any) -> Span | None:
+        """None if nothing listens."""
+
+    def note_input(self, scope: Scope, input: Any) -> None:
+        """For the stream mode "messages": these messages are not new."""
+
+    def note_output(self, scope: Scope, output: Any) -> None:
+        """For the stream mode "messages": emit those of these messages that are new."""
+
+
+installed: Bridge | None = None

@@ -1,0 +1,35 @@
+"""Looks a task's result up in the graph's cache, and puts it there."""
+
+from __future__ import annotations
+
+from perdure._drive.attempt import input_of, retried, route
+from perdure._drive.scope import Scope
+from perdure._model.fingerprints import fingerprint
+from perdure._model.ports import either
+from perdure._model.records import TaskRecord
+from perdure._plan.plan import Node
+
+
+def namespace(node: Node) -> tuple[str, ...]:
+    return ("writes", node.identity, node.name)
+
+
+async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
+    """The task's record, and whether the cache had it. Routers are asked either way."""
+    node, cache, io = scope.node, scope.run.cache, scope.io
+    assert node.cache is not None
+    arg = input_of(scope)
+    args, kwargs = arg if node.unpacks else ((arg,), {})
+    by = node.cache.key_func
+    key = (namespace(node), fingerprint(by(*args, **kwargs) if by else (args, kwargs)))
+    if hit := await either(io, cache.get, cache.aget, [key]):
+        writes, goto = hit[key]
+        writes = [(name, value) for name, value in writes]
+        routed = await route(scope, writes) if node.routers else []
+        return TaskRecord(node.name, True, writes, [*goto, *routed]), True
+    record = await retried(scope)
+    # What a person answered holds for that one run, and is not to be replayed to others.
+    if not (scope.root.task.record and scope.root.task.record.answers):
+        entry = ([list(write) for write in record.writes], list(scope.chosen))
+        await either(io, cache.set, cache.aset, {key: (entry, node.cache.ttl)})
+    return record, False

@@ -1,0 +1,148 @@
+"""Child tasks: calls that a task makes, each recorded on its own and with its own interrupts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from perdure._core.step import Task
+from perdure._drive import events
+from perdure._drive.attempt import merged, retried
+from perdure._drive.driver import Driver
+from perdure._drive.scope import Scope
+from perdure._drive.tasks import reopen, storable
+from perdure._model.constants import PUSH, RETURN
+from perdure._model.errors import GraphBubbleUp, GraphInterrupt
+from perdure._model.records import TaskRecord, Write, child_key
+from perdure._model.snapshots import Config
+from perdure._plan.actions import Action
+from perdure._plan.plan import Node
+
+
+class _Call(Task):
+    __slots__ = ("caller",)
+
+    caller: Task
+
+    @property
+    def path(self) -> tuple[Any, ...]:
+        return (PUSH, self.caller.path[:3], self.index, True)
+
+
+def _returned(value: Any) -> list[Write]:
+    return [(RETURN, value)]
+
+
+def child_node(name: str, action: Action, **policies: Any) -> Node:
+    """A node whose input is (args, kwargs) and whose result goes back to its caller."""
+    return Node(name, action, writes_of=_returned, unpacks=True, **policies)
+
+
+def _child(parent: Scope, io: Driver, node: Node, arg: Any, position: int) -> Scope:
+    call = _Call(node, arg, index=position)
+    call.caller = parent.task
+    scope = Scope(parent.run, call, node, io)
+    scope.step, scope.parent = parent.step, parent
+    scope.key = child_key(parent.key, position, node.name)
+    return scope
+
+
+def spawn(parent: Scope, io: Driver, node: Node, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """Start a child beside its caller. Returns a future of the driver's kind."""
+    scope = _child(parent, io, node, (args, kwargs), parent.count("children"))
+    future = parent.group(io).submit(_perform, scope)
+    # A pause reaches the run through `parent.pauses`, so nobody has to collect it here.
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future
+
+
+async def gather(
+    parent: Scope, io: Driver, config: Config, calls: Sequence[tuple[str, Action]]
+) -> list[Any]:
+    """Run named calls as hidden children, side by side, and return their results in order.
+
+    They share the parent's namespace and run with `config`. Every call runs to its end or its
+    pause before anything is raised: the first error or, if there is none, all pauses as one.
+    """
+    first, slot = parent.count("children", len(calls)), parent.count("graphs", len(calls))
+    scopes = []
+    for n, (name, action) in enumerate(calls):
+        scope = _child(parent, io, child_node(name, action, hidden=True), ((), {}), first + n)
+        scope.slot, scope.base, scope.span = (*parent.slot, slot + n), config, parent.span
+        scopes.append(scope)
+    if len(scopes) == 1 and (not io.is_async or calls[0][1].afunc is not None):
+        return [await _perform(scopes[0])]
+    group = io.group(config.get("max_concurrency"))
+    outcomes: dict[Scope, Any] = {}
+    for scope in scopes:
+        group.start(partial(_collect, outcomes.__setitem__), scope)
+    try:
+        await group.join(io)
+    except BaseException:
+        group.cancel()
+        await io.finish(group.join(io), wait=not parent.run.offloaded)
+        raise
+    raised = [outcomes[scope][1] for scope in scopes if outcomes[scope][1] is not None]
+    for error in raised:
+        if not isinstance(error, GraphInterrupt):
+            raise error
+    if raised:
+        raise GraphInterrupt(merged([pause.args[0] for pause in raised]))
+    return [outcomes[scope][0] for scope in scopes]
+
+
+async def _collect(keep: Callable[[Scope, Any], None], scope: Scope) -> None:
+    try:
+        keep(scope, (await _perform(scope), None))
+    except BaseException as error:
+        keep(scope, (None, error))
+
+
+async def _perform(scope: Scope) -> Any:
+    run, parent, journal = scope.run, scope.parent, scope.run.journal
+    assert parent is not None
+    parent.progress()
+    if run.modes:
+        events.started(scope)
+    record = scope.finished_children.get(scope.key) or (scope.step.records or {}).get(scope.key)
+    if record is None:
+        if journal is not None:
+            journal.running.add(scope)
+        try:
+            record = await _run(scope)
+        finally:
+            if journal is not None:
+                journal.running.discard(scope)
+    *writes, (_, value) = record.writes
+    if writes:
+        parent.send(writes)
+    return value
+
+
+async def _run(scope: Scope) -> TaskRecord:
+    run, parent, from_cache = scope.run, scope.parent, False
+    assert parent is not None
+    try:
+        if scope.node.cache is None or run.cache is None:
+            record = await retried(scope)
+        else:
+            from perdure._drive.caching import cached
+
+            record, from_cache = await cached(scope)
+        if run.journal is not None:
+            run.journal.record(scope.step.checkpoint, scope.key, storable(run, record))
+            await run.journal.commit(scope.io)
+    except Exception as error:
+        if isinstance(error, GraphInterrupt):
+            parent.note_pause(error.args[0])
+        elif not isinstance(error, GraphBubbleUp):
+            reopen(scope)
+            if run.modes:
+                events.stopped(scope, error, later=False)
+        raise
+    scope.finished_children[scope.key] = record
+    if run.modes:
+        events.finished(scope, replace(record, writes=record.writes[-1:]), from_cache, later=False)
+    return record

@@ -1,0 +1,207 @@
+"""One run's hold on its thread: when its records reach the log, and how the hold ends."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from perdure._drive.driver import Driver
+from perdure._drive.sync import SYNC, ThreadGroup
+from perdure._model import ids
+from perdure._model.errors import StaleRunError
+from perdure._model.ports import IO, Clock, Log, Storable, Writer
+from perdure._model.records import Checkpoint, Durability, Failure, Saved, Status, TaskRecord
+
+MAX_BACKLOG = 64  # records that may wait for the disk under durability="async"
+_POLL = 0.002
+
+
+@dataclass
+class _Held:
+    """Under durability="exit": a namespace's newest checkpoint, and the records of its tasks."""
+
+    checkpoint: Checkpoint
+    stored: bool
+    parent: str | None = None  # its nearest stored ancestor
+    records: dict[str, tuple[TaskRecord, object]] = field(default_factory=dict)
+
+
+class Journal:
+    """Shared by a root run and all its subgraphs, on whatever threads they run."""
+
+    writer: Writer
+
+    def __init__(self, thread_id: str, durability: Durability, clock: Clock) -> None:
+        self.thread_id = thread_id
+        self.durability = durability
+        self.running: set[object] = set()  # tasks in flight, at any depth
+        self.suspended = False  # the run is a stream that waits at a `yield`
+        self.leaving = False  # the run was cancelled, and only waits for its tasks to end
+        self.claimed = False
+        self._abandon: Callable[[IO], bool] | None = None
+        self._clock = clock
+        self._ticks = 0  # of the newest id seen, so that ids ascend even if the clock does not
+        self._tail = ids.id_tail(int(clock.random() * 2**53))
+        self._lock = threading.Lock()
+        self._closing = self._closed = False
+        self._held: dict[str, _Held] = {}
+        self._background: ThreadGroup | None = None
+        self._failure: Exception | None = None
+
+    async def open(
+        self, io: Driver, log: Log, graph: Storable, abandon: Callable[[IO], bool]
+    ) -> None:
+        """`abandon` tells the run that a later call takes over, and returns whether it may."""
+        self.writer = await log.writer(io, self.thread_id, graph, self)
+        self._abandon = abandon
+
+    def next_id(self) -> str:
+        with self._lock:
+            self._ticks = ticks = max(ids.ticks_at(self._clock.time_ns()), self._ticks + 10)
+        return ids.checkpoint_id(ticks, self._tail)
+
+    def _note(self, id: str | None) -> str | None:
+        with self._lock:
+            self._ticks = max(self._ticks, ids.ticks_of(id or ""))
+        return id
+
+    # Reading
+
+    async def load(self, io: Driver, ns: str, id: str | None = None) -> Saved | None:
+        held = self._held.get(ns)
+        if held and not held.stored and id in (None, held.checkpoint.id):
+            return Saved(held.checkpoint, {key: r for key, (r, _) in held.records.items()})
+        await self._catch_up(io)
+        saved = await self.writer.load(io, ns, id)
+        self._note(saved and saved.checkpoint.id)
+        if saved and held and held.checkpoint.id == saved.checkpoint.id:
+            saved.records.update({key: r for key, (r, _) in held.records.items()})
+        return saved
+
+    async def newest(self, io: Driver, ns: str, before: str | None = None) -> str | None:
+        held = self._held.get(ns)
+        if held and (before is None or held.checkpoint.id < before):
+            return held.checkpoint.id
+        await self._catch_up(io)
+        return self._note(await self.writer.newest(io, ns, before))
+
+    async def _catch_up(self, io: Driver) -> None:
+        if self.claimed:
+            await self.writer.flush(io)
+
+    # Writing
+
+    def checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._check()
+        if self.durability != "exit":
+            self.writer.stage_checkpoint(checkpoint, checkpoint.source == "loop")
+            return
+        with self._lock:
+            old = self._held.get(checkpoint.ns)
+            skipped = old is not None and not old.stored and old.checkpoint.id == checkpoint.parent
+            parent = old.parent if old and skipped else checkpoint.parent
+            # The subgraph calls of a closed step are over; only a lasting namespace lives on.
+            self._held = {
+                ns: held
+                for ns, held in self._held.items()
+                if ":" not in ns
+                or checkpoint.parent not in held.checkpoint.lineage.parents.values()
+            }
+            self._held[checkpoint.ns] = _Held(checkpoint, False, parent)
+
+    def record(self, at: Checkpoint, key: str, record: TaskRecord, now: bool = False) -> None:
+        """With `now`, the record is staged under every durability."""
+        self._check()
+        encoded = self.writer.encode_record(at, record)
+        if self.durability != "exit":
+            self.writer.stage_record(at, key, encoded)
+            return
+        with self._lock:
+            held = self._held.setdefault(at.ns, _Held(at, True))
+            if held.checkpoint.id == at.id:
+                held.records[key] = (record, encoded)
+            if now:
+                self._stage(held)
+
+    def _stage(self, held: _Held) -> None:
+        if not held.stored:
+            self.writer.stage_checkpoint(replace(held.checkpoint, parent=held.parent), False)
+            held.stored = True
+        for key, (_, encoded) in held.records.items():
+            self.writer.stage_record(held.checkpoint, key, encoded)
+        held.records.clear()
+
+    async def commit(self, io: Driver, now: bool = False) -> None:
+        """Make what is staged as durable as the run asked for or, with `now`, durable."""
+        self._check()
+        if (
+            self.durability == "async"
+            and self.claimed
+            and not now
+            and self.writer.background
+            and self.writer.backlog < MAX_BACKLOG
+        ):
+            self._background = self._background or ThreadGroup(1)
+            self._background.start(self._flush_in_background, None)
+        else:
+            await self.writer.flush(io)
+            self.claimed = True
+
+    async def _flush_in_background(self, _: Any) -> None:
+        try:
+            await self.writer.flush(SYNC)
+        except Exception as error:
+            self._failure = error
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self._closed:
+            raise self.stale()
+
+    def stale(self) -> StaleRunError:
+        return StaleRunError(
+            f"A later call took over thread {self.thread_id!r} while this run was suspended, so "
+            "it cannot go on. Finish or close a stream before using its thread again."
+        )
+
+    # Ending
+
+    async def close(self, io: IO, status: Status | None, error: Failure | None = None) -> None:
+        """Wait for the tasks in flight, write what is left, and release the thread."""
+        with self._lock:
+            first, self._closing = not self._closing, True
+        if not first:
+            return
+        try:
+            while self.running:
+                await io.sleep(_POLL)
+            if status is not None:
+                for held in self._held.values():
+                    self._stage(held)
+        except BaseException:
+            status = "error" if self.claimed else None
+            raise
+        finally:
+            try:
+                await self.writer.close(io, status, error)
+            finally:
+                self._closed, self._abandon = True, None
+
+    def resume(self) -> None:
+        with self._lock:
+            self.suspended = False
+
+    async def surrender(self, io: IO) -> bool:
+        with self._lock:
+            idle = self.suspended or self.leaving or self._closing
+            if not idle or not (self._abandon is None or self._abandon(io)):
+                return False
+        with suppress(Exception):  # the old run's trouble is not the new run's
+            await self.close(io, "stopped")
+        while not self._closed:
+            await io.sleep(_POLL)
+        return True

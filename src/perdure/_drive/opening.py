@@ -1,0 +1,272 @@
+"""How a run finds its first step: new input, a continuation, an answer, or time travel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from perdure._core import answers, frontier, results, state
+from perdure._core.step import Step
+from perdure._drive import namespaces
+from perdure._drive.journal import Journal
+from perdure._drive.questions import ANY_QUESTION
+from perdure._drive.snapshots import step_of, unknown_checkpoint
+from perdure._drive.tasks import storable
+from perdure._model.constants import CONF
+from perdure._model.control import Command, has_answer
+from perdure._model.errors import EmptyInputError, GraphChangedError, InvalidUpdateError
+from perdure._model.records import PATCH, Frontier, Lineage, Saved, TaskRecord
+from perdure._plan.schema import constructor_of
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+
+Starts = Mapping[str, tuple[str, str]]
+
+
+async def open_root(run: Run, input: Any) -> None:
+    command = input if isinstance(input, Command) else None
+    if command is not None:
+        _check_command(run, command)
+    saved, starts, rewound, journal = None, None, False, run.journal
+    if journal is not None:
+        saved, starts, rewound = await _addressed(run, journal)
+    if saved is not None and journal is not None and (input is None or command is not None):
+        _continue_root(run, journal, saved, command, starts, rewound)
+        if run.context is None:
+            run.context = coerce_context(run.plan.context_schema, journal.writer.stored_context())
+        else:
+            journal.writer.stage_context(run.context)
+        return
+    if input is None or (command is not None and has_answer(command)):
+        _refuse_empty(run, command)
+    if journal is not None:
+        journal.writer.stage_context(run.context)
+    begin(run, saved, input, rewound)
+
+
+def _check_command(run: Run, command: Command[Any]) -> None:
+    if command.graph == Command.PARENT:
+        raise InvalidUpdateError("There is no parent graph: this Command is the run's own input.")
+    if not (has_answer(command) or command.update or command.goto):
+        raise EmptyInputError("Received empty Command input. Give it resume, update or goto.")
+    if has_answer(command) and run.journal is None:
+        raise RuntimeError(
+            "Cannot use Command(resume=...) without checkpointer: nothing remembers the question. "
+            "Compile the graph with one."
+        )
+
+
+def _refuse_empty(run: Run, command: Command[Any] | None) -> None:
+    if run.journal is None:
+        raise EmptyInputError(
+            "Received no input. None continues a thread, and needs a checkpointer; "
+            "to start from an empty state, pass {}."
+        )
+    if command is not None:
+        answers.match(command.resume, (), run.journal.thread_id)
+    raise EmptyInputError(
+        f"Received no input, and thread {run.journal.thread_id!r} has nothing to continue. "
+        "Check the thread_id, or start it with an input."
+    )
+
+
+async def _addressed(run: Run, journal: Journal) -> tuple[Saved | None, Starts | None, bool]:
+    """The root checkpoint that the config names, or the newest.
+
+    Also where subgraphs start, which is None if no checkpoint is named, and whether any named
+    checkpoint is older than its namespace's newest.
+    """
+    io, given = run.io, run.config[CONF]
+    ns, id = given.get("checkpoint_ns") or "", given.get("checkpoint_id")
+    if not id:
+        return await journal.load(io, ""), None, False
+    named = await journal.load(io, ns, id) or await journal.load(io, "", id)
+    if named is None:
+        raise unknown_checkpoint(journal.thread_id, ns, id)
+    root, starts, rewound = named, {}, False
+    levels = {**named.checkpoint.lineage.parents, named.checkpoint.ns: named.checkpoint.id}
+    for ns, id in levels.items():
+        level = named if ns == named.checkpoint.ns else await journal.load(io, ns, id)
+        if level is None:
+            raise unknown_checkpoint(journal.thread_id, ns, id)
+        rewound = rewound or await journal.newest(io, ns) != id
+        if ns:
+            starts[level.checkpoint.lineage.address] = (ns, id)
+        else:
+            root = level
+    return root, starts, rewound
+
+
+def begin(run: Run, saved: Saved | None, input: Any, rewound: bool = False) -> None:
+    """Write the checkpoint of a new input. The tasks of the step before it are dropped."""
+    plan = run.plan
+    if saved is None:
+        values, waiting = state.seed(plan, _given_keys(run, input)), Frontier()
+    else:
+        old = step_of(plan, saved)
+        if run.caller is None:
+            run.lineage = saved.checkpoint.lineage
+        values, waiting = old.values, frontier.spent(plan, old.frontier)
+        if plan.channels:
+            values = state.apply(plan, values, ())
+    if run.journal is not None and plan.stamps and isinstance(input, dict):
+        state.stamp(plan, input.items())
+    start = Frontier((plan.entry,), (), waiting.joins, waiting.deferred, input)
+    run.follow(saved and saved.checkpoint, "input", values, start, rewound=rewound)
+    run.stop = run.step.checkpoint.step + run.limit + 1
+
+
+def _given_keys(run: Run, input: Any) -> Any:
+    """The keys that a first input sets. Declared defaults seed the others."""
+    if not run.plan.defaults:
+        return ()
+    try:
+        return dict(results.interpret(run.plan, run.plan.nodes[run.plan.entry], input)[0])
+    except InvalidUpdateError:
+        return ()  # the first step will say what is wrong
+
+
+def _enter(run: Run, saved: Saved) -> Step:
+    """Make a stored step the run's own."""
+    step = run.step = step_of(run.plan, saved)
+    if unknown := frontier.unknown_nodes(run.plan, step.frontier):
+        assert run.journal is not None
+        raise GraphChangedError(
+            f"Thread {run.journal.thread_id!r} is waiting to run {', '.join(map(repr, unknown))}, "
+            "which this graph does not have. Restore the node, or move the thread on with "
+            "update_state(config, values, as_node=...)."
+        )
+    run.stop = saved.checkpoint.step + run.limit + 2
+    run.resumed = True
+    if run.caller is None:
+        run.lineage = saved.checkpoint.lineage
+    return step
+
+
+def _fork(run: Run, step: Step, starts: Starts | None) -> Step:
+    old = step.checkpoint
+    run.follow(
+        old, "fork", step.values, step.frontier, rewound=True, starts=starts, carried=old.carried
+    )
+    return run.step
+
+
+def _continue_root(
+    run: Run,
+    journal: Journal,
+    saved: Saved,
+    command: Command[Any] | None,
+    starts: Starts | None,
+    rewound: bool,
+) -> None:
+    step = _enter(run, saved)
+    answering = command is not None and has_answer(command)
+    # A checkpoint that an edit or a fork has just made is already a branch of its own.
+    unused = saved.checkpoint.source in ("update", "fork") and not saved.records and not starts
+    forks = rewound or (starts is not None and not answering and not unused)
+    changed: dict[str, TaskRecord] = {}
+    if command is not None and answering and not _answer(run, step, command.resume, forks, changed):
+        command = None
+    patch = _patch(run, None if forks else saved.records.get(PATCH), command)
+    if forks:
+        step = _fork(run, step, starts)
+    elif saved.checkpoint.breakpoint and not saved.records:
+        run.at_breakpoint = journal.writer.found == "crashed"  # so nobody has seen it yet
+        patch = patch or (None if run.at_breakpoint else TaskRecord(PATCH))
+    if patch is not None:
+        changed[PATCH] = patch
+    if changed:
+        run.step = Step(run.plan, step.checkpoint, {**(step.records or {}), **changed})
+    for key, record in changed.items():
+        journal.record(step.checkpoint, key, record, now=True)
+
+
+def _answer(run: Run, step: Step, resume: Any, forks: bool, changed: dict[str, TaskRecord]) -> bool:
+    """Accept an answer into `changed` and `run.offers`. False if it repeats an earlier one."""
+    assert run.journal is not None
+    asking = [(task.key, task.record) for task in step.tasks if task.record is not None]
+    pending = [q for _, record in asking for q in (record.questions if forks else record.pending())]
+    given = answers.match(resume, pending, run.journal.thread_id)
+    run.offers = {q.address: given[q.interrupt.id] for q in pending if q.interrupt.id in given}
+    if forks:
+        if not answers.is_map(resume, pending):
+            run.offers = {ANY_QUESTION: resume}
+        return True
+    for key, record in asking:
+        if accepted := answers.accept(record, given):
+            changed[key] = accepted
+    if given:
+        return True
+    # Nothing is pending. Only at a breakpoint or after an edit can a question be expected.
+    answered = any(record.answers and not record.done for _, record in asking)
+    if run.journal.writer.found == "paused" and (not answered or any(r.stops for _, r in asking)):
+        run.offers = {ANY_QUESTION: resume}
+        return True
+    return not answered and bool(step.tasks)
+
+
+def _patch(run: Run, old: TaskRecord | None, command: Command[Any] | None) -> TaskRecord | None:
+    """The step's record of input Commands, with this one's update and goto added."""
+    if command is None or (command.update is None and not command.goto):
+        return None
+    plan, old = run.plan, old or TaskRecord(PATCH)
+    writes = results.command_writes(plan, results.INPUT_COMMAND, command)
+    goto = results.targets(plan, results.INPUT_COMMAND.name, command.goto)
+    writes = state.stamp(plan, writes, convert=True)
+    return storable(run, TaskRecord(PATCH, True, [*old.writes, *writes], [*old.goto, *goto]))
+
+
+async def open_nested(run: Run, input: Any) -> None:
+    """A subgraph goes on from where an earlier attempt of the same call left it."""
+    caller, journal = run.caller, run.journal
+    assert caller is not None
+    segment = namespaces.call_segment((*caller.slot, caller.count("graphs")))
+    run.ns = namespaces.join(caller.ns, segment)
+    outer, call = caller.run, ""
+    if run.lasting:
+        run.ns, call = namespaces.lasting(run.ns), f"{caller.id}/{segment}"
+    parents = {**outer.lineage.parents, outer.ns: outer.id_of(caller.step.checkpoint)}
+    run.lineage = Lineage(parents, call, f"{caller.address}@{segment}")
+    base = None
+    if journal is not None:
+        if caller.repeats and (own := await _own_checkpoint(run, journal, parents[outer.ns])):
+            _enter(run, own)
+            run.at_breakpoint = own.checkpoint.breakpoint and not own.records
+            return
+        starts = caller.step.checkpoint.starts or {}
+        if run.lineage.address in starts and (
+            start := await journal.load(run.io, *starts[run.lineage.address])
+        ):
+            _fork(run, _enter(run, start), starts)
+            return
+        base = await _inherited(run, journal) if run.lasting else None
+    if input is None and base is not None:
+        _enter(run, base)
+    else:
+        begin(run, base, input)
+
+
+async def _own_checkpoint(run: Run, journal: Journal, since: str) -> Saved | None:
+    """This call's newest checkpoint. Calls that share a lasting namespace may interleave."""
+    id = await journal.newest(run.io, run.ns)
+    while id is not None and (not run.lasting or id > since):
+        saved = await journal.load(run.io, run.ns, id)
+        if saved is None or saved.checkpoint.lineage.call == run.lineage.call:
+            return saved
+        id = await journal.newest(run.io, run.ns, id)
+    return None
+
+
+async def _inherited(run: Run, journal: Journal) -> Saved | None:
+    """A lasting subgraph's newest checkpoint, skipping the branches that time travel left."""
+    id = await journal.newest(run.io, run.ns)
+    for after, until in reversed(run.root.lineage.gaps):
+        if id is not None and after < id < until:
+            id = await journal.newest(run.io, run.ns, after)
+    return None if id is None else await journal.load(run.io, run.ns, id)
+
+
+def coerce_context(schema: Any, context: Any) -> Any:
+    construct = constructor_of(schema) if isinstance(context, dict) else None
+    return context if construct is None else construct(context)

@@ -1,0 +1,360 @@
+"""A task while it runs: who it is, what it has asked and called, and what it is handed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar, copy_context
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from perdure._core import state
+from perdure._core.step import Task
+from perdure._drive import bridge, namespaces
+from perdure._drive.config import traced_metadata
+from perdure._drive.driver import Driver, Group
+from perdure._model import constants as names
+from perdure._model.control import Interrupt
+from perdure._model.errors import NodeError
+from perdure._model.ids import task_id
+from perdure._model.records import NOTHING, Counters, Question, Target, TaskRecord, Write
+from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, discard
+from perdure._model.snapshots import Config
+from perdure._plan.actions import Action
+from perdure._plan.plan import Node, View
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+
+CURRENT: ContextVar[Scope | None] = ContextVar("perdure_scope", default=None)
+_counting = threading.Lock()
+
+
+class Ledger:
+    """What has happened to the questions under one task of the root graph."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.asked: dict[str, Question] = {}
+        self.reopened: dict[str, Question] = {}  # answered, but the task then failed
+        self.refused: set[str] = set()  # answered, but not as the schema demands
+        self.stops: list[str] = []
+
+
+class Scope:
+    # Most tasks never use these, so the defaults live on the class and cost nothing.
+    parent: Scope | None = None  # the calling task, if this is a child of it
+    slot: tuple[int, ...] = ()  # for a child in its parent's namespace: its place among the calls
+    base: Config | None = None  # for such a child: the config that its call was made with
+    stand_in_for: Scope | None = None  # for an error handler: the task that failed
+    attempt = 1
+    began: float | None = None
+    counters = Counters()
+    writes: Sequence[Write] = ()  # sent through the config, ahead of the return value
+    groups: Mapping[Driver, Group] = NOTHING  # where its children run
+    pauses: Sequence[Sequence[Interrupt[Any]]] = ()  # what its paused children asked
+    paused = False  # a pause has been raised into its code
+    answered: Question | None = None  # the last question that it got an answer to
+    span: bridge.Span | None = None
+    error: NodeError | None = None  # for an error handler
+    chosen: Sequence[Target] = ()  # for the cache: where the node itself chose to go
+    heartbeat: Callable[[], None] | None = None  # set while a timeout watches it
+    beats_on_progress = False
+    _config: dict[str, Any] | None = None
+
+    def __init__(self, run: Run, task: Task, node: Node, io: Driver) -> None:
+        self.run = run
+        self.step = run.step
+        self.task = task
+        self.node = node
+        self.io = io
+
+    def restart(self) -> None:
+        """Begin the next attempt, whose calls match the records of this one by position."""
+        self.attempt += 1
+        self.counters, self.writes, self.groups, self.pauses = Counters(), (), NOTHING, ()
+        self.paused, self._config = False, None
+
+    def count(self, kind: str, by: int = 1) -> int:
+        with _counting:
+            position: int = getattr(self.counters, kind)
+            self.counters = self.counters._replace(**{kind: position + by})
+        return position
+
+    def group(self, io: Driver) -> Group:
+        with _counting:
+            if io not in self.groups:
+                self.groups = {**self.groups, io: io.group(self.run.config.get("max_concurrency"))}
+            return self.groups[io]
+
+    def note_pause(self, asked: Sequence[Interrupt[Any]]) -> None:
+        with _counting:
+            self.pauses = [*self.pauses, asked]
+
+    @property
+    def finished_children(self) -> dict[str, TaskRecord]:
+        """By key, at any depth: what the next attempt must not run again."""
+        finished: dict[str, TaskRecord] = self.top.__dict__.setdefault("_finished", {})
+        return finished
+
+    # Identity
+
+    @cached_property
+    def key(self) -> str:
+        return self.task.key
+
+    @cached_property
+    def id(self) -> str:
+        return task_id(self.run.id_of(self.step.checkpoint), self.key)
+
+    @property
+    def ns(self) -> str:
+        if self.parent is not None and self.slot:
+            return self.parent.ns
+        outer = self.parent.ns if self.parent else self.run.ns
+        return namespaces.join(outer, f"{self.node.name}:{self.id}")
+
+    @property
+    def address(self) -> str:
+        return f"{self.run.lineage.address}/{self.key}"
+
+    @property
+    def top(self) -> Scope:
+        """The task of this graph's step that this one is, or runs under."""
+        return self.parent.top if self.parent else self.stand_in_for or self
+
+    @property
+    def root(self) -> Scope:
+        """The same, in the outermost graph."""
+        return self.run.caller.root if self.run.caller else self.top
+
+    @property
+    def ledger(self) -> Ledger:
+        ledger: Ledger = self.root.__dict__.setdefault("_ledger", Ledger())
+        return ledger
+
+    @property
+    def repeats(self) -> bool:
+        """Whether an earlier attempt or run may have left records of this task's calls."""
+        if self.attempt > 1 or self.step.records is not None:
+            return True
+        return self.parent is not None and self.parent.repeats
+
+    def within(self, other: Scope) -> bool:
+        scope: Scope | None = self
+        while scope is not None and scope is not other:
+            scope = scope.parent or scope.run.caller
+        return scope is other
+
+    # Calling users' code
+
+    def call(
+        self,
+        action: Action,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any] = NOTHING,
+        persist: bool = False,
+    ) -> Awaitable[Any]:
+        context = copy_context()
+        context.run(CURRENT.set, self)
+        if bridge.installed is not None:
+            context.run(bridge.installed.config.set, _LazyConfig(self))
+        if action.wants:
+            kwargs = {**self._injected(action, len(args)), **kwargs}
+        return self.io.call(action, context, args, kwargs, persist)
+
+    def _injected(self, action: Action, filled: int) -> dict[str, Any]:
+        injected = {}
+        for name, position, optional in action.wants:
+            if position is None or position >= filled:
+                value = self._provide(name)
+                if value is not None or not optional:
+                    injected[name] = value
+        return injected
+
+    def _provide(self, name: str) -> Any:
+        match name:
+            case "config":
+                return self.config()
+            case "runtime":
+                return self.runtime()
+            case "writer":
+                return self.write
+            case "store":
+                return self.run.store
+            case "previous":
+                return self.step.values.get(names.PREVIOUS)
+        return self.error
+
+    def runtime(self) -> Runtime[Any]:
+        run = self.run
+        given, run_id = run.config[names.CONF], run.run_id
+        self.began = self.began or run.clock.time_ns() / 1e9
+        return Runtime(
+            context=run.context,
+            store=run.store,
+            stream_writer=self.write,
+            heartbeat=self.heartbeat or (self.top.heartbeat if self.slot else None) or discard,
+            previous=self.step.values.get(names.PREVIOUS),
+            execution_info=ExecutionInfo(
+                checkpoint_id=run.id_of(self.step.checkpoint),
+                checkpoint_ns=self.ns,
+                task_id=self.id,
+                thread_id=given.get("thread_id"),
+                run_id=str(run_id) if run_id else None,
+                node_attempt=self.attempt,
+                node_first_attempt_time=self.began,
+            ),
+            server_info=_server_info(given),
+            control=run.control,
+        )
+
+    def metadata(self) -> dict[str, Any]:
+        if self.parent is not None and self.slot:
+            return self.parent.metadata()
+        by_edge = self.parent is None and self.task.send is None
+        return {
+            **traced_metadata(self.run.config),
+            "langgraph_step": self.step.checkpoint.step + 1,
+            "langgraph_node": self.node.name,
+            "langgraph_triggers": self.node.triggers if by_edge else (names.PUSH,),
+            "langgraph_path": self.task.path,
+            "langgraph_checkpoint_ns": self.ns,
+            **(self.node.metadata or {}),
+        }
+
+    def config(self) -> dict[str, Any]:
+        if self._config is None:
+            run = self.run
+            config = dict(self.base or run.config)
+            if self.base is None:
+                config["metadata"] = self.metadata()
+                if self.span is not None:
+                    config["callbacks"] = self.span.callbacks()
+                if self.beats_on_progress and bridge.installed:
+                    config["callbacks"] = bridge.installed.on_any_event(
+                        config.get("callbacks"), self.progress
+                    )
+            config.pop("run_name", None)
+            config.pop("run_id", None)
+            config[names.CONF] = {
+                **config.get(names.CONF, {}),
+                "checkpoint_ns": self.ns,
+                "checkpoint_id": None,
+                "checkpoint_map": {**run.lineage.parents, run.ns: run.id_of(self.step.checkpoint)},
+                names.CONFIG_KEY_SCOPE: self,
+                names.CONFIG_KEY_TASK_ID: self.id,
+                names.CONFIG_KEY_RUNTIME: self.runtime(),
+                names.CONFIG_KEY_READ: self.read,
+                names.CONFIG_KEY_SEND: self.send,
+            }
+            self._config = config
+        return self._config
+
+    def watch(self, heartbeat: Callable[[], None], automatic: bool) -> None:
+        self.heartbeat, self.beats_on_progress, self._config = heartbeat, automatic, None
+
+    def progress(self) -> None:
+        """Note a sign of life, for the idle timeouts of this task and all that called it."""
+        scope: Scope | None = self
+        while scope is not None:
+            if scope.heartbeat and scope.beats_on_progress:
+                scope.heartbeat()
+            scope = scope.parent or scope.run.caller
+
+    def write(self, chunk: Any) -> None:
+        """The stream writer that nodes get."""
+        self.progress()
+        if self.run.audience is not None:
+            self.run.emit("custom", chunk)
+            self.run.audience.throttle()
+
+    def trace(self, span: bridge.Span | None) -> None:
+        self.span, self._config = span, None
+
+    # The task's write buffer
+
+    def send(self, writes: Iterable[Write]) -> None:
+        self.progress()
+        known = [write for write in writes if write[0] in self.run.plan.writable]
+        with _counting:
+            self.writes = [*self.writes, *known]
+
+    def read(self, select: str | Sequence[str], fresh: bool = False) -> Any:
+        """One key, or a dict of several. With `fresh`, after the writes that it has sent."""
+        plan, values = self.run.plan, self.step.values
+        if fresh:
+            values = state.preview(plan, values, self._sent())
+        keys = (select,) if isinstance(select, str) else tuple(select)
+        managed = tuple(pair for pair in self.top.node.view.managed if pair[0] in keys)
+        number = self.step.checkpoint.step + 1
+        found = state.node_input(plan, View(keys, managed=managed), values, number, self.run.stop)
+        return found.get(select) if isinstance(select, str) else found
+
+    def _sent(self) -> list[Write]:
+        return [*(self.parent._sent() if self.parent else ()), *self.writes]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Scope:
+        return self  # users copy configs
+
+
+class _LazyConfig(Mapping[str, Any]):
+    """The task's config for LangChain to inherit, built only if some Runnable looks at it."""
+
+    __slots__ = ("scope",)
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def __getitem__(self, key: str) -> Any:
+        return self.scope.config()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.scope.config())
+
+    def __len__(self) -> int:
+        return len(self.scope.config())
+
+    def copy(self) -> dict[str, Any]:
+        return self.scope.config().copy()
+
+
+def _server_info(configurable: Mapping[str, Any]) -> ServerInfo | None:
+    assistant, graph = configurable.get("assistant_id"), configurable.get("graph_id")
+    user = configurable.get("langgraph_auth_user")
+    user = user if hasattr(user, "identity") else None
+    if assistant is None and graph is None and user is None:
+        return None
+    return ServerInfo(str(assistant or ""), str(graph or ""), user)
+
+
+def ambient_config() -> dict[str, Any] | None:
+    """The config of the innermost task or Runnable that this code runs in."""
+    config = bridge.installed.config.get() if bridge.installed else None
+    if isinstance(config, _LazyConfig):
+        return config.scope.config()
+    if config is not None:
+        return config  # type: ignore[no-any-return]
+    scope = CURRENT.get()
+    return scope.config() if scope else None
+
+
+def scope_of(config: Config | None) -> Scope | None:
+    """The task that a call with this config belongs to. A config can cross threads."""
+    named: Scope | None = ((config or {}).get(names.CONF) or {}).get(names.CONFIG_KEY_SCOPE)
+    current = CURRENT.get()
+    if named is None or (current is not None and current.within(named)):
+        return current if named or config is None else None
+    return named
+
+
+def current_scope(function: str) -> Scope:
+    scope = CURRENT.get()
+    if scope is None and bridge.installed:
+        scope = scope_of(bridge.installed.config.get())
+    if scope is None:
+        raise RuntimeError(
+            f"Called {function} outside of a runnable context. Call it from a node, tool or task; "
+            "a thread that you start yourself needs contextvars.copy_context()."
+        )
+    return scope

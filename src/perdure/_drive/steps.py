@@ -1,0 +1,89 @@
+"""Runs the tasks of one step: inline if there is one, side by side if there are more."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
+
+from perdure._core.step import Task
+from perdure._drive import tasks
+from perdure._drive.attempt import merged
+from perdure._drive.driver import Stopped
+from perdure._model.errors import GraphBubbleUp, GraphDrained, GraphInterrupt, is_invalid_resume
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+
+
+def perform(run: Run, passive: bool) -> Awaitable[None]:
+    """Returns with every task done, or raises the step's error or pause."""
+    todo = run.step.tasks
+    if len(todo) == 1 and not todo[0].done and (passive or _runs_inline(run, todo[0])):
+        return tasks.perform(run, todo[0], lone=True)
+    return _Parallel(run, [task for task in run.step.listed() if not task.done]).perform()
+
+
+def _runs_inline(run: Run, task: Task) -> bool:
+    if run.step_timeout or (run.audience and run.audience.own and run.audience.own.live):
+        return False
+    # A thread outlasts a cancellation, and needs a task of its own to record its result.
+    action = task.node.action
+    return not (run.io.is_async and action is not None and action.afunc is None)
+
+
+class _Parallel:
+    def __init__(self, run: Run, todo: list[Task]) -> None:
+        self.run = run
+        self.todo = todo
+        self.lone = len(run.step.tasks) == 1
+        self.raised: dict[Task, BaseException] = {}  # in the order in which they happened
+        self.group = run.io.group(run.config.get("max_concurrency"))
+
+    async def perform(self) -> None:
+        run, group = self.run, self.group
+        run.group = group
+        if run.audience is not None and run.audience.own is not None:
+            run.audience.own.group = group
+        for task in self.todo:
+            group.start(self._perform_one, task)
+        deadline = run.step_timeout and run.clock.time_ns() / 1e9 + run.step_timeout
+        while group.busy:
+            left = deadline - run.clock.time_ns() / 1e9 if deadline else None
+            if left is not None and left <= 0:
+                raise TimeoutError(f"A step took longer than step_timeout={run.step_timeout}s.")
+            await group.changed(left)
+            if run.audience is not None and group.busy:
+                await run.deliver()
+        run.group = None
+        if self.raised or run.abandoned or not all(task.done for task in self.todo):
+            raise self._outcome()
+
+    async def _perform_one(self, task: Task) -> None:
+        run, journal = self.run, self.run.journal
+        if journal is not None:
+            journal.running.add(task)
+        try:
+            if not run.abandoned:
+                await tasks.perform(run, task, self.lone)
+        except BaseException as error:
+            self.raised[task] = error
+            if not isinstance(error, GraphBubbleUp) and not is_invalid_resume(error):
+                self.group.cancel()
+        finally:
+            if journal is not None:
+                journal.running.discard(task)
+
+    def _outcome(self) -> BaseException:
+        """The first error, or else a parent Command, or else all pauses as one, or a drain."""
+        run, raised = self.run, list(self.raised.values())
+        for error in sorted(raised, key=lambda error: isinstance(error, GraphBubbleUp)):
+            is_error = isinstance(error, Exception | KeyboardInterrupt | SystemExit)
+            if is_error and not isinstance(error, GraphInterrupt | GraphDrained):
+                return error
+        stopped = [self.raised.get(task) for task in self.todo if not task.done]
+        if stopped and all(isinstance(error, GraphBubbleUp) for error in stopped):
+            pauses = [error.args[0] for error in stopped if isinstance(error, GraphInterrupt)]
+            return GraphInterrupt(merged(pauses)) if pauses else raised[0]
+        if run.abandoned and run.journal is not None and run.caller is None:
+            return run.journal.stale()
+        return next((e for e in raised if not isinstance(e, Exception)), Stopped())

@@ -1,0 +1,180 @@
+"""Takes a task of a step to its outcome, and records that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from perdure._core import state
+from perdure._core.step import Task
+from perdure._drive import events
+from perdure._drive.attempt import RouterFailed, attempt, is_failure, retried
+from perdure._drive.scope import Scope
+from perdure._model.control import Command, Interrupt
+from perdure._model.errors import (
+    GraphBubbleUp,
+    GraphInterrupt,
+    NodeError,
+    ParentCommand,
+    UnstorableValueError,
+    is_invalid_resume,
+)
+from perdure._model.records import Question, TaskRecord, failure_of
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+
+
+async def perform(run: Run, task: Task, lone: bool) -> None:
+    """Leaves a record in `task.record`, and raises what stopped the task, a pause included.
+
+    A `lone` task is the last of its step, so its record is committed with the next checkpoint.
+    """
+    scope, journal, cached = Scope(run, task, task.node, run.io), run.journal, False
+    try:
+        if task.record is not None and task.record.handoff is not None:
+            raise ParentCommand(task.record.handoff)
+        if task.node.plain:
+            record = await attempt(scope, lone and run.may_apply_early)
+        else:
+            record, cached = await _with_policies(scope)
+        if task.record is not None:
+            record = _with_history(record, task.record)
+        save(scope, record)
+    except BaseException as raised:
+        error = await _record_stop(scope, raised, lone)
+        if error is raised:
+            raise
+        raise error from error.__cause__
+    if journal is not None and (not lone or journal.suspended):
+        await journal.commit(run.io)
+    if run.modes:
+        events.finished(scope, record, cached=cached, later=lone)
+
+
+def save(scope: Scope, record: TaskRecord) -> None:
+    run = scope.run
+    if run.journal is not None:
+        run.journal.record(scope.step.checkpoint, scope.key, storable(run, record))
+    scope.task.record = record
+
+
+def storable(run: Run, record: TaskRecord) -> TaskRecord:
+    plan = run.plan
+    if plan.stamps:
+        state.stamp(plan, record.writes)
+    if plan.untracked:
+        writes = [write for write in record.writes if write[0] not in plan.untracked]
+        return replace(record, writes=writes, goto=state.tracked_targets(plan, record.goto))
+    return record
+
+
+def _with_history(record: TaskRecord, prior: TaskRecord) -> TaskRecord:
+    return replace(record, questions=prior.questions, answers=prior.answers)
+
+
+async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
+    """The task's record, and whether it came from the cache."""
+    prior = scope.task.record
+    if prior is not None and prior.handled:
+        assert prior.error is not None
+        return await _handle(scope, RuntimeError(prior.error.summary)), False
+    try:
+        if scope.node.cache is None or scope.run.cache is None:
+            return await retried(scope), False
+        from perdure._drive.caching import cached
+
+        return await cached(scope)
+    except (Exception, RouterFailed) as raised:
+        error = raised.error if isinstance(raised, RouterFailed) else raised
+        if scope.node.handler is None or not is_failure(error):
+            raise
+    # Recorded first, so that a crash in the handler does not run the node again.
+    failed = TaskRecord(scope.node.name, error=failure_of(error), handled=True)
+    save(scope, replace(failed, answers=scope.task.record.answers if scope.task.record else None))
+    if scope.run.journal is not None:
+        await scope.run.journal.commit(scope.io)
+    return await _handle(scope, error), False
+
+
+async def _handle(failed: Scope, error: BaseException) -> TaskRecord:
+    assert failed.node.handler is not None
+    scope = Scope(failed.run, failed.task, failed.node.handler, failed.io)
+    scope.key = f"{failed.key}|handler"
+    scope.stand_in_for = failed
+    scope.error = NodeError(failed.node.name, error)
+    failed.answered = None
+    try:
+        return replace(await retried(scope), handled=True)
+    finally:
+        failed.answered = scope.answered
+
+
+async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseException:
+    """Record why the task did not finish. Returns the exception for the run to act on."""
+    run, prior = scope.run, scope.task.record or TaskRecord(scope.node.name)
+    error, record = raised, prior
+    if isinstance(raised, RouterFailed):
+        error, record = raised.error, _with_history(raised.record, prior)
+    if isinstance(error, GraphInterrupt):
+        record = _paused(scope, record, error.args[0])
+    elif isinstance(error, ParentCommand):
+        error, record = _handed_off(scope, record, error.args[0])
+    elif isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
+        record = _failed(scope, record, error)
+    if record is prior:
+        return error
+    try:
+        save(scope, record)
+    except UnstorableValueError as unstorable:
+        error, record = unstorable, _failed(scope, prior, unstorable)
+        save(scope, record)
+    except Exception:
+        if not isinstance(error, GraphBubbleUp):
+            return error  # the log's own failure will surface when the run ends
+        raise
+    if run.journal is not None and not lone and isinstance(error, Exception):
+        await run.journal.commit(run.io)
+    if run.modes:
+        events.stopped(scope, error, later=lone)
+    return error
+
+
+def _paused(scope: Scope, record: TaskRecord, asked: Sequence[Interrupt[Any]]) -> TaskRecord:
+    ledger = scope.ledger
+    questions = [ledger.asked.get(one.id) or Question(one, "?") for one in asked]
+    stops = [*record.stops, *ledger.stops] if scope.root is scope else ()
+    return replace(
+        record, questions=questions, stops=stops, error=record.error if record.handled else None
+    )
+
+
+def _handed_off(
+    scope: Scope, record: TaskRecord, command: Command[Any]
+) -> tuple[ParentCommand, TaskRecord]:
+    if command.graph != Command.PARENT:
+        return ParentCommand(command), record
+    caller = scope.run.caller
+    addressed = replace(command, graph=caller.top.ns if caller else "")
+    return ParentCommand(addressed), record if record.handoff else replace(record, handoff=command)
+
+
+def _failed(scope: Scope, record: TaskRecord, error: Exception) -> TaskRecord:
+    ledger = scope.ledger
+    reopen(scope)
+    if hasattr(error, "add_note") and not is_invalid_resume(error):
+        error.add_note(f"During task with name {scope.node.name!r} and id {scope.id!r}")
+    failure = record.error if record.handled or is_invalid_resume(error) else failure_of(error)
+    if scope.root is not scope:
+        return replace(record, error=failure)
+    answers = {id: a for id, a in (record.answers or {}).items() if id not in ledger.refused}
+    unanswered = {q.interrupt.id: q for q in record.questions if q.interrupt.id not in answers}
+    questions = list((unanswered | ledger.reopened).values())
+    return replace(record, error=failure, questions=questions, answers=answers)
+
+
+def reopen(scope: Scope) -> None:
+    """The task failed, perhaps because of its last answer: let a new answer replace that one."""
+    if scope.answered is not None:
+        scope.ledger.reopened[scope.answered.interrupt.id] = scope.answered

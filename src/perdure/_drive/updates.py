@@ -1,0 +1,145 @@
+"""`update_state`: writes checkpoints as if nodes had run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from perdure._core import edits, results, state
+from perdure._core.step import Step, Task
+from perdure._drive import opening, snapshots
+from perdure._drive.attempt import route
+from perdure._drive.journal import Journal
+from perdure._drive.run import Run
+from perdure._drive.scope import Scope
+from perdure._drive.tasks import storable
+from perdure._model.constants import END
+from perdure._model.errors import InvalidUpdateError
+from perdure._model.ids import task_id
+from perdure._model.ports import Log
+from perdure._model.records import Checkpoint, Frontier, Saved, Status, TaskRecord
+from perdure._model.snapshots import StateUpdate
+from perdure._plan.plan import Node, Plan
+
+AS_INPUT, AS_COPY = "__input__", "__copy__"
+
+
+async def update(
+    run: Run, log: Log, root: Plan, id: str | None, supersteps: Sequence[Sequence[StateUpdate]]
+) -> dict[str, Any]:
+    """Apply all supersteps or none. Returns the config of the last new checkpoint."""
+    journal, status = await run.claim(log, root), None
+    try:
+        saved = await journal.load(run.io, run.ns, id)
+        if saved is None and id is not None:
+            raise snapshots.unknown_checkpoint(journal.thread_id, run.ns, id)
+        rewound = id is not None and id != await journal.newest(run.io, run.ns)
+        if saved is not None:
+            run.lineage = saved.checkpoint.lineage
+        for updates in supersteps:
+            await _superstep(run, journal, saved, [StateUpdate(*u) for u in updates], rewound)
+            saved, rewound = Saved(run.step.checkpoint, {}), False
+        status = _status(run, journal)
+    finally:
+        await journal.close(run.io, status)
+    return snapshots.config_of(journal.thread_id, run.step.checkpoint, run.step.checkpoint.id)
+
+
+def _status(run: Run, journal: Journal) -> Status:
+    if run.ns and journal.writer.found == "done":
+        return "done"
+    return "paused" if run.ns or run.step.tasks else "done"
+
+
+async def _superstep(
+    run: Run, journal: Journal, saved: Saved | None, updates: list[StateUpdate], rewound: bool
+) -> None:
+    values, as_node, _ = updates[0]
+    clears = as_node == END and values is None
+    if len(updates) > 1 and (clears or as_node in (AS_INPUT, AS_COPY)):
+        raise InvalidUpdateError(f"An update as {as_node!r} must be alone in its superstep.")
+    if len(updates) > 1 and any(update.as_node is None for update in updates):
+        raise InvalidUpdateError("as_node is required when applying multiple updates.")
+    if as_node == AS_INPUT:
+        opening.begin(run, saved, values, rewound)
+    elif as_node == AS_COPY:
+        _copy(run, saved)
+        if isinstance(values, list) and values:
+            nested = [StateUpdate(*item[:2]) for item in values]
+            await _act(run, journal, Saved(run.step.checkpoint, {}), nested, False)
+    elif clears:
+        step = _step(run, saved, ())
+        settled, finished = edits.settle(step, ())
+        values, frontier = edits.clear(step, settled, finished)
+        _follow(run, saved, values, frontier, rewound)
+    else:
+        await _act(run, journal, saved, updates, rewound)
+
+
+def _step(run: Run, saved: Saved | None, given: Any) -> Step:
+    if saved is not None:
+        return snapshots.step_of(run.plan, saved)
+    blank = Checkpoint("", run.ns, None, -1, "input", state.seed(run.plan, given), Frontier())
+    return Step(run.plan, blank)
+
+
+def _follow(
+    run: Run, saved: Saved | None, values: Any, frontier: Frontier, rewound: bool, **fields: Any
+) -> None:
+    if saved is None:
+        run.follow(None, "update", values, frontier, step=0, **fields)
+    else:
+        run.follow(saved.checkpoint, "update", values, frontier, rewound=rewound, **fields)
+
+
+def _copy(run: Run, saved: Saved | None) -> None:
+    """A sibling of the checkpoint, from which its step can run afresh."""
+    if saved is None:
+        raise InvalidUpdateError("Cannot copy a non-existent checkpoint: the thread is empty.")
+    step, old = snapshots.step_of(run.plan, saved), saved.checkpoint
+    run.follow(
+        old,
+        "fork",
+        step.values,
+        step.frontier,
+        rewound=True,
+        parent=old.parent,
+        carried=old.carried,
+    )
+
+
+async def _act(
+    run: Run, journal: Journal, saved: Saved | None, updates: list[StateUpdate], rewound: bool
+) -> None:
+    plan, writers = run.plan, saved.checkpoint.writers if saved else ()
+    nodes = [edits.acting_node(plan, update.as_node, writers) for update in updates]
+    parsed = [results.interpret(plan, n, u.values) for n, u in zip(nodes, updates, strict=True)]
+    step = _step(run, saved, {key for writes, _ in parsed for key, _ in writes})
+    values = step.values
+    finished: list[Task] = []
+    if not rewound:  # an old checkpoint's results belong to the branch that it already has
+        values, finished = edits.settle(step, [node.name for node in nodes])
+    run.step = Step(plan, replace(step.checkpoint, values=values))
+    run.stop = step.checkpoint.step + run.limit + 2
+    acts: list[tuple[Node, TaskRecord]] = []
+    open_tasks = [task for task in step.listed() if not task.done]
+    for node, (writes, goto), update in zip(nodes, parsed, updates, strict=True):
+        writes = state.stamp(plan, writes)
+        if node.routers:
+            goto += await route(Scope(run, Task(node), node, run.io), writes)
+        acts.append((node, TaskRecord(node.name, True, writes, goto)))
+        if saved is not None and (task := _stood_in_for(step, open_tasks, node, update.task_id)):
+            open_tasks.remove(task)
+            record = replace(acts[-1][1], questions=task.record.questions if task.record else ())
+            journal.record(step.checkpoint, task.key, storable(run, record))
+    edited = edits.edit(step, values, finished, acts)
+    _follow(run, saved, edited.values, edited.frontier, rewound, carried=edited.carried or None)
+
+
+def _stood_in_for(step: Step, tasks: list[Task], node: Node, id: str | None) -> Task | None:
+    """The task whose result the update is, as history will show it."""
+    for task in tasks:
+        if task_id(step.checkpoint.id, task.key) == id if id else task.node.name == node.name:
+            return task
+    return None

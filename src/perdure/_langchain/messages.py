@@ -1,0 +1,111 @@
+"""`add_messages`, the reducer of a conversation."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Annotated, Any, Literal, overload
+from uuid import uuid4
+
+from langchain_core.messages import (
+    AnyMessage,
+    BaseMessage,
+    BaseMessageChunk,
+    MessageLikeRepresentation,
+    RemoveMessage,
+    convert_to_messages,
+    convert_to_openai_messages,
+    message_chunk_to_message,
+)
+from typing_extensions import TypedDict
+
+from perdure._model.constants import MISSING
+from perdure._model.control import overwritten
+
+Messages = list[MessageLikeRepresentation] | MessageLikeRepresentation
+Format = Literal["langchain-openai"] | None
+
+REMOVE_ALL_MESSAGES = "__remove_all__"
+
+_id_of = attrgetter("id")
+
+
+@overload
+def add_messages(left: Any, right: Any, *, format: Format = None) -> list[Any]: ...
+@overload
+def add_messages(*, format: Format = None) -> Callable[[Any, Any], list[Any]]: ...
+def add_messages(left: Any = None, right: Any = None, *, format: Format = None) -> Any:
+    """Append `right` to `left`. A message with a known id replaces the earlier one in its place.
+
+    `RemoveMessage(id)` deletes one, and `RemoveMessage(REMOVE_ALL_MESSAGES)` all before it.
+    Messages without an id are given one. Called with `format` alone, returns such a reducer.
+    """
+    if left is None and right is None:
+        return _marked(partial(add_messages, format=format))
+    if left is None or right is None:
+        raise ValueError(
+            "Must specify non-null arguments for both 'left' and 'right'. "
+            "To add no messages, return an empty list or leave the key out."
+        )
+    if format not in (None, "langchain-openai"):
+        raise ValueError(f"Unrecognized format={format!r}. Expected 'langchain-openai' or None.")
+    merged = _merge(_identified(left), _identified(right))
+    return convert_to_messages(convert_to_openai_messages(merged)) if format else merged
+
+
+def _identified(given: Any) -> list[BaseMessage]:
+    """A new list of whole messages, each with an id."""
+    messages = list(given) if isinstance(given, list) else [given]
+    kinds = set(map(type, messages))
+    if not all(issubclass(k, BaseMessage) and not issubclass(k, BaseMessageChunk) for k in kinds):
+        messages = [message_chunk_to_message(m) for m in convert_to_messages(messages)]
+    if not all(map(_id_of, messages)):
+        _give_ids(messages)
+    return messages
+
+
+def _give_ids(messages: list[Any]) -> None:
+    for message in messages:
+        if isinstance(message, BaseMessage) and message.id is None:
+            message.id = str(uuid4())
+
+
+def _merge(merged: list[BaseMessage], new: list[BaseMessage]) -> list[BaseMessage]:
+    removals = [n for n, message in enumerate(new) if isinstance(message, RemoveMessage)]
+    if clears := [n for n in removals if new[n].id == REMOVE_ALL_MESSAGES]:
+        return new[clears[-1] + 1 :]
+    ids = set(map(_id_of, new))
+    if not removals and len(ids) == len(new) and ids.isdisjoint(map(_id_of, merged)):
+        return merged + new
+    places = {message.id: n for n, message in enumerate(merged)}
+    for message in new:
+        if message.id in places:
+            merged[places[message.id]] = message
+        elif isinstance(message, RemoveMessage):
+            raise ValueError(
+                f"Attempting to delete a message with an ID that doesn't exist ({message.id!r})."
+            )
+        else:
+            places[message.id] = len(merged)
+            merged.append(message)
+    removed = {message.id for message in merged if isinstance(message, RemoveMessage)}
+    return [message for message in merged if message.id not in removed]
+
+
+def _stamp(write: Any, convert: bool) -> Any:
+    """Give ids before a write is stored, so that every replay of it has the same ones."""
+    if convert and write is not None and overwritten(write) is MISSING:
+        return _identified(write)
+    _give_ids(write if isinstance(write, list) else [write])
+    return write
+
+
+def _marked(reducer: Any) -> Any:
+    reducer._is_pure, reducer._stamp = True, _stamp
+    return reducer
+
+
+_marked(add_messages)
+
+
+class MessagesState(TypedDict):
+    messages: Annotated[list[AnyMessage], add_messages]

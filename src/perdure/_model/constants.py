@@ -1,0 +1,39 @@
+"""Reserved names. Their spellings show in results, so they match LangGraph's."""
+
+from enum import Enum
+from typing import Final
+
+START: Final = "__start__"
+END: Final = "__end__"
+INTERRUPT: Final = "__interrupt__"
+OVERWRITE: Final = "__overwrite__"
+ROOT: Final = "__root__"  # the one key of a state that has no fields
+PREVIOUS: Final = "__previous__"  # what an entrypoint keeps for its next call
+RETURN: Final = "__return__"  # the write that holds a child task's return value
+PULL: Final = "__pregel_pull"  # a task started by an edge
+PUSH: Final = "__pregel_push"  # a task started by a Send or a call
+
+TAG_HIDDEN: Final = "langsmith:hidden"
+TAG_NOSTREAM: Final = "nostream"
+
+CONF: Final = "configurable"
+CONFIG_KEY_CHECKPOINTER: Final = "__pregel_checkpointer"
+CONFIG_KEY_READ: Final = "__pregel_read"
+CONFIG_KEY_RUNTIME: Final = "__pregel_runtime"
+CONFIG_KEY_SEND: Final = "__pregel_send"
+CONFIG_KEY_TASK_ID: Final = "__pregel_task_id"
+CONFIG_KEY_SCOPE: Final = "__pregel_scope"
+
+DEFAULT_RECURSION_LIMIT: Final = 10007
+
+
+class Missing(Enum):
+    """The absence of a value, where None is a value."""
+
+    MISSING = "missing"
+
+    def __repr__(self) -> str:
+        return "MISSING"
+
+
+MISSING: Final = Missing.MISSING

@@ -1,0 +1,76 @@
+"""Digests of arbitrary values and callables, for cache keys. Equal digests mean equal things."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from itertools import count
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from perdure._model.ids import digest
+
+_PROCESS = os.urandom(8).hex()
+_DEPTH = 100
+_serials = count()
+
+
+def fingerprint(value: Any) -> str:
+    return digest(_describe(value, set()))
+
+
+def _describe(value: Any, path: set[int]) -> str:
+    kind = type(value)
+    if kind is int:
+        return hex(value)
+    if value is None or kind in (str, bytes, bool, float):
+        return repr(value)
+    if isinstance(value, type | ModuleType):
+        return (
+            f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', value.__name__)}"
+        )
+    if id(value) in path:
+        return "..."
+    path.add(id(value))
+    try:
+        parts = _parts(value) if len(path) < _DEPTH else None
+        if parts is None:  # nothing says what it is, so it matches nothing
+            return f"{_PROCESS}:{os.getpid()}:{next(_serials)}"
+        described = [_describe(part, path) for part in parts]
+    finally:
+        path.discard(id(value))
+    if isinstance(value, Mapping | set | frozenset):
+        described.sort()
+    return f"{kind.__module__}.{kind.__qualname__}({','.join(described)})"
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_consts, value.co_names
+    if isinstance(value, FunctionType):
+        cells = [_contents(cell) for cell in value.__closure__ or ()]
+        defaults = (value.__defaults__, value.__kwdefaults__)
+        return value.__module__, value.__qualname__, value.__code__, defaults, cells
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:
+        return None
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None

@@ -1,0 +1,120 @@
+"""What the engine needs from the world: a way to wait, a clock, and a log.
+
+Logic that waits is written once, as a coroutine that takes an `IO`. Under the sync driver no
+`IO` method suspends, so the same coroutine runs to its end without an event loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from perdure._model.records import Checkpoint, Failure, Saved, Status, TaskRecord
+
+T = TypeVar("T")
+
+
+class IO(Protocol):
+    is_async: bool
+
+    async def blocking(self, function: Callable[..., T], /, *args: Any) -> T:
+        """Call a function that waits for a disk or a network."""
+
+    async def sleep(self, seconds: float) -> None: ...
+
+
+class Clock(Protocol):
+    def time_ns(self) -> int: ...
+
+    def random(self) -> float:
+        """A number in [0, 1)."""
+
+
+class Storable(Protocol):
+    """What a log must know about the graph whose values it stores."""
+
+    @property
+    def label(self) -> str:
+        """The graph's name or, if it has none, a fingerprint of its nodes and keys."""
+
+    @property
+    def classes(self) -> Mapping[str, type]:
+        """The classes that the graph's annotations reach, by `module:qualname`."""
+
+
+class Entry(NamedTuple):
+    """One checkpoint of a history, whose values are decoded only on demand."""
+
+    id: str
+    metadata: Mapping[str, Any]  # with `source`, `step` and `parents`
+    read: Callable[[], Saved]
+
+
+class Reader(Protocol):
+    """The stored history of one thread."""
+
+    async def load(self, io: IO, ns: str, id: str | None = None) -> Saved | None:
+        """The checkpoint with this id, or the newest."""
+
+    async def newest(self, io: IO, ns: str, before: str | None = None) -> str | None:
+        """The id of the newest checkpoint, or of the newest that is older than `before`."""
+
+    async def page(self, io: IO, ns: str, before: str | None, limit: int) -> list[Entry]:
+        """Up to `limit` checkpoints older than `before`, newest first."""
+
+
+class Writer(Reader, Protocol):
+    """One run's exclusive hold on a thread.
+
+    Staging encodes at once and touches no database; any thread may stage task records. `flush`
+    writes all that is staged in one transaction. The first flush claims the thread, so a run
+    that is refused before then changes nothing.
+    """
+
+    found: Status | None  # the thread's status when it was opened
+    background: bool  # whether flushing on another thread is safe and worth while
+
+    def stored_context(self) -> Any:
+        """The context of the thread's last run, or None if none was stored."""
+
+    def stage_context(self, context: Any) -> None: ...
+
+    def stage_checkpoint(self, checkpoint: Checkpoint, closes: bool) -> None:
+        """`closes` says that the checkpoint is the outcome of its parent's tasks."""
+
+    def encode_record(self, at: Checkpoint, record: TaskRecord) -> object: ...
+
+    def stage_record(self, at: Checkpoint, key: str, encoded: object) -> None: ...
+
+    def forget(self, checkpoint: Checkpoint) -> None:
+        """Drop what was kept for writing on from a subgraph's last checkpoint."""
+
+    @property
+    def backlog(self) -> int:
+        """How many records are staged."""
+
+    async def flush(self, io: IO) -> None: ...
+
+    async def close(self, io: IO, status: Status | None, error: Failure | None) -> None:
+        """Flush, and give the thread up. With no status, write nothing more."""
+
+
+class Holder(Protocol):
+    """The run behind a `Writer`, as another run in the same process sees it."""
+
+    async def surrender(self, io: IO) -> bool:
+        """Give the thread up if the run is abandoned. Returns whether it did."""
+
+
+class Log(Protocol):
+    def reader(self, thread_id: str, graph: Storable | None) -> Reader: ...
+
+    async def writer(self, io: IO, thread_id: str, graph: Storable, holder: Holder) -> Writer:
+        """Raises `ThreadBusyError` if the thread has a live run."""
+
+
+async def either(
+    io: IO, sync: Callable[..., T], asynchronous: Callable[..., Awaitable[T]], /, *args: Any
+) -> T:
+    """Call whichever of two twin methods suits the driver."""
+    return await asynchronous(*args) if io.is_async else sync(*args)

@@ -1,0 +1,166 @@
+"""What a run leaves behind: checkpoints, and records of the tasks that start from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Final, Literal, NamedTuple
+
+from perdure._model.constants import MISSING
+from perdure._model.control import Command, Interrupt, Send
+
+Write = tuple[str, Any]
+Target = str | Send
+Source = Literal["input", "loop", "update", "fork"]
+Durability = Literal["sync", "async", "exit"]
+
+# "paused" waits for a person. "stopped" was cancelled, drained or abandoned between questions.
+# "crashed" is never stored: it is "running" with no live process behind it.
+Status = Literal["running", "paused", "stopped", "done", "error", "crashed"]
+
+NOTHING: Final[Mapping[Any, Any]] = MappingProxyType({})
+
+# The key of the record that holds the update and goto of Commands given as input.
+PATCH: Final = ""
+
+
+class Frontier(NamedTuple):
+    """Where a run stands between two steps."""
+
+    nodes: tuple[str, ...] = ()  # run next on the state, sorted by name
+    sends: Sequence[Send] = ()  # run next on their own arguments
+    joins: Mapping[str, tuple[str, ...]] = NOTHING  # the sources that each join has seen
+    deferred: tuple[str, ...] = ()  # triggered by an edge, and not run yet
+    input: Any = MISSING  # the run's input, when the entry node is next
+
+
+class Lineage(NamedTuple):
+    """What a checkpoint passes on to its descendants unchanged."""
+
+    parents: Mapping[str, str] = NOTHING  # the checkpoint of each enclosing graph, by namespace
+    call: str = ""  # which call of a subgraph wrote it
+    address: str = ""  # that call's position, which is the same in every fork
+    gaps: tuple[tuple[str, str], ...] = ()  # id ranges of the branches that time travel left
+
+
+@dataclass(slots=True)
+class Checkpoint:
+    """The state and position of one graph before a step. `id` is empty if nothing is saved."""
+
+    id: str
+    ns: str
+    parent: str | None
+    step: int
+    source: Source
+    values: dict[str, Any]
+    frontier: Frontier
+    writers: tuple[str, ...] = ()  # the nodes that ran last, for `update_state` to act as
+    lineage: Lineage = Lineage()  # noqa: RUF009
+    metadata: Mapping[str, Any] | None = None
+    breakpoint: bool = False
+    # On a fork: the (namespace, id) that a subgraph call starts from, by the call's address.
+    starts: Mapping[str, tuple[str, str]] | None = None
+    # After an edit: tasks of this step that had finished, and whose writes are in `values`.
+    carried: Mapping[str, TaskRecord] | None = None
+    created_at: str | None = None  # only if the id does not tell
+
+
+class Question(NamedTuple):
+    interrupt: Interrupt[Any]
+    address: str  # the position of the `interrupt()` call, which is the same in every fork
+
+
+class Failure(NamedTuple):
+    summary: str  # the exception's repr
+    traceback: str
+
+
+class Counters(NamedTuple):
+    """How many calls of each kind an attempt has made."""
+
+    questions: int = 0
+    children: int = 0
+    graphs: int = 0
+
+
+@dataclass(slots=True)
+class TaskRecord:
+    """What is known about one task. Records are replaced, never edited.
+
+    All questions and answers under a task of the root graph, however deeply they were asked,
+    are in that task's record, so that one write accepts an answer.
+    """
+
+    name: str
+    done: bool = False
+    writes: Sequence[Write] = ()
+    goto: Sequence[Target] = ()
+    questions: Sequence[Question] = ()
+    answers: Mapping[str, Any] | None = None  # by interrupt id
+    stops: Sequence[str] = ()  # the subgraph breakpoints that the caller has been shown
+    error: Failure | None = None
+    unrouted: Counters | None = None  # set if the node finished and its router then failed
+    handled: bool = False  # the node failed for good, and its error handler took over
+    handoff: Command[Any] | None = None  # set if the node finished with a parent Command
+
+    def pending(self) -> list[Question]:
+        """The questions that take an answer. One that the task failed on takes another."""
+        if self.done:
+            return []
+        answered = () if self.error or not self.answers else self.answers
+        return [question for question in self.questions if question.interrupt.id not in answered]
+
+
+class Saved(NamedTuple):
+    """A checkpoint as read back, with the records of its tasks by task key."""
+
+    checkpoint: Checkpoint
+    records: dict[str, TaskRecord]
+
+
+class ThreadInfo(NamedTuple):
+    thread_id: str
+    status: Status
+    graph: str
+    created_at: float
+    updated_at: float
+    error: Failure | None = None
+    context_withheld: bool = False  # its context was unstorable or held a secret
+
+
+def send_key(node: str, index: int) -> str:
+    """The key of a Send's task. A task that an edge started has its node's name as key."""
+    return f"{node}:{index}"
+
+
+def child_key(parent: str, position: int, name: str) -> str:
+    return f"{parent}|{position}:{name}"
+
+
+def task_keys(frontier: Frontier) -> list[tuple[str, str]]:
+    """The (key, node) of each task that starts from `frontier`, Sends first."""
+    sent = [(send_key(send.node, n), send.node) for n, send in enumerate(frontier.sends)]
+    return [*sent, *((node, node) for node in frontier.nodes)]
+
+
+def failure_of(error: BaseException) -> Failure:
+    import traceback
+
+    return Failure(repr(error), "".join(traceback.format_exception(error)))
+
+
+def public_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    return full_metadata(
+        checkpoint.source, checkpoint.step, checkpoint.lineage.parents, checkpoint.metadata
+    )
+
+
+def full_metadata(
+    source: str, step: int, parents: Mapping[str, str], extra: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    return {"source": source, "step": step, "parents": dict(parents), **(extra or {})}
+
+
+def matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any] | None) -> bool:
+    return all(metadata.get(key) == value for key, value in (wanted or {}).items())

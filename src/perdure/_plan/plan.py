@@ -1,0 +1,126 @@
+"""A compiled graph as the engine reads it. Nothing changes a plan once it is built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from perdure._model.channels import BaseChannel, Reducer
+from perdure._model.fingerprints import fingerprint
+from perdure._model.ids import digest
+from perdure._model.managed import ManagedValueSpec
+from perdure._model.policies import CachePolicy, RetryPolicy, TimeoutPolicy, TracePolicy
+from perdure._model.records import Write
+from perdure._plan.actions import Action, hints_of
+from perdure._plan.discovery import classes_in, subgraph_in
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """The part of the state that a node, a router or the caller sees."""
+
+    keys: tuple[str, ...]
+    bare: bool = False  # the value of its one key, not a dict
+    managed: tuple[tuple[str, ManagedValueSpec], ...] = ()
+    construct: Callable[[dict[str, Any]], Any] | None = None
+
+
+class Router(NamedTuple):
+    name: str
+    action: Action
+    view: View
+    ends: Mapping[Hashable, str] | None
+
+
+class Join(NamedTuple):
+    key: str
+    sources: frozenset[str]
+    target: str
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    action: Action | None  # None for START, which passes the input on
+    view: View = View(())
+    edges: tuple[str, ...] = ()
+    joins: tuple[Join, ...] = ()  # those that it is a source of
+    routers: tuple[Router, ...] = ()
+    defer: bool = False
+    triggers: tuple[str, ...] = ()  # LangGraph's names for what starts it, shown in streams
+    metadata: Mapping[str, Any] | None = None
+    retry: tuple[RetryPolicy, ...] = ()
+    cache: CachePolicy | None = None
+    timeout: TimeoutPolicy | None = None
+    trace: TracePolicy | None = None
+    handler: Node | None = None
+    writes_of: Callable[[Any], list[Write]] | None = None  # if it returns no state update
+    unpacks: bool = False  # its input is (args, kwargs)
+    hidden: bool = False  # it shows in no stream of tasks or updates
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether one attempt is all that there can be to a task of this node."""
+        return not (self.retry or self.handler or self.cache)
+
+    @cached_property
+    def identity(self) -> str:
+        """Tells its callable from every other, as that was when first asked."""
+        return fingerprint(self.action and self.action.source)
+
+    @cached_property
+    def subgraph(self) -> Any:
+        """The graph that this node is, or visibly calls."""
+        return subgraph_in(self.action.source) if self.action else None
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str | None
+    nodes: Mapping[str, Node]  # in the order added
+    entry: str  # the node that takes the run's input
+    state: View  # what snapshots and streams show
+    output: View  # what `invoke` returns
+    writable: frozenset[str]
+    input_keys: frozenset[str] = frozenset()
+    joins: Mapping[str, Join] = field(default_factory=dict)
+    reducers: Mapping[str, Reducer] = field(default_factory=dict)
+    empties: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+    defaults: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+    channels: Mapping[str, BaseChannel] = field(default_factory=dict)  # neither plain nor reduced
+    untracked: frozenset[str] = frozenset()
+    context_schema: Any = None
+    input_type: Any = Any
+    output_type: Any = Any
+    schemas: tuple[Any, ...] = ()
+    eager: bool = False  # its tasks stream while the node that called them runs
+    warned: set[tuple[str, Any]] = field(default_factory=set)  # unknown keys pointed out so far
+
+    def node(self, name: str) -> Node:
+        """The named node, or a stand-in, so that a thread of other code can still be read."""
+        return self.nodes.get(name) or Node(name, None)
+
+    @cached_property
+    def defers(self) -> bool:
+        return any(node.defer for node in self.nodes.values())
+
+    @cached_property
+    def stamps(self) -> Mapping[str, Callable[[Any, bool], Any]]:
+        return {key: r._stamp for key, r in self.reducers.items() if hasattr(r, "_stamp")}
+
+    @cached_property
+    def label(self) -> str:
+        return self.name or "#" + digest(repr((sorted(self.nodes), sorted(self.writable))))[:12]
+
+    @cached_property
+    def classes(self) -> Mapping[str, type]:
+        annotations = [*self.schemas, self.context_schema]
+        inner: dict[str, type] = {}
+        for node in self.nodes.values():
+            if node.action:
+                annotations += hints_of(node.action.source).values()
+                if hasattr(type(node.action.source), "_is_graph"):
+                    inner |= node.action.source._plan.classes
+        return inner | classes_in(annotations)

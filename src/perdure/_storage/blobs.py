@@ -1,0 +1,82 @@
+"""A record's bytes: one byte for the packing, four for a checksum, then the payload."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+from zlib import crc32
+
+from perdure._model.errors import StorageError, UnstorableValueError
+from perdure._storage.codec.freeze import Serializer
+from perdure._storage.codec.trees import Tree, pack, unpack
+
+MAX_RECORD = 900 * 2**20  # SQLite and Postgres both stop at about 1 GB
+
+_ZSTD, _SERIALIZED = 1, 2
+_COMPRESS_FROM = 512
+_LONG_RANGE_FROM = 2**16
+
+_per_thread = threading.local()  # a zstd context serves one thread at a time
+
+
+class Damaged(Exception):
+    """Whoever catches it knows which record this is."""
+
+
+def seal(tree: Tree, serde: Serializer | None = None) -> bytes:
+    payload, packing = pack(tree), 0
+    if len(payload) > MAX_RECORD:
+        raise UnstorableValueError(
+            f"One step would store {len(payload) >> 20} MB; the limit is {MAX_RECORD >> 20} MB. "
+            "Keep large data in a file or a store, and its name in the state."
+        )
+    if len(payload) >= _COMPRESS_FROM and len(smaller := _compress(payload)) < len(payload):
+        payload, packing = smaller, _ZSTD
+    if serde is not None:
+        payload, packing = pack(serde.dumps_typed(payload)), packing | _SERIALIZED
+    return bytes((packing,)) + crc32(payload, packing).to_bytes(4) + payload
+
+
+def unseal(blob: bytes, serde: Serializer | None = None) -> Tree:
+    if not isinstance(blob, bytes) or len(blob) < 5:
+        raise Damaged("it is cut short")
+    packing, payload = blob[0], blob[5:]
+    if crc32(payload, packing).to_bytes(4) != blob[1:5]:
+        raise Damaged("its checksum does not match")
+    if packing & _SERIALIZED:
+        if serde is None:
+            raise StorageError(
+                "This thread was written through a custom serializer. "
+                "Open the database with the same `serde`."
+            )
+        payload = serde.loads_typed(tuple(unpack(payload)))
+    try:
+        return unpack(_decompress(payload) if packing & _ZSTD else payload)
+    except Exception as error:
+        raise Damaged(f"it cannot be unpacked ({error})") from error
+
+
+def _compress(payload: bytes) -> bytes:
+    import zstandard
+
+    if len(payload) >= _LONG_RANGE_FROM:
+        # The window spans the record, so a value in both a result and the delta is kept once.
+        parameters = zstandard.ZstdCompressionParameters(
+            compression_level=3, window_log=len(payload).bit_length(), enable_ldm=True
+        )
+        return zstandard.ZstdCompressor(compression_params=parameters).compress(payload)
+    return _context("compressor", zstandard.ZstdCompressor).compress(payload)  # type: ignore[no-any-return]
+
+
+def _decompress(payload: bytes) -> bytes:
+    import zstandard
+
+    if not 0 <= zstandard.frame_content_size(payload) <= MAX_RECORD:
+        raise ValueError("it claims an impossible size")
+    return _context("decompressor", zstandard.ZstdDecompressor).decompress(payload)  # type: ignore[no-any-return]
+
+
+def _context(name: str, make: Any) -> Any:
+    if name not in _per_thread.__dict__:
+        _per_thread.__dict__[name] = make()
+    return _per_thread.__dict__[name]

@@ -1,0 +1,169 @@
+"""The fields of stored checkpoints and task records. A field at its default is left out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from perdure._model.constants import MISSING, RETURN, START
+from perdure._model.control import Send
+from perdure._model.records import (
+    NOTHING,
+    PATCH,
+    Checkpoint,
+    Counters,
+    Failure,
+    Frontier,
+    Lineage,
+    Question,
+    Target,
+    TaskRecord,
+)
+from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.thaw import Thawer
+from perdure._storage.codec.trees import Tree
+from perdure._storage.sharing import GAPS, INPUT
+from perdure._storage.tables import Row
+
+Body = dict[str, Tree]
+
+
+def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
+    name = record.name
+    tree: Body = {"name": freezer.freeze(name)}
+    what = ""
+    try:
+        if record.done:
+            tree["done"] = True
+        if record.writes:
+            tree["writes"] = writes = []
+            for what, value in record.writes:
+                writes.append([what, freezer.freeze(value)])
+        if record.goto:
+            what = "\x00a Send"
+            tree["goto"] = [_target_tree(target, freezer) for target in record.goto]
+        if record.questions or record.answers or record.error or not record.done or record.handled:
+            for what, field, value in _details(record):  # noqa: B007
+                if value:
+                    tree[field] = freezer.freeze(value)
+    except Unstorable as error:
+        raise error.explained(_place(name, what)) from None
+    return tree
+
+
+def _details(record: TaskRecord) -> list[tuple[str, str, Any]]:
+    return [
+        ("\x00the question", "questions", [list(question) for question in record.questions]),
+        ("\x00the answer", "answers", dict(record.answers or ())),
+        ("\x00the parent Command", "handoff", record.handoff),
+        ("", "stops", list(record.stops)),
+        ("", "error", list(record.error or ())),
+        ("", "unrouted", list(record.unrouted or ())),
+        ("", "handled", record.handled),
+    ]
+
+
+def _place(node: str, what: str) -> str:
+    who = "the input" if node in (START, PATCH) else f"node {node!r}"
+    if what == RETURN:
+        return f"the result of task {node!r}"
+    return f"{what[1:]} of {who}" if what.startswith("\x00") else f"key {what!r} from {who}"
+
+
+def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
+    fields = thawer.thaw(tree)
+    return TaskRecord(
+        name=fields["name"],
+        done=fields.get("done", False),
+        writes=[(key, value) for key, value in fields.get("writes", ())],
+        goto=[_target_from(target) for target in fields.get("goto", ())],
+        questions=[Question(*question) for question in fields.get("questions", ())],
+        answers=fields.get("answers"),
+        stops=fields.get("stops", ()),
+        error=Failure(*fields["error"]) if "error" in fields else None,
+        unrouted=Counters(*fields["unrouted"]) if "unrouted" in fields else None,
+        handled=fields.get("handled", False),
+        handoff=fields.get("handoff"),
+    )
+
+
+def _target_tree(target: Target, freezer: Freezer) -> Tree:
+    if isinstance(target, str):
+        return freezer.freeze(str.__str__(target))
+    timeout = [freezer.freeze(target.timeout)] if target.timeout else []
+    return [freezer.freeze(str.__str__(target.node)), freezer.freeze(target.arg), *timeout]
+
+
+def _target_from(stored: Any) -> Target:
+    if isinstance(stored, str):
+        return stored
+    return Send(stored[0], stored[1], timeout=stored[2] if len(stored) > 2 else None)
+
+
+def document_values(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """All of a checkpoint that is stored as deltas."""
+    values = checkpoint.values
+    if checkpoint.frontier.input is not MISSING:
+        values = {**values, INPUT: checkpoint.frontier.input}
+    if checkpoint.lineage.gaps:
+        values = {**values, GAPS: [list(gap) for gap in checkpoint.lineage.gaps]}
+    return values
+
+
+def position_tree(checkpoint: Checkpoint, freezer: Freezer) -> Body:
+    """All of a checkpoint but its state, its metadata and the results that led to it."""
+    frontier, lineage = checkpoint.frontier, checkpoint.lineage
+    tree: Body = {"step": checkpoint.step, "next": frontier.nodes, "writers": checkpoint.writers}
+    if frontier.sends:
+        try:
+            tree["sends"] = [_target_tree(send, freezer) for send in frontier.sends]
+        except Unstorable as error:
+            raise error.explained("the argument of a Send") from None
+    if frontier.joins:
+        tree["joins"] = dict(frontier.joins)
+    if frontier.deferred:
+        tree["deferred"] = frontier.deferred
+    if lineage.parents or lineage.address:
+        tree["lineage"] = [dict(lineage.parents), lineage.call, lineage.address]
+    if checkpoint.breakpoint:
+        tree["breakpoint"] = True
+    if checkpoint.starts:
+        tree["starts"] = dict(checkpoint.starts)
+    if checkpoint.carried:
+        tree["carried"] = {key: record_tree(r, freezer) for key, r in checkpoint.carried.items()}
+    if checkpoint.created_at:
+        tree["created_at"] = checkpoint.created_at
+    return tree
+
+
+def parents_from(body: Body) -> Mapping[str, str]:
+    return body["lineage"][0] if "lineage" in body else NOTHING
+
+
+def checkpoint_from(row: Row, body: Body, values: dict[str, Any], thawer: Thawer) -> Checkpoint:
+    """`values` is the thawed document, and `body` has its Sends expanded."""
+    sends: Any = [_target_from(send) for send in thawer.thaw(body.get("sends", []))]
+    frontier = Frontier(
+        nodes=tuple(body["next"]),
+        sends=sends,
+        joins={key: tuple(seen) for key, seen in body.get("joins", {}).items()},
+        deferred=tuple(body.get("deferred", ())),
+        input=values.pop(INPUT, MISSING),
+    )
+    gaps = tuple((after, until) for after, until in values.pop(GAPS, ()))
+    return Checkpoint(
+        id=row.id,
+        ns=row.ns,
+        parent=row.parent,
+        step=body["step"],
+        source=row.source,
+        values=values,
+        frontier=frontier,
+        writers=tuple(body["writers"]),
+        lineage=Lineage(*body.get("lineage", ()))._replace(gaps=gaps),
+        metadata=thawer.thaw(body.get("metadata")),
+        breakpoint=body.get("breakpoint", False),
+        starts={address: (ns, id) for address, (ns, id) in body.get("starts", {}).items()},
+        carried={key: record_from(r, thawer) for key, r in body.get("carried", {}).items()},
+        created_at=body.get("created_at"),
+    )

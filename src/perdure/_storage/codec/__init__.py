@@ -1,0 +1,1 @@
+"""The type-exact codec: live values to trees of plain data, and back without running anything."""

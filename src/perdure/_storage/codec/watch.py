@@ -1,0 +1,63 @@
+"""Notices in-place edits of a value without encoding it again.
+
+A value is unchanged if each container in it still holds the very same objects in the same
+order. Checking that is a few passes in C, and is exact where `==` is not.
+"""
+
+from collections.abc import Collection
+from itertools import chain
+from operator import is_
+from typing import Any
+
+
+class Watch:
+    __slots__ = (
+        "attributes",
+        "blind",
+        "containers",
+        "empties",
+        "items",
+        "names",
+        "owners",
+        "sizes",
+    )
+
+    def __init__(self) -> None:
+        self.empties: list[Collection[Any]] = []
+        self.containers: list[Collection[Any]] = []
+        self.sizes: list[int] = []
+        self.items: list[Any] = []
+        self.owners: list[Any] = []
+        self.names: list[str] = []
+        self.attributes: list[Any] = []
+        self.blind = False  # some part can change unseen, such as an array's buffer
+
+    def container(self, container: Collection[Any]) -> None:
+        if not container:
+            self.empties.append(container)
+            return
+        self.containers.append(container)
+        self.sizes.append(len(container))
+        self.items += container
+
+    def mapping(self, mapping: dict[Any, Any]) -> None:
+        self.container(mapping)
+        if mapping:
+            self.container(mapping.values())
+
+    def attribute(self, owner: Any, name: str) -> None:
+        self.owners.append(owner)
+        self.names.append(name)
+        self.attributes.append(getattr(owner, name))
+
+    def intact(self) -> bool:
+        try:
+            return (
+                not self.blind
+                and not any(self.empties)
+                and list(map(len, self.containers)) == self.sizes
+                and all(map(is_, chain.from_iterable(self.containers), self.items))
+                and all(map(is_, map(getattr, self.owners, self.names), self.attributes))
+            )
+        except AttributeError:
+            return False

@@ -1,0 +1,140 @@
+"""Structural differences between trees.
+
+A delta is None for no change, or a list that starts with its kind:
+
+    [SET, tree]
+    [DICT, {key: delta}, removed keys, order of the keys if it is not the natural one]
+    [LIST, *parts]      each [COPY, start, count], [INSERT, items] or [EDIT, index, delta]
+    [SPLICE, length of the kept prefix, new middle, length of the kept suffix]
+"""
+
+from bisect import bisect_left
+from typing import Any
+
+from perdure._storage.codec.trees import Tree, pack, same
+
+Delta = list[Any] | None
+
+SET, DICT, LIST, SPLICE = range(4)
+COPY, INSERT, EDIT = range(3)
+
+_SHORT = 48  # bytes below which saying what changed is no shorter than saying the value
+
+
+def diff(old: Tree, new: Tree) -> Delta:
+    if same(old, new):
+        return None
+    kind, delta = type(new), None
+    if kind is type(old) and old and new:
+        if kind is dict:
+            delta = _diff_dict(old, new)
+        elif kind is list:
+            delta = _diff_list(old, new)
+        elif (kind is str or kind is bytes) and len(new) > _SHORT:
+            delta = _diff_text(old, new)
+    return delta if delta and len(pack(delta)) < len(pack(new)) else [SET, new]
+
+
+def _diff_dict(old: dict[str, Tree], new: dict[str, Tree]) -> Delta:
+    changes = {}
+    for key, tree in new.items():
+        if change := diff(old[key], tree) if key in old else [SET, tree]:
+            changes[key] = change
+    removed = [key for key in old if key not in new]
+    natural = [key for key in old if key in new] + [key for key in new if key not in old]
+    return [
+        DICT,
+        changes,
+        removed,
+        None if natural == list(new) else _diff_list(natural, list(new)),
+    ]
+
+
+def _diff_list(old: list[Tree], new: list[Tree]) -> list[Any]:
+    olds, news = list(map(pack, old)), list(map(pack, new))
+    places = {item: index for index, item in reversed(list(enumerate(olds)))}
+    survivors = set(news)
+    parts: list[Any] = [LIST]
+    at = 0  # the old item that would come next if nothing had changed
+    for index, item in enumerate(news):
+        if at >= len(olds) or olds[at] != item:
+            moved = places.get(item, -1)
+            # A short item matches by chance, unless its neighbour moved with it.
+            if moved >= 0 and (
+                len(item) > _SHORT or olds[moved + 1 : moved + 2] == news[index + 1 : index + 2]
+            ):
+                at = moved
+        if at < len(olds) and olds[at] == item:
+            _copy(parts, at)
+            at += 1
+        elif at < len(olds) and olds[at] not in survivors:
+            _replace(parts, at, diff(old[at], new[index]))
+            at += 1
+        else:
+            _insert(parts, new[index])
+    return parts
+
+
+def _copy(parts: list[Any], index: int) -> None:
+    last = parts[-1]
+    if len(parts) > 1 and last[0] == COPY and last[1] + last[2] == index:
+        last[2] += 1
+    else:
+        parts.append([COPY, index, 1])
+
+
+def _insert(parts: list[Any], item: Tree) -> None:
+    if len(parts) > 1 and parts[-1][0] == INSERT:
+        parts[-1][1].append(item)
+    else:
+        parts.append([INSERT, [item]])
+
+
+def _replace(parts: list[Any], index: int, delta: Delta) -> None:
+    assert delta is not None
+    if delta[0] == SET:
+        _insert(parts, delta[1])
+    else:
+        parts.append([EDIT, index, delta])
+
+
+def _diff_text(old: Any, new: Any) -> Delta:
+    most = min(len(old), len(new))
+    prefix = most
+    if old[:most] != new[:most]:
+        prefix = bisect_left(range(most), True, key=lambda n: old[: n + 1] != new[: n + 1])
+    suffix = bisect_left(range(most - prefix), True, key=lambda n: old[-n - 1 :] != new[-n - 1 :])
+    return [SPLICE, prefix, new[prefix : len(new) - suffix], suffix]
+
+
+def appended(kept: int, items: list[Tree]) -> Delta:
+    """The delta of a list that had `kept` items, and has gained `items`."""
+    return [LIST, [COPY, 0, kept], [INSERT, items]]
+
+
+def patch(old: Tree, delta: Delta) -> Tree:
+    if delta is None:
+        return old
+    kind = delta[0]
+    if kind == SET:
+        return delta[1]
+    if kind == SPLICE:
+        _, prefix, middle, suffix = delta
+        return old[:prefix] + middle + old[len(old) - suffix :]
+    if kind == DICT:
+        _, changes, removed, order = delta
+        new = dict(old)
+        for key in removed:
+            del new[key]
+        for key, change in changes.items():
+            new[key] = patch(old.get(key), change)
+        return new if order is None else {key: new[key] for key in patch(list(new), order)}
+    items: list[Tree] = []
+    for part in delta[1:]:
+        if part[0] == COPY:
+            items += old[part[1] : part[1] + part[2]]
+        elif part[0] == INSERT:
+            items += part[1]
+        else:
+            items.append(patch(old[part[1]], part[2]))
+    return items

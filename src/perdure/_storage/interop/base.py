@@ -1,0 +1,164 @@
+"""The base class of savers, and the shapes that its methods take and return."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, Generic, Literal, NamedTuple, NotRequired, TypedDict
+
+from typing_extensions import TypeVar
+
+from perdure._drive.config import stored_metadata
+from perdure._drive.driver import CLOCK
+from perdure._model import ids
+from perdure._model.constants import CONF, INTERRUPT
+from perdure._model.snapshots import Config
+from perdure._storage.interop.serde import JsonPlusSerializer, SerializerProtocol
+
+V = TypeVar("V", int, float, str, default=int)
+
+ERROR, SCHEDULED, RESUME = "__error__", "__scheduled__", "__resume__"
+# Writes to these channels replace earlier ones of the same task; other writes are kept once.
+WRITES_IDX_MAP = {ERROR: -1, SCHEDULED: -2, INTERRUPT: -3, RESUME: -4}
+LATEST_VERSION = 4
+
+ChannelVersions = dict[str, Any]
+PendingWrite = tuple[str, str, Any]  # task id, channel, value
+
+
+class CheckpointMetadata(TypedDict, total=False):
+    source: Literal["input", "loop", "update", "fork"]
+    step: int
+    parents: dict[str, str]
+    run_id: str
+
+
+class Checkpoint(TypedDict):
+    v: int
+    id: str
+    ts: str
+    channel_values: dict[str, Any]
+    channel_versions: ChannelVersions
+    versions_seen: dict[str, ChannelVersions]
+    updated_channels: NotRequired[list[str] | None]
+
+
+class CheckpointTuple(NamedTuple):
+    config: dict[str, Any]
+    checkpoint: Checkpoint
+    metadata: Any
+    parent_config: dict[str, Any] | None = None
+    pending_writes: list[PendingWrite] | None = None
+
+
+def empty_checkpoint() -> Checkpoint:
+    clock = CLOCK.get()
+    id = ids.checkpoint_id(ids.ticks_at(clock.time_ns()), ids.id_tail(int(clock.random() * 2**53)))
+    return Checkpoint(
+        v=LATEST_VERSION,
+        id=id,
+        ts=ids.created_at(id),
+        channel_values={},
+        channel_versions={},
+        versions_seen={},
+        updated_channels=None,
+    )
+
+
+def copy_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
+    return {
+        **checkpoint,
+        "channel_values": dict(checkpoint["channel_values"]),
+        "channel_versions": dict(checkpoint["channel_versions"]),
+        "versions_seen": deepcopy(checkpoint["versions_seen"]),
+    }
+
+
+def get_checkpoint_id(config: Config) -> str | None:
+    return config[CONF].get("checkpoint_id")  # type: ignore[no-any-return]
+
+
+def get_checkpoint_metadata(config: Config, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """`metadata`, with the entries of the config that are stored beside it."""
+    return {**stored_metadata({CONF: {}, **config}), **metadata}
+
+
+class BaseCheckpointSaver(Generic[V]):
+    """Subclass this to keep threads elsewhere: implement `get_tuple`, `list`, `put` and
+    `put_writes`, or their async twins. Such a saver stores whole states, and fences nothing."""
+
+    serde: SerializerProtocol = JsonPlusSerializer()
+
+    def __init__(self, *, serde: SerializerProtocol | None = None) -> None:
+        if serde is not None:
+            self.serde = serde
+
+    @property
+    def config_specs(self) -> Sequence[Any]:
+        return []
+
+    def _missing(self, method: str) -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} does not implement {method}().")
+
+    def get(self, config: Config) -> Checkpoint | None:
+        found = self.get_tuple(config)
+        return found.checkpoint if found else None
+
+    async def aget(self, config: Config) -> Checkpoint | None:
+        found = await self.aget_tuple(config)
+        return found.checkpoint if found else None
+
+    def get_tuple(self, config: Config) -> CheckpointTuple | None:
+        raise self._missing("get_tuple")
+
+    async def aget_tuple(self, config: Config) -> CheckpointTuple | None:
+        raise self._missing("aget_tuple")
+
+    def list(
+        self,
+        config: Config | None,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: Config | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        raise self._missing("list")
+
+    def alist(
+        self,
+        config: Config | None,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: Config | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        raise self._missing("alist")
+
+    def put(
+        self, config: Config, checkpoint: Checkpoint, metadata: Any, new_versions: ChannelVersions
+    ) -> dict[str, Any]:
+        raise self._missing("put")
+
+    async def aput(
+        self, config: Config, checkpoint: Checkpoint, metadata: Any, new_versions: ChannelVersions
+    ) -> dict[str, Any]:
+        raise self._missing("aput")
+
+    def put_writes(
+        self, config: Config, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        raise self._missing("put_writes")
+
+    async def aput_writes(
+        self, config: Config, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        raise self._missing("aput_writes")
+
+    def delete_thread(self, thread_id: str) -> None:
+        raise self._missing("delete_thread")
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        raise self._missing("adelete_thread")
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        return 1 if current is None else current + 1

@@ -1,0 +1,38 @@
+"""Serializers with LangGraph's interface, for savers and caches that store values themselves."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol, runtime_checkable
+
+from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.thaw import Thawer
+from perdure._storage.codec.trees import pack, unpack
+
+
+@runtime_checkable
+class SerializerProtocol(Protocol):
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]: ...
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any: ...
+
+
+class JsonPlusSerializer:
+    """Perdure's codec. The allowlists are accepted and unneeded: reading imports nothing."""
+
+    def __init__(self, *, pickle_fallback: bool = False, **allowlists: Any) -> None:
+        if pickle_fallback:
+            raise ValueError(
+                "Perdure never unpickles stored data, since that runs code. Describe the class "
+                "with perdure.checkpoint.register(), or pass a serializer of your own."
+            )
+
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        try:
+            return "perdure", pack(Freezer({}).freeze(obj))
+        except Unstorable as error:
+            raise error.explained("this value") from None
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        if data[0] != "perdure":
+            raise ValueError(f"This value was stored as {data[0]!r}, by another serializer.")
+        return Thawer({}).thaw(unpack(data[1]))

@@ -1,0 +1,33 @@
+"""The runs that this process has live, by token. Across processes the tables know."""
+
+from __future__ import annotations
+
+import os
+
+from perdure._model.ports import Holder
+from perdure._storage.tables import Tables
+
+holders: dict[int, Holder] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=holders.clear)
+
+
+def new_token() -> int:
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
+def enter(tables: Tables, run: int, holder: Holder) -> None:
+    if run not in holders:
+        tables.hold(run)
+        holders[run] = holder
+
+
+def leave(tables: Tables, run: int) -> None:
+    if run in holders:
+        tables.drop(run)
+        del holders[run]
+
+
+def is_alive(tables: Tables, run: int) -> bool:
+    return run in holders or tables.alive(run)

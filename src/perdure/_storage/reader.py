@@ -1,0 +1,191 @@
+"""Reads one thread's rows back into checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from zlib import crc32
+
+from perdure._model.errors import DamagedRecordError
+from perdure._model.ports import IO, Entry, Storable
+from perdure._model.records import Saved, full_metadata
+from perdure._storage import bodies
+from perdure._storage.blobs import Damaged, unseal
+from perdure._storage.bodies import Body
+from perdure._storage.codec.thaw import Thawer
+from perdure._storage.codec.trees import pack
+from perdure._storage.delta import patch
+from perdure._storage.sharing import Document, expand
+from perdure._storage.tables import Row, TaskRow
+from perdure._storage.tracker import Chain, revive
+
+if TYPE_CHECKING:
+    from perdure._storage.log import RowLog
+
+T = TypeVar("T")
+
+ROW_COST = 128  # what fetching one more row costs, in bytes of state
+
+
+class Stored(NamedTuple):
+    """A checkpoint as trees."""
+
+    row: Row
+    body: Body
+    chain: Chain
+    records: Body  # by task key, still referring to the state
+
+
+class RowReader:
+    def __init__(self, log: RowLog, thread_id: str, graph: Storable | None) -> None:
+        self._log = log
+        self._tables = log.tables
+        self.thread_id = thread_id
+        self.thawer = Thawer(graph.classes if graph else None, log.serde)
+
+    async def _do(self, io: IO, function: Callable[..., T], *args: Any) -> T:
+        return await io.blocking(function, *args) if self._tables.blocks else function(*args)
+
+    async def load(self, io: IO, ns: str, id: str | None = None) -> Saved | None:
+        return await self._do(io, self._load, ns, id)
+
+    async def newest(self, io: IO, ns: str, before: str | None = None) -> str | None:
+        rows = await self._do(io, self._tables.newest, self.thread_id, ns, before, 1)
+        return rows[0].id if rows else None
+
+    async def page(self, io: IO, ns: str, before: str | None, limit: int) -> list[Entry]:
+        entries = []
+        for stored in await self._do(io, self.stored_page, ns, before, limit):
+            with self._reading(stored.row):
+                extra = self.thawer.thaw(stored.body.get("metadata"))
+                parents = bodies.parents_from(stored.body)
+                metadata = full_metadata(stored.row.source, stored.body["step"], parents, extra)
+            entries.append(Entry(stored.row.id, metadata, partial(self.thaw, stored)))
+        return entries
+
+    def _load(self, ns: str, id: str | None) -> Saved | None:
+        stored = self.stored(ns, id)
+        return None if stored is None else self.thaw(stored)
+
+    def thaw(self, stored: Stored) -> Saved:
+        row, body, chain, records = stored
+        with self._reading(row):
+            if "sends" in body:
+                body = {**body, "sends": expand(body["sends"], chain.document)}
+            checkpoint = bodies.checkpoint_from(row, body, revive(chain, self.thawer), self.thawer)
+            expanded = {key: expand(tree, chain.document) for key, tree in records.items()}
+            return Saved(
+                checkpoint, {key: bodies.record_from(r, self.thawer) for key, r in expanded.items()}
+            )
+
+    def stored(self, ns: str, id: str | None) -> Stored | None:
+        row = self._row(ns, id)
+        if row is None:
+            return None
+        # Tasks first: if the step closes in between, the successor has their records.
+        tasks = self._tables.tasks(self.thread_id, ns, row.id, row.id)
+        successor = None if id is None else self._tables.successor(self.thread_id, ns, id)
+        records = self._records(row, tasks, self._body(successor) if successor else {})
+        body = self._body(row)
+        return Stored(row, body, self._chain(row, body, {}), records)
+
+    def stored_page(self, ns: str, before: str | None, limit: int) -> list[Stored]:
+        rows = self._tables.newest(self.thread_id, ns, before, limit)
+        if not rows:
+            return []
+        tasks: dict[str, list[TaskRow]] = {}
+        for task in self._tables.tasks(self.thread_id, ns, rows[-1].id, rows[0].id):
+            tasks.setdefault(task.checkpoint, []).append(task)
+        opened = [(row, self._body(row)) for row in rows]
+        successors = {row.parent: body for row, body in opened if row.source == "loop"}
+        known: dict[str, Chain] = {}
+        page = []
+        for row, body in reversed(opened):
+            if row.id not in successors and before is not None:
+                later = self._tables.successor(self.thread_id, ns, row.id)
+                successors[row.id] = self._body(later) if later else {}
+            records = self._records(row, tasks.get(row.id, []), successors.get(row.id, {}))
+            known[row.id] = self._chain(row, body, known)
+            page.append(Stored(row, body, known[row.id], records))
+        return page[::-1]
+
+    def _row(self, ns: str, id: str | None) -> Row | None:
+        if id is None:
+            return next(iter(self._tables.newest(self.thread_id, ns, None, 1)), None)
+        return next(iter(self._tables.span(self.thread_id, ns, id, id)), None)
+
+    def _body(self, row: Row) -> Body:
+        with self._reading(row):
+            body: Body = unseal(row.body, self._log.serde)
+            if body["check"] != link_check(row):
+                raise Damaged("its columns do not belong to its body")
+        return body
+
+    def _records(self, row: Row, tasks: list[TaskRow], successor: Body) -> Body:
+        with self._reading(row):
+            records = {task.key: unseal(task.body, self._log.serde) for task in tasks}
+            return {**records, **successor.get("results", {})}
+
+    def _chain(self, row: Row, body: Body, known: dict[str, Chain]) -> Chain:
+        """Rebuild the state: from the nearest snapshot, or from a state that is at hand."""
+        if (chain := self._recall(row)) is not None:
+            return chain
+        path = [(row, body)]
+        span: dict[str, Row] | None = None
+        while row.base != row.id and row.parent not in known:
+            if span is None:
+                span = {
+                    r.id: r for r in self._tables.span(self.thread_id, row.ns, row.base, row.id)
+                }
+            with self._reading(row):
+                if row.parent not in span:
+                    raise Damaged(f"checkpoint {row.parent}, which it builds on, is missing")
+            row = span.pop(row.parent or "")
+            path.append((row, self._body(row)))
+        start = Chain({}) if row.base == row.id else known[row.parent or ""]
+        document, cost = start.document, start.cost
+        for row, body in reversed(path):
+            referred = self._origin(row, *body["origin"]) if "origin" in body else document
+            with self._reading(row):
+                delta = expand(body["state"], referred) if body.get("refers") else body["state"]
+                document = patch(document, delta)
+                cost += len(pack(body["state"])) + ROW_COST
+        return Chain(document, row.base, cost)
+
+    def _recall(self, row: Row) -> Chain | None:
+        chain = self._log.recent.peek(self.thread_id, row)
+        return chain and Chain(chain.document, chain.base, chain.cost)
+
+    def _origin(self, row: Row, ns: str, id: str) -> Document:
+        """The state of the graph that called a subgraph, which its input may refer to."""
+        origin = self._row(ns, id)
+        with self._reading(row):
+            if origin is None or len(ns) >= len(row.ns):
+                raise Damaged(f"checkpoint {id}, which it builds on, is missing")
+        return self._chain(origin, self._body(origin), {}).document
+
+    @contextmanager
+    def _reading(self, row: Row) -> Iterator[None]:
+        try:
+            yield
+        except (
+            Damaged,
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            RecursionError,
+        ) as error:
+            why = error if isinstance(error, Damaged) else f"decoding it raised {error!r}"
+            raise DamagedRecordError(
+                f"Checkpoint {row.id} of thread {self.thread_id!r} in {self._tables.where} is "
+                f"damaged: {why}. Nothing was changed. Earlier checkpoints and other threads are "
+                "stored apart from it: continue from one by its checkpoint_id, or restore a backup."
+            ) from error
+
+
+def link_check(row: Row) -> int:
+    """Ties a body to the columns that say where it belongs."""
+    return crc32(f"{row.id} {row.parent} {row.base} {row.source}".encode("utf-8", "replace"))

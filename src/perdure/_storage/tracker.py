@@ -1,0 +1,121 @@
+"""Follows a run's live state from checkpoint to checkpoint, and says what changed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from operator import is_
+from typing import Any, NamedTuple
+
+from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.thaw import Thawer
+from perdure._storage.codec.trees import MODEL, Tree
+from perdure._storage.codec.watch import Watch
+from perdure._storage.delta import SET, Delta, appended, diff
+from perdure._storage.sharing import Document
+
+_SCALARS = (str, int, float, bool, bytes, type(None))
+_LONG = 32  # items
+
+
+class _Seen(NamedTuple):
+    """A live value as it was when it was last stored."""
+
+    value: Any  # for a list, a copy: reducers return a new list of the same items
+    watch: Watch
+
+
+@dataclass(slots=True)
+class Chain:
+    """A checkpoint's state, and what it takes to read it from the snapshot that it builds on."""
+
+    document: Document
+    base: str = ""
+    cost: int = 0  # bytes
+    limit: int = 0  # the cost at which another snapshot is next considered
+    seen: dict[str, _Seen] = field(default_factory=dict)
+
+
+class KeyUnstorable(Exception):
+    def __init__(self, key: str, error: Unstorable) -> None:
+        self.key = key
+        self.error = error
+
+
+def track(
+    chain: Chain, values: Mapping[str, Any], freezer: Freezer
+) -> tuple[Document, dict[str, Delta], dict[str, _Seen]]:
+    """The document of `values`, its changes from `chain`, and what to watch from now on."""
+    old, before, chain.seen = chain.document, chain.seen, {}
+    document: Document = {}
+    changes: dict[str, Delta] = {}
+    seen: dict[str, _Seen] = {}
+    for key, value in values.items():
+        change: Delta = None
+        try:
+            if type(value) in _SCALARS:
+                tree = old[key] if old.get(key, old) is value else freezer.freeze(value)
+            elif key in before and _only_grew(before[key], value):
+                tree, change, seen[key] = _grown(old[key], before[key], value, freezer)
+                document[key] = tree
+                if change:
+                    changes[key] = change
+                continue
+            else:
+                tree, seen[key] = _frozen(value, freezer)
+        except Unstorable as error:
+            raise KeyUnstorable(key, error) from None
+        document[key] = tree
+        if change := diff(old[key], tree) if key in old else [SET, tree]:
+            changes[key] = change
+    return document, changes, seen
+
+
+def _only_grew(seen: _Seen, value: Any) -> bool:
+    if type(seen.value) is list:
+        kept = type(value) is list and len(value) >= len(seen.value)
+        return kept and all(map(is_, seen.value, value)) and seen.watch.intact()
+    return seen.value is value and seen.watch.intact()
+
+
+def _grown(tree: Tree, seen: _Seen, value: Any, freezer: Freezer) -> tuple[Tree, Delta, _Seen]:
+    if type(value) is not list or len(value) == len(tree):
+        return tree, None, seen
+    added = freezer.freeze_items(value, len(tree), seen.watch)
+    return tree + added, appended(len(tree), added), _Seen(value.copy(), seen.watch)
+
+
+def _frozen(value: Any, freezer: Freezer) -> tuple[Tree, _Seen]:
+    watch = Watch()
+    if type(value) is list:
+        return freezer.freeze_items(value, 0, watch), _Seen(value.copy(), watch)
+    return freezer.freeze(value, watch), _Seen(value, watch)
+
+
+def worth_keeping(chain: Chain) -> Chain:
+    """`chain` for the next run, which may reuse the items of its long lists of models.
+
+    Decoding a long conversation is what would make each turn slower than the last. All else is
+    decoded afresh, so that the results of two runs share nothing but those items.
+    """
+    chain.seen = {
+        key: seen
+        for key, seen in chain.seen.items()
+        if type(seen.value) is list
+        and len(seen.value) >= _LONG
+        and _is_model(chain.document[key][0])
+    }
+    return chain
+
+
+def _is_model(tree: Tree) -> bool:
+    return type(tree) is list and tree[:1] == [MODEL]
+
+
+def revive(chain: Chain, thawer: Thawer) -> dict[str, Any]:
+    """Live values for `chain`. Watched items are reused, unless someone has edited them."""
+    chain.seen = {key: seen for key, seen in chain.seen.items() if seen.watch.intact()}
+    return {
+        key: chain.seen[key].value.copy() if key in chain.seen else thawer.thaw(tree)
+        for key, tree in chain.document.items()
+    }

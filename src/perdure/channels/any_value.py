@@ -1,0 +1,5 @@
+"""`AnyValue`, under its own path."""
+
+from perdure._model.channels import AnyValue
+
+__all__ = ["AnyValue"]

@@ -1,0 +1,5 @@
+"""`DeltaChannel`, under its own path."""
+
+from perdure._model.channels import DeltaChannel
+
+__all__ = ["DeltaChannel"]

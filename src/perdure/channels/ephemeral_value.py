@@ -1,0 +1,5 @@
+"""`EphemeralValue`, under its own path."""
+
+from perdure._model.channels import EphemeralValue
+
+__all__ = ["EphemeralValue"]

@@ -1,0 +1,35 @@
+"""The interface of savers."""
+
+from perdure._model.errors import EmptyChannelError
+from perdure._storage.interop.base import (
+    LATEST_VERSION,
+    WRITES_IDX_MAP,
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    PendingWrite,
+    copy_checkpoint,
+    empty_checkpoint,
+    get_checkpoint_id,
+    get_checkpoint_metadata,
+)
+from perdure._storage.interop.serde import SerializerProtocol
+
+__all__ = [
+    "LATEST_VERSION",
+    "WRITES_IDX_MAP",
+    "BaseCheckpointSaver",
+    "ChannelVersions",
+    "Checkpoint",
+    "CheckpointMetadata",
+    "CheckpointTuple",
+    "EmptyChannelError",
+    "PendingWrite",
+    "SerializerProtocol",
+    "copy_checkpoint",
+    "empty_checkpoint",
+    "get_checkpoint_id",
+    "get_checkpoint_metadata",
+]

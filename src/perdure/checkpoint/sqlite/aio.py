@@ -1,0 +1,5 @@
+"""Threads in an SQLite file, set up from async code."""
+
+from perdure._storage.savers import AsyncSqliteSaver
+
+__all__ = ["AsyncSqliteSaver"]

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+from perdure.checkpoint import connect
+from perdure.checkpoint.memory import InMemorySaver
+
+# Inherited by the processes that tests start.
+for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):
+    os.environ[name] = "false"
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def saver(request, tmp_path):
+    with InMemorySaver() if request.param == "memory" else connect(tmp_path / "t.db") as opened:
+        yield opened
+
+
+@pytest.fixture(params=["sync", "async", "exit"])
+def durability(request):
+    return request.param
