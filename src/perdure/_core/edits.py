@@ -81,12 +81,12 @@ def edit(
     return Edited(state.apply(plan, values, writes), frontier, carried)
 
 
-def clear(step: Step, values: Values, finished: Sequence[Task]) -> tuple[Values, Frontier]:
+def clear(step: Step, values: Values, finished: Sequence[Task]) -> Edited:
     """End the step after `settle`, dropping the tasks that have not finished."""
     plan = step.plan
     fired = [fires(task.node, task.record) for task in finished if task.record and task.done]
     frontier = frontiers.advance(plan, frontiers.spent(plan, step.frontier), fired)
-    return state.apply(plan, values, ()), frontier
+    return Edited(state.apply(plan, values, ()), frontier, {})
 
 
 def _keep_released(

@@ -16,6 +16,19 @@ from perdure._plan.plan import Node, Plan
 Fired = tuple[Node | None, Sequence[Target]]  # a node whose edges fire, and its own choices
 
 
+def after(plan: Plan, old: Frontier, finished: Sequence[Fired]) -> Frontier:
+    """The frontier once the tasks of `old` have `finished`."""
+    node, goto = finished[0]
+    is_simple = len(finished) == 1 and not (old.joins or old.deferred) and len(goto) < 2
+    if not is_simple or node is None or (goto and type(goto[0]) is not str):
+        return advance(plan, spent(plan, old), finished)
+    # Nothing else bears on the outcome, so it is worked out once per node and choice.
+    choice = goto[0] if goto else None
+    if choice not in node.successors:
+        node.successors[choice] = advance(plan, _EMPTY, finished)
+    return node.successors[choice]
+
+
 def spent(plan: Plan, old: Frontier) -> Frontier:
     """What is left of `old` once its tasks have run, or have been dropped."""
     if not old.joins and not old.deferred:

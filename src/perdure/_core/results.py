@@ -21,7 +21,9 @@ def interpret(plan: Plan, node: Node, returned: Any) -> tuple[list[Write], list[
     if node.writes_of is not None:
         return node.writes_of(returned), []
     if type(returned) is dict and not plan.state.bare:
-        return _known(plan, node, returned.items()), []
+        allowed = plan.writable if node.action else plan.input_keys
+        if allowed.issuperset(returned):
+            return list(returned.items()), []
     mixed = isinstance(returned, list | tuple) and any(isinstance(r, Command) for r in returned)
     writes: list[Write] = []
     goto: list[Target] = []
@@ -103,6 +105,8 @@ def _point_out(plan: Plan, node: Node, key: Any) -> None:
 
 def targets(plan: Plan, source: str, given: Any) -> list[Target]:
     """The nodes and Sends in `given`, checked against the graph."""
+    if type(given) is str and given in plan.nodes and given != plan.entry:
+        return [given]
     found: list[Target] = []
     for target in given if isinstance(given, list | tuple | set | frozenset) else (given,):
         name = target.node if isinstance(target, Send) else target
@@ -120,7 +124,9 @@ def targets(plan: Plan, source: str, given: Any) -> list[Target]:
 
 
 def routed(plan: Plan, node: Node, router: Router, choice: Any) -> list[Target]:
-    if router.ends:
+    if router.ends and type(choice) is str:
+        choice = _mapped(node, router, choice)
+    elif router.ends:
         choices = choice if isinstance(choice, list | tuple) else (choice,)
         choice = [c if isinstance(c, Send) else _mapped(node, router, c) for c in choices]
     return targets(plan, node.name, choice)

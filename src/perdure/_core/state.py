@@ -6,6 +6,7 @@ import operator
 from collections import deque
 from collections.abc import Container, Iterable, Mapping
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from perdure._model.channels import only_write, reduced
@@ -13,18 +14,19 @@ from perdure._model.constants import MISSING
 from perdure._model.control import Send
 from perdure._model.errors import EmptyChannelError
 from perdure._model.managed import Progress
-from perdure._model.records import Frontier, Target, Write
+from perdure._model.records import Checkpoint, Target, Write
 from perdure._plan.plan import Plan, View
 from perdure._plan.schema import is_record
 
 Values = dict[str, Any]
 
 _PURE_REDUCERS = (operator.add, operator.or_, operator.concat, max, min)
+_NEVER_OVERWRITE = frozenset({str, int, float, bool, list})
 
 
 def seed(plan: Plan, given: Container[str] = ()) -> Values:
     """The values of a new thread whose first input holds the keys `given`."""
-    values = {key: empty() for key, empty in plan.empties.items()}
+    values = {key: empty() for key, empty in plan.empties.items()} if plan.empties else {}
     for key, default in plan.defaults.items():
         if key not in given:
             values[key] = default()
@@ -43,7 +45,11 @@ def read(plan: Plan, view: View, values: Values) -> Any:
         values = _through_channels(plan, values)
     if view.bare:
         return values.get(view.keys[0])
-    return {key: values[key] for key in view.keys if key in values}
+    shown = {}
+    for key in view.keys:
+        if key in values:
+            shown[key] = values[key]
+    return shown
 
 
 def node_input(plan: Plan, view: View, values: Values, step: int, stop: int) -> Any:
@@ -63,28 +69,36 @@ def _through_channels(plan: Plan, values: Values) -> Values:
     return shown
 
 
-def apply(plan: Plan, values: Values, writes: Iterable[Write], *, closing: bool = True) -> Values:
+def apply(plan: Plan, values: Values, writes: Iterable[Write], closing: bool = True) -> Values:
     """New values after `writes`. Unless `closing`, channels that got no write stay as they are."""
+    values = values.copy()
     by_key: dict[str, list[Any]] = {}
     for key, value in writes:
         if key in by_key:
             by_key[key].append(value)
         else:
             by_key[key] = [value]
-    values = values.copy()
+    if plan.channels:
+        _update_channels(plan, values, by_key, closing)
+    for key, written in by_key.items():
+        if key in plan.reducers:
+            values[key] = reduced(key, plan.reducers[key], values.get(key, MISSING), written)
+        elif len(written) == 1 and type(written[0]) in _NEVER_OVERWRITE:
+            values[key] = written[0]
+        else:
+            values[key] = only_write(key, written)
+    return values
+
+
+def _update_channels(
+    plan: Plan, values: Values, by_key: dict[str, list[Any]], closing: bool
+) -> None:
     for key, channel in plan.channels.items():
         if closing or key in by_key:
             restored = channel.from_checkpoint(values.pop(key, MISSING))
             restored.update(by_key.pop(key, ()))
             if (stored := restored.checkpoint()) is not MISSING:
                 values[key] = stored
-    for key, written in by_key.items():
-        reducer = plan.reducers.get(key)
-        if reducer is None:
-            values[key] = only_write(key, written)
-        else:
-            values[key] = reduced(key, reducer, values.get(key, MISSING), written)
-    return values
 
 
 def stamp(plan: Plan, writes: Iterable[Write], convert: bool = False) -> list[Write]:
@@ -93,11 +107,12 @@ def stamp(plan: Plan, writes: Iterable[Write], convert: bool = False) -> list[Wr
     return [(k, stamps[k](v, convert) if k in stamps else v) for k, v in writes]
 
 
-def tracked(plan: Plan, values: Values, frontier: Frontier) -> tuple[Values, Frontier]:
+def tracked(plan: Plan, checkpoint: Checkpoint) -> Checkpoint:
     """What may be stored of a checkpoint: nothing under an untracked key."""
+    frontier = checkpoint.frontier
     sends: Any = tracked_targets(plan, frontier.sends)
-    stored = frontier._replace(sends=sends, input=_tracked(plan, frontier.input))
-    return _tracked(plan, values), stored
+    frontier = frontier._replace(sends=sends, input=_tracked(plan, frontier.input))
+    return replace(checkpoint, values=_tracked(plan, checkpoint.values), frontier=frontier)
 
 
 def tracked_targets(plan: Plan, goto: Iterable[Target]) -> list[Target]:

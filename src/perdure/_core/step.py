@@ -25,7 +25,7 @@ from perdure._plan.plan import Node, Plan
 class Task:
     """One run of one node. `arg` is its input, unless that is the state."""
 
-    __slots__ = ("arg", "index", "node", "record", "send")
+    __slots__ = ("arg", "index", "key", "node", "record", "send")
 
     def __init__(
         self, node: Node, arg: Any = MISSING, send: Send | None = None, index: int = 0
@@ -34,11 +34,8 @@ class Task:
         self.arg = arg
         self.send = send
         self.index = index
+        self.key = node.name if send is None else send_key(node.name, index)
         self.record: TaskRecord | None = None
-
-    @property
-    def key(self) -> str:
-        return self.node.name if self.send is None else send_key(self.node.name, self.index)
 
     @property
     def path(self) -> tuple[Any, ...]:
@@ -67,12 +64,12 @@ class Step:
             self._amend(records[PATCH])
         # In the order in which their writes apply.
         tasks: list[Task] = []
-        self.tasks = tasks
-        for name in self.frontier.nodes:
-            arg = self.frontier.input if name == plan.entry else MISSING
-            tasks.append(Task(plan.node(name), arg))
-        for index, send in enumerate(self.frontier.sends):
-            tasks.append(Task(plan.node(send.node), send.arg, send, index))
+        self.tasks, frontier = tasks, self.frontier
+        for name in frontier.nodes:
+            node = plan.nodes.get(name) or plan.node(name)
+            tasks.append(Task(node, frontier.input if name == plan.entry else MISSING))
+        if frontier.sends:
+            tasks += (Task(plan.node(s.node), s.arg, s, n) for n, s in enumerate(frontier.sends))
         if records or checkpoint.carried:
             known = {**(checkpoint.carried or {}), **(records or {})}
             for task in tasks:
@@ -102,15 +99,16 @@ class Step:
 
     def close(self) -> tuple[Values, Frontier, list[Write]]:
         """The next checkpoint's values and frontier, and the writes. Every task must be done."""
-        plan = self.plan
+        plan, old = self.plan, self.frontier
         writes: list[Write] = []
-        fired = []
+        fired: list[frontiers.Fired] = []
         for task in self.tasks:
-            assert task.record is not None
-            writes += task.record.writes
-            fired.append(fires(task.node, task.record))
+            record = task.record
+            assert record is not None
+            writes += record.writes
+            fired.append(fires(task.node, record))
         values = self.applied or state.apply(plan, self.values, writes)
-        frontier = frontiers.advance(plan, frontiers.spent(plan, self.frontier), fired)
+        frontier = frontiers.after(plan, old, fired)
         if plan.channels and not frontier.nodes:
             state.finish(plan, values)
         return values, frontier, writes
@@ -123,6 +121,8 @@ def fires(node: Node, record: TaskRecord) -> tuple[Node | None, Sequence[Target]
 
 def hits(breakpoints: Any, plan: Plan, frontier: Frontier) -> bool:
     """Whether any task of `frontier` is at one of `breakpoints`, a list of names or "*"."""
+    if not breakpoints:
+        return False
     names = {*frontier.nodes, *(send.node for send in frontier.sends)}
     if breakpoints == "*":
         return any(not plan.node(name).hidden for name in names)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from perdure._core import results, state
-from perdure._drive import bridge
+from perdure._drive.driver import CLOCK
 from perdure._drive.scope import Scope
-from perdure._model.constants import MISSING, TAG_HIDDEN
+from perdure._model.constants import MISSING
 from perdure._model.control import Interrupt
 from perdure._model.errors import (
     GraphBubbleUp,
@@ -21,7 +21,8 @@ from perdure._model.errors import (
     is_invalid_resume,
 )
 from perdure._model.policies import retry_delay
-from perdure._model.records import NOTHING, Counters, Target, TaskRecord, Write
+from perdure._model.records import NOTHING, Target, TaskRecord, Write
+from perdure._plan.actions import Action
 from perdure._plan.plan import Router
 
 
@@ -42,28 +43,28 @@ def input_of(scope: Scope) -> Any:
     )
 
 
-async def attempt(scope: Scope, final: bool = False) -> TaskRecord:
+def attempt(scope: Scope, final: bool = False) -> Awaitable[TaskRecord]:
     """`final` promises that this attempt's writes are the only ones that the step will see."""
     if scope.run.span is not None and not scope.slot:
-        return await _traced(scope, final)
-    return await _attempt(scope, input_of(scope), final)
+        return _traced(scope, final)
+    return _attempt(scope, input_of(scope), final)
 
 
-async def _attempt(
-    scope: Scope, arg: Any, final: bool, shown: list[Any] | None = None
-) -> TaskRecord:
+async def _attempt(scope: Scope, arg: Any, final: bool) -> TaskRecord:
     node, prior = scope.node, scope.task.record
     if prior is not None and prior.unrouted is not None and not prior.handled:
         writes, goto, scope.counters = list(prior.writes), list(prior.goto), prior.unrouted
     else:
-        returned = arg if node.action is None else await _run_node(scope, arg)
-        if shown is not None:
-            shown.append(returned)
+        try:
+            returned = arg if node.action is None else await _call(scope, node.action, arg)
+        except BaseException as error:
+            returned = await _after_error(scope, error)
+        if scope.unsettled:
+            await _after_return(scope)
         writes, goto = results.interpret(scope.run.plan, node, returned)
         if scope.writes:
             writes[:0] = scope.writes
-    if node.cache is not None:
-        scope.chosen = goto
+        scope.outcome = (returned, goto)
     if node.routers:
         counters = scope.counters
         try:
@@ -71,45 +72,32 @@ async def _attempt(
         except GraphBubbleUp:
             raise
         except BaseException as error:
-            raise RouterFailed(error, _unrouted(scope, writes, goto, counters)) from None
+            if counters.questions == scope.counters.questions:
+                scope.answered = None  # the node has acted on its answer, so that one stands
+            record = TaskRecord(node.name, False, writes, goto, unrouted=counters)
+            raise RouterFailed(error, record) from None
     return TaskRecord(node.name, True, writes, goto)
 
 
-def _unrouted(
-    scope: Scope, writes: list[Write], goto: list[Target], counters: Counters
-) -> TaskRecord:
-    if counters.questions == scope.counters.questions:
-        scope.answered = None  # the node has acted on its answer, so that one stands
-    return TaskRecord(scope.node.name, False, writes, goto, unrouted=counters)
-
-
-async def _run_node(scope: Scope, arg: Any) -> Any:
-    node, run = scope.node, scope.run
-    assert node.action is not None
+def _call(scope: Scope, action: Action, arg: Any) -> Awaitable[Any]:
+    node, send = scope.node, scope.task.send
     args, kwargs = arg if node.unpacks else ((arg,), NOTHING)
-    if "messages" in run.modes and bridge.installed:
-        bridge.installed.note_input(scope, arg)
-    offloaded = scope.io.is_async and node.action.afunc is None
-    if offloaded:
-        run.offloaded.add(scope)
-    try:
-        timeout = (scope.task.send and scope.task.send.timeout) or node.timeout
-        if timeout is None:
-            returned = await scope.call(node.action, args, kwargs, True)
-        else:
-            from perdure._drive.timeouts import limited
+    if (timeout := (send and send.timeout) or node.timeout) is not None:
+        from perdure._drive.timeouts import limited
 
-            returned = await limited(scope, timeout, args, kwargs)
-    except BaseException as error:
-        returned = await _after_error(scope, error)
+        return limited(scope, timeout, args, kwargs)
+    if action.afunc is None and scope.io.is_async:
+        return _offloaded(scope, scope.call(action, args, kwargs, persist=True))
+    return scope.call(action, args, kwargs)
+
+
+async def _offloaded(scope: Scope, call: Awaitable[Any]) -> Any:
+    offloaded = scope.run.root.offloaded
+    offloaded.add(scope)
+    try:
+        return await call
     finally:
-        if offloaded:
-            run.offloaded.discard(scope)
-    if scope.groups or scope.paused or scope.pauses:
-        await _after_return(scope)
-    if "messages" in run.modes and bridge.installed:
-        bridge.installed.note_output(scope, returned)
-    return returned
+        offloaded.discard(scope)
 
 
 async def _after_error(scope: Scope, error: BaseException) -> Any:
@@ -118,7 +106,7 @@ async def _after_error(scope: Scope, error: BaseException) -> Any:
     for group in scope.groups.values():
         if not isinstance(error, GraphBubbleUp) and not is_invalid_resume(error):
             group.cancel()
-        if isinstance(error, Exception) or not scope.run.offloaded:
+        if isinstance(error, Exception) or not scope.run.root.offloaded:
             await group.join(scope.io)
     if isinstance(error, GraphInterrupt) and scope.pauses:
         raise GraphInterrupt(merged([error.args[0], *scope.pauses]))
@@ -160,14 +148,14 @@ async def route(scope: Scope, writes: Sequence[Write], final: bool = False) -> l
         else:
             choice = await _traced_router(scope, router, seen)
         goto += results.routed(run.plan, scope.node, router, choice)
-    if scope.paused or scope.groups:
+    if scope.unsettled:
         await _after_return(scope)
     return goto
 
 
 async def retried(scope: Scope) -> TaskRecord:
     """`attempt`, again and again while the node's retry policies ask for it."""
-    scope.began = scope.run.clock.time_ns() / 1e9
+    scope.began = CLOCK.get().time_ns() / 1e9
     while True:
         try:
             return await attempt(scope)
@@ -176,7 +164,7 @@ async def retried(scope: Scope) -> TaskRecord:
             if not is_failure(error):
                 raise
             assert isinstance(error, Exception)
-            delay = retry_delay(scope.node.retry, error, scope.attempt, scope.run.clock.random())
+            delay = retry_delay(scope.node.retry, error, scope.attempt, CLOCK.get().random())
             if delay is None or scope.run.root.abandoned:
                 raise
         await scope.io.sleep(delay)
@@ -193,23 +181,16 @@ def is_failure(error: BaseException) -> bool:
 
 
 async def _traced(scope: Scope, final: bool) -> TaskRecord:
-    node, policy, arg = scope.node, scope.node.trace, input_of(scope)
-    outer = (scope.parent and scope.parent.span) or scope.run.span
+    outer, arg = (scope.parent and scope.parent.span) or scope.run.span, input_of(scope)
     assert outer is not None
-    tags = [f"graph:step:{scope.step.checkpoint.step + 1}", *([TAG_HIDDEN] if node.hidden else [])]
-    if node.action is None and not node.routers:
-        return await _attempt(scope, arg, final)
-    shown_input = policy.process_inputs(arg) if policy and policy.process_inputs else arg
-    span = await outer.child(node.name, shown_input, tags, scope.metadata())
+    span = await outer.task(scope, arg)
     scope.trace(span)
-    shown: list[Any] = []
     try:
-        record = await _attempt(scope, arg, final, shown)
+        record = await _attempt(scope, arg, final)
     except BaseException as error:
         await span.fail(error.error if isinstance(error, RouterFailed) else error)
         raise
-    output = shown[0] if shown else None
-    await span.end(policy.process_outputs(output) if policy and policy.process_outputs else output)
+    await span.end(scope.outcome[0])
     return record
 
 
@@ -218,7 +199,7 @@ async def _traced_router(scope: Scope, router: Router, seen: Any) -> Any:
     assert outer is not None
     if router.action.func is not None and router.action.afunc is not None:
         return await scope.call(router.action, (seen,))  # a Runnable reports itself
-    span = await outer.child(router.name, seen, (), {})
+    span = await outer.router(router.name, seen)
     scope.trace(span)
     try:
         choice = await scope.call(router.action, (seen,))

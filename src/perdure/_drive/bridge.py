@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -17,9 +17,9 @@ class Span(Protocol):
     def callbacks(self) -> Any:
         """The callbacks for the Runnables that it calls."""
 
-    async def child(
-        self, name: str, input: Any, tags: Sequence[str], metadata: Mapping[str, Any]
-    ) -> Span: ...
+    async def task(self, scope: Scope, input: Any) -> Span: ...
+
+    async def router(self, name: str, input: Any) -> Span: ...
 
     async def paused(self, run: Run, interrupts: Sequence[Any]) -> None: ...
 
@@ -38,12 +38,6 @@ class Bridge(Protocol):
 
     async def open_span(self, run: Run, input: Any) -> Span | None:
         """None if nothing listens."""
-
-    def note_input(self, scope: Scope, input: Any) -> None:
-        """For the stream mode "messages": these messages are not new."""
-
-    def note_output(self, scope: Scope, output: Any) -> None:
-        """For the stream mode "messages": emit those of these messages that are new."""
 
 
 installed: Bridge | None = None

@@ -30,6 +30,6 @@ async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
     record = await retried(scope)
     # What a person answered holds for that one run, and is not to be replayed to others.
     if not (scope.root.task.record and scope.root.task.record.answers):
-        entry = ([list(write) for write in record.writes], list(scope.chosen))
+        entry = ([list(write) for write in record.writes], list(scope.outcome[1]))
         await either(io, cache.set, cache.aset, {key: (entry, node.cache.ttl)})
     return record, False

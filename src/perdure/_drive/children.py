@@ -82,7 +82,7 @@ async def gather(
         await group.join(io)
     except BaseException:
         group.cancel()
-        await io.finish(group.join(io), wait=not parent.run.offloaded)
+        await io.finish(group.join(io), wait=not parent.run.root.offloaded)
         raise
     raised = [outcomes[scope][1] for scope in scopes if outcomes[scope][1] is not None]
     for error in raised:

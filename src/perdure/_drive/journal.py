@@ -37,6 +37,7 @@ class Journal:
     def __init__(self, thread_id: str, durability: Durability, clock: Clock) -> None:
         self.thread_id = thread_id
         self.durability = durability
+        self.defers = durability == "exit"
         self.running: set[object] = set()  # tasks in flight, at any depth
         self.suspended = False  # the run is a stream that waits at a `yield`
         self.leaving = False  # the run was cancelled, and only waits for its tasks to end
@@ -96,7 +97,7 @@ class Journal:
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
         self._check()
-        if self.durability != "exit":
+        if not self.defers:
             self.writer.stage_checkpoint(checkpoint, checkpoint.source == "loop")
             return
         with self._lock:
@@ -116,7 +117,7 @@ class Journal:
         """With `now`, the record is staged under every durability."""
         self._check()
         encoded = self.writer.encode_record(at, record)
-        if self.durability != "exit":
+        if not self.defers:
             self.writer.stage_record(at, key, encoded)
             return
         with self._lock:

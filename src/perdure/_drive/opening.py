@@ -10,12 +10,13 @@ from perdure._core.step import Step
 from perdure._drive import namespaces
 from perdure._drive.journal import Journal
 from perdure._drive.questions import ANY_QUESTION
+from perdure._drive.scope import Scope
 from perdure._drive.snapshots import step_of, unknown_checkpoint
 from perdure._drive.tasks import storable
 from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
 from perdure._model.errors import EmptyInputError, GraphChangedError, InvalidUpdateError
-from perdure._model.records import PATCH, Frontier, Lineage, Saved, TaskRecord
+from perdure._model.records import NOTHING, PATCH, Frontier, Lineage, Saved, TaskRecord
 from perdure._plan.schema import constructor_of
 
 if TYPE_CHECKING:
@@ -24,51 +25,47 @@ if TYPE_CHECKING:
 Starts = Mapping[str, tuple[str, str]]
 
 
-async def open_root(run: Run, input: Any) -> None:
-    command = input if isinstance(input, Command) else None
-    if command is not None:
-        _check_command(run, command)
-    saved, starts, rewound, journal = None, None, False, run.journal
-    if journal is not None:
-        saved, starts, rewound = await _addressed(run, journal)
-    if saved is not None and journal is not None and (input is None or command is not None):
-        _continue_root(run, journal, saved, command, starts, rewound)
-        if run.context is None:
-            run.context = coerce_context(run.plan.context_schema, journal.writer.stored_context())
-        else:
-            journal.writer.stage_context(run.context)
-        return
-    if input is None or (command is not None and has_answer(command)):
-        _refuse_empty(run, command)
-    if journal is not None:
-        journal.writer.stage_context(run.context)
-    begin(run, saved, input, rewound)
-
-
-def _check_command(run: Run, command: Command[Any]) -> None:
-    if command.graph == Command.PARENT:
-        raise InvalidUpdateError("There is no parent graph: this Command is the run's own input.")
-    if not (has_answer(command) or command.update or command.goto):
-        raise EmptyInputError("Received empty Command input. Give it resume, update or goto.")
-    if has_answer(command) and run.journal is None:
-        raise RuntimeError(
-            "Cannot use Command(resume=...) without checkpointer: nothing remembers the question. "
-            "Compile the graph with one."
-        )
-
-
-def _refuse_empty(run: Run, command: Command[Any] | None) -> None:
-    if run.journal is None:
+def open_unsaved(run: Run, input: Any) -> None:
+    if input is None:
         raise EmptyInputError(
             "Received no input. None continues a thread, and needs a checkpointer; "
             "to start from an empty state, pass {}."
         )
-    if command is not None:
-        answers.match(command.resume, (), run.journal.thread_id)
-    raise EmptyInputError(
-        f"Received no input, and thread {run.journal.thread_id!r} has nothing to continue. "
-        "Check the thread_id, or start it with an input."
-    )
+    if isinstance(input, Command):
+        _check_command(input)
+        if has_answer(input):
+            raise RuntimeError(
+                "Cannot use Command(resume=...) without checkpointer: nothing remembers the "
+                "question. Compile the graph with one."
+            )
+    begin(run, None, input)
+
+
+async def open_root(run: Run, journal: Journal, input: Any) -> None:
+    command = _check_command(input) if isinstance(input, Command) else None
+    saved, starts, rewound = await _addressed(run, journal)
+    if saved is not None and (input is None or command is not None):
+        _continue_root(run, journal, saved, command, starts, rewound)
+        if run.context is None:
+            run.context = coerce_context(run.plan.context_schema, journal.writer.stored_context())
+            return
+    elif input is None or (command is not None and has_answer(command)):
+        answers.match(command and command.resume, (), journal.thread_id)
+        raise EmptyInputError(
+            f"Received no input, and thread {journal.thread_id!r} has nothing to continue. "
+            "Check the thread_id, or start it with an input."
+        )
+    else:
+        begin(run, saved, input, rewound)
+    journal.writer.stage_context(run.context)
+
+
+def _check_command(command: Command[Any]) -> Command[Any]:
+    if command.graph == Command.PARENT:
+        raise InvalidUpdateError("There is no parent graph: this Command is the run's own input.")
+    if not (has_answer(command) or command.update or command.goto):
+        raise EmptyInputError("Received empty Command input. Give it resume, update or goto.")
+    return command
 
 
 async def _addressed(run: Run, journal: Journal) -> tuple[Saved | None, Starts | None, bool]:
@@ -101,30 +98,21 @@ async def _addressed(run: Run, journal: Journal) -> tuple[Saved | None, Starts |
 def begin(run: Run, saved: Saved | None, input: Any, rewound: bool = False) -> None:
     """Write the checkpoint of a new input. The tasks of the step before it are dropped."""
     plan = run.plan
+    entry, given = plan.nodes[plan.entry], {}
+    if entry.action is None and (run.journal is not None or plan.defaults):
+        # Now, so that a malformed input is refused before anything is stored.
+        given = dict(state.stamp(plan, results.interpret(plan, entry, input)[0]))
     if saved is None:
-        values, waiting = state.seed(plan, _given_keys(run, input)), Frontier()
+        parent, values = None, state.seed(plan, given)
+        start = Frontier((plan.entry,), (), NOTHING, (), input)
     else:
-        old = step_of(plan, saved)
+        parent, old = saved.checkpoint, step_of(plan, saved)
         if run.caller is None:
-            run.lineage = saved.checkpoint.lineage
-        values, waiting = old.values, frontier.spent(plan, old.frontier)
-        if plan.channels:
-            values = state.apply(plan, values, ())
-    if run.journal is not None and plan.stamps and isinstance(input, dict):
-        state.stamp(plan, input.items())
-    start = Frontier((plan.entry,), (), waiting.joins, waiting.deferred, input)
-    run.follow(saved and saved.checkpoint, "input", values, start, rewound=rewound)
+            run.lineage = parent.lineage
+        values = state.apply(plan, old.values, ()) if plan.channels else old.values
+        start = frontier.spent(plan, old.frontier)._replace(nodes=(plan.entry,), input=input)
+    run.follow(parent, "input", values, start, rewound)
     run.stop = run.step.checkpoint.step + run.limit + 1
-
-
-def _given_keys(run: Run, input: Any) -> Any:
-    """The keys that a first input sets. Declared defaults seed the others."""
-    if not run.plan.defaults:
-        return ()
-    try:
-        return dict(results.interpret(run.plan, run.plan.nodes[run.plan.entry], input)[0])
-    except InvalidUpdateError:
-        return ()  # the first step will say what is wrong
 
 
 def _enter(run: Run, saved: Saved) -> Step:
@@ -145,10 +133,9 @@ def _enter(run: Run, saved: Saved) -> Step:
 
 
 def _fork(run: Run, step: Step, starts: Starts | None) -> Step:
-    old = step.checkpoint
-    run.follow(
-        old, "fork", step.values, step.frontier, rewound=True, starts=starts, carried=old.carried
-    )
+    fork = run.draft(step.checkpoint, "fork", step.values, step.frontier)
+    fork.starts, fork.carried = starts, step.checkpoint.carried
+    run.branch(fork, rewound=True)
     return run.step
 
 
@@ -217,10 +204,9 @@ def _patch(run: Run, old: TaskRecord | None, command: Command[Any] | None) -> Ta
     return storable(run, TaskRecord(PATCH, True, [*old.writes, *writes], [*old.goto, *goto]))
 
 
-async def open_nested(run: Run, input: Any) -> None:
+async def open_nested(run: Run, caller: Scope, input: Any) -> None:
     """A subgraph goes on from where an earlier attempt of the same call left it."""
-    caller, journal = run.caller, run.journal
-    assert caller is not None
+    journal = run.journal
     segment = namespaces.call_segment((*caller.slot, caller.count("graphs")))
     run.ns = namespaces.join(caller.ns, segment)
     outer, call = caller.run, ""

@@ -38,7 +38,7 @@ def interrupt(value: Any, *, response_schema: Any = None) -> Any:
     question = scope.ledger.asked[asked.id] = Question(asked, f"{scope.address}#{position}")
     answer = _answer(scope.root, question)
     if answer is MISSING:
-        scope.paused = True
+        scope.note_raised()
         raise GraphInterrupt((asked,))
     scope.answered = question
     if not typed:

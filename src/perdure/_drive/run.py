@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from perdure._core import state
@@ -16,6 +16,7 @@ from perdure._drive.driver import CLOCK, Driver, Group, Stopped
 from perdure._drive.journal import Journal
 from perdure._drive.outlet import Audience
 from perdure._drive.scope import CURRENT, Scope
+from perdure._drive.sync import SYNC
 from perdure._model.constants import DEFAULT_RECURSION_LIMIT, INTERRUPT
 from perdure._model.control import Interrupt
 from perdure._model.errors import (
@@ -28,6 +29,7 @@ from perdure._model.errors import (
 from perdure._model.ids import derived_id
 from perdure._model.ports import IO, Log
 from perdure._model.records import (
+    NO_LINEAGE,
     Checkpoint,
     Durability,
     Frontier,
@@ -40,54 +42,59 @@ from perdure._model.runtime import RunControl
 from perdure._plan.plan import Plan, View
 
 _BREATH = 16  # steps that an async run may take before other tasks get a turn
+_making = threading.Lock()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Run:
+    plan: Plan
+    io: Driver
+    config: dict[str, Any]
+    caller: Scope | None  # the task that called this graph, if it runs as a subgraph
+    view: View  # what its results and streams show
+
     # What the caller may set before `execute`.
-    name = ""
+    name: str = ""
     saver: Any = None
     log: Log | None = None
     durability: Durability = "sync"
-    saves = True  # False for a subgraph that keeps no checkpoints
-    lasting = False  # True for a subgraph whose state lasts across calls
+    saves: bool = True  # False for a subgraph that keeps no checkpoints
+    lasting: bool = False  # True for a subgraph whose state lasts across calls
     context: Any = None
     store: Any = None
     cache: Any = None
     before: Any = ()
     after: Any = ()
     step_timeout: float | None = None
+    control: RunControl | None = None  # made on demand, if the caller brings none
     audience: Audience | None = None
     modes: frozenset[str] = frozenset()  # those that anyone listens to
 
     # Where the run stands.
-    step: Step
-    stop: int  # the last step number that the recursion limit allows
-    ns = ""
-    lineage = Lineage()
+    step: Step = field(init=False)
+    stop: int = 0  # the last step number that the recursion limit allows
+    ns: str = ""
+    lineage: Lineage = NO_LINEAGE
     journal: Journal | None = None
     span: bridge.Span | None = None
     group: Group | None = None  # the tasks of this step, unless one runs inline
     offers: dict[str, Any] | None = None  # answers that wait for their question, by address
-    resumed = False
-    at_breakpoint = False
-    abandoned = False
+    resumed: bool = False
+    at_breakpoint: bool = False
+    abandoned: bool = False
+    # In a root: the tasks, at any depth, whose sync code an async run has put on a thread.
+    offloaded: set[object] = field(default_factory=set)
 
     # What it has to show.
     shown: Values | None = None  # the values after the last step that wrote to `view`
     interrupts: tuple[Interrupt[Any], ...] = ()
 
-    def __init__(
-        self, plan: Plan, io: Driver, config: dict[str, Any], caller: Scope | None, view: View
-    ) -> None:
-        self.plan = plan
-        self.io = io
-        self.config = config
-        self.caller = caller
-        self.view = view
-        self.clock = CLOCK.get()
-        self.limit: int = config.get("recursion_limit", DEFAULT_RECURSION_LIMIT)
-        # The tasks, at any depth, whose sync code an async run has put on a thread.
-        self.offloaded: set[Scope] = caller.run.offloaded if caller else set()
+    _metadata: Mapping[str, Any] | None = None
+    _seed: str = ""
+
+    @property
+    def limit(self) -> int:
+        return self.config.get("recursion_limit", DEFAULT_RECURSION_LIMIT)  # type: ignore[no-any-return]
 
     @property
     def root(self) -> Run:
@@ -97,26 +104,21 @@ class Run:
     def run_id(self) -> Any:
         return self.config.get("run_id") or (self.caller.run.run_id if self.caller else None)
 
-    @property
-    def may_apply_early(self) -> bool:
-        """Whether the step's values may change in place before it closes: they are encoded."""
-        return self.journal is None or self.journal.durability != "exit"
-
-    @cached_property
-    def control(self) -> RunControl:
-        return self.caller.run.control if self.caller else RunControl()
-
-    @cached_property
-    def _metadata(self) -> Mapping[str, Any]:
-        return stored_metadata(self.config)
-
-    @cached_property
-    def _seed(self) -> str:
-        return f"{self.caller.id}/{self.ns}" if self.caller else repr(self.clock.random())
+    def own_control(self) -> RunControl:
+        """What its nodes can ask for a drain with."""
+        if self.control is None:
+            with _making:
+                self.control = self.control or RunControl()
+        return self.control
 
     def id_of(self, checkpoint: Checkpoint) -> str:
         """An unsaved checkpoint gets an id only when asked, and the same one on every replay."""
-        return checkpoint.id or derived_id(f"{self._seed}/{checkpoint.step}")
+        if checkpoint.id:
+            return checkpoint.id
+        seed = f"{self.caller.id}/{self.ns}" if self.caller else repr(CLOCK.get().random())
+        with _making:
+            self._seed = self._seed or seed
+        return derived_id(f"{self._seed}/{checkpoint.step}")
 
     def output(self) -> Any:
         return None if self.shown is None else state.read(self.plan, self.view, self.shown)
@@ -133,7 +135,10 @@ class Run:
             self.span = await bridge.installed.open_span(self, input)
         try:
             try:
-                await self._open(input)
+                if self.caller is None and self.log is None:
+                    opening.open_unsaved(self, input)
+                else:
+                    await self._open(input)
                 await self._loop()
             except BaseException as error:
                 if not await self._end_early(error):
@@ -142,7 +147,7 @@ class Run:
                 if self.journal is not None or self.audience is not None:
                     await self._end("done")
         except BaseException as error:
-            if self.span is not None:
+            if self.span is not None and not isinstance(error, GeneratorExit):
                 await self.span.fail(error)
             raise
         if self.span is not None:
@@ -151,16 +156,15 @@ class Run:
     async def _open(self, input: Any) -> None:
         if self.caller is not None:
             self.journal = self.caller.run.journal if self.saves else None
-            await opening.open_nested(self, input)
-        else:
-            if self.log is not None:
-                await self.claim(self.log, self.plan)
-            await opening.open_root(self, input)
+            self.control = self.control or self.caller.run.own_control()
+            await opening.open_nested(self, self.caller, input)
+        elif self.log is not None:
+            await opening.open_root(self, await self.claim(self.log, self.plan), input)
         if self.resumed:
             self._show(self.step.values)
 
     async def claim(self, log: Log, graph: Plan) -> Journal:
-        journal = Journal(thread_id_of(self.config), self.durability, self.clock)
+        journal = Journal(thread_id_of(self.config), self.durability, CLOCK.get())
         await journal.open(self.io, log, graph, self._abandon)
         self.journal = journal
         return journal
@@ -180,13 +184,12 @@ class Run:
                 )
             if not step.tasks:
                 return
-            if self.caller is not None or "control" in self.__dict__:
-                self._check_wanted()
+            if self.control is not None:
+                self._check_wanted(self.control)
             if audience is not None:
                 events.step_begins(self)
-            node = step.tasks[0].node
             # Nothing of the user's runs in a plain START step, so it shares the next commit.
-            passive = node.action is None and not node.routers and len(step.tasks) == 1
+            passive = step.tasks[0].node.passive and len(step.tasks) == 1
             if journal is not None and (not passive or (audience and audience.unsent)):
                 await journal.commit(io)
             if audience is not None:
@@ -208,12 +211,12 @@ class Run:
             root.ledger.stops.append(id)
             raise GraphInterrupt
 
-    def _check_wanted(self) -> None:
+    def _check_wanted(self, control: RunControl) -> None:
         if self.root.abandoned:
             raise Stopped
         # A subgraph that would lose its progress runs on; its caller drains at the next step.
-        keeps = self.caller is None or (self.journal and self.journal.durability != "exit")
-        if keeps and (reason := self.control.drain_reason) is not None:
+        keeps = self.caller is None or (self.journal and not self.journal.defers)
+        if keeps and (reason := control.drain_reason) is not None:
             raise GraphDrained(reason)
 
     async def deliver(self) -> None:
@@ -223,12 +226,15 @@ class Run:
     def _close_step(self) -> None:
         step, plan = self.step, self.plan
         values, frontier, writes = step.close()
-        pauses = bool(
-            (self.after and hits(self.after, plan, step.frontier))
-            or (self.before and hits(self.before, plan, frontier))
+        if self.before or self.after:
+            self.at_breakpoint = hits(self.after, plan, step.frontier) or hits(
+                self.before, plan, frontier
+            )
+        old, self.offers = step.checkpoint, None
+        writers = step.frontier.nodes or old.writers
+        self._enter(
+            Checkpoint("", self.ns, old.id, old.step + 1, "loop", values, frontier, writers)
         )
-        self.offers = None
-        self.follow(step.checkpoint, "loop", values, frontier, step.frontier.nodes, pauses)
         for key, _ in writes:
             if key in self.view.keys:
                 self._show(values)
@@ -242,49 +248,41 @@ class Run:
     def follow(
         self,
         parent: Checkpoint | None,
-        /,
         source: Source,
         values: Values,
         frontier: Frontier,
-        writers: tuple[str, ...] = (),
-        pauses: bool = False,
-        **details: Any,
-    ) -> None:
-        """Make the checkpoint after `parent`, stage it, and open its step."""
-        if parent is None:
-            checkpoint = Checkpoint("", self.ns, None, -1, source, values, frontier)
-        else:
-            writers = writers or parent.writers
-            checkpoint = Checkpoint(
-                "", self.ns, None, parent.step + 1, source, values, frontier, writers
-            )
-        checkpoint.breakpoint = self.at_breakpoint = pauses
-        if self.journal is not None:
-            self._stage(self.journal, checkpoint, parent, **details)
-        self.step = Step(self.plan, checkpoint)
-
-    def _stage(
-        self,
-        journal: Journal,
-        checkpoint: Checkpoint,
-        parent: Checkpoint | None,
-        /,
         rewound: bool = False,
-        **fields: Any,
     ) -> None:
-        checkpoint.id = journal.next_id()
-        if parent is not None and parent.ns == self.ns:
-            checkpoint.parent = parent.id
-            if rewound and not self.ns:
-                gaps = (*self.lineage.gaps, (parent.id, checkpoint.id))
-                self.lineage = self.lineage._replace(gaps=gaps)
-        checkpoint.lineage, checkpoint.metadata = self.lineage, self._metadata
-        for name, value in fields.items():
-            setattr(checkpoint, name, value)
-        if self.plan.untracked:
-            values, frontier = state.tracked(self.plan, checkpoint.values, checkpoint.frontier)
-            checkpoint = replace(checkpoint, values=values, frontier=frontier)
-        journal.checkpoint(checkpoint)
+        """Open the step of a checkpoint that no step led to. `rewound` says that it branches."""
+        self.branch(self.draft(parent, source, values, frontier), rewound)
+
+    def draft(
+        self, parent: Checkpoint | None, source: Source, values: Values, frontier: Frontier
+    ) -> Checkpoint:
+        if parent is None:
+            return Checkpoint("", self.ns, None, -1, source, values, frontier)
+        id = parent.id if parent.ns == self.ns else None
+        return Checkpoint(
+            "", self.ns, id, parent.step + 1, source, values, frontier, parent.writers
+        )
+
+    def branch(self, checkpoint: Checkpoint, rewound: bool) -> None:
+        if rewound and self.journal is not None and not self.ns:
+            gap = (checkpoint.parent or "", self.journal.next_id())
+            self.lineage = self.lineage._replace(gaps=(*self.lineage.gaps, gap))
+        self._enter(checkpoint)
+
+    def _enter(self, checkpoint: Checkpoint) -> None:
+        checkpoint.breakpoint = self.at_breakpoint
+        if (journal := self.journal) is not None:
+            if self._metadata is None:
+                self._metadata = stored_metadata(self.config)
+            checkpoint.id = journal.next_id()
+            checkpoint.lineage, checkpoint.metadata = self.lineage, self._metadata
+            journal.checkpoint(
+                state.tracked(self.plan, checkpoint) if self.plan.untracked else checkpoint
+            )
+        self.step = Step(self.plan, checkpoint)
 
     # Ending
 
@@ -304,6 +302,8 @@ class Run:
             await self._end("paused")
             if self.caller is None:
                 self._show_pause(tuple(error.args[0]))
+            else:
+                self.caller.note_raised()
             if self.span is not None:
                 await self.span.paused(self, tuple(error.args[0]))
             return self.caller is None
@@ -311,7 +311,7 @@ class Run:
             await self._end("stopped")
         elif isinstance(error, Exception) and not (self.group and self.group.busy):
             await self._end_failed(error)
-        elif not isinstance(error, GeneratorExit):
+        else:
             self.abandoned = True
             if self.journal is not None and self.caller is None:
                 self.journal.leaving = True
@@ -319,7 +319,10 @@ class Run:
                 self.audience.own.close()
             if self.group is not None:
                 self.group.cancel()
-            await self.io.finish(self._wind_down(error), wait=not self.offloaded)
+            if not isinstance(error, GeneratorExit):
+                await self.io.finish(self._wind_down(error), wait=not self.root.offloaded)
+            elif self.journal and self.caller is None and not self.journal.running:
+                await self.journal.close(SYNC, "stopped")  # its event loop is gone
         return False
 
     async def _end_failed(self, error: Exception) -> None:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, copy_context
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from perdure._core import state
 from perdure._core.step import Task
 from perdure._drive import bridge, namespaces
 from perdure._drive.config import traced_metadata
-from perdure._drive.driver import Driver, Group
+from perdure._drive.driver import CLOCK, Driver, Group
 from perdure._model import constants as names
 from perdure._model.control import Interrupt
 from perdure._model.errors import NodeError
@@ -57,9 +56,10 @@ class Scope:
     answered: Question | None = None  # the last question that it got an answer to
     span: bridge.Span | None = None
     error: NodeError | None = None  # for an error handler
-    chosen: Sequence[Target] = ()  # for the cache: where the node itself chose to go
+    outcome: tuple[Any, Sequence[Target]] = (None, ())  # what the node returned, and its goto
     heartbeat: Callable[[], None] | None = None  # set while a timeout watches it
     beats_on_progress = False
+    _id = ""
     _config: dict[str, Any] | None = None
 
     def __init__(self, run: Run, task: Task, node: Node, io: Driver) -> None:
@@ -68,6 +68,8 @@ class Scope:
         self.task = task
         self.node = node
         self.io = io
+        self.key = task.key
+        self.unsettled = False  # it has children, or a pause has been raised into its code
 
     def restart(self) -> None:
         """Begin the next attempt, whose calls match the records of this one by position."""
@@ -83,13 +85,19 @@ class Scope:
 
     def group(self, io: Driver) -> Group:
         with _counting:
+            self.unsettled = True
             if io not in self.groups:
                 self.groups = {**self.groups, io: io.group(self.run.config.get("max_concurrency"))}
             return self.groups[io]
 
+    def note_raised(self) -> None:
+        """A pause is about to be raised into the task's code, which must let it through."""
+        self.paused = self.unsettled = True
+
     def note_pause(self, asked: Sequence[Interrupt[Any]]) -> None:
+        """A child has paused, so this task pauses too, whatever its code does about it."""
         with _counting:
-            self.pauses = [*self.pauses, asked]
+            self.pauses, self.unsettled = [*self.pauses, asked], True
 
     @property
     def finished_children(self) -> dict[str, TaskRecord]:
@@ -99,13 +107,10 @@ class Scope:
 
     # Identity
 
-    @cached_property
-    def key(self) -> str:
-        return self.task.key
-
-    @cached_property
+    @property
     def id(self) -> str:
-        return task_id(self.run.id_of(self.step.checkpoint), self.key)
+        self._id = self._id or task_id(self.run.id_of(self.step.checkpoint), self.key)
+        return self._id
 
     @property
     def ns(self) -> str:
@@ -189,7 +194,7 @@ class Scope:
     def runtime(self) -> Runtime[Any]:
         run = self.run
         given, run_id = run.config[names.CONF], run.run_id
-        self.began = self.began or run.clock.time_ns() / 1e9
+        self.began = self.began or CLOCK.get().time_ns() / 1e9
         return Runtime(
             context=run.context,
             store=run.store,
@@ -206,7 +211,7 @@ class Scope:
                 node_first_attempt_time=self.began,
             ),
             server_info=_server_info(given),
-            control=run.control,
+            control=run.own_control(),
         )
 
     def metadata(self) -> dict[str, Any]:
@@ -262,11 +267,11 @@ class Scope:
                 scope.heartbeat()
             scope = scope.parent or scope.run.caller
 
-    def write(self, chunk: Any) -> None:
+    def write(self, chunk: Any, mode: str = "custom") -> None:
         """The stream writer that nodes get."""
         self.progress()
         if self.run.audience is not None:
-            self.run.emit("custom", chunk)
+            self.run.emit(mode, chunk)
             self.run.audience.throttle()
 
     def trace(self, span: bridge.Span | None) -> None:

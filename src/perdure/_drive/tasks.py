@@ -31,17 +31,21 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
 
     A `lone` task is the last of its step, so its record is committed with the next checkpoint.
     """
-    scope, journal, cached = Scope(run, task, task.node, run.io), run.journal, False
+    scope, journal, prior, cached = (
+        Scope(run, task, task.node, run.io),
+        run.journal,
+        task.record,
+        False,
+    )
     try:
-        if task.record is not None and task.record.handoff is not None:
-            raise ParentCommand(task.record.handoff)
+        if prior is not None and prior.handoff is not None:
+            raise ParentCommand(prior.handoff)
         if task.node.plain:
-            record = await attempt(scope, lone and run.may_apply_early)
+            # Its writes may change the values in place, unless those still wait to be encoded.
+            record = await attempt(scope, lone and (journal is None or not journal.defers))
         else:
             record, cached = await _with_policies(scope)
-        if task.record is not None:
-            record = _with_history(record, task.record)
-        save(scope, record)
+        save(scope, record if task.record is None else _with_history(record, task.record))
     except BaseException as raised:
         error = await _record_stop(scope, raised, lone)
         if error is raised:

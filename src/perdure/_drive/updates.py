@@ -71,8 +71,7 @@ async def _superstep(
     elif clears:
         step = _step(run, saved, ())
         settled, finished = edits.settle(step, ())
-        values, frontier = edits.clear(step, settled, finished)
-        _follow(run, saved, values, frontier, rewound)
+        _follow(run, saved, edits.clear(step, settled, finished), rewound)
     else:
         await _act(run, journal, saved, updates, rewound)
 
@@ -84,13 +83,10 @@ def _step(run: Run, saved: Saved | None, given: Any) -> Step:
     return Step(run.plan, blank)
 
 
-def _follow(
-    run: Run, saved: Saved | None, values: Any, frontier: Frontier, rewound: bool, **fields: Any
-) -> None:
-    if saved is None:
-        run.follow(None, "update", values, frontier, step=0, **fields)
-    else:
-        run.follow(saved.checkpoint, "update", values, frontier, rewound=rewound, **fields)
+def _follow(run: Run, saved: Saved | None, edited: edits.Edited, rewound: bool) -> None:
+    checkpoint = run.draft(saved.checkpoint if saved else None, "update", *edited[:2])
+    checkpoint.step, checkpoint.carried = max(checkpoint.step, 0), edited.carried
+    run.branch(checkpoint, rewound)
 
 
 def _copy(run: Run, saved: Saved | None) -> None:
@@ -98,15 +94,9 @@ def _copy(run: Run, saved: Saved | None) -> None:
     if saved is None:
         raise InvalidUpdateError("Cannot copy a non-existent checkpoint: the thread is empty.")
     step, old = snapshots.step_of(run.plan, saved), saved.checkpoint
-    run.follow(
-        old,
-        "fork",
-        step.values,
-        step.frontier,
-        rewound=True,
-        parent=old.parent,
-        carried=old.carried,
-    )
+    copy = run.draft(old, "fork", step.values, step.frontier)
+    copy.parent, copy.carried = old.parent, old.carried
+    run.branch(copy, rewound=True)
 
 
 async def _act(
@@ -133,8 +123,7 @@ async def _act(
             open_tasks.remove(task)
             record = replace(acts[-1][1], questions=task.record.questions if task.record else ())
             journal.record(step.checkpoint, task.key, storable(run, record))
-    edited = edits.edit(step, values, finished, acts)
-    _follow(run, saved, edited.values, edited.frontier, rewound, carried=edited.carried or None)
+    _follow(run, saved, edits.edit(step, values, finished, acts), rewound)
 
 
 def _stood_in_for(step: Step, tasks: list[Task], node: Node, id: str | None) -> Task | None:

@@ -44,6 +44,9 @@ class Lineage(NamedTuple):
     gaps: tuple[tuple[str, str], ...] = ()  # id ranges of the branches that time travel left
 
 
+NO_LINEAGE: Final = Lineage()
+
+
 @dataclass(slots=True)
 class Checkpoint:
     """The state and position of one graph before a step. `id` is empty if nothing is saved."""
@@ -56,7 +59,7 @@ class Checkpoint:
     values: dict[str, Any]
     frontier: Frontier
     writers: tuple[str, ...] = ()  # the nodes that ran last, for `update_state` to act as
-    lineage: Lineage = Lineage()  # noqa: RUF009
+    lineage: Lineage = NO_LINEAGE
     metadata: Mapping[str, Any] | None = None
     breakpoint: bool = False
     # On a fork: the (namespace, id) that a subgraph call starts from, by the call's address.

@@ -31,7 +31,7 @@ class Want(NamedTuple):
     optional: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Action:
     """Something to call. At least one of `func` and `afunc` is set."""
 

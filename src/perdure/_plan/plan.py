@@ -1,4 +1,4 @@
-"""A compiled graph as the engine reads it. Nothing changes a plan once it is built."""
+"""A compiled graph as the engine reads it. Once built, a plan only gains memos."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from perdure._model.fingerprints import fingerprint
 from perdure._model.ids import digest
 from perdure._model.managed import ManagedValueSpec
 from perdure._model.policies import CachePolicy, RetryPolicy, TimeoutPolicy, TracePolicy
-from perdure._model.records import Write
+from perdure._model.records import Frontier, Write
 from perdure._plan.actions import Action, hints_of
 from perdure._plan.discovery import classes_in, subgraph_in
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class View:
     """The part of the state that a node, a router or the caller sees."""
 
@@ -25,6 +25,9 @@ class View:
     bare: bool = False  # the value of its one key, not a dict
     managed: tuple[tuple[str, ManagedValueSpec], ...] = ()
     construct: Callable[[dict[str, Any]], Any] | None = None
+
+
+_NO_VIEW = View(())
 
 
 class Router(NamedTuple):
@@ -40,11 +43,11 @@ class Join(NamedTuple):
     target: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Node:
     name: str
     action: Action | None  # None for START, which passes the input on
-    view: View = View(())
+    view: View = _NO_VIEW
     edges: tuple[str, ...] = ()
     joins: tuple[Join, ...] = ()  # those that it is a source of
     routers: tuple[Router, ...] = ()
@@ -59,11 +62,11 @@ class Node:
     writes_of: Callable[[Any], list[Write]] | None = None  # if it returns no state update
     unpacks: bool = False  # its input is (args, kwargs)
     hidden: bool = False  # it shows in no stream of tasks or updates
+    successors: dict[Any, Frontier] = field(default_factory=dict)  # see `frontier.after`
 
-    @cached_property
-    def plain(self) -> bool:
-        """Whether one attempt is all that there can be to a task of this node."""
-        return not (self.retry or self.handler or self.cache)
+    def __post_init__(self) -> None:
+        self.plain = not (self.retry or self.handler or self.cache)  # one attempt is all of it
+        self.passive = self.action is None and not self.routers  # none of the user's code runs
 
     @cached_property
     def identity(self) -> str:
@@ -76,7 +79,7 @@ class Node:
         return subgraph_in(self.action.source) if self.action else None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Plan:
     name: str | None
     nodes: Mapping[str, Node]  # in the order added

@@ -13,7 +13,7 @@ from perdure._model.policies import CachePolicy, RetryPolicy, TimeoutPolicy, Tra
 from perdure._plan.schema import Key, keys_of
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class Policies:
     retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None
     cache_policy: CachePolicy | None = None
@@ -21,7 +21,7 @@ class Policies:
     error_handler: Any = None
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class StateNodeSpec(Policies):
     runnable: Any  # a Runnable, or the `Action` of a plain callable
     input_schema: Any
