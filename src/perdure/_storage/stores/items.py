@@ -1,0 +1,145 @@
+"""What a store is asked, and what it answers."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from perdure._model.errors import PerdureError
+
+Namespace = tuple[str, ...]
+NamespacePath = tuple[str, ...]  # in which "*" stands for any one label
+NamespaceMatchType = Literal["prefix", "suffix"]
+Fields = Literal[False] | list[str] | None
+EmbeddingsFunc = Callable[[Sequence[str]], list[list[float]]]
+AEmbeddingsFunc = Callable[[Sequence[str]], Awaitable[list[list[float]]]]
+
+
+class InvalidNamespaceError(PerdureError, ValueError):
+    pass
+
+
+class NotProvided:
+    def __bool__(self) -> Literal[False]:
+        return False
+
+    def __repr__(self) -> str:
+        return "NOT_PROVIDED"
+
+
+NOT_PROVIDED = NotProvided()
+
+
+class Item:
+    """A stored value, with its address and times."""
+
+    __slots__ = ("created_at", "key", "namespace", "updated_at", "value")
+
+    def __init__(
+        self,
+        *,
+        value: builtins.dict[str, Any],
+        key: str,
+        namespace: Sequence[str],
+        created_at: datetime | str,
+        updated_at: datetime | str,
+    ) -> None:
+        self.namespace, self.key, self.value = tuple(namespace), key, value
+        self.created_at, self.updated_at = _moment(created_at), _moment(updated_at)
+
+    def dict(self) -> builtins.dict[str, Any]:
+        address = {"namespace": list(self.namespace), "key": self.key, "value": self.value}
+        return address | {t: getattr(self, t).isoformat() for t in ("created_at", "updated_at")}
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Item):
+            return NotImplemented
+        return all(getattr(self, name) == getattr(other, name) for name in Item.__slots__)
+
+    def __hash__(self) -> int:
+        return hash((self.namespace, self.key))
+
+    def __repr__(self) -> str:
+        return "Item(" + ", ".join(f"{name}={v!r}" for name, v in self.dict().items()) + ")"
+
+
+class SearchItem(Item):
+    """An item that a search found. The higher its `score`, the nearer it is to the query."""
+
+    __slots__ = ("score",)
+
+    def __init__(
+        self,
+        namespace: Sequence[str],
+        key: str,
+        value: builtins.dict[str, Any],
+        created_at: datetime | str,
+        updated_at: datetime | str,
+        score: float | None = None,
+    ) -> None:
+        super().__init__(
+            namespace=namespace, key=key, value=value, created_at=created_at, updated_at=updated_at
+        )
+        self.score = score
+
+    def dict(self) -> builtins.dict[str, Any]:
+        return super().dict() | {"score": self.score}
+
+
+def _moment(given: datetime | str) -> datetime:
+    return datetime.fromisoformat(given) if isinstance(given, str) else given
+
+
+class GetOp(NamedTuple):
+    namespace: Namespace
+    key: str
+    refresh_ttl: bool = True
+
+
+class SearchOp(NamedTuple):
+    namespace_prefix: Namespace
+    filter: dict[str, Any] | None = None
+    limit: int = 10
+    offset: int = 0
+    query: str | None = None
+    refresh_ttl: bool = True
+
+
+class MatchCondition(NamedTuple):
+    match_type: NamespaceMatchType
+    path: NamespacePath
+
+
+class ListNamespacesOp(NamedTuple):
+    match_conditions: tuple[MatchCondition, ...] | None = None
+    max_depth: int | None = None
+    limit: int = 100
+    offset: int = 0
+
+
+class PutOp(NamedTuple):
+    namespace: Namespace
+    key: str
+    value: Mapping[str, Any] | None  # None deletes
+    index: Fields = None  # type: ignore[assignment]
+    ttl: float | None = None  # minutes
+
+
+Op = GetOp | SearchOp | PutOp | ListNamespacesOp
+Result = Item | list[Item] | list[SearchItem] | list[Namespace] | None
+
+
+class TTLConfig(TypedDict, total=False):
+    default_ttl: float | None  # minutes
+    refresh_on_read: bool
+    omit_expired: bool
+    sweep_interval_minutes: float | None
+
+
+class IndexConfig(TypedDict, total=False):
+    dims: int
+    embed: Any  # a LangChain `Embeddings`, a function of a list of texts, or "provider:model"
+    fields: list[str] | None
+    distance_type: Literal["cosine", "l2", "inner_product"]

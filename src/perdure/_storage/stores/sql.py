@@ -1,0 +1,204 @@
+"""A store's tables in SQL, written once for every database.
+
+SQL picks rows by namespace and age. Values are kept by the codec and filtered in Python, so a
+filter means the same everywhere. `{text}` must compare bytewise, since a prefix is a range.
+"""
+
+from __future__ import annotations
+
+import struct
+import sys
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from perdure._model.errors import DamagedRecordError
+from perdure._storage.blobs import Damaged, seal, unseal
+from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.thaw import Thawer
+from perdure._storage.sql import Database, Execute, escape, unescape
+from perdure._storage.stores.items import Namespace
+from perdure._storage.stores.shelf import Address, Change, Row
+from perdure._storage.stores.vectors import Vector, rank
+
+SCHEMA = (
+    """CREATE TABLE IF NOT EXISTS perdure_items (
+        id {serial}, ns {text} NOT NULL, key {text} NOT NULL, created_at BIGINT NOT NULL,
+        updated_at BIGINT NOT NULL, ttl BIGINT, expires_at BIGINT, body {blob} NOT NULL,
+        UNIQUE (ns, key))""",
+    "CREATE INDEX IF NOT EXISTS perdure_items_recent ON perdure_items (ns, updated_at, expires_at)",
+    "CREATE INDEX IF NOT EXISTS perdure_items_expiry ON perdure_items (expires_at) "
+    "WHERE expires_at IS NOT NULL",
+    """CREATE TABLE IF NOT EXISTS perdure_vectors (
+        item BIGINT NOT NULL REFERENCES perdure_items (id) ON DELETE CASCADE, n INTEGER NOT NULL,
+        embedding <vector> NOT NULL, PRIMARY KEY (item, n))""",
+)
+
+_LIVE = "(expires_at IS NULL OR expires_at > ?)"
+_ONE = "ns = ? AND key = ?"
+_ROWS = "SELECT id, ns, key, body, created_at, updated_at, ttl FROM perdure_items"
+_PUT = (
+    "INSERT INTO perdure_items (ns, key, body, created_at, updated_at, ttl, expires_at) "
+    "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (ns, key) DO UPDATE SET body = excluded.body, "
+    "updated_at = excluded.updated_at, ttl = excluded.ttl, expires_at = excluded.expires_at, "
+    "created_at = CASE WHEN perdure_items.expires_at <= excluded.created_at "
+    "THEN excluded.created_at ELSE perdure_items.created_at END"
+)
+_RENEW = f"UPDATE perdure_items SET expires_at = ? + ttl WHERE {_ONE}"
+_DROP_VECTORS = "DELETE FROM perdure_vectors WHERE item IN (SELECT id FROM perdure_items WHERE {})"
+_PAGE = 200  # rows held at a time
+
+
+class SqlShelf:
+    """Rows come newest first, and those without vectors are not ranked.
+
+    A database that can compare vectors overrides the four members that end this class.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._db = database
+        self.blocks = database.blocks
+        schema = [statement.replace("<vector>", self.vector_type) for statement in SCHEMA]
+        database.ensure("perdure_vectors", schema)
+
+    def encode(self, address: Address, value: dict[str, Any]) -> bytes:
+        try:
+            return seal(Freezer({}).freeze(value))
+        except Unstorable as error:
+            raise error.explained(f"item {address[1]!r} in {address[0]}") from None
+
+    def decode(self, body: bytes) -> Any:
+        return Thawer({}).thaw(unseal(body))
+
+    def _row(self, ns: str, key: str, body: bytes, *times: Any) -> Row:
+        namespace, key = _labels(ns), unescape(key)
+        try:
+            return Row(namespace, key, self.decode(body), *times)
+        except Damaged as error:
+            raise DamagedRecordError(
+                f"Item {key!r} in {namespace} of {self._db.where} is damaged: {error}. "
+                "Put it again, delete it, or restore a backup."
+            ) from error
+
+    def get(self, address: Address, at: int) -> Row | None:
+        found = self._db.query(f"{_ROWS} WHERE {_ONE} AND {_LIVE}", (*_columns(address), at))
+        return self._row(*found[0][1:]) if found else None
+
+    def scan(self, prefix: Namespace, at: int, enough: int | None) -> Iterator[Row]:
+        where, arguments = _under(prefix, at)
+        sql = f"SELECT id FROM perdure_items WHERE {where} ORDER BY updated_at DESC, id DESC"
+        if enough is not None:
+            sql, arguments = f"{sql} LIMIT ?", (*arguments, enough)
+        ids = [(id, None) for (id,) in self._db.query(sql, arguments)]
+        return (row for row, _ in self._fetch(ids, prefix))
+
+    def nearest(
+        self, prefix: Namespace, at: int, query: Vector, metric: str
+    ) -> Iterator[tuple[Row, float | None]]:
+        return self._fetch(self.ranked(*_under(prefix, at), query, metric), prefix)
+
+    def _fetch(
+        self, scored: Sequence[tuple[int, float | None]], prefix: Namespace
+    ) -> Iterator[tuple[Row, float | None]]:
+        start = _text(prefix)
+        for page in _pages(scored):
+            sql = f"{_ROWS} WHERE id IN ({_marks(page)})"
+            rows = {row[0]: row[1:] for row in self._db.query(sql, [id for id, _ in page])}
+            for id, score in page:
+                # Since the ids were read, one may have been deleted and given to another item.
+                if id in rows and rows[id][0].startswith(start):
+                    yield self._row(*rows[id]), score
+
+    def namespaces(self, prefix: Namespace, at: int) -> list[Namespace]:
+        where, arguments = _under(prefix, at)
+        found = self._db.query(f"SELECT DISTINCT ns FROM perdure_items WHERE {where}", arguments)
+        return [_labels(ns) for (ns,) in found]
+
+    def write(self, changes: Sequence[Change], renewed: Sequence[Address], now: int) -> None:
+        with self._db.transaction() as execute:
+            for address in sorted(renewed):
+                execute(_RENEW, (now, *_columns(address)))
+            for change in changes:
+                self._write(execute, change, now)
+
+    def _write(self, execute: Execute, change: Change, now: int) -> None:
+        namespace, key, body, ttl, vectors = change
+        one = _columns((namespace, key))
+        if body is None:
+            _delete(execute, _ONE, one)
+            return
+        execute(_PUT, (*one, body, now, now, ttl, None if ttl is None else now + ttl))
+        execute(_DROP_VECTORS.format(_ONE), one)
+        for n, vector in enumerate(vectors):
+            execute(
+                "INSERT INTO perdure_vectors (item, n, embedding) "
+                f"SELECT id, ?, {self.vector_parameter} FROM perdure_items WHERE {_ONE}",
+                (n, self.pack(vector), *one),
+            )
+
+    def sweep(self, now: int) -> int:
+        with self._db.transaction() as execute:
+            return _delete(execute, "expires_at <= ?", (now,))
+
+    def close(self) -> None:
+        self._db.close()
+
+    vector_type = "{blob}"
+    vector_parameter = "?"
+
+    def pack(self, vector: Vector) -> Any:
+        return struct.pack(f"<{len(vector)}f", *vector)
+
+    def ranked(
+        self, where: str, arguments: Sequence[Any], query: Vector, metric: str
+    ) -> Sequence[tuple[int, float]]:
+        """The ids and scores of the `perdure_items` that meet `where`, the highest first."""
+        found = self._db.query(f"SELECT id FROM perdure_items WHERE {where}", arguments)
+        vectors = (
+            (id, _unpack(packed))
+            for page in _pages([id for (id,) in found])
+            for id, packed in self._db.query(
+                f"SELECT item, embedding FROM perdure_vectors WHERE item IN ({_marks(page)})", page
+            )
+        )
+        return rank(query, metric, vectors)
+
+
+def _unpack(packed: bytes) -> Vector:
+    vector = array("f", packed)
+    if sys.byteorder == "big":
+        vector.byteswap()
+    return vector
+
+
+def _delete(execute: Execute, where: str, arguments: Sequence[Any]) -> int:
+    execute(_DROP_VECTORS.format(where), arguments)  # SQLite cascades only if told to
+    return execute(f"DELETE FROM perdure_items WHERE {where}", arguments)
+
+
+def _text(namespace: Namespace) -> str:
+    """Each label ends in a period, which none contains, so a prefix matches whole labels."""
+    return "".join(escape(label) + "." for label in namespace)
+
+
+def _labels(text: str) -> Namespace:
+    return tuple(map(unescape, text.split(".")[:-1]))
+
+
+def _columns(address: Address) -> tuple[str, str]:
+    return _text(address[0]), escape(address[1])
+
+
+def _under(prefix: Namespace, at: int) -> tuple[str, tuple[Any, ...]]:
+    if not prefix:
+        return _LIVE, (at,)
+    start = _text(prefix)
+    return f"ns >= ? AND ns < ? AND {_LIVE}", (start, start[:-1] + "/", at)  # "/" follows "."
+
+
+def _pages(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (items[start : start + _PAGE] for start in range(0, len(items), _PAGE))
+
+
+def _marks(page: Sequence[Any]) -> str:
+    return ", ".join("?" * len(page))

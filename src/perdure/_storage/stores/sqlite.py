@@ -1,0 +1,83 @@
+"""The stores that keep items in an SQLite file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Self
+
+import msgspec
+
+from perdure._storage.sql import Database
+from perdure._storage.sqlite import SqliteDatabase
+from perdure._storage.stores.items import IndexConfig, TTLConfig
+from perdure._storage.stores.sql import SqlShelf
+from perdure._storage.stores.store import AsyncUpkeep, Store, SyncUpkeep, off_loop
+
+Deserializer = Callable[[bytes], dict[str, Any]]
+
+
+class SqliteIndexConfig(IndexConfig, total=False):
+    text_fields: list[str] | str | None  # another name for `fields`
+
+
+class _ReadAsJson(SqlShelf):
+    """Shows values to a deserializer written for LangGraph, which keeps them as JSON."""
+
+    def __init__(self, database: Database, deserializer: Deserializer) -> None:
+        super().__init__(database)
+        self._deserializer = deserializer
+
+    def decode(self, body: bytes) -> Any:
+        return self._deserializer(msgspec.json.encode(super().decode(body)))
+
+
+class _OnSqlite(Store):
+    def __init__(
+        self,
+        conn: Any,
+        *,
+        deserializer: Deserializer | None = None,
+        index: IndexConfig | None = None,
+        ttl: TTLConfig | None = None,
+    ) -> None:
+        self._database = database = SqliteDatabase.of(conn)
+        self._given = None if isinstance(conn, SqliteDatabase | str | os.PathLike) else conn
+        shelf = _ReadAsJson(database, deserializer) if deserializer else SqlShelf(database)
+        super().__init__(shelf, index, ttl)
+
+    @property
+    def conn(self) -> Any:
+        return self._given or self._database.open()
+
+
+class SqliteStore(_OnSqlite, SyncUpkeep):
+    """Keeps items in an SQLite file, given as a path or a connection. A saver may share it."""
+
+    @classmethod
+    @contextmanager
+    def from_conn_string(
+        cls, conn_string: str, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None
+    ) -> Iterator[Self]:
+        with cls(conn_string, index=index, ttl=ttl) as store:
+            yield store
+
+    def setup(self) -> None:
+        """Create the tables now. Otherwise that happens on first use."""
+        self._database.open()
+
+
+class AsyncSqliteStore(_OnSqlite, AsyncUpkeep):
+    """`SqliteStore`, with the async spellings of `from_conn_string`, `setup` and sweeping."""
+
+    @classmethod
+    @asynccontextmanager
+    async def from_conn_string(
+        cls, conn_string: str, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None
+    ) -> AsyncIterator[Self]:
+        async with cls(conn_string, index=index, ttl=ttl) as store:
+            yield store
+
+    async def setup(self) -> None:
+        await off_loop(self._database.open)

@@ -1,0 +1,1 @@
+"""Caches of node and task results."""

@@ -1,0 +1,1 @@
+"""Stores: long-term memory that all threads share."""
