@@ -1,0 +1,1 @@
+"""`create_react_agent`: a model and its tools, in a loop."""

@@ -1,0 +1,130 @@
+"""The arguments of a tool that come from the run, and never from the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+from langchain_core.tools import BaseTool, InjectedToolArg
+from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
+from langchain_core.utils.pydantic import get_fields
+
+from perdure._langchain.tools.requests import ToolRuntime
+from perdure._model.constants import MISSING
+
+
+class InjectedState(InjectedToolArg):
+    """`Annotated[T, InjectedState]` is given the state; `InjectedState("key")`, one key of it."""
+
+    def __init__(self, field: str | None = None) -> None:
+        self.field = field
+
+
+class InjectedStore(InjectedToolArg):
+    """`Annotated[BaseStore, InjectedStore]` is given the graph's store."""
+
+
+class Injection:
+    """One tool's signature, read once."""
+
+    def __init__(self, tool: BaseTool) -> None:
+        self.tool = tool
+        self.state: dict[str, str | None] = {}  # by parameter: the key, or None for all of it
+        self.store: list[str] = []
+        self.runtime: list[str] = []
+        self.hidden: set[str] = set()  # whatever the model sends for these is dropped
+        schema = tool.get_input_schema()
+        for name, hint in {**_hints(tool), **get_all_basemodel_annotations(schema)}.items():
+            self._read(name, list(_marks(hint)))
+        self.optional = {name for name, f in get_fields(schema).items() if not _is_required(f)}
+
+    def _read(self, name: str, marks: list[Any]) -> None:
+        states = [mark for mark in marks if _is(mark, InjectedState)]
+        if len(states) > 1:
+            raise ValueError(
+                f"Parameter {name!r} of tool {self.tool.name!r} is annotated with InjectedState "
+                "more than once. Use one parameter for each key."
+            )
+        if states:
+            self.state[name] = getattr(states[0], "field", None)
+        elif any(_is(mark, InjectedStore) for mark in marks):
+            self.store.append(name)
+        elif name == "runtime" or any(_is(mark, ToolRuntime) for mark in marks):
+            self.runtime.append(name)
+        elif not any(_is(mark, (InjectedToolArg, _DirectlyInjectedToolArg)) for mark in marks):
+            return
+        self.hidden.add(name)
+
+    @property
+    def supplied(self) -> set[str]:
+        return {*self.state, *self.store, *self.runtime}
+
+    def arguments(self, given: Any, runtime: ToolRuntime[Any, Any], messages_key: str) -> Any:
+        if not self.hidden:
+            return given
+        if self.store and runtime.store is None:
+            raise ValueError(
+                f"Cannot inject store into tool {self.tool.name!r}: there is none. "
+                "Please compile your graph with a store."
+            )
+        return {
+            **{name: value for name, value in given.items() if name not in self.hidden},
+            **self._from_state(runtime.state, messages_key),
+            **dict.fromkeys(self.store, runtime.store),
+            **dict.fromkeys(self.runtime, runtime),
+        }
+
+    def _from_state(self, state: Any, messages_key: str) -> dict[str, Any]:
+        if isinstance(state, list):
+            if others := [key for key in self.state.values() if key not in (None, messages_key)]:
+                raise ValueError(
+                    f"Invalid input to ToolNode. Tool {self.tool.name} requires graph state dict "
+                    f"as input, with the keys {others}, but got a list of messages."
+                )
+            state = {messages_key: state}
+        found = {}
+        for name, key in self.state.items():
+            value = value_in(state, key, MISSING) if key else state
+            if value is not MISSING:
+                found[name] = value
+            elif name not in self.optional:
+                error = KeyError(key) if isinstance(state, Mapping) else AttributeError(key)
+                error.add_note(
+                    f"Tool {self.tool.name!r} needs {key!r} from the state, which lacks it. "
+                    f"Set that key first, or give the parameter {name!r} a default."
+                )
+                raise error
+        return found
+
+
+def value_in(state: Any, key: str, default: Any = None) -> Any:
+    return state.get(key, default) if isinstance(state, Mapping) else getattr(state, key, default)
+
+
+def _hints(tool: BaseTool) -> dict[str, Any]:
+    """A tool with a schema of its own may declare injected parameters only on its function."""
+    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
+    with suppress(NameError, TypeError):
+        hints = get_type_hints(function, include_extras=True)
+        return {name: hint for name, hint in hints.items() if name != "return"}
+    return {}
+
+
+def _marks(hint: Any) -> Iterator[Any]:
+    """The classes and `Annotated` metadata at the top of an annotation."""
+    origin = get_origin(hint)
+    if origin in (Annotated, Union, UnionType):
+        for part in get_args(hint):
+            yield from _marks(part)
+    else:
+        yield origin or hint
+
+
+def _is(mark: Any, kind: type | tuple[type, ...]) -> bool:
+    return issubclass(mark if isinstance(mark, type) else type(mark), kind)
+
+
+def _is_required(field: Any) -> bool:
+    return bool(field.is_required() if hasattr(field, "is_required") else field.required)

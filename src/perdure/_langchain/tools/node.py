@@ -1,0 +1,196 @@
+"""`ToolNode` and `tools_condition`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, cast
+
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langchain_core.tools import tool as as_tool
+from pydantic import ValidationError
+
+from perdure._api.threads import async_driver
+from perdure._core import state as states
+from perdure._drive.attempt import is_failure
+from perdure._drive.driver import Driver
+from perdure._drive.scope import scope_of
+from perdure._drive.sync import SYNC, drive
+from perdure._langchain import pair
+from perdure._langchain.tools import batch, errors
+from perdure._langchain.tools.injection import Injection, value_in
+from perdure._langchain.tools.requests import (
+    AsyncToolCallWrapper,
+    ToolCallRequest,
+    ToolCallWrapper,
+    ToolRuntime,
+)
+from perdure._langchain.tools.results import Shape
+
+
+class ToolNode(pair.FunctionPair):
+    """Runs the tool calls of the last AI message side by side, and returns their replies.
+
+    In a graph each call is a task of its own: it has its own interrupts, and once it has
+    finished it does not run again. The input is a state with messages, a list of messages or
+    a list of tool calls.
+
+    `handle_tool_errors` says which errors become replies to the model: by default only invalid
+    arguments. A wrapper is called as `wrapper(request, execute)` in place of each call.
+    """
+
+    def __init__(
+        self,
+        tools: Sequence[BaseTool | Callable[..., Any]],
+        *,
+        name: str = "tools",
+        tags: list[str] | None = None,
+        handle_tool_errors: errors.Handling = errors.report_bad_arguments,
+        messages_key: str = "messages",
+        wrap_tool_call: ToolCallWrapper | None = None,
+        awrap_tool_call: AsyncToolCallWrapper | None = None,
+    ) -> None:
+        super().__init__(self._func, self._afunc, name=name, tags=tags, trace=False)
+        made = [tool if isinstance(tool, BaseTool) else as_tool(tool) for tool in tools]
+        self._tools_by_name = {tool.name: tool for tool in made}
+        self._injections = {tool.name: Injection(tool) for tool in made}
+        self._errors = errors.ErrorPolicy(handle_tool_errors)
+        # Libraries that rebuild a ToolNode read these two.
+        self._handle_tool_errors, self._messages_key = handle_tool_errors, messages_key
+        self._wrap_tool_call, self._awrap_tool_call = wrap_tool_call, awrap_tool_call
+
+    @property
+    def tools_by_name(self) -> dict[str, BaseTool]:
+        return self._tools_by_name
+
+    def _func(self, input: Any, config: RunnableConfig) -> Any:
+        return drive(self._run(SYNC, input, dict(config)))
+
+    async def _afunc(self, input: Any, config: RunnableConfig) -> Any:
+        return await self._run(async_driver(), input, dict(config))
+
+    async def _run(self, io: Driver, input: Any, config: dict[str, Any]) -> Any:
+        calls, state = _calls_and_state(input, self._messages_key, config)
+        shape = Shape(self._messages_key, bare=isinstance(input, list) and state is input)
+        jobs = []
+        for call in calls:
+            tool = self.tools_by_name.get(call["name"])
+            run = partial(self._answer, call, state, shape)
+            jobs.append(batch.Job(call, tool.name if tool else "tool", run, self._blocks(tool)))
+        return await batch.run_all(io, config, jobs, shape)
+
+    def _blocks(self, tool: BaseTool | None) -> bool:
+        if self._awrap_tool_call is not None:
+            return False
+        is_plain = type(tool) in (StructuredTool, Tool) and not getattr(tool, "coroutine", None)
+        return is_plain or self._wrap_tool_call is not None
+
+    async def _answer(
+        self, call: ToolCall, state: Any, shape: Shape, io: Driver, config: dict[str, Any]
+    ) -> Any:
+        request = self._request(call, state, config)
+        execute = partial(self._execute, io, shape, request.runtime.config)
+        try:
+            if io.is_async and self._awrap_tool_call is not None:
+                return await self._awrap_tool_call(request, execute)
+            if self._wrap_tool_call is not None:
+                return self._wrap_tool_call(request, lambda request: drive(execute(request)))
+        except Exception as error:
+            if not self._errors.covers(error):
+                raise
+            return _error_reply(call, self._errors.content(error))
+        return await execute(request)
+
+    def _request(self, call: ToolCall, state: Any, config: dict[str, Any]) -> ToolCallRequest:
+        metadata = {**(config.get("metadata") or {}), "lc_tool_call_id": call["id"]}
+        config = {**config, "metadata": metadata}
+        config.pop("run_id", None)  # it can name only one run
+        outer = pair.runtime_in(config)
+        runtime = ToolRuntime(
+            state=state,
+            context=outer.context,
+            config=cast("RunnableConfig", config),
+            stream_writer=outer.stream_writer,
+            tool_call_id=call["id"],
+            store=outer.store,
+            tools=list(self.tools_by_name.values()),
+            execution_info=outer.execution_info,
+            server_info=outer.server_info,
+        )
+        return ToolCallRequest(call, self.tools_by_name.get(call["name"]), state, runtime)
+
+    async def _execute(
+        self, io: Driver, shape: Shape, config: RunnableConfig, request: ToolCallRequest
+    ) -> Any:
+        call = request.tool_call
+        tool = request.tool or self.tools_by_name.get(call["name"])
+        if tool is None:
+            return _error_reply(call, errors.unknown_tool(call["name"], self.tools_by_name))
+        injection = self._injections.get(tool.name)
+        if injection is None or injection.tool is not tool:
+            injection = Injection(tool)
+        args = injection.arguments(call["args"], request.runtime, shape.key)
+        try:
+            return shape.checked(await _invoke(io, injection, call, args, config), call)
+        except Exception as error:
+            if not self._errors.covers(error):
+                raise
+            return _error_reply(call, self._errors.content(error))
+
+
+async def _invoke(
+    io: Driver, injection: Injection, call: ToolCall, args: Any, config: RunnableConfig
+) -> Any:
+    try:
+        return await pair.run(
+            io, injection.tool, {**call, "args": args, "type": "tool_call"}, config
+        )
+    except ValidationError as error:
+        if not is_failure(error):
+            raise
+        faults = errors.faults_of_model(error, injection.supplied)
+        raise errors.ToolInvocationError(call["name"], error, call["args"], faults) from error
+
+
+def _error_reply(call: ToolCall, content: Any) -> ToolMessage:
+    return ToolMessage(content, name=call["name"], tool_call_id=call["id"], status="error")
+
+
+def _calls_and_state(input: Any, key: str, config: dict[str, Any]) -> tuple[list[ToolCall], Any]:
+    if isinstance(input, dict) and input.get("__type") == "tool_call_with_context":
+        return [input["tool_call"]], input["state"]
+    messages = messages_in(input, key)
+    last = messages[-1]
+    if messages is input and isinstance(last, dict) and last.get("type") == "tool_call":
+        return list(messages), _graph_state(config)
+    for message in reversed(messages):
+        if isinstance(message, AIMessage):
+            return message.tool_calls, input
+    raise ValueError("No AIMessage found in input. A ToolNode runs the tool calls of the last one.")
+
+
+def _graph_state(config: dict[str, Any]) -> Any:
+    """What the node would have been given, had a Send not brought it bare tool calls."""
+    if (scope := scope_of(config)) is None:
+        return {}
+    run, step = scope.run, scope.step
+    view = scope.top.node.view
+    return states.node_input(run.plan, view, step.values, step.checkpoint.step + 1, run.stop)
+
+
+def messages_in(state: Any, key: str) -> Sequence[Any]:
+    messages: Sequence[Any] = state if isinstance(state, list) else value_in(state, key)
+    if not messages:
+        raise ValueError(
+            f"No message found in input. Expected a list of messages, or a state that has some "
+            f"under {key!r}; name another key with messages_key."
+        )
+    return messages
+
+
+def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
+    """A router: to the node "tools" if the last message calls any, otherwise to the end."""
+    calls = getattr(messages_in(state, messages_key)[-1], "tool_calls", None)
+    return "tools" if calls else "__end__"
