@@ -42,12 +42,13 @@ def checked_saver(checkpointer: Any) -> Any:
     )
 
 
-def log_of(saver: Any) -> Log:
-    if hasattr(saver, "_as_log"):
-        return saver._as_log()  # type: ignore[no-any-return]
+def log_of(saver: Any, config: Config) -> Log:
+    # Asked of the class, since a wrapper may forward unknown attributes to one of our savers.
+    if hasattr(type(saver), "_as_log") and (log := saver._as_log()) is not None:
+        return log  # type: ignore[no-any-return]
     from perdure._storage.interop.adapter import SaverLog
 
-    return SaverLog(checked_saver(saver))
+    return SaverLog(checked_saver(saver), config[CONF])
 
 
 def resolve(graph: AnyGraph, given: Config | None) -> tuple[dict[str, Any], Scope | None, Any]:
@@ -98,7 +99,7 @@ def new_run(graph: AnyGraph, io: Driver, given: Config | None, view: View, conte
             "Compile this graph with a saver, or call it from a node."
         )
     elif saver is not None:
-        run.saver, run.log = saver, log_of(saver)
+        run.saver, run.log = saver, log_of(saver, config)
     return run
 
 

@@ -11,11 +11,14 @@ from typing_extensions import TypeVar
 
 from perdure._api import calls, hook
 from perdure._api.calls import Modes
+from perdure._api.nodes import PregelNode
+from perdure._api.runnable import RunnableMethods
 from perdure._api.threads import ThreadMethods
 from perdure._drive import config as configs
 from perdure._drive.driver import Driver
 from perdure._drive.run import Run
 from perdure._drive.sync import SYNC, drive, drive_stream
+from perdure._model.constants import START
 from perdure._model.records import Durability
 from perdure._model.runtime import RunControl
 from perdure._model.snapshots import Config
@@ -32,7 +35,7 @@ OutputT = TypeVar("OutputT", default=StateT)
 Breakpoints = Literal["*"] | Sequence[str]
 
 
-class Pregel(ThreadMethods, Generic[StateT, ContextT, InputT, OutputT]):
+class Pregel(ThreadMethods, RunnableMethods, Generic[StateT, ContextT, InputT, OutputT]):
     """A runnable graph. `checkpointer`, `store`, `cache` and `name` may be assigned later."""
 
     _is_graph = True
@@ -239,6 +242,45 @@ class Pregel(ThreadMethods, Generic[StateT, ContextT, InputT, OutputT]):
     def get_name(self, suffix: str | None = None, *, name: str | None = None) -> str:
         return (name or self.name) + (suffix or "")
 
+    @property
+    def nodes(self) -> dict[str, PregelNode]:
+        return {name: PregelNode(node, self) for name, node in self._plan.nodes.items()}
+
+    @property
+    def input_channels(self) -> str:
+        return START
+
+    @property
+    def output_channels(self) -> str | list[str]:
+        return _keys(self._plan.output)
+
+    @property
+    def stream_channels(self) -> str | list[str]:
+        return _keys(self._plan.state)
+
+    @property
+    def stream_channels_list(self) -> list[str]:
+        return list(self._plan.state.keys)
+
+    stream_channels_asis = stream_channels
+
+    def clear_cache(self, nodes: Sequence[str] | None = None) -> None:
+        """Forget the cached results of these nodes, or of all."""
+        namespaces = self._cached(nodes)
+        self.cache.clear(namespaces)
+
+    async def aclear_cache(self, nodes: Sequence[str] | None = None) -> None:
+        namespaces = self._cached(nodes)
+        await self.cache.aclear(namespaces)
+
+    def _cached(self, names: Sequence[str] | None) -> list[tuple[str, ...]]:
+        from perdure._drive.caching import namespace
+
+        if self.cache is None:
+            raise ValueError("No cache is set for this graph. Compile it with cache=...")
+        names = calls.checked_breakpoints(self._plan, names or list(self._plan.nodes))
+        return [namespace(self._plan.nodes[name]) for name in names or ()]
+
     def validate(self) -> Self:
         """A compiled graph has been checked already."""
         return self
@@ -260,6 +302,10 @@ class Pregel(ThreadMethods, Generic[StateT, ContextT, InputT, OutputT]):
     ) -> AsyncIterator[tuple[str, AnyGraph]]:
         for found in self.get_subgraphs(namespace=namespace, recurse=recurse):
             yield found
+
+
+def _keys(view: View) -> str | list[str]:
+    return view.keys[0] if view.bare else list(view.keys)
 
 
 class CompiledStateGraph(Pregel[StateT, ContextT, InputT, OutputT]):

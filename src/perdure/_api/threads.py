@@ -95,14 +95,14 @@ class ThreadMethods:
             raise ValueError("No checkpointer set. Compile the graph with one to keep threads.")
         thread_id, ns = thread_id_of(config), config[CONF].get("checkpoint_ns") or ""
         if caller is None:
-            return config, calls.log_of(saver), snapshots.locate(self._plan, thread_id, ns)
+            return config, calls.log_of(saver, config), snapshots.locate(self._plan, thread_id, ns)
         # Inside a node, with that node's config: a subgraph reads itself, the root its thread.
         if self._plan is caller.run.root.plan:
             ns = ""
         elif cast("AnyGraph", self).checkpointer is True:
             ns = namespaces.lasting(ns)
         del config[CONF][CONFIG_KEY_SCOPE]
-        return config, calls.log_of(saver), Place(thread_id, ns, self._plan)
+        return config, calls.log_of(saver, config), Place(thread_id, ns, self._plan)
 
     async def _get_state(self, io: Driver, given: Config, subgraphs: bool) -> StateSnapshot:
         config, log, place = self._locate(given)

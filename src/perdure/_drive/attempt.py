@@ -45,7 +45,7 @@ def input_of(scope: Scope) -> Any:
 
 def attempt(scope: Scope, final: bool = False) -> Awaitable[TaskRecord]:
     """`final` promises that this attempt's writes are the only ones that the step will see."""
-    if scope.run.span is not None and not scope.slot:
+    if scope.run.span is not None and not (scope.slot or scope.node.passive):
         return _traced(scope, final)
     return _attempt(scope, input_of(scope), final)
 
@@ -139,10 +139,12 @@ def merged(pauses: Sequence[Sequence[Interrupt[Any]]]) -> tuple[Interrupt[Any], 
 async def route(scope: Scope, writes: Sequence[Write], final: bool = False) -> list[Target]:
     """Ask the node's routers, which see the state with this task's writes."""
     run, step = scope.run, scope.step
-    values = step.seen_by(writes, final)
+    values, returned = step.seen_by(writes, final), scope.outcome[0]
     goto: list[Target] = []
     for router in scope.node.routers:
         seen = state.node_input(run.plan, router.view, values, step.checkpoint.step + 1, run.stop)
+        if type(returned) is dict and router.open and type(seen) is dict:
+            seen = {**returned, **seen}
         if scope.span is None:
             choice = await scope.call(router.action, (seen,))
         else:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
     from perdure._drive.scope import Scope
+    from perdure._plan.actions import Action
 
 
 class Span(Protocol):
@@ -20,6 +21,11 @@ class Span(Protocol):
     async def task(self, scope: Scope, input: Any) -> Span: ...
 
     async def router(self, name: str, input: Any) -> Span: ...
+
+    def prepare(self, action: Action, context: Context) -> Action:
+        """What to call for `action` under this span. `context` is that of the call."""
+
+    async def resumed(self, run: Run) -> None: ...
 
     async def paused(self, run: Run, interrupts: Sequence[Any]) -> None: ...
 
@@ -36,8 +42,10 @@ class Bridge(Protocol):
     def on_any_event(self, callbacks: Any, notify: Callable[[], None]) -> Any:
         """`callbacks`, and a handler that calls `notify` whenever a Runnable reports anything."""
 
-    async def open_span(self, run: Run, input: Any) -> Span | None:
-        """None if nothing listens."""
+    def listens(self, run: Run) -> bool:
+        """Whether any callback, tracer or stream wants to hear of the run."""
+
+    async def open_span(self, run: Run, input: Any) -> Span: ...
 
 
 installed: Bridge | None = None

@@ -131,7 +131,7 @@ class Run:
     # The run, from start to end
 
     async def execute(self, input: Any) -> None:
-        if bridge.installed is not None:
+        if bridge.installed is not None and bridge.installed.listens(self):
             self.span = await bridge.installed.open_span(self, input)
         try:
             try:
@@ -148,10 +148,18 @@ class Run:
                     await self._end("done")
         except BaseException as error:
             if self.span is not None and not isinstance(error, GeneratorExit):
-                await self.span.fail(error)
+                await self._end_span(self.span, error)
             raise
         if self.span is not None:
-            await self.span.end(self.output())
+            await self._end_span(self.span, None)
+
+    async def _end_span(self, span: bridge.Span, error: BaseException | None) -> None:
+        try:
+            # `astream_events` drops the chunks of a run that has ended.
+            if self.audience is not None and not self.abandoned:
+                await self.deliver()
+        finally:
+            await (span.end(self.output()) if error is None else span.fail(error))
 
     async def _open(self, input: Any) -> None:
         if self.caller is not None:
@@ -162,6 +170,8 @@ class Run:
             await opening.open_root(self, await self.claim(self.log, self.plan), input)
         if self.resumed:
             self._show(self.step.values)
+            if self.span is not None:
+                await self.span.resumed(self)
 
     async def claim(self, log: Log, graph: Plan) -> Journal:
         journal = Journal(thread_id_of(self.config), self.durability, CLOCK.get())
@@ -302,10 +312,10 @@ class Run:
             await self._end("paused")
             if self.caller is None:
                 self._show_pause(tuple(error.args[0]))
+                if self.span is not None:
+                    await self.span.paused(self, self.interrupts)
             else:
                 self.caller.note_raised()
-            if self.span is not None:
-                await self.span.paused(self, tuple(error.args[0]))
             return self.caller is None
         if isinstance(error, GraphBubbleUp):
             await self._end("stopped")

@@ -164,6 +164,8 @@ class Scope:
         context.run(CURRENT.set, self)
         if bridge.installed is not None:
             context.run(bridge.installed.config.set, _LazyConfig(self))
+            if self.span is not None:
+                action = self.span.prepare(action, context)
         if action.wants:
             kwargs = {**self._injected(action, len(args)), **kwargs}
         return self.io.call(action, context, args, kwargs, persist)

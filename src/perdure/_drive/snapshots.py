@@ -68,7 +68,8 @@ async def get_state(
         if task.state is not None:
             inner = locate(root, place.thread_id, task.state[CONF]["checkpoint_ns"])
             found = await get_state(io, reader, root, inner, None, True)
-            task = task._replace(state=found or empty(task.state))
+            unstarted = {CONF: {"thread_id": place.thread_id, "checkpoint_ns": inner.ns}}
+            task = task._replace(state=found or empty(unstarted))
         tasks.append(task)
     return shot._replace(tasks=tuple(tasks))
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.globals import get_debug
 from langchain_core.runnables.base import Runnable, coerce_to_runnable
 from langchain_core.runnables.config import merge_configs, var_child_runnable_config
+from langchain_core.tracers.context import _configure_hooks, _tracing_v2_is_enabled
+from langchain_core.utils.env import env_var_is_set
 
-from perdure._api.graph import Pregel
+from perdure._api.runnable import RunnableMethods
 from perdure._drive import bridge
 from perdure._drive.run import Run
-from perdure._drive.scope import Scope
+from perdure._langchain import spans
 
 __all__ = ["Runnable", "coerce_to_runnable"]
 
@@ -21,16 +26,32 @@ class _Bridge:
     def merge_callbacks(self, first: Any, second: Any) -> Any:
         return merge_configs({"callbacks": first}, {"callbacks": second})["callbacks"]
 
-    def on_any_event(self, callbacks: Any, notify: Any) -> Any:
-        return callbacks
+    def on_any_event(self, callbacks: Any, notify: Callable[[], None]) -> Any:
+        return self.merge_callbacks(callbacks, [_Pulse(notify)])
 
-    async def open_span(self, run: Run, input: Any) -> bridge.Span | None:
-        return None
+    def listens(self, run: Run) -> bool:
+        callbacks = run.config.get("callbacks")
+        return bool(
+            getattr(callbacks, "handlers", callbacks)
+            or "messages" in run.modes
+            or "tools" in run.modes
+            or get_debug()
+            or _tracing_v2_is_enabled()
+            or any(v.get() or (env and env_var_is_set(env)) for v, _, _, env in _configure_hooks)
+        )
 
-    def note_input(self, scope: Scope, input: Any) -> None: ...
+    async def open_span(self, run: Run, input: Any) -> bridge.Span:
+        return await spans.open_graph(run, input)
 
-    def note_output(self, scope: Scope, output: Any) -> None: ...
+
+class _Pulse(BaseCallbackHandler):
+    run_inline = True
+
+    def __init__(self, notify: Callable[[], None]) -> None:
+        for name in dir(BaseCallbackHandler):
+            if name.startswith("on_"):
+                setattr(self, name, lambda *_, **__: notify())
 
 
-Runnable.register(Pregel)
+RunnableMethods.__bases__ = (Runnable,)
 bridge.installed = _Bridge()

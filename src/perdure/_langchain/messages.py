@@ -1,4 +1,4 @@
-"""`add_messages`, the reducer of a conversation."""
+"""Conversations as state: `add_messages`, and what builds on it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,8 +18,12 @@ from langchain_core.messages import (
 )
 from typing_extensions import TypedDict
 
+from perdure._api.builder import StateGraph
+from perdure._drive.scope import current_scope
+from perdure._model.channels import BinaryOperatorAggregate
 from perdure._model.constants import MISSING
 from perdure._model.control import overwritten
+from perdure._model.deprecation import deprecated
 
 Messages = list[MessageLikeRepresentation] | MessageLikeRepresentation
 Format = Literal["langchain-openai"] | None
@@ -109,3 +113,33 @@ _marked(add_messages)
 
 class MessagesState(TypedDict):
     messages: Annotated[list[AnyMessage], add_messages]
+
+
+class TranscriptChannel(BinaryOperatorAggregate[list[Any]]):
+    """`add_messages` as a channel. Every key is stored as deltas, so it needs nothing more."""
+
+    _only_reduces = True
+
+    def __init__(self, typ: Any, *, search_text: Any = None) -> None:
+        super().__init__(typ, add_messages)
+
+
+class MessageGraph(StateGraph):
+    """A graph whose whole state is a list of messages."""
+
+    def __init__(self) -> None:
+        deprecated("MessageGraph", "StateGraph(MessagesState)")
+        schema: Any = Annotated[list[AnyMessage], add_messages]
+        super().__init__(schema)
+
+
+def push_message(message: Any, *, state_key: str | None = "messages") -> BaseMessage:
+    """Stream a message now, and add it to the state when the node ends."""
+    scope, (message,) = current_scope("push_message()"), convert_to_messages([message])
+    if message.id is None:
+        raise ValueError("Message ID is required: give the message an `id`.")
+    if (listener := getattr(scope.span, "listener", None)) is not None:
+        listener.say(message, scope.metadata())
+    if state_key:
+        scope.send([(state_key, message)])
+    return message  # type: ignore[no-any-return]

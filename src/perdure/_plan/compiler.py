@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from perdure._model.channels import (
     BaseChannel,
@@ -54,7 +54,7 @@ def compile_plan(graph: Blueprint, name: str | None) -> Plan:
         for starts, end in sorted(graph.waiting_edges)
         if end != END
     ]
-    reduced = {k: c for k, c in graph.channels.items() if type(c) is BinaryOperatorAggregate}
+    reduced = {k: c for k, c in graph.channels.items() if _only_reduces(c)}
     channels = {
         key: channel
         for key, channel in graph.channels.items()
@@ -82,6 +82,12 @@ def compile_plan(graph: Blueprint, name: str | None) -> Plan:
         output_type=graph.output_schema,
         schemas=tuple(graph.schemas),
     )
+
+
+def _only_reduces(channel: BaseChannel) -> TypeGuard[BinaryOperatorAggregate[Any]]:
+    """Whether the engine may call the channel's reducer, and skip the channel."""
+    kind = type(channel)
+    return kind is BinaryOperatorAggregate or "_only_reduces" in vars(kind)
 
 
 def _empty_factory(annotation: Any) -> Callable[[], Any] | None:
@@ -117,8 +123,8 @@ def _node(graph: Blueprint, name: str, joins: list[Join]) -> Node:
         "edges": tuple(sorted(end for start, end in graph.edges if start == name and end != END)),
         "joins": tuple(join for join in joins if name in join.sources),
         "routers": tuple(
-            Router(label, _action(b.path), _view(graph, b.input_schema or schema), b.ends)
-            for label, b in graph.branches.get(name, {}).items()
+            Router(label, _action(path), _view(graph, own or schema), ends, own is None)
+            for label, (path, ends, own) in graph.branches.get(name, {}).items()
         ),
     }
     if spec is None:

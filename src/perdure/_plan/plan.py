@@ -35,6 +35,7 @@ class Router(NamedTuple):
     action: Action
     view: View
     ends: Mapping[Hashable, str] | None
+    open: bool  # it names no schema, so it also sees what its node returned outside the state
 
 
 class Join(NamedTuple):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
+from perdure._drive.sync import SYNC, drive
 from perdure._model.errors import StorageError
 from perdure._model.ports import IO, Holder, Storable
-from perdure._model.records import Failure, Status, ThreadInfo
+from perdure._model.records import NOTHING, Failure, Status, ThreadInfo
 from perdure._storage import contexts, live
 from perdure._storage.blobs import Damaged, unseal
 from perdure._storage.codec.freeze import Serializer
@@ -20,11 +22,22 @@ from perdure._storage.writer import RowWriter
 _PAGE = 500
 
 
+class _NoGraph:
+    """Stands in for the graph and the run, in an edit."""
+
+    label = ""
+    classes = NOTHING
+
+    async def surrender(self, io: IO) -> bool:
+        return False
+
+
 class RowLog:
     def __init__(self, tables: Tables, serde: Serializer | None = None) -> None:
         self.tables = tables
         self.serde = serde
         self.recent = Recent()
+        self._editing = threading.RLock()  # edits wait for each other, and not for runs
 
     def reader(self, thread_id: str, graph: Storable | None) -> RowReader:
         return RowReader(self, thread_id, graph)
@@ -36,6 +49,23 @@ class RowLog:
         if owner is not None:
             raise busy(thread_id)
         return RowWriter(self, thread_id, graph, holder, row)
+
+    @contextmanager
+    def editing(self, thread_id: str) -> Iterator[RowWriter]:
+        """Hold a thread for an edit that is no run. It ends with the status in `found`."""
+        with self._editing:
+            writer = drive(self.writer(SYNC, thread_id, _NoGraph(), _NoGraph()))
+            status: Status | None = None
+            try:
+                yield writer
+                status = writer.found or "done"
+            finally:
+                writer.close_now(status, keep=True)
+
+    def delete(self, thread_id: str) -> None:
+        with self.editing(thread_id) as writer:
+            writer.delete()
+        self.recent.forget(thread_id)
 
     async def _free_thread(self, io: IO, thread_id: str) -> tuple[ThreadRow | None, Holder | None]:
         if self.tables.blocks:

@@ -1,4 +1,4 @@
-"""The savers: a log, behind the interface that LangGraph's savers have."""
+"""The savers that users make, one for each place that threads can be kept in."""
 
 from __future__ import annotations
 
@@ -7,43 +7,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self
 
-from perdure._model.ports import Log
-from perdure._storage.interop.base import BaseCheckpointSaver
-from perdure._storage.interop.serde import JsonPlusSerializer, SerializerProtocol
-from perdure._storage.log import RowLog
+from perdure._storage.interop.saver import Saver
+from perdure._storage.interop.serde import SerializerProtocol
 from perdure._storage.memory import MemoryTables
 from perdure._storage.sql import SqlTables
 from perdure._storage.sqlite import DEFAULT_TIMEOUT, SqliteDatabase
-from perdure._storage.tables import Tables
 
-
-class Saver(BaseCheckpointSaver):
-    """Serves sync and async callers, from any thread. Works as a context manager."""
-
-    def __init__(self, tables: Tables, serde: SerializerProtocol | None) -> None:
-        super().__init__(serde=serde)
-        self._log = RowLog(tables, None if type(serde) is JsonPlusSerializer else serde)
-
-    def _as_log(self) -> Log:
-        return self._log
-
-    def close(self) -> None:
-        self._log.tables.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
+__all__ = ["AsyncSqliteSaver", "InMemorySaver", "Saver", "SqliteSaver", "connect"]
 
 
 class InMemorySaver(Saver):

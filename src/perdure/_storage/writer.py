@@ -52,6 +52,7 @@ class RowWriter(RowReader):
         self._label = graph.label or (row.graph if row else "")
         self._after = row.run if row else None
         self._context = row.context if row else None
+        self._error = row.error if row else None
         self._claimed = self._closed = self._in_flight = False
         self._steps: dict[str, _OpenStep] = {}  # by checkpoint id
         self._dirty: dict[str, _OpenStep] = {}  # those with unsent records
@@ -93,6 +94,10 @@ class RowWriter(RowReader):
                 step.records[key] = encoded
                 step.unsent.add(key)
                 self._dirty[at.id] = step
+
+    def stage_row(self, at: Checkpoint, key: str, record: Tree) -> None:
+        """`stage_record` for a checkpoint that this writer has not read, or that comes later."""
+        self._staged.tasks.append(TaskRow(at.ns, at.id, key, seal(record, self._log.serde)))
 
     def stage_checkpoint(
         self, checkpoint: Checkpoint, closes: bool, extra: Body | None = None
@@ -231,18 +236,33 @@ class RowWriter(RowReader):
     async def close(self, io: IO, status: Status | None, error: Failure | None) -> None:
         await self._do(io, self.close_now, status, error)
 
-    def close_now(self, status: Status | None, error: Failure | None = None) -> None:
+    def close_now(
+        self, status: Status | None, error: Failure | None = None, keep: bool = False
+    ) -> None:
+        """With `keep`, the thread's error stays, and so does its status if none is given."""
         with self._flushing:
             try:
-                if status is not None or self._claimed:
-                    failure = (
-                        seal(self.freezer.freeze(list(error)), self._log.serde) if error else None
-                    )
-                    self.flush_now(Release(status or "stopped", failure, time.time()))
+                if not self._closed and (status is not None or self._claimed):
+                    self.flush_now(self._release(status, error, keep))
                     self._remember_head()
             finally:
                 self._closed = True
                 live.leave(self._tables, self.run)
+
+    def _release(self, status: Status | None, error: Failure | None, keep: bool) -> Release:
+        if keep:
+            status = status or self.found
+            status = "running" if status == "crashed" else status  # with nobody alive behind it
+            return Release(
+                status or "done", self._error if status == "error" else None, time.time()
+            )
+        failure = seal(self.freezer.freeze(list(error)), self._log.serde) if error else None
+        return Release(status or "stopped", failure, time.time())
+
+    def delete(self) -> None:
+        self.flush_now()
+        self._tables.delete(self.thread_id, self.run)
+        self._closed = True
 
     def _remember_head(self) -> None:
         heads = [step for step in self._steps.values() if not step.row.ns]

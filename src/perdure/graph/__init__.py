@@ -7,9 +7,9 @@ from perdure._api.builder import StateGraph
 from perdure._model.constants import END, START
 
 if TYPE_CHECKING:
-    from perdure.graph.message import MessagesState, add_messages
+    from perdure.graph.message import MessageGraph, MessagesState, add_messages
 
-__all__ = ["END", "START", "MessagesState", "StateGraph", "add_messages"]
+__all__ = ["END", "START", "MessageGraph", "MessagesState", "StateGraph", "add_messages"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,9 +2,18 @@
 
 from perdure._langchain.messages import (
     REMOVE_ALL_MESSAGES,
+    MessageGraph,
     Messages,
     MessagesState,
     add_messages,
+    push_message,
 )
 
-__all__ = ["REMOVE_ALL_MESSAGES", "Messages", "MessagesState", "add_messages"]
+__all__ = [
+    "REMOVE_ALL_MESSAGES",
+    "MessageGraph",
+    "Messages",
+    "MessagesState",
+    "add_messages",
+    "push_message",
+]

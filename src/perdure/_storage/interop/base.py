@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import Any, Generic, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, Generic, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 from typing_extensions import TypeVar
 
@@ -13,11 +13,15 @@ from perdure._drive.driver import CLOCK
 from perdure._model import ids
 from perdure._model.constants import CONF, INTERRUPT
 from perdure._model.snapshots import Config
-from perdure._storage.interop.serde import JsonPlusSerializer, SerializerProtocol
+from perdure._storage.interop.serde import (
+    JsonPlusSerializer,
+    SerializerProtocol,
+    maybe_add_typed_methods,
+)
 
 V = TypeVar("V", int, float, str, default=int)
 
-ERROR, SCHEDULED, RESUME = "__error__", "__scheduled__", "__resume__"
+ERROR, SCHEDULED, RESUME, TASKS = "__error__", "__scheduled__", "__resume__", "__pregel_tasks"
 # Writes to these channels replace earlier ones of the same task; other writes are kept once.
 WRITES_IDX_MAP = {ERROR: -1, SCHEDULED: -2, INTERRUPT: -3, RESUME: -4}
 LATEST_VERSION = 4
@@ -83,6 +87,17 @@ def get_checkpoint_metadata(config: Config, metadata: Mapping[str, Any]) -> dict
     return {**stored_metadata({CONF: {}, **config}), **metadata}
 
 
+def get_serializable_checkpoint_metadata(
+    config: Config, metadata: Mapping[str, Any]
+) -> dict[str, Any]:
+    return {k: v for k, v in get_checkpoint_metadata(config, metadata).items() if k != "writes"}
+
+
+def writes_sort_key(task_path: str, task_id: str = "", idx: int = 0) -> tuple[str, str, int]:
+    """The order in which a saver returns pending writes."""
+    return task_path, task_id, idx
+
+
 class BaseCheckpointSaver(Generic[V]):
     """Subclass this to keep threads elsewhere: implement `get_tuple`, `list`, `put` and
     `put_writes`, or their async twins. Such a saver stores whole states, and fences nothing."""
@@ -91,7 +106,7 @@ class BaseCheckpointSaver(Generic[V]):
 
     def __init__(self, *, serde: SerializerProtocol | None = None) -> None:
         if serde is not None:
-            self.serde = serde
+            self.serde = maybe_add_typed_methods(serde)
 
     @property
     def config_specs(self) -> Sequence[Any]:
@@ -159,6 +174,28 @@ class BaseCheckpointSaver(Generic[V]):
 
     async def adelete_thread(self, thread_id: str) -> None:
         raise self._missing("adelete_thread")
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        raise self._missing("delete_for_runs")
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        raise self._missing("adelete_for_runs")
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        raise self._missing("copy_thread")
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        raise self._missing("acopy_thread")
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        raise self._missing("prune")
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        raise self._missing("aprune")
+
+    def with_allowlist(self, extra_allowlist: Any) -> Self:
+        """Reading imports nothing, so there is nothing to allow."""
+        return self
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         return 1 if current is None else current + 1

@@ -16,6 +16,41 @@ class SerializerProtocol(Protocol):
     def loads_typed(self, data: tuple[str, bytes]) -> Any: ...
 
 
+class UntypedSerializerProtocol(Protocol):
+    def dumps(self, obj: Any) -> bytes: ...
+
+    def loads(self, data: bytes) -> Any: ...
+
+
+class CipherProtocol(Protocol):
+    def encrypt(self, plaintext: bytes) -> tuple[str, bytes]:
+        """The cipher's name, and the ciphertext."""
+
+    def decrypt(self, ciphername: str, ciphertext: bytes) -> bytes: ...
+
+
+class SerializerCompat:
+    """Gives a serializer that has `dumps` and `loads` the typed methods."""
+
+    def __init__(self, serde: UntypedSerializerProtocol) -> None:
+        self.serde = serde
+
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        return type(obj).__name__, self.serde.dumps(obj)
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        return self.serde.loads(data[1])
+
+
+def maybe_add_typed_methods(serde: Any) -> SerializerProtocol:
+    return serde if isinstance(serde, SerializerProtocol) else SerializerCompat(serde)
+
+
+def custom(serde: SerializerProtocol | None) -> SerializerProtocol | None:
+    """`serde`, unless it is only our own codec again."""
+    return None if type(serde) is JsonPlusSerializer else serde
+
+
 class JsonPlusSerializer:
     """Perdure's codec. The allowlists are accepted and unneeded: reading imports nothing."""
 

@@ -14,6 +14,8 @@ from perdure._storage.interop.base import (
     empty_checkpoint,
     get_checkpoint_id,
     get_checkpoint_metadata,
+    get_serializable_checkpoint_metadata,
+    writes_sort_key,
 )
 from perdure._storage.interop.serde import SerializerProtocol
 
@@ -32,4 +34,6 @@ __all__ = [
     "empty_checkpoint",
     "get_checkpoint_id",
     "get_checkpoint_metadata",
+    "get_serializable_checkpoint_metadata",
+    "writes_sort_key",
 ]

@@ -1,0 +1,45 @@
+"""The callbacks that graphs add to LangChain's: a run pauses, and a run resumes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+
+from perdure._model.control import Interrupt
+
+GraphLifecycleStatus = Literal[
+    "input", "pending", "done", "interrupt_before", "interrupt_after", "out_of_steps"
+]
+
+
+@dataclass(frozen=True)
+class GraphResumeEvent:
+    run_id: UUID | None
+    status: GraphLifecycleStatus
+    checkpoint_id: str
+    checkpoint_ns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GraphInterruptEvent:
+    run_id: UUID | None
+    status: GraphLifecycleStatus
+    checkpoint_id: str
+    checkpoint_ns: tuple[str, ...]
+    interrupts: tuple[Interrupt[Any], ...]
+
+
+GraphLifecycleEvent = GraphInterruptEvent | GraphResumeEvent
+
+
+class GraphCallbackHandler(BaseCallbackHandler):
+    """Pass one in `config["callbacks"]`. Either method may be async."""
+
+    def on_interrupt(self, event: GraphInterruptEvent) -> Any:
+        """The run has paused, at a question or a breakpoint."""
+
+    def on_resume(self, event: GraphResumeEvent) -> Any:
+        """The run goes on from a stored checkpoint."""

@@ -1,0 +1,131 @@
+"""LangGraph's saver methods, on our log."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from heapq import merge
+from typing import Any
+
+from perdure._drive.config import thread_id_of
+from perdure._model.constants import CONF
+from perdure._model.ids import task_id
+from perdure._model.records import (
+    Checkpoint,
+    Frontier,
+    Saved,
+    TaskRecord,
+    Write,
+    matches,
+    public_metadata,
+)
+from perdure._model.snapshots import Config
+from perdure._storage import bodies
+from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.interop import base, tuples
+from perdure._storage.interop.base import WRITES_IDX_MAP, CheckpointTuple, PendingWrite
+from perdure._storage.log import RowLog
+from perdure._storage.reader import RowReader, Stored
+
+_PAGE = 100
+_FOREIGN = "|"  # starts the key of a write that `put_writes` stored, and no task's
+
+
+def _place(config: Config) -> tuple[str, str, str | None]:
+    located = config[CONF]
+    return thread_id_of(config), located.get("checkpoint_ns") or "", located.get("checkpoint_id")
+
+
+def get_tuple(log: RowLog, config: Config) -> CheckpointTuple | None:
+    thread_id, ns, id = _place(config)
+    reader = log.reader(thread_id, None)
+    stored = reader.stored(ns, id or None)
+    return None if stored is None else _tuple(log, reader, stored)
+
+
+def listed(
+    log: RowLog, config: Config | None, wanted: Mapping[str, Any] | None, before: Config | None
+) -> Iterator[CheckpointTuple]:
+    """Thread by thread, newest first. What the config leaves out matches everything."""
+    located = (config or {}).get(CONF, {})
+    older_than = before[CONF].get("checkpoint_id") if before else None
+    named = located.get("thread_id")
+    for thread_id in [t.thread_id for t in log.threads()] if named is None else [str(named)]:
+        reader, ns = log.reader(thread_id, None), located.get("checkpoint_ns")
+        spaces = log.tables.namespaces(thread_id) if ns is None else [ns]
+        each = (_rows(reader, ns, located.get("checkpoint_id"), older_than) for ns in spaces)
+        for stored in merge(*each, key=lambda stored: stored.row.id, reverse=True):
+            found = _tuple(log, reader, stored)
+            if matches(found.metadata, wanted):
+                yield found
+
+
+def _rows(reader: RowReader, ns: str, only: str | None, before: str | None) -> Iterator[Stored]:
+    if only:
+        if (before is None or only < before) and (stored := reader.stored(ns, only)):
+            yield stored
+        return
+    while page := reader.stored_page(ns, before, _PAGE):
+        yield from page
+        before = page[-1].row.id
+
+
+def _tuple(log: RowLog, reader: RowReader, stored: Stored) -> CheckpointTuple:
+    saved, freezer = reader.thaw(stored), Freezer({}, log.serde)
+    ours = saved.checkpoint
+    whole: Any = tuples.foreign(ours, ours.step + 2, freezer)
+    metadata = public_metadata(ours)
+    if "envelope" in stored.body:
+        whole, metadata = reader.thawer.thaw(stored.body["envelope"])
+        whole["channel_values"] |= ours.values
+    parent = tuples.located(reader.thread_id, ours.ns, ours.parent) if ours.parent else None
+    config = tuples.located(reader.thread_id, ours.ns, ours.id)
+    return CheckpointTuple(config, whole, metadata, parent, _pending(saved, freezer))
+
+
+def _pending(saved: Saved, freezer: Freezer) -> list[PendingWrite]:
+    id, pending = saved.checkpoint.id, []
+    ours = {task_id(id, key): key for key in saved.records if not key.startswith(_FOREIGN)}
+    for task, key in ours.items():
+        record = saved.records[key]
+        exact = tuples.record_write(key, bodies.record_tree(record, freezer))
+        pending += [(task, *write) for write in (*tuples.plain_writes(record), exact)]
+    for key, record in sorted(saved.records.items()):
+        if key.startswith(_FOREIGN) and record.name not in ours:
+            pending.append((record.name, *record.writes[0]))
+    return pending
+
+
+def put(log: RowLog, config: Config, whole: base.Checkpoint, metadata: Any) -> dict[str, Any]:
+    thread_id, ns, parent = _place(config)
+    metadata = base.get_checkpoint_metadata(config, metadata)
+    parent_config = tuples.located(thread_id, ns, parent) if parent != whole["id"] else None
+    given = CheckpointTuple(dict(config), whole, metadata, parent_config)
+    position = {k: v for k, v in whole["channel_values"].items() if tuples.is_position(k)}
+    with log.editing(thread_id) as writer:
+        ours = tuples.native(given, writer.thawer)
+        try:
+            envelope = writer.freezer.freeze([{**whole, "channel_values": position}, metadata])
+        except Unstorable as error:
+            raise error.explained("this checkpoint") from None
+        # Stored whole, because a caller may put the same id again with other values.
+        writer.stage_checkpoint(ours, False, {"envelope": envelope})
+        if not ns:
+            writer.found = "paused" if ours.frontier.nodes or ours.frontier.sends else "done"
+    return tuples.located(thread_id, ns, ours.id)
+
+
+def put_writes(log: RowLog, config: Config, writes: Sequence[Write], task: str, path: str) -> None:
+    thread_id, ns, id = _place(config)
+    if not id:
+        raise ValueError("put_writes needs a config with a checkpoint_id.")
+    at = Checkpoint(id, ns, None, 0, "loop", {}, Frontier())
+    with log.editing(thread_id) as writer:
+        present = {row.key for row in log.tables.tasks(thread_id, ns, id, id)}
+        for position, (channel, value) in enumerate(writes):
+            index = WRITES_IDX_MAP.get(channel, position)
+            key = f"{_FOREIGN}{path}\x01{task}\x01{index + 100:09}"
+            if record := tuples.opened_record(channel, value):
+                writer.stage_row(at, *record)
+            elif index < 0 or key not in present:
+                record_of_write = TaskRecord(task, writes=[(channel, value)])
+                writer.stage_row(at, key, bodies.record_tree(record_of_write, writer.freezer))

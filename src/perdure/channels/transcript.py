@@ -1,0 +1,5 @@
+"""A conversation as a channel."""
+
+from perdure._langchain.messages import TranscriptChannel
+
+__all__ = ["TranscriptChannel"]

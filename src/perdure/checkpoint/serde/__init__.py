@@ -1,0 +1,1 @@
+"""Serializers, for savers that store values themselves and for encryption."""
