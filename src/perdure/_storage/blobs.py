@@ -6,7 +6,10 @@ import threading
 from typing import Any
 from zlib import crc32
 
-from perdure._model.errors import StorageError, UnstorableValueError
+from msgspec import Raw
+from msgspec.msgpack import Decoder
+
+from perdure._model.errors import PerdureError, StorageError, UnstorableValueError
 from perdure._storage.codec.freeze import Serializer
 from perdure._storage.codec.trees import Tree, pack, unpack
 
@@ -15,7 +18,10 @@ MAX_RECORD = 900 * 2**20  # SQLite and Postgres both stop at about 1 GB
 _ZSTD, _SERIALIZED = 1, 2
 _COMPRESS_FROM = 512
 _LONG_RANGE_FROM = 2**16
+# A record unpacks to at most this much, so that a few damaged bytes cannot fill the memory.
+_ANY_SIZE, _MOST_RATIO = 2**20, 100
 
+_skim = Decoder(Raw).decode
 _per_thread = threading.local()  # a zstd context serves one thread at a time
 
 
@@ -31,7 +37,8 @@ def seal(tree: Tree, serde: Serializer | None = None) -> bytes:
             "Keep large data in a file or a store, and its name in the state."
         )
     if len(payload) >= _COMPRESS_FROM and len(smaller := _compress(payload)) < len(payload):
-        payload, packing = smaller, _ZSTD
+        least = (len(payload) - _ANY_SIZE) // _MOST_RATIO + 1
+        payload, packing = smaller.ljust(least, b"\0"), _ZSTD
     if serde is not None:
         payload, packing = pack(serde.dumps_typed(payload)), packing | _SERIALIZED
     return bytes((packing,)) + crc32(payload, packing).to_bytes(4) + payload
@@ -43,17 +50,39 @@ def unseal(blob: bytes, serde: Serializer | None = None) -> Tree:
     packing, payload = blob[0], blob[5:]
     if crc32(payload, packing).to_bytes(4) != blob[1:5]:
         raise Damaged("its checksum does not match")
+    if packing & ~(_ZSTD | _SERIALIZED):
+        raise Damaged(f"its packing, {packing}, is unknown")
     if packing & _SERIALIZED:
-        if serde is None:
-            raise StorageError(
-                "This thread was written through a custom serializer. "
-                "Open the database with the same `serde`."
-            )
-        payload = serde.loads_typed(tuple(unpack(payload)))
+        payload = _deserialized(payload, serde)
+    return _unpacked(payload, bool(packing & _ZSTD))
+
+
+def _unpacked(payload: bytes, compressed: bool = False) -> Tree:
     try:
-        return unpack(_decompress(payload) if packing & _ZSTD else payload)
+        if compressed:
+            payload = _decompress(payload)
+        if len(payload) >= _COMPRESS_FROM:
+            _skim(payload)  # unpacking allocates for each list the length that it claims
+        return unpack(payload)
     except Exception as error:
         raise Damaged(f"it cannot be unpacked ({error})") from error
+
+
+def _deserialized(payload: bytes, serde: Serializer | None) -> Any:
+    advice = "Open the database with the `serde` that wrote it."
+    typed = _unpacked(payload)
+    if type(typed) is not list or len(typed) != 2:
+        raise Damaged("it is not what a serializer returns")
+    if serde is None:
+        raise StorageError(f"This thread was written through a custom serializer. {advice}")
+    try:
+        return serde.loads_typed((typed[0], typed[1]))
+    except PerdureError:
+        raise
+    except Exception as error:
+        raise StorageError(
+            f"The serializer cannot read this thread: {error!r:.200}. {advice}"
+        ) from error
 
 
 def _compress(payload: bytes) -> bytes:
@@ -71,9 +100,11 @@ def _compress(payload: bytes) -> bytes:
 def _decompress(payload: bytes) -> bytes:
     import zstandard
 
-    if not 0 <= zstandard.frame_content_size(payload) <= MAX_RECORD:
+    most = min(_ANY_SIZE + _MOST_RATIO * len(payload), MAX_RECORD)
+    if not 0 <= zstandard.frame_content_size(payload) <= most:
         raise ValueError("it claims an impossible size")
-    return _context("decompressor", zstandard.ZstdDecompressor).decompress(payload)  # type: ignore[no-any-return]
+    decompressor = _context("decompressor", zstandard.ZstdDecompressor)
+    return decompressor.decompress(payload, allow_extra_data=True)  # type: ignore[no-any-return]
 
 
 def _context(name: str, make: Any) -> Any:

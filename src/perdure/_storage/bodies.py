@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure._model.constants import MISSING, RETURN, START
-from perdure._model.control import Send
+from perdure._model.control import Command, Interrupt, Send
 from perdure._model.records import (
     NOTHING,
     PATCH,
@@ -19,7 +19,7 @@ from perdure._model.records import (
     Target,
     TaskRecord,
 )
-from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.freeze import Freezer, Unstorable, check_size
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import Tree
 from perdure._storage.sharing import GAPS, INPUT
@@ -27,10 +27,35 @@ from perdure._storage.tables import Row
 
 Body = dict[str, Tree]
 
+# What the engine relies on in a record that it reads. See `_fits`.
+_RECORD = {
+    "name": str,
+    "writes": [(str, object)],
+    "goto": list,
+    "questions": [(Interrupt, str)],
+    "answers": {str: object},
+    "stops": [str],
+    "error": (str, str),
+    "unrouted": (int, int, int),
+    "handoff": Command,
+}
+_CHECKPOINT = {
+    "step": int,
+    "next": [str],
+    "writers": [str],
+    "sends": list,
+    "joins": {str: [str]},
+    "deferred": [str],
+    "lineage": ({str: str}, str, str),
+    "starts": {str: (str, str)},
+    "carried": dict,
+    "created_at": str,
+}
+
 
 def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
     name = record.name
-    tree: Body = {"name": freezer.freeze(name)}
+    tree: Body = {"name": freezer.freeze(name if type(name) is str else str.__str__(name))}
     what = ""
     try:
         if record.done:
@@ -38,7 +63,8 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
         if record.writes:
             tree["writes"] = writes = []
             for what, value in record.writes:
-                writes.append([what, freezer.freeze(value)])
+                writes.append([what, frozen := freezer.freeze(value)])
+                check_size(value, frozen)
         if record.goto:
             what = "\x00a Send"
             tree["goto"] = [_target_tree(target, freezer) for target in record.goto]
@@ -46,6 +72,7 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
             for what, field, value in _details(record):  # noqa: B007
                 if value:
                     tree[field] = freezer.freeze(value)
+                    check_size(value, tree[field])
     except Unstorable as error:
         raise error.explained(_place(name, what)) from None
     return tree
@@ -72,6 +99,7 @@ def _place(node: str, what: str) -> str:
 
 def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
     fields = thawer.thaw(tree)
+    _check_shapes(fields, _RECORD)
     return TaskRecord(
         name=fields["name"],
         done=fields.get("done", False),
@@ -87,16 +115,40 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
     )
 
 
+def _check_shapes(fields: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
+    for name, value in fields.items():
+        if name in shapes and not _fits(value, shapes[name]):
+            raise ValueError(f"its {name!r} is malformed")
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    """A shape is a class, [each item], (first item, second item, ...) or {each key: its value}."""
+    kind = type(shape)
+    if kind is dict:
+        (entry,) = shape.items()
+        return type(value) is dict and all(_fits(pair, entry) for pair in value.items())
+    if kind is not list and kind is not tuple:
+        return isinstance(value, shape)
+    if type(value) not in (list, tuple):
+        return False
+    shapes = shape if kind is tuple else shape * len(value)
+    return len(value) == len(shapes) and all(map(_fits, value, shapes))
+
+
 def _target_tree(target: Target, freezer: Freezer) -> Tree:
     if isinstance(target, str):
         return freezer.freeze(str.__str__(target))
     timeout = [freezer.freeze(target.timeout)] if target.timeout else []
-    return [freezer.freeze(str.__str__(target.node)), freezer.freeze(target.arg), *timeout]
+    arg = freezer.freeze(target.arg)
+    check_size(target.arg, arg)
+    return [freezer.freeze(str.__str__(target.node)), arg, *timeout]
 
 
 def _target_from(stored: Any) -> Target:
     if isinstance(stored, str):
         return stored
+    if type(stored) is not list or not isinstance(stored[0], str):
+        raise ValueError("a Send in it is malformed")
     return Send(stored[0], stored[1], timeout=stored[2] if len(stored) > 2 else None)
 
 
@@ -142,7 +194,11 @@ def parents_from(body: Body) -> Mapping[str, str]:
 
 def checkpoint_from(row: Row, body: Body, values: dict[str, Any], thawer: Thawer) -> Checkpoint:
     """`values` is the thawed document, and `body` has its Sends expanded."""
+    _check_shapes(body, _CHECKPOINT)
     sends: Any = [_target_from(send) for send in thawer.thaw(body.get("sends", []))]
+    metadata = thawer.thaw(body.get("metadata"))
+    if str in map(type, sends) or not isinstance(metadata, Mapping | None):
+        raise ValueError("its Sends or its metadata are malformed")
     frontier = Frontier(
         nodes=tuple(body["next"]),
         sends=sends,
@@ -161,7 +217,7 @@ def checkpoint_from(row: Row, body: Body, values: dict[str, Any], thawer: Thawer
         frontier=frontier,
         writers=tuple(body["writers"]),
         lineage=Lineage(*body.get("lineage", ()))._replace(gaps=gaps),
-        metadata=thawer.thaw(body.get("metadata")),
+        metadata=metadata,
         breakpoint=body.get("breakpoint", False),
         starts={address: (ns, id) for address, (ns, id) in body.get("starts", {}).items()},
         carried={key: record_from(r, thawer) for key, r in body.get("carried", {}).items()},

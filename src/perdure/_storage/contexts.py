@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from perdure._model.errors import DamagedRecordError
-from perdure._model.secrets import looks_secret
+from perdure._model.secrets import holds_password, looks_secret
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import FOREIGN, MAP, VALUE, Tree
+from perdure._storage.codec.trees import ENUM, FOREIGN, MALFORMED, OBJECT, TUPLE, VALUE, Tree
 
 WITHHELD = b""  # there was a context, and it is not stored
 
@@ -19,31 +20,46 @@ def dump(context: Any, freezer: Freezer, serde: Serializer | None) -> bytes | No
         return None
     try:
         tree = freezer.freeze(context)
+        return WITHHELD if any(map(_is_secret, _parts(tree))) else seal(tree, serde)
     except (Unstorable, TypeError):
         return WITHHELD
-    return WITHHELD if _holds_secret(tree) else seal(tree, serde)
 
 
 def load(blob: bytes | None, thawer: Thawer, serde: Serializer | None) -> Any:
     try:
         return thawer.thaw(unseal(blob, serde)) if blob else None
-    except Damaged as error:
+    except (Damaged, *MALFORMED) as error:
         raise DamagedRecordError(
             f"The thread's stored context is damaged: {error}. Pass context= to go on without it."
         ) from error
 
 
-def _holds_secret(tree: Tree) -> bool:
-    if type(tree) is dict:
-        return any(_is_secret(name, item) for name, item in tree.items())
-    if type(tree) is not list or not tree:
+def _parts(tree: Tree) -> Iterator[Tree]:
+    queue = [tree]
+    for part in queue:
+        yield part
+        if type(part) is list:
+            queue += part
+        elif type(part) is dict:
+            queue += map(list, part.items())
+
+
+def _is_secret(part: Tree) -> bool:
+    if type(part) is str:
+        return holds_password(part)
+    if type(part) is not list or len(part) < 2:
         return False
-    if tree[0] == MAP:
-        return any(_is_secret(name, item) for name, item in tree[1:])
-    if tree[0] == FOREIGN or (tree[0] == VALUE and tree[1].startswith("pydantic.Secret")):
+    if part[0] == FOREIGN or (part[0] == VALUE and part[1].startswith("pydantic.Secret")):
         return True  # nobody can look into the first, and the second says so itself
-    return any(map(_holds_secret, tree))
+    # A name and its value: an entry of a dict, or a pair such as an HTTP header.
+    pair = part[1:] if part[0] == TUPLE else part
+    return len(pair) == 2 and pair[1] is not None and any(map(looks_secret, _names(pair[0])))
 
 
-def _is_secret(name: Tree, item: Tree) -> bool:
-    return (type(name) is str and item is not None and looks_secret(name)) or _holds_secret(item)
+def _names(key: Tree) -> list[str]:
+    if type(key) is list and key[:1] in ([ENUM], [OBJECT]):  # an enum, or a subclass of str
+        return [name for name in key[2:] if type(name) is str]
+    if type(key) is bytes:
+        key = key.decode("latin-1")
+    # A sentence is no name, even if it speaks of passwords.
+    return [key] if type(key) is str and key.count(" ") < 4 else []

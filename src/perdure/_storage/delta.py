@@ -6,9 +6,12 @@ A delta is None for no change, or a list that starts with its kind:
     [DICT, {key: delta}, removed keys, order of the keys if it is not the natural one]
     [LIST, *parts]      each [COPY, start, count], [INSERT, items] or [EDIT, index, delta]
     [SPLICE, length of the kept prefix, new middle, length of the kept suffix]
+
+A delta uses each part of the old tree at most once, so no result outgrows the two together.
 """
 
 from bisect import bisect_left
+from itertools import pairwise
 from typing import Any
 
 from perdure._storage.codec.trees import Tree, pack, same
@@ -19,26 +22,28 @@ SET, DICT, LIST, SPLICE = range(4)
 COPY, INSERT, EDIT = range(3)
 
 _SHORT = 48  # bytes below which saying what changed is no shorter than saying the value
+_TRIES = 8  # equal items to consider as the origin of one that moved
+_DEPTH = 32  # below it a part is replaced whole, so that no delta is much deeper than its tree
 
 
-def diff(old: Tree, new: Tree) -> Delta:
+def diff(old: Tree, new: Tree, room: int = _DEPTH) -> Delta:
     if same(old, new):
         return None
     kind, delta = type(new), None
-    if kind is type(old) and old and new:
+    if kind is type(old) and old and new and room:
         if kind is dict:
-            delta = _diff_dict(old, new)
+            delta = _diff_dict(old, new, room - 1)
         elif kind is list:
-            delta = _diff_list(old, new)
+            delta = _diff_list(old, new, room - 1)
         elif (kind is str or kind is bytes) and len(new) > _SHORT:
             delta = _diff_text(old, new)
     return delta if delta and len(pack(delta)) < len(pack(new)) else [SET, new]
 
 
-def _diff_dict(old: dict[str, Tree], new: dict[str, Tree]) -> Delta:
+def _diff_dict(old: dict[str, Tree], new: dict[str, Tree], room: int) -> Delta:
     changes = {}
     for key, tree in new.items():
-        if change := diff(old[key], tree) if key in old else [SET, tree]:
+        if change := diff(old[key], tree, room) if key in old else [SET, tree]:
             changes[key] = change
     removed = [key for key in old if key not in new]
     natural = [key for key in old if key in new] + [key for key in new if key not in old]
@@ -46,33 +51,43 @@ def _diff_dict(old: dict[str, Tree], new: dict[str, Tree]) -> Delta:
         DICT,
         changes,
         removed,
-        None if natural == list(new) else _diff_list(natural, list(new)),
+        None if natural == list(new) else _diff_list(natural, list(new), 0),
     ]
 
 
-def _diff_list(old: list[Tree], new: list[Tree]) -> list[Any]:
-    olds, news = list(map(pack, old)), list(map(pack, new))
-    places = {item: index for index, item in reversed(list(enumerate(olds)))}
-    survivors = set(news)
+def _diff_list(old: list[Tree], new: list[Tree], room: int) -> list[Any]:
+    olds: list[bytes | None] = [*map(pack, old), None]  # None once it is used, and at the end
+    news = list(map(pack, new))
+    places: dict[bytes | None, list[int]] = {}
+    for index in reversed(range(len(old))):
+        places.setdefault(olds[index], []).append(index)
+    survivors = {*news, None}
     parts: list[Any] = [LIST]
     at = 0  # the old item that would come next if nothing had changed
     for index, item in enumerate(news):
-        if at >= len(olds) or olds[at] != item:
-            moved = places.get(item, -1)
-            # A short item matches by chance, unless its neighbour moved with it.
-            if moved >= 0 and (
-                len(item) > _SHORT or olds[moved + 1 : moved + 2] == news[index + 1 : index + 2]
-            ):
-                at = moved
-        if at < len(olds) and olds[at] == item:
+        if olds[at] != item and item in places:
+            at = _moved(olds, places[item], news[index : index + 2], at)
+        if olds[at] == item:
             _copy(parts, at)
-            at += 1
-        elif at < len(olds) and olds[at] not in survivors:
-            _replace(parts, at, diff(old[at], new[index]))
-            at += 1
+        elif olds[at] not in survivors:
+            _replace(parts, at, diff(old[at], new[index], room))
         else:
             _insert(parts, new[index])
+            continue
+        olds[at] = None
+        at += 1
     return parts
+
+
+def _moved(olds: list[bytes | None], places: list[int], pair: list[bytes], at: int) -> int:
+    """Where the first of `pair` came from, or else `at`. `places` has its old ones, last first."""
+    while places and olds[places[-1]] is None:
+        places.pop()
+    for place in places[: -_TRIES - 1 : -1]:
+        if olds[place : place + 2] == (pair if len(pair) == 2 else [*pair, None]):
+            return place
+    # A short item matches by chance, unless its neighbour moved with it.
+    return places[-1] if places and len(pair[0]) > _SHORT else at
 
 
 def _copy(parts: list[Any], index: int) -> None:
@@ -120,6 +135,8 @@ def patch(old: Tree, delta: Delta) -> Tree:
         return delta[1]
     if kind == SPLICE:
         _, prefix, middle, suffix = delta
+        if min(prefix, suffix) < 0 or prefix + suffix > len(old):
+            raise ValueError("a delta keeps more text than there was")
         return old[:prefix] + middle + old[len(old) - suffix :]
     if kind == DICT:
         _, changes, removed, order = delta
@@ -129,6 +146,9 @@ def patch(old: Tree, delta: Delta) -> Tree:
         for key, change in changes.items():
             new[key] = patch(old.get(key), change)
         return new if order is None else {key: new[key] for key in patch(list(new), order)}
+    if kind != LIST or type(old) is not list:
+        raise ValueError("a delta does not fit the value that it changes")
+    _check_uses(delta, len(old))
     items: list[Tree] = []
     for part in delta[1:]:
         if part[0] == COPY:
@@ -138,3 +158,10 @@ def patch(old: Tree, delta: Delta) -> Tree:
         else:
             items.append(patch(old[part[1]], part[2]))
     return items
+
+
+def _check_uses(delta: list[Any], length: int) -> None:
+    spans = [(p[1], p[1] + (p[2] if p[0] == COPY else 1)) for p in delta[1:] if p[0] != INSERT]
+    edges = [0, *(edge for span in sorted(spans) for edge in span), length]
+    if any(left > right for left, right in pairwise(edges)):
+        raise ValueError("a delta uses an item twice, or one that is not there")

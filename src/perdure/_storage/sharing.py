@@ -7,10 +7,10 @@ replaces any part of a tree that resembles a value of a stored state with [REF, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from perdure._storage.codec.trees import REF, Tree, is_tagged, pack
+from perdure._storage.codec.trees import MODEL, OBJECT, REF, Tree, is_tagged, pack
 from perdure._storage.delta import diff, patch
 
 Document = dict[str, Tree]  # a checkpoint's values by key, and the entries below
@@ -19,29 +19,39 @@ INPUT = "\x00input"
 GAPS = "\x00gaps"
 
 _WORTHWHILE = 400  # bytes
+_LARGE = 4096  # bytes from which a tree is looked for inside the state's values too
 _LONG = 16  # items
 _HEAD = 64  # characters
 _DEPTH = 12
+_SOURCE_DEPTH = 3
+_FIELDS = 32  # a dict with more keys is a collection, not a record
 
-_Source = tuple[list[str], Tree]
+_Source = tuple[list[str | int], Tree]
 
 
 def share(tree: Tree, state: Document | None) -> Tree:
-    if not state or len(pack(tree)) < _WORTHWHILE:
+    if not state or (size := len(pack(tree))) < _WORTHWHILE:
         return tree
     sources: dict[type, list[_Source]] = {}
-    for path, source in _values(state):
-        if _is_big(source):
+    for key, value in state.items():
+        for path, source in _big_parts([key], value, _SOURCE_DEPTH if size > _LARGE else 0):
             sources.setdefault(type(source), []).append((path, source))
     return _shared(tree, sources, _DEPTH) if sources else tree
 
 
-def _values(state: Document) -> Iterator[_Source]:
-    for key, tree in state.items():
-        if key == INPUT and type(tree) is dict:
-            yield from (([key, name], inner) for name, inner in tree.items())
-        else:
-            yield [key], tree
+def _big_parts(path: list[str | int], tree: Tree, room: int) -> list[_Source]:
+    """`tree` and its fields, outermost first. Of a list's many items, only the last is tried."""
+    parts: Iterable[tuple[Any, Tree]] = ()
+    if type(tree) is dict and path == [INPUT]:
+        parts, room = tree.items(), room + 1  # its values count as the state's own
+    elif room and type(tree) is dict and len(tree) <= _FIELDS:
+        parts = tree.items()
+    elif room and type(tree) is list and tree[:1] in ([MODEL], [OBJECT]):
+        parts = [(2, tree[2])]
+    elif room and type(tree) is list and tree:
+        parts = [(len(tree) - 1, tree[-1])]
+    inner = [found for key, part in parts for found in _big_parts([*path, key], part, room - 1)]
+    return [(path, tree), *inner] if inner or _is_big(tree) else []
 
 
 def _is_big(tree: Tree) -> bool:

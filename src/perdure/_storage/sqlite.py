@@ -148,6 +148,8 @@ class SqliteDatabase:
         if self._path:
             if os.path.isdir(self._path):
                 raise NotADatabaseError(f"{self.where} is a folder. Name a database file in it.")
+            if os.path.exists(self._path) and not os.path.isfile(self._path):
+                raise self._not_a_database()  # a pipe would block, and a device keep nothing
             if not self._create and not os.path.exists(self._path):
                 raise NotADatabaseError(f"There is no database at {self.where}. Check the path.")
             try:
@@ -244,13 +246,21 @@ class SqliteDatabase:
             try:
                 locks.hold(f"{self._path}-runs", run)
             except OSError as error:
-                raise StorageError(f"Cannot lock {self.where}-runs: {error}.") from error
+                raise StorageError(
+                    f"Cannot lock {self.where}-runs: {error.strerror}. Check the permissions of "
+                    "that file and its folder. Nothing was changed."
+                ) from error
 
     def drop(self, run: int) -> None:
         locks.drop(f"{self._path}-runs", run)
 
     def alive(self, run: int) -> bool:
-        return bool(self._path) and locks.alive(f"{self._path}-runs", run)
+        try:
+            return bool(self._path) and locks.alive(f"{self._path}-runs", run)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot tell which runs are live in {self.where}: {error}."
+            ) from error
 
     def close(self) -> None:
         with self._lock:
@@ -284,4 +294,6 @@ def _transaction(connection: sqlite3.Connection) -> Iterator[None]:
     except BaseException:
         if connection.in_transaction:
             connection.execute("ROLLBACK TO perdure" if nested else "ROLLBACK")
+            if nested:
+                connection.execute("RELEASE perdure")
         raise

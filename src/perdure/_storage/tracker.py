@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from operator import is_
 from typing import Any, NamedTuple
 
-from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.freeze import Freezer, Unstorable, check_size
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MODEL, Tree
 from perdure._storage.codec.watch import Watch
@@ -63,11 +63,12 @@ def track(
                 continue
             else:
                 tree, seen[key] = _frozen(value, freezer)
+            document[key] = tree
+            if change := diff(old[key], tree) if key in old else [SET, tree]:
+                check_size(value, change[1] if change[0] == SET else change)
+                changes[key] = change
         except Unstorable as error:
             raise KeyUnstorable(key, error) from None
-        document[key] = tree
-        if change := diff(old[key], tree) if key in old else [SET, tree]:
-            changes[key] = change
     return document, changes, seen
 
 

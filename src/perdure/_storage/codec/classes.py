@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import sys
+from collections import ChainMap, UserDict, UserList, UserString
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import lru_cache
 from importlib import import_module
-from types import BuiltinMethodType, MemberDescriptorType
-from typing import Any, Generic, NamedTuple, TypeVar
+from types import MemberDescriptorType
+from typing import Any, NamedTuple, NoReturn, TypeVar
 from weakref import WeakValueDictionary
+
+from perdure._storage.codec.bases import base_of, is_all_attributes, per_class
+from perdure._storage.codec.trees import pack
 
 T = TypeVar("T")
 
-BUILT_IN_BASES = (str, bytes, int, float, list, dict, tuple, set, frozenset)
-_IMMUTABLE_TYPE = 1 << 8
+# Of a built-in exception: the first is any object at all, and the others follow from its args.
+_UNSTORED_MEMBERS = {"obj", "__suppress_context__", "message", "exceptions", "__weakref__"}
 
 # langchain-core loads these lazily, so a process may read a message before it has made one.
 _LANGCHAIN_MODULES = {
@@ -49,6 +52,13 @@ def register(
     Without `encode` and `decode` their attributes are stored. With them, `encode` returns any
     storable value, and `decode` gets that value back.
     """
+    if not isinstance(kind, type):
+        raise TypeError(f"register() takes a class, not {kind!r:.100}.")
+    if encode is None and decode is None and not is_all_attributes(kind):
+        raise TypeError(
+            f"register({kind.__name__}) needs encode and decode, because an instance has state "
+            "that its attributes do not show."
+        )
     if (encode is None) != (decode is None):
         raise TypeError(f"register({kind.__name__}) needs both encode and decode, or neither.")
     registered[name_of(kind)] = Registration(kind, encode, decode)
@@ -67,28 +77,25 @@ def remember(kind: type) -> str:
     return name
 
 
+@per_class
 def is_data(kind: type) -> bool:
     """Whether instances are plainly data, and so need not be declared or registered."""
-    return (
-        hasattr(kind, "__pydantic_fields__")
-        or hasattr(kind, "__dataclass_fields__")
+    from fractions import Fraction
+    from uuid import UUID
+
+    if issubclass(kind, Enum) or is_model(kind):
+        return True
+    return is_all_attributes(kind) and (
+        hasattr(kind, "__dataclass_fields__")
         or hasattr(kind, "__fields_set__")  # pydantic 1
-        or issubclass(kind, Enum | BaseException)
-        or (issubclass(kind, BUILT_IN_BASES) and is_all_attributes(kind))
+        or base_of(kind) is not None
+        or issubclass(kind, BaseException)
+        or not {ChainMap, Fraction, UserDict, UserList, UserString, UUID}.isdisjoint(kind.__mro__)
     )
 
 
-def is_all_attributes(kind: type) -> bool:
-    """Whether an instance has no state but its attributes and the value of a built-in base."""
-    written_in_c = [
-        base
-        for base in kind.__mro__
-        if base.__flags__ & _IMMUTABLE_TYPE
-        or isinstance(vars(base).get("__new__"), BuiltinMethodType)
-    ]
-    return kind not in written_in_c and all(
-        base in (object, Generic, *BUILT_IN_BASES) for base in written_in_c
-    )
+def is_model(kind: type) -> bool:
+    return hasattr(kind, "__pydantic_fields_set__")
 
 
 def resolve(name: str, declared: Mapping[str, type] | None) -> type | None:
@@ -124,26 +131,44 @@ def _imported(module: str, qualname: str) -> type | None:
     return found if isinstance(found, type) else None
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    """The attributes that live outside `__dict__`, except those that make up the base's value."""
+    base = base_of(kind)
     return {
         name: member
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
+        for owner in kind.__mro__
+        if base is None or owner not in base.type.__mro__
+        for name, member in vars(owner).items()
         if isinstance(member, MemberDescriptorType)
+        and ("__slots__" in vars(owner) or name not in _UNSTORED_MEMBERS)
     }
 
 
 class Unresolved(dict[str, Any]):
     """A value whose class is absent: its fields, and the class's name under "__type__".
 
-    Stored again, it is the value that it was.
+    Stored again, it is the value that it was, so it cannot be edited.
     """
 
     def __init__(self, name: str = "", fields: Mapping[str, Any] | None = None, tree: Any = None):
         super().__init__({"__type__": name, **(fields or {})})
         self.tree = tree
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self["__type__"]) ^ hash(pack(self.tree))  # it may be a key, or in a set
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unresolved, (self["__type__"], dict(self), self.tree)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"This stored {self['__type__']} cannot be edited, because its class was not found. "
+            "Import its module before the run, or replace it with dict(value)."
+        )
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(

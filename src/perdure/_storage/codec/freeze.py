@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, Flag
 from functools import cached_property
 from typing import Any, Protocol
 
 from perdure._model.errors import UnstorableValueError
-from perdure._storage.codec import classes, kinds, trees
+from perdure._storage.codec import bases, classes, kinds, trees
 from perdure._storage.codec.trees import Tree
 from perdure._storage.codec.watch import Watch
 
@@ -43,6 +43,23 @@ class Unstorable(Exception):
         module = "" if self.kind.__module__ == "builtins" else f"{self.kind.__module__}."
         return UnstorableValueError(
             f"Cannot store {where}: it holds a {module}{self.kind.__qualname__}{inside}{advice}"
+        )
+
+
+def check_size(value: Any, tree: Tree) -> None:
+    """`tree` is what would be written for `value`."""
+    kind = type(tree)
+    if kind is str or kind is bytes:
+        size = len(tree) if kind is bytes or tree.isascii() else len(tree.encode())
+    elif kind is list or kind is dict:
+        size = len(trees.pack(tree))
+    else:
+        return
+    if size > trees.MAX_VALUE:
+        raise Unstorable(
+            value,
+            f"it takes {size:,} bytes, and the limit is {trees.MAX_VALUE >> 20} MB. "
+            "Keep large data in a file or a store, and its name in the state",
         )
 
 
@@ -85,7 +102,7 @@ class Freezer:
             return [trees.INTEGER, value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
         if value is None or kind is bool or kind is float or kind is bytes:
             return value
-        if not room:
+        if room <= 0:
             raise RecursionError
         if kind is dict:
             if watch is not None:
@@ -102,7 +119,7 @@ class Freezer:
                 watch.container(value)
             items = sorted(self._items([], value, watch, room - 1), key=trees.pack)
             return [trees.SET if kind is set else trees.FROZENSET, *items]
-        return self._instance(value, kind, watch, room - 1)
+        return self._instance(value, kind, watch, room - 2)
 
     def _items(
         self, tree: list[Tree], items: Any, watch: Watch | None, room: int, offset: int = 0
@@ -129,7 +146,7 @@ class Freezer:
             for key, item in list(value.items())[len(tree) :]:
                 pairs.append([self._tree(key, watch, room), self._tree(item, watch, room)])
         except Unstorable as error:
-            error.path.append(f"[{key!r:.40}]")
+            error.path.append(f"[{_shown(key)}]")
             raise
         return pairs
 
@@ -137,7 +154,7 @@ class Freezer:
         registration = classes.registered.get(classes.name_of(kind)) if classes.registered else None
         if registration is not None and registration.encode is not None:
             _blind(watch)
-            encoded = self._tree(registration.encode(value), None, room)
+            encoded = self._tree(_converted(registration.encode, value), None, room)
             return [trees.CUSTOM, classes.name_of(kind), encoded]
         if hasattr(kind, "__pydantic_validator__") and hasattr(value, "__pydantic_fields_set__"):
             return self._model(value, kind, watch, room)
@@ -151,12 +168,12 @@ class Freezer:
         if (known := kinds.kind_of(kind)) is not None:
             return self._known(value, known, watch, room)
         named = registration is not None or self._declared.get(classes.name_of(kind)) is kind
-        if classes.is_data(kind) or (named and classes.is_all_attributes(kind)):
+        if classes.is_data(kind) or (named and bases.is_all_attributes(kind)):
             return self._object(value, kind, watch, room)
         if self._fallback is None:
             raise Unstorable(value)
         _blind(watch)
-        return [trees.FOREIGN, *self._fallback.dumps_typed(value)]
+        return [trees.FOREIGN, *_converted(self._fallback.dumps_typed, value)]
 
     def _known(self, value: Any, known: kinds.Kind, watch: Watch | None, room: int) -> Tree:
         if known.mutable:
@@ -176,16 +193,16 @@ class Freezer:
         if len(fields) > len(kind.__pydantic_fields__):
             fields = _without_cached(kind, fields)
         tree = [trees.MODEL, classes.remember(kind), self._dict(fields, watch, room)]
-        tree.append([n for n, name in enumerate(fields) if name not in given])
-        for part in ("__pydantic_extra__", "__pydantic_private__"):
-            tree.append(self._tree(getattr(value, part, None), watch, room + 1))
+        extra = getattr(value, "__pydantic_extra__", None)
+        names = [*fields, *extra] if extra else fields
+        tree.append([n for n, name in enumerate(names) if name not in given])
+        tree.append(self._tree(extra, watch, room + 1))
+        tree.append(self._tree(getattr(value, "__pydantic_private__", None), watch, room + 1))
         return tree
 
     def _object(self, value: Any, kind: type, watch: Watch | None, room: int) -> Tree:
         attributes = getattr(value, "__dict__", {})
-        slots = {
-            name: getattr(value, name) for name in classes.slots_of(kind) if hasattr(value, name)
-        }
+        slots = _slot_values(value, kind)
         if watch is not None:
             watch.mapping(attributes)
             for name in (*slots, *(["__dict__"] if hasattr(value, "__dict__") else ())):
@@ -197,14 +214,43 @@ class Freezer:
             _blind(watch)
             arguments: Any = BaseException.__reduce__(value)[1]
             tree.append(self._tree(arguments, None, room))
-        elif base := next(
-            (base for base in classes.BUILT_IN_BASES if isinstance(value, base)), None
-        ):
-            if base in (list, dict, set):
+        elif base := bases.base_of(kind):
+            if base.mutable:
                 _blind(watch)
-            plain = str.__str__(value) if base is str else base(value)
+            plain, names = base.plain(value), bases.field_names(kind)
+            if names is not None and len(names) == len(plain):
+                plain = dict(zip(names, plain, strict=True))
             tree.append(self._tree(plain, watch, room + 1))
         return tree
+
+
+def _slot_values(value: Any, kind: type) -> dict[str, Any]:
+    found = {}
+    for name, slot in classes.slots_of(kind).items():
+        try:
+            item = slot.__get__(value)
+        except AttributeError:
+            continue
+        # A built-in exception shows an unset member as None, but prints one that is set to None.
+        if item is not None or "__slots__" in vars(slot.__objclass__):
+            found[name] = item
+    return found
+
+
+def _converted(convert: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return convert(value)
+    except RecursionError:
+        raise
+    except Exception as error:
+        raise Unstorable(value, f"encoding it raised {error!r:.200}") from error
+
+
+def _shown(key: Any) -> str:
+    try:
+        return f"{key!r:.40}"
+    except ValueError:  # an int with more digits than Python prints
+        return "..."
 
 
 def _blind(watch: Watch | None) -> None:

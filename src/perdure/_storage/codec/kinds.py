@@ -21,10 +21,17 @@ class Kind(NamedTuple):
     parts: Callable[[Any], list[Any]]
     build: Callable[..., Any]
     mutable: bool = False
+    takes: tuple[Any, ...] = ()  # the types of the first parts, where others could be costly
+
+    def rebuild(self, parts: list[Any]) -> Any:
+        # A few damaged bytes must not become bytearray(10**12) or Fraction("1e999999999").
+        if len(parts) < len(self.takes) or not all(map(isinstance, parts, self.takes)):
+            raise ValueError(f"these are not the parts of a {self.name}")
+        return self.build(*parts)
 
 
 def _as_text(kind: type, name: str = "") -> Kind:
-    return Kind(name or kind.__name__, kind, lambda value: [str(value)], kind)
+    return Kind(name or kind.__name__, kind, lambda value: [str(value)], kind, takes=(str,))
 
 
 def _by_fields(kind: type, *fields: str, mutable: bool = False) -> Kind:
@@ -53,6 +60,7 @@ def _own() -> Iterator[Kind]:
 
 def _times() -> Iterator[Kind]:
     from datetime import UTC, date, datetime, time, timedelta, timezone
+    from time import struct_time
     from zoneinfo import ZoneInfo
 
     def moment(kind: Any) -> Kind:
@@ -78,6 +86,13 @@ def _times() -> Iterator[Kind]:
         lambda *parts: timezone(*parts) if parts else UTC,
     )
     yield Kind("ZoneInfo", ZoneInfo, zone_parts, ZoneInfo)
+    yield Kind(
+        "struct_time",
+        struct_time,
+        lambda v: [(*v, v.tm_zone, v.tm_gmtoff)],
+        struct_time,
+        takes=(tuple,),
+    )
 
 
 def _scalars() -> Iterator[Kind]:
@@ -89,12 +104,17 @@ def _scalars() -> Iterator[Kind]:
     from uuid import UUID
 
     yield from (_as_text(Decimal), _as_text(UUID))
-    yield _by_fields(Fraction, "numerator", "denominator")
+    yield _by_fields(Fraction, "numerator", "denominator")._replace(takes=(int, int))
     yield _by_fields(complex, "real", "imag")
     yield _by_fields(range, "start", "stop", "step")
-    yield _by_fields(slice, "start", "stop", "step")
+    yield _by_fields(slice, "start", "stop", "step", mutable=True)
     yield Kind("ellipsis", type(...), lambda _: [], lambda: ...)
-    yield Kind("Pattern", re.Pattern, lambda v: [v.pattern, v.flags], re.compile)
+    yield Kind(
+        "Pattern",
+        re.Pattern,
+        lambda v: [v.pattern, v.flags],
+        lambda pattern, flags: re.compile(pattern, flags & ~re.DEBUG.value),  # DEBUG prints
+    )
     yield from (_as_text(pathlib.PurePosixPath), _as_text(pathlib.PureWindowsPath))
     for kind, pure in (
         (pathlib.PosixPath, pathlib.PurePosixPath),
@@ -110,20 +130,26 @@ def _scalars() -> Iterator[Kind]:
 def _collections() -> Iterator[Kind]:
     import collections as c
     from array import array
+    from decimal import Decimal
     from types import MappingProxyType, SimpleNamespace
 
     def wrapper(kind: Any, inner: Any) -> Kind:
-        return Kind(kind.__name__, kind, lambda value: [inner(value)], kind, True)
+        return Kind(kind.__name__, kind, lambda value: [inner(value)], kind, True, (inner,))
 
     yield from (wrapper(kind, dict) for kind in (c.OrderedDict, c.Counter, c.UserDict))
     yield from (wrapper(MappingProxyType, dict), wrapper(c.UserList, list))
     yield from (wrapper(c.UserString, str), wrapper(bytearray, bytes))
-    yield Kind("deque", c.deque, lambda v: [list(v), v.maxlen], c.deque, True)
+    yield Kind("deque", c.deque, lambda v: [list(v), v.maxlen], c.deque, True, (list,))
     yield Kind(
-        "defaultdict", c.defaultdict, lambda v: [v.default_factory, dict(v)], c.defaultdict, True
+        "defaultdict",
+        c.defaultdict,
+        lambda v: [v.default_factory, dict(v)],
+        c.defaultdict,
+        True,
+        (object, dict),
     )
     yield Kind("ChainMap", c.ChainMap, lambda v: v.maps, c.ChainMap, True)
-    yield Kind("array", array, lambda v: [v.typecode, v.tolist()], array, True)
+    yield Kind("array", array, lambda v: [v.typecode, v.tolist()], array, True, (str, list))
     yield Kind(
         "SimpleNamespace",
         SimpleNamespace,
@@ -132,7 +158,8 @@ def _collections() -> Iterator[Kind]:
         True,
     )
     # As values, and above all as the factory of a defaultdict.
-    plain = (bool, bytes, dict, float, int, list, set, str, tuple, c.Counter, c.deque)
+    plain: list[type] = [bool, bytearray, bytes, complex, dict, float, frozenset, int, list, set]
+    plain += [str, tuple, c.Counter, c.OrderedDict, c.defaultdict, c.deque, Decimal]
     by_name = {kind.__name__: kind for kind in plain}
 
     def type_parts(kind: type) -> list[Any]:
@@ -147,20 +174,38 @@ def _numpy() -> Iterator[Kind]:
     np = import_module("numpy")
 
     def array_parts(array: Any) -> list[Any]:
-        data = array.ravel().tolist() if array.dtype.hasobject else array.tobytes()
-        return [np.lib.format.dtype_to_descr(array.dtype), array.shape, data]
+        dtype = array.dtype
+        if not dtype.hasobject:
+            return [np.lib.format.dtype_to_descr(dtype), array.shape, array.tobytes()]
+        if dtype.kind not in "OT" or dtype != np.dtype(dtype.kind):
+            raise ValueError(f"its dtype, {dtype}, has no stored form; store array.tolist()")
+        return [dtype.kind, array.shape, array.ravel().tolist()]
 
     def build_array(descr: Any, shape: Any, data: Any) -> Any:
+        if descr in ("O", "T"):
+            array = np.empty(len(data), descr)
+            for index, item in enumerate(data):
+                array[index] = item
+            return array.reshape(shape)
         dtype = np.lib.format.descr_to_dtype(descr)
-        if isinstance(data, list):
-            return np.fromiter(data, dtype, len(data)).reshape(shape)
         if not dtype.itemsize:
-            return np.empty(shape, dtype)
+            return np.ndarray(shape, dtype)
         return np.frombuffer(data, dtype).reshape(shape).copy()
 
-    yield Kind("numpy.ndarray", np.ndarray, array_parts, build_array, True)
-    for kind in dict.fromkeys(np.sctypeDict.values()):
-        yield Kind(f"numpy.{kind.__name__}", kind, lambda v: [np.array(v)], lambda a: a[()], True)
+    def scalar(kind: Any) -> Kind:
+        name = f"numpy.{kind.__name__}"
+        if plain := {np.str_: str, np.bytes_: bytes}.get(kind):  # an array drops trailing NULs
+            return Kind(name, kind, lambda v: [plain(v[:])], kind, takes=(plain,))
+
+        def build(array: Any) -> Any:
+            # Two types may share a layout, as int64 and longlong do.
+            return array[()] if array.dtype.type is kind else array.view(kind)[()]
+
+        return Kind(name, kind, lambda v: [np.array(v)], build, kind is np.void, (np.ndarray,))
+
+    takes = (object, tuple, bytes | list)
+    yield Kind("numpy.ndarray", np.ndarray, array_parts, build_array, True, takes)
+    yield from map(scalar, dict.fromkeys(np.sctypeDict.values()))
 
 
 def _pydantic() -> Iterator[Kind]:

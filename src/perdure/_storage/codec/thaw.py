@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.msgpack import Ext
 
-from perdure._storage.codec import classes, kinds, trees
-from perdure._storage.codec.classes import BUILT_IN_BASES, Unresolved
+from perdure._storage.codec import bases, classes, kinds, trees
+from perdure._storage.codec.classes import Unresolved
 from perdure._storage.codec.freeze import Serializer
 from perdure._storage.codec.trees import Tree
 
@@ -19,7 +19,10 @@ _set = object.__setattr__
 
 
 class Thawer:
-    """With None for `declared`, every class counts as absent, and its instances read as data."""
+    """With None for `declared`, every class counts as absent, and its instances read as data.
+
+    A tree that no Freezer made raises one of `trees.MALFORMED`.
+    """
 
     def __init__(
         self, declared: Mapping[str, type] | None, fallback: Serializer | None = None
@@ -45,19 +48,26 @@ class Thawer:
         if code in _CONTAINERS:
             return _CONTAINERS[code](map(self.thaw, tree[1:]))
         if code == trees.MAP.code:
-            return dict(map(self.thaw, tree[1:]))
+            return {self.thaw(key): self.thaw(item) for key, item in tree[1:]}
         if code == trees.INTEGER.code:
             return int.from_bytes(tree[1], signed=True)
         if code == trees.TEXT.code:
             return tree[1].decode("utf-8", "surrogatepass")
-        if code == trees.FOREIGN.code and self._fallback is not None:
-            return self._fallback.loads_typed((tree[1], tree[2]))
-        return self._named(code, tree[1], list(map(self.thaw, tree[2:])), tree)
+        try:
+            if code == trees.FOREIGN.code and self._fallback is not None:
+                return self._fallback.loads_typed((tree[1], tree[2]))
+            return self._named(code, tree[1], list(map(self.thaw, tree[2:])), tree)
+        except trees.MALFORMED:
+            raise
+        except Exception as error:  # each type has errors of its own for parts that do not fit
+            raise ValueError(f"{tree[1]!r:.100} cannot be rebuilt: {error!r:.200}") from error
 
     def _named(self, code: int, name: str, parts: list[Any], tree: Tree) -> Any:
         if code == trees.VALUE.code:
             known = kinds.kind_named(name)
-            return known.build(*parts) if known else Unresolved(name, {"value": parts}, tree)
+            if known is None or Unresolved in map(type, parts):
+                return Unresolved(name, {"value": parts}, tree)
+            return known.rebuild(parts)
         if code in (trees.CUSTOM.code, trees.FOREIGN.code):
             registration = classes.registered.get(name) if self._declared is not None else None
             if registration is None or registration.decode is None:
@@ -70,15 +80,13 @@ class Thawer:
             member = _member(kind, *parts) if kind and issubclass(kind, Enum) else None
             absent = {"name": parts[0], "value": parts[1]}
             return Unresolved(name, absent, tree) if member is None else member
-        is_model = kind is not None and hasattr(kind, "__pydantic_fields_set__")
         if code == trees.MODEL.code:
-            fields = {**parts[0], **(parts[2] or {})} if parts[2] else parts[0]
-            return _model(kind, *parts) if is_model else Unresolved(name, fields, tree)
+            if kind is not None and classes.is_model(kind):
+                return _model(kind, *parts)
+            return _object_or_data(kind, name, tree, {**parts[0], **(parts[2] or {})})
         if code != trees.OBJECT.code:
             raise ValueError(f"unknown tag {code}")
-        if kind is None or is_model or issubclass(kind, Enum):
-            return Unresolved(name, {**parts[0], **dict(zip(["value"], parts[1:]))}, tree)  # noqa: B905
-        return _object(kind, *parts)
+        return _object_or_data(kind, name, tree, {**parts[0]}, *parts[1:])
 
 
 def _member(kind: type[Enum], name: str | None, value: Any) -> Any:
@@ -90,14 +98,19 @@ def _member(kind: type[Enum], name: str | None, value: Any) -> Any:
 
 
 def _model(kind: Any, fields: dict[str, Any], unset: list[int], extra: Any, private: Any) -> Any:
-    given = {name for n, name in enumerate(fields) if n not in unset}
-    if fields.keys() != kind.__pydantic_fields__.keys():  # the class has changed since
-        for name, field in kind.__pydantic_fields__.items():
-            if name not in fields and not field.is_required():
-                fields[name] = field.get_default(call_default_factory=True, validated_data=fields)
+    given = {
+        name for n, name in enumerate({**fields, **extra} if extra else fields) if n not in unset
+    }
+    if fields.keys() != kind.__pydantic_fields__.keys():
+        fields = _current_fields(kind, fields, extra or {})
+        given &= {*kind.__pydantic_fields__, *(extra or ())}
+    if extra is None and kind.model_config.get("extra") == "allow":
+        extra = {}
+    if kind.__private_attributes__:
+        private = _current_private(kind, private or {})
     model = object.__new__(kind)
     _set(model, "__dict__", fields)
-    _set(model, "__pydantic_fields_set__", given.union(extra) if extra else given)
+    _set(model, "__pydantic_fields_set__", given)
     if not kind.__pydantic_root_model__:
         _set(model, "__pydantic_extra__", extra)
     if private is not None or not kind.__pydantic_root_model__:
@@ -105,27 +118,66 @@ def _model(kind: Any, fields: dict[str, Any], unset: list[int], extra: Any, priv
     return model
 
 
-def _object(kind: Any, fields: dict[str, Any], *base_value: Any) -> Any:
-    if issubclass(kind, BaseException):
-        built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-        instance = built_in.__new__(kind, *base_value[0])
-        instance.args = base_value[0]
-    elif base := next((base for base in BUILT_IN_BASES if issubclass(kind, base)), None):
-        instance = base.__new__(kind, *base_value)
-        if base in (list, dict, set):
-            base.__init__(instance, *base_value)
-    else:
-        instance = object.__new__(kind)
+def _current_fields(kind: Any, stored: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """For a class that has changed. A field that it lost stays readable, as a bare attribute."""
+    fields = {}
+    for name, field in kind.__pydantic_fields__.items():
+        if name in stored or name in extra:
+            fields[name] = stored[name] if name in stored else extra.pop(name)
+        elif not field.is_required():
+            fields[name] = field.get_default(call_default_factory=True, validated_data=fields)
+    return {**fields, **stored}
+
+
+def _current_private(kind: Any, private: dict[str, Any]) -> dict[str, Any]:
+    from pydantic_core import PydanticUndefined
+
+    for name, attribute in kind.__private_attributes__.items():
+        if name not in private:
+            if attribute.default_factory is not None:
+                private[name] = attribute.default_factory()
+            elif attribute.default is not PydanticUndefined:
+                private[name] = attribute.get_default()
+    return private
+
+
+def _object_or_data(kind: Any, name: str, tree: Tree, fields: dict[str, Any], *base: Any) -> Any:
+    if kind is not None and classes.is_model(kind) and not base:  # it was a dataclass
+        return _model(kind, fields, [], None, None)
+    instance = None if kind is None else _blank(kind, *base)
+    if instance is None:
+        return Unresolved(name, {**fields, "value": base[0]} if base else fields, tree)
+    slots = classes.slots_of(kind)
     for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
         if field.name not in fields:  # the class has gained it since
             if field.default_factory is not dataclasses.MISSING:
                 fields[field.name] = field.default_factory()
-            elif field.default is not dataclasses.MISSING and field.init:
+            elif field.default is not dataclasses.MISSING and (field.init or field.name in slots):
                 fields[field.name] = field.default
-    slots = classes.slots_of(kind)
-    for name, value in fields.items():
-        if name in slots:
-            slots[name].__set__(instance, value)
-        elif hasattr(instance, "__dict__"):
-            instance.__dict__[name] = value
+    for key, value in fields.items():
+        if key in slots:
+            slots[key].__set__(instance, value)
+        elif kind.__dictoffset__:
+            vars(instance)[key] = value
     return instance
+
+
+def _blank(kind: Any, *stored: Any) -> Any:
+    """An instance without its attributes, or None if the class no longer fits what was stored."""
+    if issubclass(kind, Enum) or classes.is_model(kind) or not bases.is_all_attributes(kind):
+        return None
+    if issubclass(kind, BaseException):
+        if [*map(type, stored)] != [tuple]:
+            return None
+        built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+        error = built_in.__new__(kind, *stored[0])
+        vars(BaseException)["args"].__set__(error, stored[0])
+        return error
+    base = bases.base_of(kind)
+    if base is None or not stored:
+        return object.__new__(kind) if base is None and not stored else None
+    (plain,) = stored
+    if type(plain) is dict and (names := bases.field_names(kind)) is not None:
+        plain = {**getattr(kind, "_field_defaults", {}), **plain}
+        plain = tuple(plain[name] for name in names) if plain.keys() >= set(names) else None
+    return base.make(kind, plain) if type(plain) is base.type else None

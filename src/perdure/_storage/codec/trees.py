@@ -10,7 +10,8 @@ from msgspec.msgpack import Decoder, Encoder, Ext
 
 Tree = Any
 
-MAX_DEPTH = 200
+MAX_DEPTH = 200  # a container takes one level, and any other object two
+MAX_VALUE = 400 * 2**20  # a step's record may hold a value twice: as a result, and in the state
 
 TUPLE = Ext(1, b"")  # *items
 SET = Ext(2, b"")  # *items, sorted by their bytes
@@ -20,11 +21,14 @@ INTEGER = Ext(5, b"")  # big-endian two's complement
 TEXT = Ext(6, b"")  # UTF-8 with lone surrogates
 VALUE = Ext(7, b"")  # kind, parts: see kinds.py
 ENUM = Ext(8, b"")  # class, name, value
-MODEL = Ext(9, b"")  # class, fields, names of the unset fields, extra, private
-OBJECT = Ext(10, b"")  # class, attributes, and the value of a built-in base if it has one
+MODEL = Ext(9, b"")  # class, fields, positions of the unset fields and extras, extra, private
+OBJECT = Ext(10, b"")  # class, attributes, and the value of its base if it has one: see bases.py
 CUSTOM = Ext(11, b"")  # class, what its registered `encode` returned
 FOREIGN = Ext(12, b"")  # what a user's serializer returned: type, bytes
 REF = Ext(13, b"")  # path, delta: see sharing.py
+
+# What code that walks a tree raises if the tree is not as it was written.
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
 
 pack = Encoder().encode
 unpack = Decoder().decode
