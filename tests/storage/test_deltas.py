@@ -1,0 +1,183 @@
+"""Every checkpoint reads back as the run saw it, however its state was edited."""
+
+import random
+from collections import OrderedDict, deque
+from typing import Any, TypedDict
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from langchain_core.messages import AIMessage, HumanMessage
+
+from perdure._storage.codec.trees import pack, unpack
+from perdure._storage.delta import diff, patch
+from perdure._storage.sharing import expand, share
+from perdure.checkpoint import connect
+from perdure.checkpoint.memory import InMemorySaver
+from perdure.graph import END, MessagesState
+from tests.graphs import THREAD, Slot, chain
+from tests.storage.kit import encoded, load, seeded
+from tests.storage.samples import Box, Open, Pair, Parcel, Point, described
+
+LONG = "".join(map(str, range(200)))
+# Few and alike, so that two trees have much in common.
+LEAVES = [0, 1, True, 1.0, 0.0, -0.0, None, "", "a", LONG, LONG + "é", LONG[9:], LONG.encode()]
+TREES = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: st.lists(inner, max_size=8) | st.dictionaries(st.sampled_from("abcd"), inner),
+    max_leaves=20,
+)
+
+
+@seeded(200)
+@given(TREES, TREES)
+def test_patch_undoes_diff(old, new):
+    before = pack(old)
+    assert pack(patch(old, unpack(pack(diff(old, new))))) == pack(new)
+    assert pack(old) == before
+
+
+@seeded(80)
+@given(TREES, TREES, TREES)
+def test_expand_undoes_share(one, other, extra):
+    state, tree = {"a": one, "b": {"c": other}}, [extra, {"x": [one, other]}, other]
+    assert pack(expand(unpack(pack(share(tree, state))), state)) == pack(tree)
+
+
+class Three(TypedDict):
+    a: Any
+    b: Any
+    c: Any
+
+
+def fresh(rng, depth=2):
+    if not depth or rng.random() < 0.3:
+        return rng.choice(LEAVES)
+    items = [fresh(rng, depth - 1) for _ in range(rng.randrange(4))]
+    makers = [
+        lambda: items,
+        lambda: items,
+        lambda: dict(zip(rng.sample(["x", "y", "z", 1], 3), items, strict=False)),
+        lambda: tuple(items),
+        lambda: {rng.choice(LEAVES)},
+        lambda: Box(items),
+        lambda: Point(items),
+        lambda: Pair(items),
+        lambda: Open(other=items),
+        Parcel,
+        lambda: AIMessage("a", additional_kwargs={"x": items}),
+        lambda: [HumanMessage(str(n)) for n in range(33)] if depth == 2 else [],
+        lambda: deque(items),
+        lambda: OrderedDict(x=items),
+        lambda: bytearray(2),
+        lambda: np.zeros(2),
+    ]
+    return rng.choice(makers)()
+
+
+def parts(value):
+    yield value
+    if isinstance(value, dict):
+        inner = value.values()
+    elif isinstance(value, list | tuple | deque):
+        inner = value
+    else:
+        names = ("item", "x", "other", "additional_kwargs", "_notes")
+        inner = [getattr(value, name, None) for name in names]
+    for item in inner:
+        if item is not None:
+            yield from parts(item)
+
+
+def edit_list(rng, items, new):
+    at = rng.randrange(len(items) + 1)
+    match rng.randrange(5):
+        case 0:
+            items.insert(at, new)
+        case 1:
+            items[at : at + 1] = [new]
+        case 2:
+            del items[at : at + 2]
+        case 3:
+            items.reverse()
+        case 4:
+            items += items[:2]
+
+
+def edit(rng, target):
+    new = fresh(rng, rng.randrange(2))
+    if isinstance(target, list):
+        edit_list(rng, target, new)
+    elif isinstance(target, dict):
+        key = rng.choice([*target, "x", True])
+        # Putting a key back changes nothing but the order.
+        target[key] = target.pop(key, new) if rng.random() < 0.5 else new
+    elif isinstance(target, set):
+        target.clear()
+        target.add(rng.choice(LEAVES))
+    elif isinstance(target, deque):
+        target.appendleft(new)
+    elif isinstance(target, bytearray | np.ndarray):
+        target[0] = rng.randrange(9)
+    elif isinstance(target, Box):
+        target.item = new
+    elif isinstance(target, Parcel):
+        setattr(target, rng.choice(["weight", "_notes"]), rng.choice([0, False, 0.0]))
+    elif isinstance(target, AIMessage | HumanMessage):
+        setattr(target, *rng.choice([("content", LONG), ("name", None), ("extra", new)]))
+
+
+def update(rng, state):
+    key, other = rng.choices("abc", k=2)
+    grown = [*state[key], fresh(rng, 1)] if type(state[key]) is list else [state[key]]
+    return rng.choice([None, None, {key: grown}, {key: fresh(rng)}, {key: state[other]}, state])
+
+
+def fingerprint(values):
+    return {key: encoded(values[key]) for key in "abc"}
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_history_holds_what_the_run_saw_under_random_edits(tmp_path, seed):
+    rng, seen, path = random.Random(seed), {}, tmp_path / "t.db"
+
+    def node(state, config):
+        seen[config["metadata"]["langgraph_step"] - 1] = fingerprint(state)
+        for _ in range(rng.randrange(4)):
+            edit(rng, rng.choice(list(parts(state[rng.choice("abc")]))))
+        return update(rng, state)
+
+    builder = chain(Three, node=node)
+    builder.add_conditional_edges("node", lambda _: "node" if len(seen) % 8 else END)
+    with connect(path) as saver, connect(path) as other:
+        given = {key: fresh(rng) for key in "abc"}
+        for turn_saver in (saver, saver, other, saver):  # with and without its recent states
+            result = builder.compile(turn_saver).invoke(given, THREAD)
+            seen_last, given = fingerprint(result), {}
+            edit(rng, rng.choice(list(parts(result))))  # the caller's edit is not the thread's
+    with connect(path) as saver:
+        graph = builder.compile(saver)
+        history = {state.metadata["step"]: state for state in graph.get_state_history(THREAD)}
+        assert len(seen) == 32
+        assert {step: fingerprint(history[step].values) for step in seen} == seen
+        assert fingerprint(graph.get_state(THREAD).values) == seen_last
+        step = rng.choice(list(seen))
+        assert fingerprint(graph.get_state(history[step].config).values) == seen[step]
+
+
+@pytest.mark.parametrize("old, new", [(1, True), (1, 1.0), (0.0, -0.0), ([1], (1,)), ("a", b"a")])
+def test_edit_to_an_equal_value_of_another_type_is_stored(tmp_path, old, new):
+    with connect(tmp_path / "t.db") as saver:
+        builder = chain(Slot, swap=lambda state: state["value"][0].update(n=new))
+        builder.compile(saver).invoke({"value": [{"n": old}]}, THREAD)
+    assert described(load(tmp_path / "t.db")) == described([{"n": new}])
+
+
+def test_callers_edit_of_a_result_does_not_reach_the_next_turn():
+    graph = chain(MessagesState, idle=lambda _: None).compile(InMemorySaver())
+    result = graph.invoke({"messages": [HumanMessage(str(n)) for n in range(40)]}, THREAD)
+    result["messages"][3].content = "edited"
+    result["messages"].pop()
+    again = graph.invoke({"messages": []}, THREAD)
+    assert [message.content for message in again["messages"]] == [str(n) for n in range(40)]

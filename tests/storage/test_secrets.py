@@ -1,0 +1,137 @@
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pydantic
+import pytest
+
+from perdure._model.secrets import looks_secret
+from perdure.checkpoint import connect
+from perdure.errors import DamagedRecordError
+from perdure.types import Command, interrupt
+from tests.graphs import THREAD, Slot, chain
+from tests.storage.kit import sql
+
+SECRET = "s3cr3t-value"
+
+
+@pytest.mark.parametrize(
+    "name",
+    """api_key OPENAI_API_KEY x-api-key apiKey APIKey api_keys client_secret password db_pass DB_PWD
+    token github_token token2 access_token_string Authorization cookie credentials private_key
+    aws_secret_access_key tavily_key OpenAIKey github_pat sentry_dsn connection_string""".split(),  # noqa: SIM905
+)
+def test_name_looks_secret(name):
+    assert looks_secret(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    """user_id model max_tokens token_limit max_api_tokens tokenizer author auth_mode secretary key
+    sort_key cache_key monkey keywords first_pass passenger path 42""".split(),  # noqa: SIM905
+)
+def test_name_looks_ordinary(name):
+    assert not looks_secret(name)
+
+
+def on_disk(folder):
+    # The records of these tests are too short to be compressed.
+    return b"".join(path.read_bytes() for path in folder.iterdir())
+
+
+def test_secret_in_the_config_reaches_the_node_but_not_the_file(tmp_path):
+    config = {
+        "configurable": {
+            "thread_id": "t",
+            "api_key": SECRET,
+            "model": "visible",
+            "x": {"a": SECRET},
+        },
+        "metadata": {"Authorization": SECRET},
+        "db_password": SECRET,
+    }
+    builder = chain(Slot, use=lambda _, config: {"value": len(config["configurable"]["api_key"])})
+    with connect(tmp_path / "t.db") as saver:
+        graph = builder.compile(saver)
+        assert graph.invoke({}, config) == {"value": len(SECRET)}
+        graph.update_state(config, {"value": 0})
+    assert b"visible" in on_disk(tmp_path)
+    assert SECRET.encode() not in on_disk(tmp_path)
+
+
+@dataclass(slots=True)
+class Settings:
+    user: str
+    api_key: str | None = None
+
+
+class Login(NamedTuple):
+    user: str
+    realm: str
+    password: str
+
+
+class Model(pydantic.BaseModel, extra="allow"):
+    _token: str = SECRET
+
+
+class Header(enum.StrEnum):
+    AUTH = "Authorization"
+
+
+def ask(_, runtime):
+    interrupt("?")
+    return {"value": repr(runtime.context)}
+
+
+def resumed_with(path, context):
+    for given, extra in (({}, {"context": context}), (Command(resume=1), {})):
+        with connect(path) as saver:
+            result = chain(Slot, ask=ask).compile(saver).invoke(given, THREAD, **extra)
+    return result["value"]
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        {"api_key": SECRET},
+        {"services": [{"name": "a", "token": SECRET}]},
+        {1: "a", "token": SECRET},
+        {Header.AUTH: SECRET},
+        {b"cookie": SECRET},
+        {"headers": [("Authorization", SECRET)]},
+        {"database": f"postgresql://app:{SECRET}@db.invalid/app"},
+        {"value": pydantic.SecretStr(SECRET)},
+        {"value": SECRET, "client": object()},
+        Settings("ann", SECRET),
+        Login("ann", "home", SECRET),
+        Model(),
+    ],
+    ids=lambda context: type(context).__name__,
+)
+def test_context_with_a_secret_or_a_resource_is_not_stored(tmp_path, context):
+    assert resumed_with(tmp_path / "t.db", context) == "None"
+    assert SECRET.encode() not in on_disk(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        Settings("ann"),
+        {"max_tokens": 5, "site": "https://example.com:8080/@ann"},
+        {"rules": ["Never ask for the user's password.", "Be brief."]},
+    ],
+    ids=["unset secret", "settings", "prose"],
+)
+def test_ordinary_context_is_reused_on_resume(tmp_path, context):
+    assert resumed_with(tmp_path / "t.db", context) == repr(context)
+
+
+def test_damaged_context_is_reported_and_can_be_replaced(tmp_path):
+    with connect(tmp_path / "t.db") as saver:
+        graph = chain(Slot, ask=ask).compile(saver)
+        graph.invoke({}, THREAD, context={"a": 1})
+        sql(tmp_path / "t.db", "UPDATE perdure_threads SET context = substr(context, 2)")
+        with pytest.raises(DamagedRecordError, match="Pass context="):
+            graph.invoke(Command(resume=1), THREAD)
+        assert graph.invoke(Command(resume=1), THREAD, context={"a": 2}) == {"value": "{'a': 2}"}

@@ -1,0 +1,206 @@
+"""Trouble with the file gives a clear error, and loses nothing that was committed."""
+
+import os
+import random
+import sqlite3
+import sys
+import tempfile
+import uuid
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from perdure.checkpoint import connect
+from perdure.checkpoint.sqlite import SqliteSaver
+from perdure.errors import NewerFormatError, NotADatabaseError, StorageError
+from tests.graphs import THREAD, Log, chain, say
+from tests.storage.kit import in_new_process, load, sql, store
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX limits and permissions")
+BIG = random.Random(0).randbytes(300_000)
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "t.db"
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_full_database_keeps_committed_steps_and_the_run_goes_on_later(db, durability):
+    builder = chain(Log, a=say("a"), big=say(BIG), c=say("c"))
+    with connect(db) as saver:
+        graph = builder.compile(saver)
+        graph.update_state(THREAD, {"log": ["kept"]}, as_node="a")
+        saver.conn.execute("PRAGMA max_page_count = 30")
+        with pytest.raises(StorageError, match=r"t\.db: the disk is full"):
+            graph.invoke(None, THREAD, durability=durability)
+        assert graph.get_state(THREAD).values == {"log": ["kept"]}
+        saver.conn.execute("PRAGMA max_page_count = 100000")
+        assert graph.invoke(None, THREAD) == {"log": ["kept", BIG, "c"]}
+    assert sql(db, "PRAGMA integrity_check") == [("ok",)]
+
+
+@posix
+def test_write_refused_by_the_system_keeps_committed_steps(db):
+    code = """
+        import os, resource, sys
+        from perdure.checkpoint import connect
+        from perdure.errors import StorageError
+        from tests.graphs import THREAD, Log, chain, say
+
+        builder = chain(Log, a=say("a"), big=say(os.urandom(900_000)))
+        graph = builder.compile(connect(sys.argv[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+        try:
+            graph.invoke({"log": []}, THREAD)
+        except StorageError as error:
+            print(error)
+    """
+    assert "disk is full" in in_new_process(code, db)
+    with connect(db) as saver:
+        graph = chain(Log, a=say("again"), big=say("big")).compile(saver)
+        assert graph.invoke(None, THREAD) == {"log": ["a", "big"]}
+
+
+def test_locked_file_can_be_read_and_is_written_once_it_is_free(db):
+    with connect(db, timeout=0.05) as saver, closing(sqlite3.connect(db)) as other:
+        graph = chain(Log, a=say("a")).compile(saver)
+        graph.invoke({"log": []}, THREAD)
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StorageError, match=r"t\.db: it stayed locked for 0\.05s"):
+            graph.invoke({"log": ["refused"]}, THREAD)
+        assert graph.get_state(THREAD).values == {"log": ["a"]}
+        other.rollback()
+        assert graph.invoke({"log": []}, THREAD) == {"log": ["a", "a"]}
+
+
+def test_lock_taken_in_the_middle_of_a_run_leaves_the_thread_resumable(db):
+    with (
+        connect(db, timeout=0.05) as saver,
+        closing(sqlite3.connect(db, check_same_thread=False)) as other,
+    ):
+        builder = chain(Log, a=say("a"), b=lambda _: other.execute("BEGIN IMMEDIATE") and None)
+        with pytest.raises(StorageError, match="locked"):
+            builder.compile(saver).invoke({"log": []}, THREAD)
+        other.rollback()
+        graph = chain(Log, a=say("again"), b=say("b")).compile(saver)
+        assert graph.invoke(None, THREAD) == {"log": ["a", "b"]}
+
+
+@posix
+@pytest.mark.parametrize("folder_mode", [0o777, 0o555], ids=["file", "folder too"])
+def test_read_only_database_is_refused_for_writing(folder_mode):
+    code = """
+        import os, sys
+        from perdure.errors import StorageError
+        from tests.storage.kit import store
+
+        store(":memory:", "loads the modules that a run needs")
+        if os.getuid() == 0:  # permissions do not bind root
+            os.setuid(65534)
+        try:
+            store(sys.argv[1], "new")
+        except StorageError as error:
+            print(error)
+    """
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own is closed to other users
+        path = Path(folder, "t.db")
+        store(path, "old")
+        for file in Path(folder).iterdir():
+            file.chmod(0o444)
+        os.chmod(folder, folder_mode)
+        said = in_new_process(code, path)
+        os.chmod(folder, 0o700)
+        assert "t.db" in said and "Check the permissions" in said
+        assert load(path) == "old"
+
+
+@pytest.mark.parametrize(
+    "content", [b"x", b'{"a": 1}', b"text\n" * 999, BIG], ids=lambda content: len(content)
+)
+def test_file_that_is_no_database_is_left_untouched(db, content):
+    db.write_bytes(content)
+    with pytest.raises(NotADatabaseError, match=r"t\.db is no Perdure database"):
+        connect(db)
+    assert files(db.parent) == {"t.db": content}
+
+
+def test_truncated_database_is_reported_as_damaged(db):
+    store(db, BIG)
+    db.write_bytes(db.read_bytes()[:100_000])
+    with pytest.raises(StorageError, match=r"t\.db is damaged"):
+        load(db)
+
+
+def test_newer_format_is_refused_untouched(db):
+    store(db, 1)
+    sql(db, "UPDATE perdure_meta SET value = '99' WHERE key = 'format'")
+    before = files(db.parent)
+    with pytest.raises(NewerFormatError, match=r"format 99.*Upgrade"):
+        connect(db)
+    with SqliteSaver(db) as saver, pytest.raises(NewerFormatError):
+        chain(Log, a=say("a")).compile(saver).invoke({"log": []}, THREAD)
+    assert files(db.parent) == before
+
+
+def test_without_create_only_a_perdure_database_opens(db):
+    with pytest.raises(NotADatabaseError, match="no database at"):
+        connect(db, create=False)
+    assert files(db.parent) == {}
+    sql(db, "CREATE TABLE orders (id)")
+    before = files(db.parent)
+    with pytest.raises(NotADatabaseError, match="no Perdure database"):
+        connect(db, create=False)
+    assert files(db.parent) == before
+
+
+def test_tables_of_the_application_are_kept(db):
+    sql(db, "CREATE TABLE orders AS SELECT 7 AS id")
+    store(db, 1)
+    assert (load(db), sql(db, "SELECT id FROM orders")) == (1, [(7,)])
+
+
+def test_folder_is_refused_as_a_path(tmp_path):
+    with pytest.raises(NotADatabaseError, match="is a folder"):
+        connect(tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises(StorageError, match="Cannot create the folder"):
+        connect(tmp_path / "file" / "t.db")
+
+
+@posix
+def test_pipe_is_refused_as_a_path(db):
+    os.mkfifo(db)
+    with pytest.raises(NotADatabaseError):
+        connect(db)
+
+
+def test_odd_path_is_taken_as_it_is_written(tmp_path):
+    path = tmp_path / "new é" / "a#b%20&mode=ro.db"
+    store(f"sqlite:///{path}", 1)
+    assert path.exists() and load(path) == 1
+
+
+def test_closed_saver_says_so(db):
+    with connect(db) as saver:
+        graph = chain(Log, a=say("a")).compile(saver)
+    with pytest.raises(StorageError, match="has been closed"):
+        graph.get_state(THREAD)
+
+
+def test_odd_thread_ids_are_kept_apart(saver):
+    ids = ["a", "A", "a ", "a\x00", "a\x00b", "a\x1b0000", "\ud800", "\ud801", "é", "e\u0301", "%"]
+    ids += ["'; DROP TABLE perdure_threads; --", "../x", "a|b:c", "1", "01", "1.0", "😀" * 512]
+    ids += [0, uuid.UUID(int=1)]
+    graph = chain(Log, a=say("a")).compile(saver)
+    for n, name in enumerate(ids):
+        graph.invoke({"log": [n]}, {"configurable": {"thread_id": name}})
+    for n, name in enumerate(ids):
+        assert graph.get_state({"configurable": {"thread_id": name}}).values == {"log": [n, "a"]}
+    assert {info.thread_id for info in saver._log.threads()} == set(map(str, ids))
+    with pytest.raises(ValueError, match="the limit is 512"):
+        graph.invoke({"log": []}, {"configurable": {"thread_id": "x" * 513}})
