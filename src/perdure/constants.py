@@ -7,6 +7,7 @@ from perdure._model.constants import (
     START,
     TAG_HIDDEN,
     TAG_NOSTREAM,
+    TASKS,
 )
 from perdure._model.control import Interrupt, Send
 
@@ -17,6 +18,7 @@ __all__ = [
     "START",
     "TAG_HIDDEN",
     "TAG_NOSTREAM",
+    "TASKS",
     "Interrupt",
     "Send",
 ]

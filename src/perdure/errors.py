@@ -5,6 +5,7 @@ from perdure._model.errors import (
     DamagedRecordError,
     EmptyChannelError,
     EmptyInputError,
+    ErrorCode,
     GraphBubbleUp,
     GraphChangedError,
     GraphDrained,
@@ -27,6 +28,7 @@ from perdure._model.errors import (
     UnknownInterruptError,
     UnknownNodeError,
     UnstorableValueError,
+    create_error_message,
     is_invalid_resume,
 )
 
@@ -34,6 +36,7 @@ __all__ = [
     "DamagedRecordError",
     "EmptyChannelError",
     "EmptyInputError",
+    "ErrorCode",
     "GraphBubbleUp",
     "GraphChangedError",
     "GraphDrained",
@@ -57,5 +60,6 @@ __all__ = [
     "UnknownInterruptError",
     "UnknownNodeError",
     "UnstorableValueError",
+    "create_error_message",
     "is_invalid_resume",
 ]

@@ -109,7 +109,8 @@ def task(
     ignored_arguments("task", legacy)
 
     def decorate(func: Callable[..., Any]) -> TaskFunction[..., Any]:
-        title, action = name or name_of(func), action_of(func, positional=0)
+        title = name or name_of(func.func if isinstance(func, functools.partial) else func)
+        action = action_of(func, positional=0)
         limit = checked_timeout(title, action, TimeoutPolicy.coerce(timeout))
         node = children.child_node(title, action, retry=retry, cache=cache_policy, timeout=limit)
         return TaskFunction(func, node)

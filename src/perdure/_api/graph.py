@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 
 from perdure._api import calls, hook
 from perdure._api.calls import Modes
+from perdure._api.describing import Describing
 from perdure._api.nodes import PregelNode
 from perdure._api.runnable import RunnableMethods
 from perdure._api.threads import ThreadMethods
@@ -35,7 +36,9 @@ OutputT = TypeVar("OutputT", default=StateT)
 Breakpoints = Literal["*"] | Sequence[str]
 
 
-class Pregel(ThreadMethods, RunnableMethods, Generic[StateT, ContextT, InputT, OutputT]):
+class Pregel(
+    ThreadMethods, Describing, RunnableMethods, Generic[StateT, ContextT, InputT, OutputT]
+):
     """A runnable graph. `checkpointer`, `store`, `cache` and `name` may be assigned later."""
 
     _is_graph = True
@@ -57,10 +60,9 @@ class Pregel(ThreadMethods, RunnableMethods, Generic[StateT, ContextT, InputT, O
         **by_hand: Any,
     ) -> None:
         if plan is None or by_hand:
-            raise NotImplementedError(
-                "Perdure does not build a Pregel by hand from nodes and channels. "
-                "Use StateGraph or @entrypoint."
-            )
+            from perdure._api.protocol import refuse_building_by_hand
+
+            refuse_building_by_hand()
         self._plan = plan
         self.name: str = plan.name or "LangGraph"
         self.checkpointer = calls.checked_saver(checkpointer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from perdure._model.constants import END
@@ -44,6 +45,11 @@ class PregelNode:
     @property
     def subgraphs(self) -> list[AnyGraph]:
         return [self._node.subgraph] if self._node.subgraph else []
+
+    def copy(self, update: dict[str, Any]) -> PregelNode:
+        twin = copy(self)
+        twin.__dict__.update(update)
+        return twin
 
     def invoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
         """Run this node alone, with no checkpoints and no edges."""

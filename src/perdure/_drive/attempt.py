@@ -113,6 +113,7 @@ async def _after_error(scope: Scope, error: BaseException) -> Any:
     if isinstance(error, ParentCommand) and scope.parent is None:
         command = error.args[0]
         if command.graph in (scope.top.ns, scope.node.name):
+            scope.relays = True
             return replace(command, graph=None)
     if stray:
         raise NodeCancelledError(scope.node.name) from error

@@ -29,7 +29,8 @@ async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
         return TaskRecord(node.name, True, writes, [*goto, *routed]), True
     record = await retried(scope)
     # What a person answered holds for that one run, and is not to be replayed to others.
-    if not (scope.root.task.record and scope.root.task.record.answers):
+    may_have_asked = any(scope.counters)
+    if not (may_have_asked and scope.root.task.record and scope.root.task.record.answers):
         entry = ([list(write) for write in record.writes], list(scope.outcome[1]))
         await either(io, cache.set, cache.aset, {key: (entry, node.cache.ttl)})
     return record, False

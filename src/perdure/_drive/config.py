@@ -16,7 +16,7 @@ COORDINATES = ("thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map")
 _SCALARS = ("recursion_limit", "max_concurrency", "run_name", "run_id")
 _POSITION = {f"langgraph_{name}" for name in ("step", "node", "triggers", "path", "checkpoint_ns")}
 _UNSTORED = {*COORDINATES, *_POSITION, "source", "step", "parents"}
-_TRACED = ("thread_id", "checkpoint_id", "checkpoint_ns", "run_id", "assistant_id", "graph_id")
+_TRACED = (*COORDINATES[:3], "task_id", "run_id", "assistant_id", "graph_id")
 
 
 def merge(*configs: Config | None) -> dict[str, Any]:

@@ -29,9 +29,11 @@ def checkpoint(run: Run) -> None:
     shot = snapshots.of_step(run.step, run.journal.thread_id, live=False, as_added=False)
     given = {k: v for k, v in run.config[CONF].items() if not k.startswith("__pregel_")}
     given.pop("checkpoint_map", None)
+    at, id = run.step.checkpoint, run.journal.stored_parent(run.step.checkpoint)
+    parent = id and snapshots.config_of(run.journal.thread_id, at, id)[CONF]
     payload = {
         "config": {CONF: {**given, **shot.config[CONF]}},
-        "parent_config": shot.parent_config and {CONF: {**given, **shot.parent_config[CONF]}},
+        "parent_config": {CONF: {**given, **parent}} if parent else None,
         "values": shot.values,
         "metadata": shot.metadata,
         "next": [task.name for task in shot.tasks],

@@ -89,6 +89,12 @@ class Journal:
         await self._catch_up(io)
         return self._note(await self.writer.newest(io, ns, before))
 
+    def stored_parent(self, checkpoint: Checkpoint) -> str | None:
+        """The parent that history will show, which is not the last step's if that is skipped."""
+        held = self._held.get(checkpoint.ns)
+        skips = held is not None and held.checkpoint.id == checkpoint.id and not held.stored
+        return held.parent if held and skips else checkpoint.parent
+
     async def _catch_up(self, io: Driver) -> None:
         if self.claimed:
             await self.writer.flush(io)

@@ -17,7 +17,7 @@ from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
 from perdure._model.errors import EmptyInputError, GraphChangedError, InvalidUpdateError
 from perdure._model.records import NOTHING, PATCH, Frontier, Lineage, Saved, TaskRecord
-from perdure._plan.schema import constructor_of
+from perdure._plan.schema import is_record
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
@@ -254,5 +254,4 @@ async def _inherited(run: Run, journal: Journal) -> Saved | None:
 
 
 def coerce_context(schema: Any, context: Any) -> Any:
-    construct = constructor_of(schema) if isinstance(context, dict) else None
-    return context if construct is None else construct(context)
+    return schema(**context) if isinstance(context, dict) and is_record(schema) else context

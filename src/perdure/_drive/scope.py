@@ -57,6 +57,7 @@ class Scope:
     span: bridge.Span | None = None
     error: NodeError | None = None  # for an error handler
     outcome: tuple[Any, Sequence[Target]] = (None, ())  # what the node returned, and its goto
+    relays = False  # its outcome is a Command that a subgraph sent up
     heartbeat: Callable[[], None] | None = None  # set while a timeout watches it
     beats_on_progress = False
     _id = ""

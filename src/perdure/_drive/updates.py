@@ -117,7 +117,9 @@ async def _act(
     for node, (writes, goto), update in zip(nodes, parsed, updates, strict=True):
         writes = state.stamp(plan, writes)
         if node.routers:
-            goto += await route(Scope(run, Task(node), node, run.io), writes)
+            scope = Scope(run, Task(node), node, run.io)
+            scope.outcome = (update.values, ())
+            goto += await route(scope, writes)
         acts.append((node, TaskRecord(node.name, True, writes, goto)))
         if saved is not None and (task := _stood_in_for(step, open_tasks, node, update.task_id)):
             open_tasks.remove(task)

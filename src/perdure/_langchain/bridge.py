@@ -8,26 +8,35 @@ from typing import Any
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.globals import get_debug
 from langchain_core.runnables.base import Runnable, coerce_to_runnable
-from langchain_core.runnables.config import merge_configs, var_child_runnable_config
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import _configure_hooks, _tracing_v2_is_enabled
 from langchain_core.utils.env import env_var_is_set
 
 from perdure._api.runnable import RunnableMethods
 from perdure._drive import bridge
 from perdure._drive.run import Run
-from perdure._langchain import spans
+from perdure._langchain import drawing, schemas, spans
 
-__all__ = ["Runnable", "coerce_to_runnable"]
+__all__ = ["Runnable", "coerce_to_runnable", "drawing", "schemas"]
 
 
 class _Bridge:
     config = var_child_runnable_config
 
     def merge_callbacks(self, first: Any, second: Any) -> Any:
-        return merge_configs({"callbacks": first}, {"callbacks": second})["callbacks"]
+        if isinstance(first, list) and isinstance(second, list):
+            return [*first, *(handler for handler in second if handler not in first)]
+        if isinstance(first, list):
+            first, second = second, first
+        if not isinstance(second, list):
+            return first.merge(second)
+        merged = first.copy()
+        for handler in second:
+            merged.add_handler(handler, inherit=True)
+        return merged
 
     def on_any_event(self, callbacks: Any, notify: Callable[[], None]) -> Any:
-        return self.merge_callbacks(callbacks, [_Pulse(notify)])
+        return self.merge_callbacks(callbacks or [], [_Pulse(notify)])
 
     def listens(self, run: Run) -> bool:
         callbacks = run.config.get("callbacks")

@@ -55,8 +55,11 @@ class Listener(BaseCallbackHandler):
             outlet.seen_messages.update(m.id for m in _messages_in(input) if m.id is not None)
 
     def note_output(self, output: Any, metadata: dict[str, Any]) -> None:
-        for message in _messages_in(output) if self._readers else ():
-            self.say(message, metadata, once=True)
+        if self.scope.relays:
+            self.note_input(output)
+        elif self._readers:
+            for message in _messages_in(output):
+                self.say(message, metadata, once=True)
 
     def on_chat_model_start(self, *_: Any, run_id: UUID, **given: Any) -> None:
         tags = [tag for tag in given.get("tags") or () if not tag.startswith("seq:step")]

@@ -10,6 +10,7 @@ OVERWRITE: Final = "__overwrite__"
 ROOT: Final = "__root__"  # the one key of a state that has no fields
 PREVIOUS: Final = "__previous__"  # what an entrypoint keeps for its next call
 RETURN: Final = "__return__"  # the write that holds a child task's return value
+TASKS: Final = "__pregel_tasks"  # where savers see pending Sends
 PULL: Final = "__pregel_pull"  # a task started by an edge
 PUSH: Final = "__pregel_push"  # a task started by a Send or a call
 

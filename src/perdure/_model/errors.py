@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -27,6 +28,20 @@ def nearest(name: object, known: Iterable[str]) -> str:
         return f"Did you mean {match[0]!r}?"
     more = ", ..." if len(names) > 12 else ""
     return f"Known names: {', '.join(map(repr, names[:12])) or 'none'}{more}."
+
+
+class ErrorCode(Enum):
+    """LangGraph's names for common mistakes, which libraries put in their own messages."""
+
+    GRAPH_RECURSION_LIMIT = "GRAPH_RECURSION_LIMIT"
+    INVALID_CHAT_HISTORY = "INVALID_CHAT_HISTORY"
+    INVALID_CONCURRENT_GRAPH_UPDATE = "INVALID_CONCURRENT_GRAPH_UPDATE"
+    INVALID_GRAPH_NODE_RETURN_VALUE = "INVALID_GRAPH_NODE_RETURN_VALUE"
+    MULTIPLE_SUBGRAPHS = "MULTIPLE_SUBGRAPHS"
+
+
+def create_error_message(*, message: str, error_code: ErrorCode) -> str:
+    return f"{message} [{error_code.value}]"
 
 
 # Starting a run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
@@ -26,6 +26,13 @@ class ExecutionInfo:
 
     def patch(self, **overrides: Any) -> ExecutionInfo:
         return replace(self, **overrides)
+
+
+class BaseUser(Protocol):
+    """The caller, as a server's authentication describes them."""
+
+    @property
+    def identity(self) -> str: ...
 
 
 @dataclass(frozen=True, slots=True)

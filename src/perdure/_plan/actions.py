@@ -42,9 +42,9 @@ class Action:
 
 
 def is_runnable(candidate: object) -> bool:
-    return not isinstance(candidate, type) and all(
-        callable(getattr(candidate, method, None)) for method in ("invoke", "ainvoke")
-    )
+    # A callable, such as a mock, may make up any attribute that it is asked for.
+    owner = type(candidate) if callable(candidate) else candidate
+    return callable(getattr(owner, "invoke", None)) and callable(getattr(owner, "ainvoke", None))
 
 
 def is_async(function: Any) -> bool:

@@ -1,5 +1,6 @@
 """The base of compiled graphs."""
 
 from perdure._api.graph import Pregel
+from perdure._api.protocol import NodeBuilder
 
-__all__ = ["Pregel"]
+__all__ = ["NodeBuilder", "Pregel"]

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Generic, Literal, NamedTuple, NotRequired, Self, TypedDict
+from uuid import UUID
 
 from typing_extensions import TypeVar
 
 from perdure._drive.config import stored_metadata
 from perdure._drive.driver import CLOCK
 from perdure._model import ids
-from perdure._model.constants import CONF, INTERRUPT
+from perdure._model.constants import CONF, INTERRUPT, MISSING
 from perdure._model.snapshots import Config
 from perdure._storage.interop.serde import (
     JsonPlusSerializer,
@@ -21,7 +22,7 @@ from perdure._storage.interop.serde import (
 
 V = TypeVar("V", int, float, str, default=int)
 
-ERROR, SCHEDULED, RESUME, TASKS = "__error__", "__scheduled__", "__resume__", "__pregel_tasks"
+ERROR, SCHEDULED, RESUME = "__error__", "__scheduled__", "__resume__"
 # Writes to these channels replace earlier ones of the same task; other writes are kept once.
 WRITES_IDX_MAP = {ERROR: -1, SCHEDULED: -2, INTERRUPT: -3, RESUME: -4}
 LATEST_VERSION = 4
@@ -55,9 +56,31 @@ class CheckpointTuple(NamedTuple):
     pending_writes: list[PendingWrite] | None = None
 
 
-def empty_checkpoint() -> Checkpoint:
+_newest_ticks = 0
+
+
+def uuid6(node: int | None = None, clock_seq: int | None = None) -> UUID:
+    """An id that sorts after all that this process has made before."""
+    global _newest_ticks
     clock = CLOCK.get()
-    id = ids.checkpoint_id(ids.ticks_at(clock.time_ns()), ids.id_tail(int(clock.random() * 2**53)))
+    _newest_ticks = ticks = max(ids.ticks_at(clock.time_ns()), _newest_ticks + 1)
+    node = int(clock.random() * 2**48) if node is None else node % 2**48
+    return UUID(ids.checkpoint_id(ticks, ids.id_tail((clock_seq or 0) % 2**14 << 48 | node)))
+
+
+def create_checkpoint(
+    checkpoint: Checkpoint, channels: Mapping[str, Any] | None, step: int, *, id: str | None = None
+) -> Checkpoint:
+    """A successor of `checkpoint`, with the values of `channels` if they are given."""
+    fresh, successor = empty_checkpoint(), copy_checkpoint(checkpoint)
+    if channels is not None:
+        stored = {key: channel.checkpoint() for key, channel in channels.items()}
+        successor["channel_values"] = {k: v for k, v in stored.items() if v is not MISSING}
+    return {**successor, "id": id or fresh["id"], "ts": fresh["ts"]}
+
+
+def empty_checkpoint() -> Checkpoint:
+    id = str(uuid6())
     return Checkpoint(
         v=LATEST_VERSION,
         id=id,

@@ -22,6 +22,7 @@ from perdure._storage.tables import Tables
 T = TypeVar("T")
 
 _SEEN_BY_RUNS = {a + name for name in ("get_tuple", "list", "put", "put_writes") for a in ("", "a")}
+_SEEN_BY_RUNS.add("get_next_version")
 
 
 class Saver(BaseCheckpointSaver):

@@ -11,7 +11,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perdure._model.constants import CONF, INTERRUPT, MISSING, START
+from perdure._model.constants import CONF, INTERRUPT, MISSING, START, TASKS
 from perdure._model.control import Send
 from perdure._model.ids import created_at
 from perdure._model.records import Checkpoint, Frontier, Lineage, Saved, TaskRecord, Write
@@ -21,7 +21,7 @@ from perdure._storage.bodies import Body
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.interop import base
-from perdure._storage.interop.base import ERROR, SCHEDULED, TASKS, CheckpointTuple
+from perdure._storage.interop.base import ERROR, SCHEDULED, CheckpointTuple
 
 _TRIGGER, _JOIN, _CARRIED = "branch:to:", "join:", "__carried__"
 _OURS = "__perdure__"

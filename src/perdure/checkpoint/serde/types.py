@@ -1,6 +1,6 @@
 """The channels that savers treat specially."""
 
-from perdure._model.constants import INTERRUPT
-from perdure._storage.interop.base import ERROR, RESUME, SCHEDULED, TASKS
+from perdure._model.constants import INTERRUPT, TASKS
+from perdure._storage.interop.base import ERROR, RESUME, SCHEDULED
 
 __all__ = ["ERROR", "INTERRUPT", "RESUME", "SCHEDULED", "TASKS"]
