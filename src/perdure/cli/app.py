@@ -1,0 +1,66 @@
+"""The table of commands, and how their errors become messages and exit codes."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from perdure import __version__
+from perdure._model.errors import StorageError
+from perdure.cli.commands import demo, python, run, threads
+from perdure.cli.exits import FAILED, WRONG_USAGE, UsageError
+from perdure.cli.terminal import Screen, stderr, stdout
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for command in (
+    run.run,
+    threads.threads,
+    threads.show,
+    threads.history,
+    demo.demo,
+    python.python,
+):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def perdure(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Run agent graphs durably, and inspect their threads. Start with `perdure demo`."""
+    if version:
+        stdout().say(f"perdure {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        stderr().paragraph(context.get_help())
+        raise typer.Exit(WRONG_USAGE)
+
+
+def dispatch(arguments: list[str]) -> int:
+    try:
+        return app(arguments, prog_name="perdure", standalone_mode=False) or 0
+    except UsageError as error:
+        stderr().error(str(error))
+        return WRONG_USAGE
+    except StorageError as error:
+        stderr().error(str(error))
+        return FAILED
+    except Exception as error:
+        # The parser's errors quote what was typed. Their class moves between Typer's releases.
+        if not hasattr(error, "format_message"):
+            raise
+        _explain_usage(stderr(), error.format_message(), getattr(error, "ctx", None))
+        return WRONG_USAGE
+
+
+def _explain_usage(screen: Screen, message: str, context: typer.Context | None) -> None:
+    screen.error(message)
+    screen.say((f"See `{context.command_path if context else 'perdure'} --help`.", "dim"))

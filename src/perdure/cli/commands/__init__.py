@@ -1,0 +1,1 @@
+"""One module per command, or per small group of them."""

@@ -1,0 +1,107 @@
+"""Runs a graph with the driver that its nodes need, and stops it on Ctrl-C."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
+from typing import Any
+
+from perdure._api.graph import AnyGraph
+from perdure.cli.exits import INTERRUPTED
+
+Listener = Callable[[str, Any], None]
+Drive = Callable[[Any, Listener], None]
+
+# Neither mode moves a lone sync node off the main thread, so nodes run as `invoke` runs them.
+_MODES = ["tasks", "updates"]
+# Where LangChain's runnables and tools, and a ToolNode, keep their sync and async forms.
+_TWINS = (("func", "afunc"), ("func", "coroutine"), ("_wrap_tool_call", "_awrap_tool_call"))
+_STOPPING = b"\nStopping. Press Ctrl-C again to quit without waiting for running tasks.\n"
+
+
+def needs_async(graph: AnyGraph) -> bool:
+    """Whether any node, router or tool, here or in a subgraph, has no sync form."""
+    for each in (graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))):
+        for node in each._plan.nodes.values():
+            handlers = [node.handler.action] if node.handler else []
+            for action in (node.action, *handlers, *(router.action for router in node.routers)):
+                if action is not None and (action.func is None or _only_async(action.source)):
+                    return True
+    return False
+
+
+def _only_async(runnable: Any) -> bool:
+    for sync, asynchronous in _TWINS:
+        if getattr(runnable, asynchronous, None) and not getattr(runnable, sync, None):
+            return True
+    tools, steps = getattr(runnable, "tools_by_name", None), getattr(runnable, "steps", None)
+    parts = tools.values() if isinstance(tools, dict) else steps if isinstance(steps, list) else ()
+    return any(map(_only_async, parts))
+
+
+@contextmanager
+def driver(graph: AnyGraph, is_async: bool, **call: Any) -> Iterator[Drive]:
+    """Yields what runs the graph on an input. `call` holds further arguments of `stream`."""
+
+    def drive_sync(input: Any, listen: Listener) -> None:
+        chunks: Any = graph.stream(input, stream_mode=_MODES, **call)
+        with _on_ctrl_c(_interrupt), closing(chunks):
+            for chunk in chunks:
+                listen(*chunk)
+
+    async def consume(input: Any, listen: Listener) -> None:
+        chunks: Any = graph.astream(input, stream_mode=_MODES, **call)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                listen(*chunk)
+
+    if not is_async:
+        yield drive_sync
+        return
+    with ExitStack() as stack:
+        import asyncio
+
+        # One loop for every answer, since the user's clients are bound to the first they see.
+        loop = stack.enter_context(asyncio.Runner()).get_loop()
+
+        def drive_async(input: Any, listen: Listener) -> None:
+            task = loop.create_task(consume(input, listen))
+            with _on_ctrl_c(lambda: loop.call_soon_threadsafe(task.cancel)):
+                try:
+                    loop.run_until_complete(task)
+                except asyncio.CancelledError:
+                    from perdure._drive.aio import _cleanups
+
+                    # The run releases its thread only once its sync nodes have returned.
+                    loop.run_until_complete(asyncio.wait([task, *_cleanups]))
+                    raise KeyboardInterrupt from None
+
+        yield drive_async
+
+
+def _interrupt() -> None:
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def _on_ctrl_c(stop: Callable[[], object]) -> Iterator[None]:
+    """The first Ctrl-C calls `stop`. The second is a crash, which the thread survives too."""
+
+    def first(*_: object) -> None:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+        try:
+            stop()
+        finally:
+            with suppress(OSError):
+                os.write(2, _STOPPING)
+
+    if (before := signal.getsignal(signal.SIGINT)) is signal.SIG_IGN:  # a background job
+        yield
+        return
+    signal.signal(signal.SIGINT, first)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

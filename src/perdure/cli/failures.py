@@ -1,0 +1,37 @@
+"""Exceptions from the user's code, told without Perdure's own frames."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+import traceback
+
+import perdure
+
+_OURS = (
+    os.path.dirname(perdure.__file__) + os.sep,
+    *(os.path.join(sysconfig.get_path("stdlib"), n, "") for n in ("importlib", "concurrent")),
+    os.path.join(sysconfig.get_path("stdlib"), "asyncio", ""),
+    "<frozen ",
+)
+
+
+def _users(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    return [frame for frame in stack if not frame.filename.startswith(_OURS)]
+
+
+def cause_of(error: BaseException) -> str:
+    """The error and the line that raised it, in a sentence."""
+    frames = _users(traceback.extract_tb(error.__traceback__))
+    known = frames and not isinstance(error, SyntaxError)  # which says where by itself
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if known else ""
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def trace_of(error: BaseException) -> str:
+    whole = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = whole
+    while link is not None:
+        link.stack[:] = _users(link.stack)
+        link = link.__cause__ or link.__context__
+    return "".join(whole.format())

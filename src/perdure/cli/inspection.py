@@ -1,0 +1,150 @@
+"""Stored threads as JSON data, read without the graph's code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure._drive.sync import SYNC, drive
+from perdure._model import ids
+from perdure._model.constants import END, MISSING, PREVIOUS, RETURN, ROOT
+from perdure._model.control import Interrupt
+from perdure._model.records import PATCH, Failure, Saved, TaskRecord, ThreadInfo, task_keys
+from perdure._storage.log import RowLog
+from perdure.cli.data import to_data
+
+Data = dict[str, Any]
+
+_PAGE = 100
+
+
+def status_of(info: ThreadInfo) -> str:
+    """A thread that was stopped between two questions waits for its user like any paused one."""
+    return "paused" if info.status == "stopped" else info.status
+
+
+def summary(info: ThreadInfo) -> Data:
+    return {
+        "thread_id": to_data(info.thread_id),
+        "status": status_of(info),
+        "graph": to_data(info.graph),
+        "created_at": _moment(info.created_at),
+        "updated_at": _moment(info.updated_at),
+        "error": failure(info.error),
+    }
+
+
+def failure(error: Failure | None) -> Data | None:
+    return error and to_data({"summary": error.summary, "traceback": error.traceback})
+
+
+def question(asked: Interrupt[Any]) -> Data:
+    fields = {"id": asked.id, "value": asked.value, "response_schema": asked.response_schema}
+    return to_data(fields)  # type: ignore[no-any-return]
+
+
+def detail(log: RowLog, info: ThreadInfo) -> Data:
+    """The thread as it is now. Without the reducers, `values` lacks the writes of an open step."""
+    saved = drive(log.reader(info.thread_id, None).load(SYNC, ""))
+    found = {**summary(info), "context_withheld": info.context_withheld}
+    if saved is None:
+        nothing: Data = {"values": {}, "next": [], "tasks": [], "interrupts": []}
+        return {**found, "checkpoint_id": None, "step": None, **nothing}
+    tasks = _tasks(saved, live=True)
+    finished = {key for key, record in _records(saved).items() if record.done}
+    keys = _task_keys(saved)
+    return {
+        **found,
+        "checkpoint_id": saved.checkpoint.id,
+        "step": saved.checkpoint.step,
+        "values": _values(saved.checkpoint.values),
+        # A step that has yet to close must not pass for a finished thread.
+        "next": to_data([n for k, n in keys if k not in finished] or [n for _, n in keys]),
+        "tasks": tasks,
+        "interrupts": [asked for task in tasks if task["top"] for asked in task["interrupts"]],
+    }
+
+
+def history(log: RowLog, thread_id: str, with_values: bool = True) -> Iterator[Data]:
+    """The checkpoints of all branches, newest first, each with the tasks that started from it."""
+    reader, before = log.reader(thread_id, None), None
+    while entries := drive(reader.page(SYNC, "", before, _PAGE)):
+        before = entries[-1].id
+        for entry in entries:
+            saved = entry.read()
+            checkpoint, given = saved.checkpoint, saved.checkpoint.frontier.input
+            yield {
+                "checkpoint_id": checkpoint.id,
+                "parent_checkpoint_id": checkpoint.parent,
+                "step": checkpoint.step,
+                "source": checkpoint.source,
+                "created_at": checkpoint.created_at or ids.created_at(checkpoint.id),
+                "metadata": to_data(entry.metadata),
+                "input": None if given is MISSING else to_data(given),
+                **({"values": _values(checkpoint.values)} if with_values else {}),
+                "next": to_data([node for _, node in _task_keys(saved)]),
+                "tasks": _tasks(saved, live=False),
+            }
+
+
+def _moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
+
+
+def _values(stored: dict[str, Any]) -> Any:
+    """An entrypoint's result, and a state that has no fields, are stored under reserved keys."""
+    for key in (ROOT, END):
+        if key in stored:
+            return to_data(stored[key])
+    return to_data(stored)
+
+
+def _records(saved: Saved) -> dict[str, TaskRecord]:
+    return {**(saved.checkpoint.carried or {}), **saved.records}
+
+
+def _task_keys(saved: Saved) -> list[tuple[str, str]]:
+    """The (key, node) of the step's tasks, those that a `Command` given as input added too."""
+    frontier = saved.checkpoint.frontier
+    if patch := saved.records.get(PATCH):
+        nodes = sorted({*frontier.nodes, *(t for t in patch.goto if isinstance(t, str))})
+        sends = [*frontier.sends, *(t for t in patch.goto if not isinstance(t, str))]
+        frontier = frontier._replace(nodes=tuple(nodes), sends=sends)
+    return task_keys(frontier)
+
+
+def _tasks(saved: Saved, live: bool) -> list[Data]:
+    """The step's nodes, then the recorded calls that they made."""
+    records = _records(saved)
+    nodes = [records.pop(key, TaskRecord(node)) for key, node in _task_keys(saved)]
+    patch = records.pop(PATCH, None)
+    given = [TaskRecord("Command", True, patch.writes)] if patch and patch.writes else []
+    return [
+        *(_task(record, True, live) for record in (*given, *nodes)),
+        *(_task(record, False, live) for record in records.values()),
+    ]
+
+
+def _task(record: TaskRecord, top: bool, live: bool) -> Data:
+    pending = record.pending()
+    status = "error" if record.error else "paused" if pending else "pending"
+    return {
+        "name": to_data(record.name),
+        "top": top,
+        "status": "done" if record.done else status,
+        "result": to_data(result_of(record.writes)),
+        "interrupts": [question(q.interrupt) for q in (pending if live else record.questions)],
+        "answers": to_data(record.answers or {}),
+        "error": failure(record.error),
+    }
+
+
+def result_of(writes: Iterable[tuple[str, Any]]) -> Any:
+    """What a task returned: its update, or a list of updates if it wrote to a key twice."""
+    writes = [write for write in writes if write[0] != PREVIOUS]
+    update = dict(writes)
+    for key in (RETURN, END, ROOT):
+        if key in update:
+            return update[key]
+    return (update or None) if len(update) == len(writes) else [{k: v} for k, v in writes]

@@ -1,0 +1,69 @@
+"""JSON from an argument, a file or standard input."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import sys
+from collections import Counter
+from typing import Any
+
+from perdure.cli.exits import UsageError
+
+
+def read(option: str, given: str) -> Any:
+    """`given` is JSON, `@FILE` or `-`."""
+    if given == "-":
+        return parse(sys.stdin.buffer.read() if sys.stdin else b"", f"{option} (standard input)")
+    if given.startswith("@"):
+        try:
+            with open(os.path.expanduser(given[1:]), "rb") as file:
+                return parse(file.read(), f"{option} {given}")
+        except OSError as error:
+            raise UsageError(f"{option}: cannot read {given[1:]!r}: {error.strerror}.") from None
+    try:
+        return parse(os.fsencode(given), option)
+    except UsageError as error:
+        raise UsageError(f"{error}{_advice(option, given)}") from None
+
+
+def _advice(option: str, given: str) -> str:
+    if os.path.isfile(given):
+        return f" To read that file, write {option} @{given}."
+    if given[:1].isalpha():
+        return f""" Quote text, as in {option} '"yes"'. The constants are true and false."""
+    return ""
+
+
+def parse(content: bytes | str, where: str) -> Any:
+    """Bytes may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        return json.loads(
+            content, parse_float=_finite, parse_constant=_finite, object_pairs_hook=_unique
+        )
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise UsageError(f"{where} is empty. Give JSON, such as {{}}.") from None
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        cause = f"{error.msg} at line {error.lineno}, column {error.colno}, near {near!r}"
+    except UnicodeDecodeError as error:
+        cause = f"byte {error.start} is not {error.encoding.upper()}. Save it as UTF-8"
+    except RecursionError:
+        cause = "it is nested too deeply"
+    except ValueError as error:
+        cause = str(error)
+    raise UsageError(f"{where} is not valid JSON: {cause}.")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.30} is not a finite number")
+    return number
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r:.60} appears twice in one object")
+    return found

@@ -1,0 +1,96 @@
+"""Finds the graph that `file.py:name` or `module:name` means."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from perdure import compat
+from perdure._api.builder import StateGraph
+from perdure._api.graph import AnyGraph, Pregel
+from perdure._model.errors import nearest
+from perdure.cli.exits import UsageError
+from perdure.cli.failures import cause_of
+
+_FORM = "Write file.py:name or module:name."
+
+
+def load(target: str) -> AnyGraph:
+    source, colon, name = target.rpartition(":")
+    if not colon or name.endswith(".py") or os.sep in name:  # the colon may be a drive's
+        source, name = target, ""
+    if not source:
+        raise UsageError(f"The target {target!r} names no file or module. {_FORM}")
+    module = _import(source)
+    if not name:
+        raise UsageError(f"The target {target!r} names no graph. {_FORM} {_offer(module)}")
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise UsageError(f"{source} has no {name!r}. {_offer(module)}")
+        found = getattr(found, part)
+    if isinstance(found, Pregel):
+        return found
+    if not isinstance(found, StateGraph):
+        raise UsageError(
+            f"{target} is of type {type(found).__name__}, and not a builder, a compiled graph or "
+            f"an entrypoint. {_offer(module)}"
+        )
+    try:
+        return found.compile()
+    except Exception as error:
+        raise UsageError(f"{target} does not compile: {cause_of(error)}") from None
+
+
+def _offer(module: ModuleType) -> str:
+    names = [name for name, value in vars(module).items() if isinstance(value, Pregel | StateGraph)]
+    if not names:
+        return "It has no graph at its top level: assign one to a name there."
+    return f"Its graphs: {', '.join(names)}."
+
+
+def _import(source: str) -> ModuleType:
+    compat.install()  # so that a program written for LangGraph runs as it is
+    sys.path.insert(0, os.getcwd())
+    is_file = source.endswith(".py") or "/" in source or os.sep in source
+    path = Path(os.path.expanduser(source))
+    if is_file and not os.path.isfile(path):
+        beside = [str(other) for other in path.parent.glob("*.py")]
+        advice = nearest(source, beside) if beside else _FORM
+        raise UsageError(f"There is no file {source}. {advice}")
+    try:
+        return _import_file(path.resolve()) if is_file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"Cannot import {source}: {cause_of(error)}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under the name that other code imports it by, since stored values name their modules."""
+    root, names = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, names = root.parent, [root.name, *names]
+    sys.path.insert(0, str(root))
+    name = ".".join(names)
+    if _is_at(name, path):
+        return importlib.import_module(name)
+    # Its name is taken, as "types" is, or is none that Python could import.
+    name = f"_perdure_target_{path.stem.replace('.', '_')}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError("it is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _is_at(name: str, path: Path) -> bool:
+    try:
+        spec = None if "." in path.stem else importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return False
+    return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == path
