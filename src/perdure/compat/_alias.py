@@ -19,7 +19,6 @@ from perdure.compat._names import ADDED
 
 _ROOT = "langgraph"
 _OPEN = ("langgraph.cache", "langgraph.checkpoint", "langgraph.store")  # to other distributions
-_OWN = ("__file__", "__path__")  # never forwarded
 
 
 def install() -> None:
@@ -45,12 +44,16 @@ class _Alias(ModuleType):
     _perdure: ModuleType | None = None
 
     def __getattr__(self, name: str) -> Any:
-        if self._perdure is not None and name not in _OWN and hasattr(self._perdure, name):
-            return getattr(self._perdure, name)
-        if (source := ADDED.get(self.__name__, {}).get(name)) is None:
-            raise AttributeError(f"module {self.__name__!r} (Perdure) has no attribute {name!r}")
-        module, _, attribute = source.partition(":")
-        return getattr(import_module(module), attribute or name)
+        if (source := ADDED.get(self.__name__, {}).get(name)) is not None:
+            module, _, attribute = source.partition(":")
+            return getattr(import_module(module), attribute or name)
+        if self._perdure is not None and hasattr(self._perdure, name):
+            found = getattr(self._perdure, name)
+            if not (isinstance(found, ModuleType) and found.__name__.startswith("perdure.")):
+                return found
+            if _counterpart(submodule := f"{self.__name__}.{name}"):
+                return import_module(submodule)
+        raise AttributeError(f"module {self.__name__!r} (Perdure) has no attribute {name!r}")
 
     def __dir__(self) -> list[str]:
         forwarded = dir(self._perdure) if self._perdure else ()
@@ -66,6 +69,12 @@ class _Finder:
             return None
         counterpart = _counterpart(name)
         if counterpart is None and name not in ADDED and name not in _OPEN:
+            if "._" in name and parent not in _OPEN:
+                raise ModuleNotFoundError(
+                    f"No module named {name!r}: it is private to LangGraph, and Perdure stands in "
+                    "for LangGraph in this process. Use a public module instead.",
+                    name=name,
+                )
             return None  # only an open package has folders for the other finders to search
         origin = f"alias of {counterpart or 'perdure.compat'}"
         spec = ModuleSpec(name, self, origin=origin, loader_state=counterpart)  # type: ignore[arg-type]
@@ -79,7 +88,7 @@ class _Finder:
         assert module.__spec__ is not None
         if (counterpart := module.__spec__.loader_state) is not None:
             module._perdure = import_module(counterpart)
-            module.__doc__ = module._perdure.__doc__
+            module.__doc__, module.__file__ = module._perdure.__doc__, module._perdure.__file__
 
 
 def _counterpart(name: str) -> str | None:

@@ -1,5 +1,7 @@
 """What the alias has beyond Perdure's public modules: the names that libraries reach for."""
 
+LANGGRAPH_VERSION = "1.3.6"  # the one whose API Perdure has
+
 _HERE = "perdure.compat._private"
 _CONSTANTS = "perdure._model.constants"
 _STREAMS = "perdure.compat._streams"
@@ -20,6 +22,7 @@ ADDED: dict[str, dict[str, str]] = {
     "langgraph.prebuilt.chat_agent_executor": {
         "_should_bind_tools": "perdure._langchain.react.models:should_bind_tools"
     },
+    "langgraph.pregel.remote": {"RemoteGraph": _HERE},
     "langgraph.stream": dict.fromkeys(
         ["ProtocolEvent", "StreamChannel", "StreamTransformer"], _STREAMS
     ),
@@ -37,5 +40,5 @@ ADDED: dict[str, dict[str, str]] = {
         **dict.fromkeys(["get_config", "get_store"], "perdure.config"),
     },
     "langgraph.utils.runnable": _RUNNABLE,
-    "langgraph.version": {"__version__": f"{_HERE}:LANGGRAPH_VERSION"},
+    "langgraph.version": {"__version__": f"{__name__}:LANGGRAPH_VERSION"},
 }

@@ -11,13 +11,20 @@ from perdure._model.constants import CONF, DEFAULT_RECURSION_LIMIT
 
 __all__ = ["merge_configs"]
 
-LANGGRAPH_VERSION = "1.3.6"  # the one whose API Perdure has
-
 RunnableLike = Runnable[Any, Any] | Callable[..., Any] | Mapping[str, Any]
 
 
 class DeprecatedKwargs(TypedDict):
     pass
+
+
+class RemoteGraph:
+    """Libraries ask whether an agent is one."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            "Perdure has no RemoteGraph. Call the server from a node, with langgraph_sdk."
+        )
 
 
 def patch_configurable(config: Mapping[str, Any] | None, patch: Mapping[str, Any]) -> Any:

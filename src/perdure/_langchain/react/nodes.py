@@ -66,7 +66,7 @@ def _for_model(state: Any) -> Any:
     messages = value_in(state, MODEL_INPUT) or value_in(state, "messages")
     if messages is None:
         raise ValueError('The agent has no messages. Call it with {"messages": [...]}.')
-    if calls := unanswered(messages):
+    if calls := unanswered(messages, messages):
         raise ValueError(
             "Found AIMessages with tool_calls that do not have a corresponding ToolMessage, which "
             f"models refuse: {calls[:3]}. If the thread was paused or stopped at these calls, "
@@ -79,7 +79,8 @@ def _for_model(state: Any) -> Any:
     return state
 
 
-def unanswered(messages: Sequence[Any]) -> list[ToolCall]:
-    answered = {m.tool_call_id for m in messages if isinstance(m, ToolMessage)}
+def unanswered(messages: Sequence[Any], history: Sequence[Any]) -> list[ToolCall]:
+    """The calls in `messages` that have no reply in `history`."""
+    answered = {m.tool_call_id for m in history if isinstance(m, ToolMessage)}
     asked = (call for m in messages if isinstance(m, AIMessage) for call in m.tool_calls)
     return [call for call in asked if call["id"] not in answered]

@@ -29,10 +29,10 @@ class Routes:
 
     def post_model_hook_router(self, state: Any) -> str | list[Send]:
         """The hook may have edited the calls, or answered some itself."""
-        turn = _last_turn(state)
-        if calls := unanswered(turn):
+        messages = value_in(state, "messages")
+        if calls := unanswered(_last_turn(state), messages):
             return _sends(calls, state)
-        return self.first if turn and isinstance(turn[-1], ToolMessage) else self.last
+        return self.first if messages and isinstance(messages[-1], ToolMessage) else self.last
 
     def route_tool_responses(self, state: Any) -> str:
         # The router of one Send sees only its own reply, so the calls count as well.
