@@ -8,7 +8,7 @@ import typer
 
 from perdure import __version__
 from perdure._model.errors import StorageError
-from perdure.cli.commands import demo, python, run, threads
+from perdure.cli.commands import demo, draw, python, run, threads
 from perdure.cli.exits import FAILED, WRONG_USAGE, UsageError
 from perdure.cli.terminal import Screen, stderr, stdout
 
@@ -24,6 +24,7 @@ for command in (
     threads.threads,
     threads.show,
     threads.history,
+    draw.draw,
     demo.demo,
     python.python,
 ):
@@ -50,7 +51,7 @@ def dispatch(arguments: list[str]) -> int:
     except UsageError as error:
         stderr().error(str(error))
         return WRONG_USAGE
-    except StorageError as error:
+    except (StorageError, OSError) as error:
         stderr().error(str(error))
         return FAILED
     except Exception as error:

@@ -8,10 +8,10 @@ import traceback
 
 import perdure
 
+_PLUMBING = ("asyncio", "concurrent", "importlib")
 _OURS = (
     os.path.dirname(perdure.__file__) + os.sep,
-    *(os.path.join(sysconfig.get_path("stdlib"), n, "") for n in ("importlib", "concurrent")),
-    os.path.join(sysconfig.get_path("stdlib"), "asyncio", ""),
+    *(os.path.join(sysconfig.get_path("stdlib"), n, "") for n in _PLUMBING),
     "<frozen ",
 )
 
@@ -21,8 +21,9 @@ def _users(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
 
 
 def cause_of(error: BaseException) -> str:
-    """The error and the line that raised it, in a sentence."""
+    """The error and the last line of the user's own code that led to it, in a sentence."""
     frames = _users(traceback.extract_tb(error.__traceback__))
+    frames = [frame for frame in frames if "site-packages" not in frame.filename]
     known = frames and not isinstance(error, SyntaxError)  # which says where by itself
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if known else ""
     return f"{type(error).__name__}: {error}{where}"

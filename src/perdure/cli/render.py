@@ -55,9 +55,10 @@ def compact(data: Any) -> str:
 def glance(result: Any) -> str:
     """What a task returned, for a single line."""
     if isinstance(result, dict) and list(result) == ["messages"]:
-        result = result["messages"]
-        if isinstance(result, list):
-            return "; ".join(map(compact, result))[:_GLANCE]
+        messages = result["messages"]
+        messages = messages if isinstance(messages, list) else [messages]
+        if messages and all(map(_is_message, messages)):
+            return "; ".join(map(compact, messages))[:_GLANCE]
     return "" if result is None else compact(result)[:_GLANCE]
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from perdure.cli.demo.story import DemoFailed, Story
-from perdure.cli.exits import FAILED
+from perdure.cli.exits import FAILED, UsageError
 from perdure.cli.terminal import stderr, stdout
 
 
@@ -13,7 +13,7 @@ def demo() -> int:
     with TemporaryDirectory(prefix="perdure-demo-") as folder:
         try:
             Story(stdout(), Path(folder)).tell()
-        except DemoFailed as error:
+        except (DemoFailed, UsageError) as error:  # the second if no process got to start
             stderr().error(str(error))
             return FAILED
     return 0
