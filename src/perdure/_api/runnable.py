@@ -48,8 +48,8 @@ class RunnableMethods(_Placeholder):
     with_retry = _Borrowed()
     with_types = _Borrowed()
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         # `isinstance(graph, Runnable)` asks for this first, which is the moment to become one.
         hook.notice_langchain()
         return type(self)

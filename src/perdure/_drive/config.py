@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure._drive import bridge
 from perdure._model.constants import CONF, CONFIG_KEY_SCOPE
-from perdure._model.secrets import looks_secret
+from perdure._model.secrets import holds_password, looks_secret
 from perdure._model.snapshots import Config
 
 MAX_THREAD_ID = 512
@@ -91,6 +91,7 @@ def stored_metadata(config: Config) -> dict[str, Any]:
                 isinstance(value, str | int | float)
                 and isinstance(key, str)
                 and not (key in _UNSTORED or key.startswith("__") or looks_secret(key))
+                and not (isinstance(value, str) and holds_password(value))
             ):
                 stored.setdefault(key, value)
     return stored

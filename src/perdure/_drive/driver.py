@@ -92,3 +92,8 @@ class _SystemClock:
 
 
 CLOCK: ContextVar[Clock] = ContextVar("perdure_clock", default=_SystemClock())  # noqa: B039
+
+
+def now() -> float:
+    """Seconds since 1970."""
+    return CLOCK.get().time_ns() / 1e9

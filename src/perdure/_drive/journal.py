@@ -13,7 +13,7 @@ from perdure._drive.sync import SYNC, ThreadGroup
 from perdure._model import ids
 from perdure._model.errors import StaleRunError
 from perdure._model.ports import IO, Clock, Log, Storable, Writer
-from perdure._model.records import Checkpoint, Durability, Failure, Saved, Status, TaskRecord
+from perdure._model.records import Checkpoint, Durability, Ending, Saved, TaskRecord
 
 MAX_BACKLOG = 64  # records that may wait for the disk under durability="async"
 _POLL = 0.002
@@ -177,7 +177,7 @@ class Journal:
 
     # Ending
 
-    async def close(self, io: IO, status: Status | None, error: Failure | None = None) -> None:
+    async def close(self, io: IO, ending: Ending | None) -> None:
         """Wait for the tasks in flight, write what is left, and release the thread."""
         with self._lock:
             first, self._closing = not self._closing, True
@@ -186,15 +186,15 @@ class Journal:
         try:
             while self.running:
                 await io.sleep(_POLL)
-            if status is not None:
+            if ending is not None:
                 for held in self._held.values():
                     self._stage(held)
         except BaseException:
-            status = "error" if self.claimed else None
+            ending = Ending("error") if self.claimed else None
             raise
         finally:
             try:
-                await self.writer.close(io, status, error)
+                await self.writer.close(io, ending)
             finally:
                 self._closed, self._abandon = True, None
 
@@ -208,7 +208,7 @@ class Journal:
             if not idle or not (self._abandon is None or self._abandon(io)):
                 return False
         with suppress(Exception):  # the old run's trouble is not the new run's
-            await self.close(io, "stopped")
+            await self.close(io, Ending("stopped"))
         while not self._closed:
             await io.sleep(_POLL)
         return True

@@ -159,7 +159,7 @@ def _continue_root(
     if forks:
         step = _fork(run, step, starts)
     elif saved.checkpoint.breakpoint and not saved.records:
-        run.at_breakpoint = journal.writer.found == "crashed"  # so nobody has seen it yet
+        run.at_breakpoint = journal.writer.standing.status == "crashed"  # so nobody has seen it yet
         patch = patch or (None if run.at_breakpoint else TaskRecord(PATCH))
     if patch is not None:
         changed[PATCH] = patch
@@ -187,7 +187,9 @@ def _answer(run: Run, step: Step, resume: Any, forks: bool, changed: dict[str, T
         return True
     # Nothing is pending. Only at a breakpoint or after an edit can a question be expected.
     answered = any(record.answers and not record.done for _, record in asking)
-    if run.journal.writer.found == "paused" and (not answered or any(r.stops for _, r in asking)):
+    if run.journal.writer.standing.status == "paused" and (
+        not answered or any(r.stops for _, r in asking)
+    ):
         run.offers = {ANY_QUESTION: resume}
         return True
     return not answered and bool(step.tasks)

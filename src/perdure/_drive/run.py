@@ -32,6 +32,7 @@ from perdure._model.records import (
     NO_LINEAGE,
     Checkpoint,
     Durability,
+    Ending,
     Frontier,
     Lineage,
     Source,
@@ -299,7 +300,9 @@ class Run:
     async def _end(self, status: Status | None, error: BaseException | None = None) -> None:
         journal = self.journal
         if journal is not None and self.caller is None:
-            await journal.close(self.io, status, failure_of(error) if error else None)
+            await journal.close(
+                self.io, status and Ending(status, failure_of(error) if error else None)
+            )
         elif journal is not None and status == "done":
             await journal.commit(self.io)
             journal.writer.forget(self.step.checkpoint)
@@ -332,7 +335,7 @@ class Run:
             if not isinstance(error, GeneratorExit):
                 await self.io.finish(self._wind_down(error), wait=not self.root.offloaded)
             elif self.journal and self.caller is None and not self.journal.running:
-                await self.journal.close(SYNC, "stopped")  # its event loop is gone
+                await self.journal.close(SYNC, Ending("stopped"))  # its event loop is gone
         return False
 
     async def _end_failed(self, error: Exception) -> None:

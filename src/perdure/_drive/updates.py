@@ -18,7 +18,7 @@ from perdure._model.constants import END
 from perdure._model.errors import InvalidUpdateError
 from perdure._model.ids import task_id
 from perdure._model.ports import Log
-from perdure._model.records import Checkpoint, Frontier, Saved, Status, TaskRecord
+from perdure._model.records import Checkpoint, Ending, Frontier, Saved, Status, TaskRecord
 from perdure._model.snapshots import StateUpdate
 from perdure._plan.plan import Node, Plan
 
@@ -42,12 +42,12 @@ async def update(
             saved, rewound = Saved(run.step.checkpoint, {}), False
         status = _status(run, journal)
     finally:
-        await journal.close(run.io, status)
+        await journal.close(run.io, status and Ending(status))
     return snapshots.config_of(journal.thread_id, run.step.checkpoint, run.step.checkpoint.id)
 
 
 def _status(run: Run, journal: Journal) -> Status:
-    if run.ns and journal.writer.found == "done":
+    if run.ns and journal.writer.standing.status == "done":
         return "done"
     return "paused" if run.ns or run.step.tasks else "done"
 

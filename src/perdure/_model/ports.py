@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from perdure._model.records import Checkpoint, Failure, Saved, Status, TaskRecord
+from perdure._model.records import Checkpoint, Ending, Saved, Standing, TaskRecord
 
 T = TypeVar("T")
 
@@ -71,13 +71,32 @@ class Writer(Reader, Protocol):
     that is refused before then changes nothing.
     """
 
-    found: Status | None  # the thread's status when it was opened
+    standing: Standing
     background: bool  # whether flushing on another thread is safe and worth while
 
     def stored_context(self) -> Any:
         """The context of the thread's last run, or None if none was stored."""
 
     def stage_context(self, context: Any) -> None: ...
+
+    def stored_settings(self) -> Mapping[str, Any]:
+        """The options of the thread's last call, for a worker to go on with."""
+
+    def stage_settings(self, settings: Mapping[str, Any]) -> None: ...
+
+    def stored_spending(self) -> Any: ...
+
+    def stage_spending(self, spending: Any) -> None:
+        """What the thread has used of its budget, as plain data."""
+
+    async def signal(self, io: IO, name: str) -> tuple[int, Any] | None:
+        """The (number, payload) of the oldest signal of this name that nobody has taken."""
+
+    def stage_taken(self, signal: int, at: Checkpoint, key: str, encoded: object) -> None:
+        """`stage_record`, and the removal of a signal in the same transaction."""
+
+    async def cancelled(self, io: IO) -> bool:
+        """Whether someone has asked for this run to stop."""
 
     def stage_checkpoint(self, checkpoint: Checkpoint, closes: bool) -> None:
         """`closes` says that the checkpoint is the outcome of its parent's tasks."""
@@ -95,8 +114,8 @@ class Writer(Reader, Protocol):
 
     async def flush(self, io: IO) -> None: ...
 
-    async def close(self, io: IO, status: Status | None, error: Failure | None) -> None:
-        """Flush, and give the thread up. With no status, write nothing more."""
+    async def close(self, io: IO, ending: Ending | None) -> None:
+        """Flush, and give the thread up. With no ending, write nothing more."""
 
 
 class Holder(Protocol):
@@ -111,6 +130,9 @@ class Log(Protocol):
 
     async def writer(self, io: IO, thread_id: str, graph: Storable, holder: Holder) -> Writer:
         """Raises `ThreadBusyError` if the thread has a live run."""
+
+    def send(self, thread_id: str, graph: Storable | None, name: str, payload: Any) -> None:
+        """Queue a signal, and have the thread woken if it waits."""
 
 
 async def either(

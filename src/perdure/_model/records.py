@@ -19,6 +19,9 @@ Durability = Literal["sync", "async", "exit"]
 # "crashed" is never stored: it is "running" with no live process behind it.
 Status = Literal["running", "paused", "stopped", "done", "error", "crashed"]
 
+Waiting = Literal["answer", "sleep", "signal", "budget"]
+NEVER: Final = 1e18  # the waking time of a thread that only a signal wakes
+
 NOTHING: Final[Mapping[Any, Any]] = MappingProxyType({})
 
 # The key of the record that holds the update and goto of Commands given as input.
@@ -67,11 +70,31 @@ class Checkpoint:
     # After an edit: tasks of this step that had finished, and whose writes are in `values`.
     carried: Mapping[str, TaskRecord] | None = None
     created_at: str | None = None  # only if the id does not tell
+    # Not stored: the names that renamed nodes had here, which their tasks' keys are made of.
+    former: Mapping[str, str] | None = None
 
 
 class Question(NamedTuple):
+    """Something that a task waits for."""
+
     interrupt: Interrupt[Any]
-    address: str  # the position of the `interrupt()` call, which is the same in every fork
+    address: str  # the position of the call that asked, which is the same in every fork
+    kind: Waiting = "answer"
+    since: float | None = None
+    until: float | None = None  # when it ends unanswered
+    signal: str | None = None
+    allowed: Sequence[str] | None = None  # the users who may answer
+
+
+class Answer(NamedTuple):
+    """How a question ended: who answered what, and when."""
+
+    interrupt_id: str
+    question: Any
+    answer: Any
+    by: str | None  # the `user_id` of the call, if it had one
+    at: float
+    source: Literal["resume", "signal", "timer", "default", "timeout"]
 
 
 class Failure(NamedTuple):
@@ -101,11 +124,15 @@ class TaskRecord:
     goto: Sequence[Target] = ()
     questions: Sequence[Question] = ()
     answers: Mapping[str, Any] | None = None  # by interrupt id
+    receipts: Sequence[Answer] = ()  # of those answers, and of any that they replaced
     stops: Sequence[str] = ()  # the subgraph breakpoints that the caller has been shown
     error: Failure | None = None
     unrouted: Counters | None = None  # set if the node finished and its router then failed
     handled: bool = False  # the node failed for good, and its error handler took over
     handoff: Command[Any] | None = None  # set if the node finished with a parent Command
+    loose: Mapping[str, Any] | None = None  # with `unrouted`: what it returned outside the state
+    effect: tuple[str, int] | None = None  # a digest of its arguments, and how often it was begun
+    version: str | None = None  # of the graph that made the writes
 
     def pending(self) -> list[Question]:
         """The questions that take an answer. One that the task failed on takes another."""
@@ -129,7 +156,30 @@ class ThreadInfo(NamedTuple):
     created_at: float
     updated_at: float
     error: Failure | None = None
-    context_withheld: bool = False  # its context was unstorable or held a secret
+    context_withheld: bool = False  # its context or config was unstorable or held a secret
+    owner: str | None = None
+    wake_at: float | None = None
+    crashes: int = 0  # how often in a row a worker has taken it over without getting further
+    cancelling: bool = False
+
+
+class Ending(NamedTuple):
+    """How a run leaves its thread."""
+
+    status: Status
+    error: Failure | None = None
+    wake_at: float | None = None  # when a worker should go on with it
+
+
+@dataclass(slots=True)
+class Standing:
+    """What a thread knows beside its checkpoints. A run changes it before its first flush."""
+
+    status: Status | None = None  # None if the thread is new
+    owner: str | None = None
+    wake_at: float | None = None
+    crashes: int = 0
+    cancelling: bool = False
 
 
 def send_key(node: str, index: int) -> str:

@@ -10,6 +10,7 @@ from perdure._model.control import Command, Interrupt, Send
 from perdure._model.records import (
     NOTHING,
     PATCH,
+    Answer,
     Checkpoint,
     Counters,
     Failure,
@@ -32,7 +33,11 @@ _RECORD = {
     "name": str,
     "writes": [(str, object)],
     "goto": list,
-    "questions": [(Interrupt, str)],
+    "questions": [(Interrupt, str, str, float | None, float | None, str | None, list | None)],
+    "receipts": [(str, object, object, str | None, float, str)],
+    "loose": dict,
+    "effect": (str, int),
+    "version": str,
     "answers": {str: object},
     "stops": [str],
     "error": (str, str),
@@ -68,6 +73,10 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
         if record.goto:
             what = "\x00a Send"
             tree["goto"] = [_target_tree(target, freezer) for target in record.goto]
+        if record.effect:
+            tree["effect"] = list(record.effect)
+        if record.version is not None:
+            tree["version"] = freezer.freeze(record.version)
         if record.questions or record.answers or record.error or not record.done or record.handled:
             for what, field, value in _details(record):  # noqa: B007
                 if value:
@@ -82,6 +91,8 @@ def _details(record: TaskRecord) -> list[tuple[str, str, Any]]:
     return [
         ("\x00the question", "questions", [list(question) for question in record.questions]),
         ("\x00the answer", "answers", dict(record.answers or ())),
+        ("\x00the answer", "receipts", [list(receipt) for receipt in record.receipts]),
+        ("\x00the keys outside the state", "loose", record.loose),
         ("\x00the parent Command", "handoff", record.handoff),
         ("", "stops", list(record.stops)),
         ("", "error", list(record.error or ())),
@@ -107,6 +118,10 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
         goto=[_target_from(target) for target in fields.get("goto", ())],
         questions=[Question(*question) for question in fields.get("questions", ())],
         answers=fields.get("answers"),
+        receipts=[Answer(*receipt) for receipt in fields.get("receipts", ())],
+        loose=fields.get("loose"),
+        effect=tuple(fields["effect"]) if "effect" in fields else None,
+        version=fields.get("version"),
         stops=fields.get("stops", ()),
         error=Failure(*fields["error"]) if "error" in fields else None,
         unrouted=Counters(*fields["unrouted"]) if "unrouted" in fields else None,

@@ -1,8 +1,8 @@
-"""A run's context, kept for a resume that brings none, unless that would store a secret."""
+"""A run's context and config, kept for whoever goes on with it, but never their secrets."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from perdure._model.errors import DamagedRecordError
@@ -23,6 +23,21 @@ def dump(context: Any, freezer: Freezer, serde: Serializer | None) -> bytes | No
         return WITHHELD if any(map(_is_secret, _parts(tree))) else seal(tree, serde)
     except (Unstorable, TypeError):
         return WITHHELD
+
+
+def dump_settings(
+    settings: Mapping[str, Any], freezer: Freezer, serde: Serializer | None
+) -> bytes | None:
+    """Entries of `configurable` that cannot be kept are listed by name under "withheld"."""
+    if not settings:
+        return None
+    kept = dict(settings)
+    for part in kept.keys() & {"configurable", "metadata"}:
+        given = settings[part]
+        kept[part] = {k: v for k, v in given.items() if dump({k: v}, freezer, None) != WITHHELD}
+        if part == "configurable" and len(kept[part]) < len(given):
+            kept["withheld"] = [str(key) for key in given if key not in kept[part]]
+    return seal(freezer.freeze(kept), serde)
 
 
 def load(blob: bytes | None, thawer: Thawer, serde: Serializer | None) -> Any:

@@ -5,21 +5,24 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from heapq import merge
+from typing import Any
 
 from perdure._drive.sync import SYNC, drive
-from perdure._model.errors import StorageError
+from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.ports import IO, Holder, Storable
 from perdure._model.records import NOTHING, Failure, Status, ThreadInfo
 from perdure._storage import contexts, live
-from perdure._storage.blobs import Damaged, unseal
-from perdure._storage.codec.freeze import Serializer
+from perdure._storage.blobs import Damaged, seal, unseal
+from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.reader import RowReader
 from perdure._storage.recent import Recent
-from perdure._storage.tables import Batch, Claim, Tables, ThreadRow, busy
+from perdure._storage.tables import Batch, Claim, Cursor, Release, Tables, ThreadRow, busy
 from perdure._storage.writer import RowWriter
 
-_PAGE = 500
+_PAGE = 100
+_STORED: list[Status] = ["running", "paused", "stopped", "done", "error"]
 
 
 class _NoGraph:
@@ -51,16 +54,43 @@ class RowLog:
         return RowWriter(self, thread_id, graph, holder, row)
 
     @contextmanager
-    def editing(self, thread_id: str) -> Iterator[RowWriter]:
-        """Hold a thread for an edit that is no run. It ends with the status in `found`."""
+    def editing(self, thread_id: str, touch: bool = True) -> Iterator[RowWriter]:
+        """Hold a thread for an edit that is no run. Unless `touch`, it does not count as use."""
         with self._editing:
             writer = drive(self.writer(SYNC, thread_id, _NoGraph(), _NoGraph()))
-            status: Status | None = None
+            completed = False
             try:
                 yield writer
-                status = writer.found or "done"
+                completed = True
             finally:
-                writer.close_now(status, keep=True)
+                writer.close_edit(completed, touch)
+
+    def send(self, thread_id: str, graph: Storable | None, name: str, payload: Any) -> None:
+        try:
+            tree = Freezer(graph.classes if graph else {}, self.serde).freeze(payload)
+        except Unstorable as error:
+            raise error.explained(f"the payload of signal {name!r}") from None
+        self.tables.send(thread_id, name, seal(tree, self.serde))
+
+    def cancel(self, thread_id: str) -> bool:
+        """Stop the thread's run, or keep workers from going on with it. False if there is neither.
+
+        A live run stops when it next looks, and keeps what it has finished.
+        """
+        while (row := self.tables.thread(thread_id)) is not None:
+            if row.status != "running" and row.wake_at is None:
+                break
+            if row.status == "running" and live.is_alive(self.tables, row.run):
+                if self.tables.cancel(thread_id, row.run):
+                    return True
+                continue
+            with suppress(ThreadBusyError):
+                with self.editing(thread_id) as writer:
+                    standing = writer.standing
+                    standing.status = "stopped" if standing.status == "crashed" else standing.status
+                    standing.wake_at = None
+                return True
+        return False
 
     def delete(self, thread_id: str) -> None:
         with self.editing(thread_id) as writer:
@@ -84,21 +114,36 @@ class RowLog:
         if self.tables.thread(thread_id) != row:  # it ended as we looked, and did not crash
             return self._inspect(thread_id)
         # Fence the old run off before reading, in case it only seems dead and writes again.
-        token = live.new_token()
-        claim = Claim(row.run, row.graph, row.context, row.updated_at)
-        self.tables.write(Batch(thread_id, token, claim))
+        token, kept = self.tables.new_run(), (row.owner, row.settings, row.crashes)
+        claim = Claim(row.run, row.graph, row.context, row.updated_at, *kept)
+        # A run that was being cancelled has stopped, if not in the way that it was asked to.
+        release = Release("stopped", None, row.updated_at) if row.cancelling else None
+        self.tables.write(Batch(thread_id, token, claim, release=release))
+        if release is not None:
+            return self._inspect(thread_id)
         return row._replace(run=token), None
 
     def thread(self, thread_id: str) -> ThreadInfo | None:
         row = self.tables.thread(thread_id)
         return None if row is None else self._info(row)
 
-    def threads(self) -> Iterator[ThreadInfo]:
-        """The most recently updated first."""
-        rows = self.tables.threads(None, _PAGE)
-        while rows:
-            yield from map(self._info, rows)
-            rows = self.tables.threads(rows[-1], _PAGE) if len(rows) == _PAGE else []
+    def threads(
+        self, status: Status | None = None, after: Cursor | None = None
+    ) -> Iterator[ThreadInfo]:
+        """The most recently updated first, fetched a page at a time."""
+        stored = _STORED if status is None else ["running" if status == "crashed" else status]
+        rows = merge(*(self._rows(one, after) for one in stored), key=_recency, reverse=True)
+        return (info for info in map(self._info, rows) if status in (None, info.status))
+
+    def _rows(self, status: Status, after: Cursor | None) -> Iterator[ThreadRow]:
+        while rows := self.tables.threads(status, after, _PAGE):
+            yield from rows
+            if len(rows) < _PAGE:
+                return
+            after = _recency(rows[-1])
+
+    def due(self, graph: str, now: float, limit: int) -> list[ThreadInfo]:
+        return [self._info(row) for row in self.tables.due(graph, now, limit)]
 
     def _info(self, row: ThreadRow) -> ThreadInfo:
         status: Status = row.status
@@ -112,5 +157,25 @@ class RowLog:
             error = Failure("(its stored error cannot be read)", "")
             with suppress(Damaged, StorageError):
                 error = Failure(*Thawer(None).thaw(unseal(row.error, self.serde)))
-        withheld = row.context == contexts.WITHHELD
-        return ThreadInfo(row.thread_id, status, row.graph, *row[4:6], error, withheld)
+        return ThreadInfo(
+            row.thread_id,
+            status,
+            row.graph,
+            row.created_at,
+            row.updated_at,
+            error,
+            context_withheld=row.context == contexts.WITHHELD or self._withholds_config(row),
+            owner=row.owner,
+            wake_at=None if row.status == "running" else row.wake_at,
+            crashes=row.crashes,
+            cancelling=row.cancelling and row.status == "running",
+        )
+
+    def _withholds_config(self, row: ThreadRow) -> bool:
+        with suppress(Damaged, StorageError):
+            return row.settings is not None and "withheld" in unseal(row.settings, self.serde)
+        return True
+
+
+def _recency(row: ThreadRow) -> Cursor:
+    return row.updated_at, row.thread_id

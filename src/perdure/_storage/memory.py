@@ -5,10 +5,16 @@ from __future__ import annotations
 import threading
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
+from heapq import nlargest, nsmallest
+from itertools import count
 from operator import attrgetter
 
-from perdure._storage.tables import Batch, Row, TaskRow, ThreadRow, busy, stale
+from perdure._model.errors import StaleRunError
+from perdure._model.records import Status
+from perdure._storage.live import new_token
+from perdure._storage.tables import Batch, Cursor, Row, SignalRow, TaskRow, ThreadRow, busy, stale
 
 _by_id = attrgetter("id")
 
@@ -24,27 +30,49 @@ def _recency(row: ThreadRow) -> tuple[float, str]:
     return row.updated_at, row.thread_id
 
 
+def _updated(row: ThreadRow, batch: Batch) -> ThreadRow:
+    if batch.spending is not None:
+        row = row._replace(spending=batch.spending or None)
+    if batch.progressed:
+        row = row._replace(crashes=0)
+    if batch.release is None:
+        return row
+    status, error, at, wake_at = batch.release
+    if wake_at is not None and (row.cancelling or row.wake_at is not None):
+        wake_at = None if row.cancelling else row.wake_at
+    return row._replace(status=status, error=error, updated_at=at, wake_at=wake_at)
+
+
 class MemoryTables:
     blocks = False
     where = "memory"
 
     def __init__(self) -> None:
         self._threads: dict[str, _Thread] = {}
+        self._signals: dict[str, list[SignalRow]] = {}
+        self._numbers = count()
         self._lock = threading.RLock()
 
     def thread(self, thread_id: str) -> ThreadRow | None:
         thread = self._threads.get(thread_id)
         return thread.row if thread else None
 
-    def threads(self, after: ThreadRow | None, limit: int) -> list[ThreadRow]:
+    def threads(self, status: Status, after: Cursor | None, limit: int) -> list[ThreadRow]:
+        rows = [r for r in self._all() if r.status == status and (not after or _recency(r) < after)]
+        return nlargest(limit, rows, key=_recency)
+
+    def due(self, graph: str, now: float, limit: int) -> list[ThreadRow]:
+        idle = [row for row in self._all() if row.graph == graph and row.status != "running"]
+        ready = [row for row in idle if row.wake_at is not None and row.wake_at <= now]
+        return nsmallest(limit, ready, key=attrgetter("wake_at"))
+
+    def _all(self) -> list[ThreadRow]:
         with self._lock:
-            rows = [thread.row for thread in self._threads.values()]
-        older = [row for row in rows if after is None or _recency(row) < _recency(after)]
-        return sorted(older, key=_recency, reverse=True)[:limit]
+            return [thread.row for thread in self._threads.values()]
 
     def namespaces(self, thread_id: str) -> list[str]:
         thread = self._threads.get(thread_id)
-        return list(thread.checkpoints) if thread else []
+        return [ns for ns, rows in list(thread.checkpoints.items()) if rows] if thread else []
 
     def _rows(self, thread_id: str, ns: str) -> list[Row]:
         thread = self._threads.get(thread_id)
@@ -91,20 +119,39 @@ class MemoryTables:
                     rows[at : at + (rows[at].id == row.id)] = [row]
             for task in batch.tasks:
                 thread.tasks.setdefault((task.ns, task.checkpoint), {})[task.key] = task
-            for step in batch.closed:
-                thread.tasks.pop(step, None)
-            if batch.release is not None:
-                status, error, at_time = batch.release
-                thread.row = thread.row._replace(status=status, error=error, updated_at=at_time)
+            if not batch.only_adds:
+                self._remove(thread, batch)
+                thread.row = _updated(thread.row, batch)
+
+    def _remove(self, thread: _Thread, batch: Batch) -> None:
+        for step in (*batch.closed, *batch.removed):
+            thread.tasks.pop(step, None)
+        removed = set(batch.removed)
+        for ns in {ns for ns, _ in removed}:
+            thread.checkpoints[ns] = [r for r in thread.checkpoints[ns] if r[:2] not in removed]
+        if batch.taken:
+            queue = self._signals.get(batch.thread_id, [])
+            queue[:] = [signal for signal in queue if signal.number not in batch.taken]
 
     def _claim(self, batch: Batch) -> None:
-        assert batch.claim is not None
-        after, graph, context, at = batch.claim
-        thread = self._threads.get(batch.thread_id)
-        if (thread.row.run if thread else None) != after:
+        claim, thread = batch.claim, self._threads.get(batch.thread_id)
+        assert claim is not None
+        if (thread.row.run if thread else None) != claim.after:
             raise busy(batch.thread_id)
-        created = thread.row.created_at if thread else at
-        row = ThreadRow(batch.thread_id, batch.run, "running", graph, created, at, context, None)
+        row = ThreadRow(
+            batch.thread_id,
+            batch.run,
+            "running",
+            claim.graph,
+            created_at=thread.row.created_at if thread else claim.at,
+            updated_at=claim.at,
+            context=claim.context,
+            error=None,
+            owner=claim.owner,
+            settings=claim.settings,
+            spending=thread.row.spending if thread else None,
+            crashes=claim.crashes,
+        )
         self._threads.setdefault(batch.thread_id, _Thread(row)).row = row
 
     def _held(self, thread_id: str, run: int) -> _Thread:
@@ -113,10 +160,35 @@ class MemoryTables:
             raise stale(thread_id)
         return thread
 
-    def delete(self, thread_id: str, run: int) -> None:
+    def delete(self, thread_id: str, after: int | None) -> None:
         with self._lock:
-            self._held(thread_id, run)
-            del self._threads[thread_id]
+            thread = self._threads.get(thread_id)
+            if thread is not None and thread.row.run != after:
+                raise busy(thread_id)
+            self._threads.pop(thread_id, None)
+            self._signals.pop(thread_id, None)
+
+    def send(self, thread_id: str, name: str, body: bytes) -> None:
+        with self._lock:
+            queue = self._signals.setdefault(thread_id, [])
+            queue.append(SignalRow(next(self._numbers), name, body))
+            thread = self._threads.get(thread_id)
+            if thread and (thread.row.status == "running" or thread.row.wake_at is not None):
+                thread.row = thread.row._replace(wake_at=0.0)
+
+    def signals(self, thread_id: str, name: str | None, limit: int) -> list[SignalRow]:
+        with self._lock:
+            return [s for s in self._signals.get(thread_id, ()) if name in (None, s.name)][:limit]
+
+    def cancel(self, thread_id: str, run: int) -> bool:
+        with self._lock, suppress(StaleRunError):
+            thread = self._held(thread_id, run)
+            thread.row = thread.row._replace(cancelling=True)
+            return True
+        return False
+
+    def new_run(self) -> int:
+        return new_token()
 
     def hold(self, run: int) -> None:
         """No other process sees these tables."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from zlib import crc32
@@ -86,8 +86,7 @@ class RowReader:
             return None
         # Tasks first: if the step closes in between, the successor has their records.
         tasks = self._tables.tasks(self.thread_id, ns, row.id, row.id)
-        successor = None if id is None else self._tables.successor(self.thread_id, ns, id)
-        records = self._records(row, tasks, self._body(successor) if successor else {})
+        records = self._records(row, tasks, {} if id is None else self._successor(row))
         body = self._body(row)
         return Stored(row, body, self._chain(row, body, {}), records)
 
@@ -104,8 +103,7 @@ class RowReader:
         page = []
         for row, body in reversed(opened):
             if row.id not in successors and before is not None:
-                later = self._tables.successor(self.thread_id, ns, row.id)
-                successors[row.id] = self._body(later) if later else {}
+                successors[row.id] = self._successor(row)
             records = self._records(row, tasks.get(row.id, []), successors.get(row.id, {}))
             known[row.id] = self._chain(row, body, known)
             page.append(Stored(row, body, known[row.id], records))
@@ -122,6 +120,13 @@ class RowReader:
             if body["check"] != link_check(row):
                 raise Damaged("its columns do not belong to its body")
         return body
+
+    def _successor(self, row: Row) -> Body:
+        later = self._tables.successor(self.thread_id, row.ns, row.id)
+        # Its damage costs `row` the results of its tasks, and must not cost it its state.
+        with suppress(DamagedRecordError):
+            return self._body(later) if later else {}
+        return {}
 
     def _records(self, row: Row, tasks: list[TaskRow], successor: Body) -> Body:
         with self._reading(row):
@@ -147,8 +152,8 @@ class RowReader:
         start = Chain({}) if row.base == row.id else known[row.parent or ""]
         document, cost = start.document, start.cost
         for row, body in reversed(path):
-            referred = self._origin(row, *body["origin"]) if "origin" in body else document
             with self._reading(row):
+                referred = self._origin(row, *body["origin"]) if "origin" in body else document
                 delta = expand(body["state"], referred) if body.get("refers") else body["state"]
                 document = patch(document, delta)
                 cost += len(pack(body["state"])) + ROW_COST
@@ -160,10 +165,9 @@ class RowReader:
 
     def _origin(self, row: Row, ns: str, id: str) -> Document:
         """The state of the graph that called a subgraph, which its input may refer to."""
-        origin = self._row(ns, id)
-        with self._reading(row):
-            if origin is None or len(ns) >= len(row.ns):
-                raise Damaged(f"checkpoint {id}, which it builds on, is missing")
+        origin = self._row(str(ns), str(id))
+        if origin is None or len(ns) >= len(row.ns):
+            raise Damaged(f"checkpoint {id}, which it builds on, is missing")
         return self._chain(origin, self._body(origin), {}).document
 
     @contextmanager
@@ -182,7 +186,8 @@ class RowReader:
             raise DamagedRecordError(
                 f"Checkpoint {row.id} of thread {self.thread_id!r} in {self._tables.where} is "
                 f"damaged: {why}. Nothing was changed. Earlier checkpoints and other threads are "
-                "stored apart from it: continue from one by its checkpoint_id, or restore a backup."
+                f"stored apart from it: continue from one by its checkpoint_id (its parent is "
+                f"{row.parent}), or restore a backup."
             ) from error
 
 

@@ -1,4 +1,4 @@
-"""What the log asks of a database: three tables of opaque rows, and one fenced write."""
+"""What the log asks of a database: tables of opaque rows, and one fenced write."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from perdure._model.records import Status
 
 FORMAT = 1
 
+Cursor = tuple[float, str]  # a place in a list of threads: (updated_at, thread_id)
+
 
 class ThreadRow(NamedTuple):
     thread_id: str
@@ -20,6 +22,12 @@ class ThreadRow(NamedTuple):
     updated_at: float
     context: bytes | None
     error: bytes | None
+    owner: str | None = None
+    settings: bytes | None = None
+    spending: bytes | None = None
+    wake_at: float | None = None
+    crashes: int = 0
+    cancelling: bool = False
 
 
 class Row(NamedTuple):
@@ -42,17 +50,29 @@ class TaskRow(NamedTuple):
     body: bytes
 
 
+class SignalRow(NamedTuple):
+    number: int
+    name: str
+    body: bytes
+
+
 class Claim(NamedTuple):
+    """Takes a thread over. Its error, its waking time and any wish to cancel it are cleared."""
+
     after: int | None  # the token that the thread must still have; None if it must not exist
     graph: str
     context: bytes | None
     at: float
+    owner: str | None = None
+    settings: bytes | None = None
+    crashes: int = 0
 
 
 class Release(NamedTuple):
     status: Status
     error: bytes | None
     at: float
+    wake_at: float | None = None  # if it is set, a signal since the claim brings it forward
 
 
 @dataclass(slots=True)
@@ -65,7 +85,27 @@ class Batch:
     checkpoints: list[Row] = field(default_factory=list)
     tasks: list[TaskRow] = field(default_factory=list)
     closed: list[tuple[str, str]] = field(default_factory=list)  # steps whose task rows go
+    removed: list[tuple[str, str]] = field(default_factory=list)  # checkpoints, with their tasks
+    taken: list[int] = field(default_factory=list)  # signals
+    spending: bytes | None = None  # empty to clear it
+    progressed: bool = False  # sets `crashes` back to 0
     release: Release | None = None
+
+    @property
+    def only_adds(self) -> bool:
+        """Whether it holds nothing but checkpoints and task records."""
+        return self.spending is None and not (
+            self.claim
+            or self.release
+            or self.closed
+            or self.removed
+            or self.taken
+            or self.progressed
+        )
+
+    @property
+    def empty(self) -> bool:
+        return not self.checkpoints and not self.tasks and self.only_adds
 
 
 class Tables(Protocol):
@@ -76,8 +116,11 @@ class Tables(Protocol):
 
     def thread(self, thread_id: str) -> ThreadRow | None: ...
 
-    def threads(self, after: ThreadRow | None, limit: int) -> list[ThreadRow]:
+    def threads(self, status: Status, after: Cursor | None, limit: int) -> list[ThreadRow]:
         """The most recently updated first."""
+
+    def due(self, graph: str, now: float, limit: int) -> list[ThreadRow]:
+        """Threads of `graph` whose waking time has come and that no run holds, earliest first."""
 
     def namespaces(self, thread_id: str) -> list[str]: ...
 
@@ -95,8 +138,20 @@ class Tables(Protocol):
     def write(self, batch: Batch) -> None:
         """Raises `busy` if the claim comes too late, and `stale` if the run has lost the thread."""
 
-    def delete(self, thread_id: str, run: int) -> None:
-        """Remove a thread that `run` holds."""
+    def delete(self, thread_id: str, after: int | None) -> None:
+        """Remove a thread and its signals. Raises `busy` unless its token is still `after`."""
+
+    def send(self, thread_id: str, name: str, body: bytes) -> None:
+        """Queue a signal. The thread need not exist. If it runs or waits to wake, it is due."""
+
+    def signals(self, thread_id: str, name: str | None, limit: int) -> list[SignalRow]:
+        """Oldest first."""
+
+    def cancel(self, thread_id: str, run: int) -> bool:
+        """Ask `run` to stop. False if it no longer holds the thread."""
+
+    def new_run(self) -> int:
+        """A token that no other run has had."""
 
     def hold(self, run: int) -> None:
         """Show other processes that `run` is alive, until `drop` or the death of this one."""

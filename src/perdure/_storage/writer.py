@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from perdure._drive.driver import now
 from perdure._model.ports import IO, Holder, Storable
-from perdure._model.records import Checkpoint, Failure, Saved, Status, TaskRecord
+from perdure._model.records import Checkpoint, Ending, Saved, Standing, TaskRecord
 from perdure._storage import bodies, contexts, live
 from perdure._storage.blobs import seal
 from perdure._storage.bodies import Body
@@ -44,15 +44,20 @@ class RowWriter(RowReader):
         self, log: RowLog, thread_id: str, graph: Storable, holder: Holder, row: ThreadRow | None
     ) -> None:
         super().__init__(log, thread_id, graph)
-        self.found: Status | None = row and ("crashed" if row.status == "running" else row.status)
+        self.standing = Standing()
         self.background = self._tables.blocks
-        self.run = live.new_token()
+        self.run = self._tables.new_run()
         self.freezer = Freezer(graph.classes, log.serde)
         self._holder = holder
+        self._found = row
         self._label = graph.label or (row.graph if row else "")
-        self._after = row.run if row else None
-        self._context = row.context if row else None
-        self._error = row.error if row else None
+        self._context: bytes | None = None
+        self._settings: bytes | None = None
+        self._owes_progress = False
+        if row is not None:
+            status = "crashed" if row.status == "running" else row.status
+            self.standing = Standing(status, row.owner, row.wake_at, row.crashes, row.cancelling)
+            self._context, self._settings = row.context, row.settings
         self._claimed = self._closed = self._in_flight = False
         self._steps: dict[str, _OpenStep] = {}  # by checkpoint id
         self._dirty: dict[str, _OpenStep] = {}  # those with unsent records
@@ -76,7 +81,38 @@ class RowWriter(RowReader):
     def stored_context(self) -> Any:
         return contexts.load(self._context, self.thawer, self._log.serde)
 
+    def stored_settings(self) -> Mapping[str, Any]:
+        return contexts.load(self._settings, self.thawer, self._log.serde) or {}
+
+    def stored_spending(self) -> Any:
+        return contexts.load(self._found and self._found.spending, self.thawer, self._log.serde)
+
+    async def signal(self, io: IO, name: str) -> tuple[int, Any] | None:
+        for found in await self._do(io, self._tables.signals, self.thread_id, name, 1):
+            return found.number, contexts.load(found.body, self.thawer, self._log.serde)
+        return None
+
+    async def cancelled(self, io: IO) -> bool:
+        row = await self._do(io, self._tables.thread, self.thread_id)
+        return row is not None and row.run == self.run and row.cancelling
+
     # Staging
+
+    def stage_settings(self, settings: Mapping[str, Any]) -> None:
+        self._settings = contexts.dump_settings(settings, self.freezer, self._log.serde)
+
+    def stage_spending(self, spending: Any) -> None:
+        if spending is not None:
+            sealed = seal(self.freezer.freeze(spending), self._log.serde)
+            with self._staging:
+                self._staged.spending = sealed
+        elif self._found and self._found.spending:
+            self._staged.spending = b""
+
+    def stage_taken(self, signal: int, at: Checkpoint, key: str, encoded: object) -> None:
+        with self._staging:
+            self.stage_record(at, key, encoded)
+            self._staged.taken.append(signal)
 
     def stage_context(self, context: Any) -> None:
         self._context = contexts.dump(context, self.freezer, self._log.serde)
@@ -87,13 +123,15 @@ class RowWriter(RowReader):
             bodies.record_tree(record, self.freezer), step.chain.document if step else None
         )
 
-    def stage_record(self, at: Checkpoint, key: str, encoded: object) -> None:
+    def stage_record(self, at: Checkpoint, key: str, encoded: Any) -> None:
         with self._staging:
             # A task that outlived a timeout may report after its step has closed.
             if (step := self._steps.get(at.id)) is not None:
                 step.records[key] = encoded
                 step.unsent.add(key)
                 self._dirty[at.id] = step
+                if self._owes_progress and "done" in encoded:
+                    self._staged.progressed, self._owes_progress = True, False
 
     def stage_row(self, at: Checkpoint, key: str, record: Tree) -> None:
         """`stage_record` for a checkpoint that this writer has not read, or that comes later."""
@@ -179,7 +217,8 @@ class RowWriter(RowReader):
 
     @property
     def backlog(self) -> int:
-        return len(self._staged.checkpoints) + len(self._dirty)
+        staged = self._staged
+        return len(staged.checkpoints) + len(self._dirty) + (staged.spending is not None)
 
     async def flush(self, io: IO) -> None:
         if not self._tables.blocks:
@@ -196,9 +235,9 @@ class RowWriter(RowReader):
             try:
                 if not self._claimed:
                     live.enter(self._tables, self.run, self._holder)
-                    batch.claim = Claim(self._after, self._label, self._context, time.time())
+                    batch.claim = self._claim()
                 batch.release = release
-                if batch.checkpoints or batch.tasks or batch.claim or release:
+                if batch.checkpoints or not batch.empty:
                     self._tables.write(batch)
                 self._claimed = True
             except BaseException:
@@ -206,6 +245,12 @@ class RowWriter(RowReader):
                 raise
             finally:
                 self._in_flight = False
+
+    def _claim(self) -> Claim:
+        after, standing = self._found.run if self._found else None, self.standing
+        self._owes_progress = standing.crashes > 0
+        at, owner = now(), standing.owner
+        return Claim(after, self._label, self._context, at, owner, self._settings, standing.crashes)
 
     def _take_staged(self) -> Batch:
         with self._staging:
@@ -229,39 +274,50 @@ class RowWriter(RowReader):
     def _put_back(self, batch: Batch) -> None:
         """Keep finished work for one more try, when the run ends."""
         with self._staging:
-            self._staged.checkpoints = [*batch.checkpoints, *self._staged.checkpoints]
-            self._staged.tasks = [*batch.tasks, *self._staged.tasks]
-            self._staged.closed = [*batch.closed, *self._staged.closed]
+            staged = self._staged
+            for name in ("checkpoints", "tasks", "closed", "removed", "taken"):
+                getattr(staged, name)[:0] = getattr(batch, name)
+            staged.spending = batch.spending if staged.spending is None else staged.spending
 
-    async def close(self, io: IO, status: Status | None, error: Failure | None) -> None:
-        await self._do(io, self.close_now, status, error)
+    async def close(self, io: IO, ending: Ending | None) -> None:
+        await self._do(io, self.close_now, ending)
 
-    def close_now(
-        self, status: Status | None, error: Failure | None = None, keep: bool = False
-    ) -> None:
-        """With `keep`, the thread's error stays, and so does its status if none is given."""
+    def close_now(self, ending: Ending | None) -> None:
+        if ending is None:
+            self._close(Release("stopped", None, now()) if self._claimed else None)
+            return
+        status, error, wake_at = ending
+        failure = seal(self.freezer.freeze(list(error)), self._log.serde) if error else None
+        self._close(Release(status, failure, now(), wake_at))
+
+    def close_edit(self, completed: bool, touch: bool) -> None:
+        """End an edit. The thread stays as `standing` says; unless `touch`, as old as it was."""
+        row, status = self._found, self.standing.status or "done"
+        if not completed:
+            self._take_staged()
+        wake_at = self.standing.wake_at
+        if wake_at is not None and self._tables.signals(self.thread_id, None, 1):
+            wake_at = 0.0  # one may have come since the thread was read
+        release = Release(
+            "running" if status == "crashed" else status,  # with nobody alive behind it
+            row.error if row and status == "error" else None,
+            row.updated_at if row and not touch else now(),
+            wake_at,
+        )
+        self._close(release if completed or self._claimed else None)
+
+    def _close(self, release: Release | None) -> None:
         with self._flushing:
             try:
-                if not self._closed and (status is not None or self._claimed):
-                    self.flush_now(self._release(status, error, keep))
+                if release is not None and not self._closed:
+                    self.flush_now(release)
                     self._remember_head()
             finally:
                 self._closed = True
                 live.leave(self._tables, self.run)
 
-    def _release(self, status: Status | None, error: Failure | None, keep: bool) -> Release:
-        if keep:
-            status = status or self.found
-            status = "running" if status == "crashed" else status  # with nobody alive behind it
-            return Release(
-                status or "done", self._error if status == "error" else None, time.time()
-            )
-        failure = seal(self.freezer.freeze(list(error)), self._log.serde) if error else None
-        return Release(status or "stopped", failure, time.time())
-
     def delete(self) -> None:
-        self.flush_now()
-        self._tables.delete(self.thread_id, self.run)
+        self._tables.delete(self.thread_id, self._found.run if self._found else None)
         self._closed = True
 
     def _remember_head(self) -> None:

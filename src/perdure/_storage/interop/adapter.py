@@ -6,17 +6,26 @@ this process only.
 
 from __future__ import annotations
 
+import json
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from perdure._model.constants import CONF, MISSING
 from perdure._model.ids import task_id
 from perdure._model.ports import IO, Entry, Holder, Storable
-from perdure._model.records import Checkpoint, Failure, Saved, Status, TaskRecord, public_metadata
+from perdure._model.records import (
+    Checkpoint,
+    Ending,
+    Saved,
+    Standing,
+    Status,
+    TaskRecord,
+    public_metadata,
+)
 from perdure._storage import bodies
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
@@ -25,6 +34,7 @@ from perdure._storage.interop.serde import custom
 from perdure._storage.tables import busy, stale
 
 _holders: dict[tuple[int, str], Holder] = {}  # by saver and thread
+_OWNER, _SPENDING = "perdure_owner", "perdure_spending"  # in a checkpoint's metadata
 
 
 class SaverLog:
@@ -43,7 +53,22 @@ class SaverLog:
                 raise busy(thread_id)
         writer = SaverWriter(self._saver, self._given, thread_id, graph)
         writer.begin(io, partial(_holders.pop, key, None))
+        try:
+            await writer.look(io)
+        except BaseException:
+            await writer.close(io, None)
+            raise
         return writer
+
+    def send(self, thread_id: str, graph: Storable | None, name: str, payload: Any) -> NoReturn:
+        raise _no_signals(self._saver)
+
+
+def _no_signals(saver: Any) -> NotImplementedError:
+    return NotImplementedError(
+        f"{type(saver).__name__} has no place for signals. Use one of Perdure's own savers, "
+        "without overriding its methods."
+    )
 
 
 class SaverReader:
@@ -104,9 +129,10 @@ class SaverReader:
 
 class SaverWriter(SaverReader):
     background = False
-    found: Status | None = None
 
     def begin(self, io: IO, release: Callable[[], object]) -> None:
+        self.standing = Standing()
+        self._spending: Any = None
         self._release: Callable[[], object] | None = release
         self._staged: deque[tuple[Any, ...]] = deque()  # calls of the saver, in order
         self._flushing = threading.Lock()
@@ -115,14 +141,19 @@ class SaverWriter(SaverReader):
 
             self._loop = asyncio.get_running_loop()
 
+    async def look(self, io: IO) -> None:
+        """Work the thread's standing out from its newest checkpoint."""
+        saved = self._newest = await super().load(io, "")
+        if saved is not None:
+            frontier, metadata = saved.checkpoint.frontier, saved.checkpoint.metadata or {}
+            status: Status = "paused" if frontier.nodes or frontier.sends else "done"
+            failed = any(record.error for record in saved.records.values())
+            self.standing = Standing("error" if failed else status, metadata.get(_OWNER))
+            self._spending = json.loads(metadata.get(_SPENDING, "null"))
+
     async def load(self, io: IO, ns: str, id: str | None = None) -> Saved | None:
-        saved = await super().load(io, ns, id)
-        if saved is not None and not ns and self.found is None:
-            frontier = saved.checkpoint.frontier
-            self.found = "paused" if frontier.nodes or frontier.sends else "done"
-            if any(record.error for record in saved.records.values()):
-                self.found = "error"
-        return saved
+        newest, self._newest = self._newest, None
+        return newest if newest and not ns and id is None else await super().load(io, ns, id)
 
     def stored_context(self) -> None:
         """These savers have no place for a context."""
@@ -130,12 +161,38 @@ class SaverWriter(SaverReader):
     def stage_context(self, context: Any) -> None:
         """These savers have no place for a context."""
 
+    def stored_settings(self) -> Mapping[str, Any]:
+        return {}
+
+    def stage_settings(self, settings: Mapping[str, Any]) -> None:
+        """Only workers need them, and they do not run on these savers."""
+
+    def stored_spending(self) -> Any:
+        return self._spending
+
+    def stage_spending(self, spending: Any) -> None:
+        self._spending = spending
+
+    async def signal(self, io: IO, name: str) -> NoReturn:
+        raise _no_signals(self._saver)
+
+    def stage_taken(self, signal: int, at: Checkpoint, key: str, encoded: object) -> NoReturn:
+        raise _no_signals(self._saver)
+
+    async def cancelled(self, io: IO) -> bool:
+        return False
+
     def stage_checkpoint(self, checkpoint: Checkpoint, closes: bool) -> None:
         version = self._saver.get_next_version(self._versions.get(checkpoint.parent), None)
         self._versions[checkpoint.id] = version
         whole = tuples.foreign(self._detached(checkpoint), version, self._freezer)
         config, versions = self._config(checkpoint.ns, checkpoint.parent), whole["channel_versions"]
-        self._staged.append(("put", config, whole, public_metadata(checkpoint), dict(versions)))
+        metadata = public_metadata(checkpoint)
+        if self.standing.owner is not None:
+            metadata[_OWNER] = self.standing.owner
+        if self._spending is not None:
+            metadata[_SPENDING] = json.dumps(self._spending)
+        self._staged.append(("put", config, whole, metadata, dict(versions)))
 
     def _detached(self, checkpoint: Checkpoint) -> Checkpoint:
         """A copy, since the run goes on changing its values before the saver sees them."""
@@ -181,9 +238,9 @@ class SaverWriter(SaverReader):
         finally:
             self._flushing.release()
 
-    async def close(self, io: IO, status: Status | None, error: Failure | None) -> None:
+    async def close(self, io: IO, ending: Ending | None) -> None:
         try:
-            if status is not None:
+            if ending is not None:
                 await self.flush(io)
         finally:
             release, self._release = self._release, None

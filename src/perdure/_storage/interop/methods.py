@@ -110,7 +110,9 @@ def put(log: RowLog, config: Config, whole: base.Checkpoint, metadata: Any) -> d
         # Stored whole, because a caller may put the same id again with other values.
         writer.stage_checkpoint(ours, False, {"envelope": envelope})
         if not ns:
-            writer.found = "paused" if ours.frontier.nodes or ours.frontier.sends else "done"
+            writer.standing.status = (
+                "paused" if ours.frontier.nodes or ours.frontier.sends else "done"
+            )
     return tuples.located(thread_id, ns, ours.id)
 
 
