@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import gc
 import sys
 import types
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from perdure.checkpoint import connect, register
 from perdure.errors import UnstorableValueError
 from tests.graphs import THREAD, Slot, chain
 from tests.storage.kit import encoded, in_new_process, load, round_trip, store
+from tests.storage.samples import Page
 
 PRELUDE = """
 from dataclasses import dataclass, field
@@ -158,6 +160,12 @@ def test_local_classes_are_found_through_the_schema_of_the_graph_that_reads(db):
 def test_local_class_needs_no_declaration_in_the_process_that_stored_it():
     value = local_schema()[1]
     assert round_trip(value) == value
+
+
+def test_generic_model_keeps_its_type_after_a_garbage_collection(db):
+    store(db, Page[complex](rows=[]))
+    gc.collect()
+    assert type(load(db)).__name__ == "Page[complex]"
 
 
 def test_messages_are_read_by_a_process_that_never_made_one(db):

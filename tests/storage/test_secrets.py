@@ -49,6 +49,7 @@ def test_secret_in_the_config_reaches_the_node_but_not_the_file(tmp_path):
         },
         "metadata": {"Authorization": SECRET},
         "db_password": SECRET,
+        "database": f"postgresql://app:{SECRET}@db.invalid/app",
     }
     builder = chain(Slot, use=lambda _, config: {"value": len(config["configurable"]["api_key"])})
     with connect(tmp_path / "t.db") as saver:

@@ -14,7 +14,7 @@ import pytest
 from perdure.checkpoint import connect
 from perdure.checkpoint.sqlite import SqliteSaver
 from perdure.errors import NewerFormatError, NotADatabaseError, StorageError
-from tests.graphs import THREAD, Log, chain, say
+from tests.graphs import THREAD, Log, Slot, chain, say
 from tests.storage.kit import in_new_process, load, sql, store
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX limits and permissions")
@@ -117,6 +117,30 @@ def test_read_only_database_is_refused_for_writing(folder_mode):
         os.chmod(folder, 0o700)
         assert "t.db" in said and "Check the permissions" in said
         assert load(path) == "old"
+
+
+@pytest.mark.parametrize("mode, pragma", [("ro", "query_only = 0"), ("rw", "query_only = 1")])
+def test_read_only_connection_reads_and_never_writes(db, mode, pragma):
+    store(db, "old")
+    with closing(sqlite3.connect(f"{db.as_uri()}?mode={mode}", uri=True)) as connection:
+        connection.execute(f"PRAGMA {pragma}")
+        with SqliteSaver(connection) as saver:
+            graph = chain(Slot, write=lambda _: {"value": "new"}).compile(saver)
+            assert graph.get_state(THREAD).values == {"value": "old"}
+            with pytest.raises(StorageError, match="connection is read-only"):
+                graph.invoke({}, THREAD)
+    assert load(db) == "old"
+
+
+def test_given_connection_keeps_its_own_transaction(db):
+    store(db, "old")
+    with closing(sqlite3.connect(db)) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        with SqliteSaver(connection) as saver:
+            assert connection.in_transaction
+            connection.rollback()
+            chain(Slot, write=lambda _: {"value": "new"}).compile(saver).invoke({}, THREAD)
+    assert load(db) == "new"
 
 
 @pytest.mark.parametrize(

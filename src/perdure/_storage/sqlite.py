@@ -58,13 +58,14 @@ class SqliteDatabase:
         connection: sqlite3.Connection | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         create: bool = True,
+        read_only: bool = False,
     ) -> None:
         self.where = os.fspath(path) or ":memory:"
         self._path = "" if self.where == ":memory:" else os.path.realpath(self.where)
         self.blocks = bool(self._path)
         self._connection = connection
         self._borrowed = connection is not None
-        self._timeout, self._create = timeout, create
+        self._timeout, self._create, self._read_only = timeout, create, read_only
         self._needed: dict[str, Sequence[str]] = {"perdure_meta": _META}
         self._ready = self._closed = False
         # Re-entrant, because the garbage collector may close a stream at any point.
@@ -94,10 +95,13 @@ class SqliteDatabase:
         try:
             (waits,) = _plain(connection).execute("PRAGMA busy_timeout").fetchone()
             files = _plain(connection).execute("PRAGMA database_list").fetchall()
+            read_only = _is_read_only(connection)
         except sqlite3.Error as error:
             raise cls("the given connection")._explain(error) from error
         path = next(file for _, name, file in files if name == "main")
-        return cls(path, timeout=waits / 1000) if path else cls(connection=connection)
+        if not path:
+            return cls(connection=connection)
+        return cls(path, timeout=waits / 1000, read_only=read_only)
 
     def open(self) -> sqlite3.Connection:
         with self._using() as connection:
@@ -156,8 +160,13 @@ class SqliteDatabase:
                 Path(self._path).parent.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise StorageError(f"Cannot create the folder of {self.where}: {error}") from error
+        target = f"{Path(self._path).as_uri()}?mode=ro" if self._read_only else self._path
         return sqlite3.connect(
-            self._path or ":memory:", self._timeout, isolation_level=None, check_same_thread=False
+            target or ":memory:",
+            self._timeout,
+            isolation_level=None,
+            check_same_thread=False,
+            uri=self._read_only,
         )
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
@@ -233,6 +242,8 @@ class SqliteDatabase:
                 cause = "the disk is full. Free some space"
             case sqlite3.SQLITE_IOERR:
                 cause = f"{error}. Check whether the disk is full or failing"
+            case sqlite3.SQLITE_READONLY if self._read_only:
+                cause = "the given connection is read-only. Open it for writing"
             case sqlite3.SQLITE_READONLY | sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_PERM:
                 cause = f"{error}. Check the permissions of the file and its folder"
             case _ if "same thread" in str(error):
@@ -275,6 +286,14 @@ class SqliteDatabase:
 
 def _code(error: sqlite3.Error) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _is_read_only(connection: sqlite3.Connection) -> bool:
+    if _plain(connection).execute("PRAGMA query_only").fetchone()[0]:
+        return True
+    # No pragma shows mode=ro. The plan of a write transaction does, and takes no lock.
+    plan = _plain(connection).execute("EXPLAIN BEGIN IMMEDIATE").fetchall()
+    return ("Transaction", 0, 0) in (step[1:4] for step in plan)
 
 
 def _plain(connection: sqlite3.Connection) -> sqlite3.Cursor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import ChainMap, UserDict, UserList, UserString
+from collections import ChainMap, UserDict, UserList, UserString, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -39,6 +39,8 @@ class Registration(NamedTuple):
 
 registered: dict[str, Registration] = {}
 _stored_here: WeakValueDictionary[str, type] = WeakValueDictionary()
+# Nothing else may hold a local class, or one like Page[int], once its instances are gone.
+_kept_alive: deque[type] = deque(maxlen=1024)
 
 
 def register(
@@ -74,6 +76,7 @@ def remember(kind: type) -> str:
     name = name_of(kind)
     if _stored_here.get(name) is not kind:
         _stored_here[name] = kind
+        _kept_alive.append(kind)
     return name
 
 

@@ -15,6 +15,7 @@ from perdure._storage.codec.freeze import Serializer
 from perdure._storage.codec.trees import Tree
 
 _CONTAINERS = {trees.TUPLE.code: tuple, trees.SET.code: set, trees.FROZENSET.code: frozenset}
+_MODEL_PARTS: tuple[Any, ...] = (dict, list, dict | None, dict | None)
 _set = object.__setattr__
 
 
@@ -81,6 +82,8 @@ class Thawer:
             absent = {"name": parts[0], "value": parts[1]}
             return Unresolved(name, absent, tree) if member is None else member
         if code == trees.MODEL.code:
+            if not all(map(isinstance, parts, _MODEL_PARTS)):
+                raise ValueError(f"these are not the parts of a {name}")
             if kind is not None and classes.is_model(kind):
                 return _model(kind, *parts)
             return _object_or_data(kind, name, tree, {**parts[0], **(parts[2] or {})})
