@@ -173,6 +173,13 @@ def supervised(saver):
     return create_supervisor([worker], model=boss).compile(saver), "yes"
 
 
+def deep_in_parallel(saver):
+    files = [("write_file", {"file_path": f"/{name}.md", "content": name}) for name in "ab"]
+    edit = ("edit_file", {"file_path": "/a.md", "old_string": "a", "new_string": "edited"})
+    script = {"help": files, "/b.md": [edit, ("confirmed_refund", {"order": 7})], "": "All done."}
+    return create_deep_agent(Scripted(script=script), [confirmed_refund], checkpointer=saver), "yes"
+
+
 def swarm(saver):
     greeter = Scripted(script={"": [("transfer_to_clerk", {})]})
     agents = [
@@ -188,7 +195,7 @@ PROGRAMS = {
     "edited": reviewed({"decisions": [EDIT]}),
     "rejected": reviewed({"decisions": [{"type": "reject", "message": "Rejected."}]}),
     **{program.__name__: program for program in (summarized, guarded, structured)},
-    **{program.__name__: program for program in (deep, supervised, swarm)},
+    **{program.__name__: program for program in (deep, deep_in_parallel, supervised, swarm)},
 }
 
 

@@ -17,6 +17,7 @@ EFFECTS_OF_RESUMING = {
     "structured": ["refund 7, yes"],
     "deep": ["refund 7"],
     "supervised": ["refund 7, yes"],
+    "deep_in_parallel": ["refund 7, yes"],
     "swarm": ["refund 7, yes"],
 }
 

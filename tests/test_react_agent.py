@@ -33,7 +33,7 @@ class Caller(BaseChatModel):
     def _llm_type(self):
         return "caller"
 
-    def bind_tools(self, tools):
+    def bind_tools(self, tools, **_):
         return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools])
 
     def with_structured_output(self, schema):

@@ -15,7 +15,7 @@ from perdure.channels import UntrackedValue
 from perdure.graph import MessagesState
 from perdure.prebuilt import ToolNode, ToolRuntime
 from perdure.types import Command, RetryPolicy, interrupt
-from tests.graphs import THREAD, Log, chain
+from tests.graphs import THREAD, Log, beside, chain
 
 
 def calling(*calls, prefix="c"):
@@ -89,6 +89,30 @@ def test_a_finished_call_outlasts_the_error_of_its_sibling(saver, call, retried)
             call(graph, input)
     assert replies(call(graph, input if retried else None)) == ["flaky", "ok"]
     assert sorted(ran) == ["flaky", "flaky", "ok"]
+
+
+@pytest.mark.anyio
+async def test_a_sync_call_that_outlives_a_cancelled_run_is_recorded(saver):
+    begun, failed, ran = threading.Event(), threading.Event(), []
+
+    def refund():
+        """Finish after the other node has failed."""
+        begun.set()
+        failed.wait(20)
+        ran.append("refund")
+        return "refunded"
+
+    async def other(_):
+        if not failed.is_set():
+            await asyncio.to_thread(begun.wait, 20)
+            asyncio.get_running_loop().call_later(0.05, failed.set)
+            raise ConnectionError
+
+    graph = beside(MessagesState, tools=ToolNode([refund]), other=other).compile(saver)
+    with pytest.raises(ConnectionError):
+        await graph.ainvoke(calling(("refund", {})), THREAD)
+    await asyncio.to_thread(failed.wait, 20)
+    assert (replies(await graph.ainvoke(None, THREAD)), ran) == (["refunded"], ["refund"])
 
 
 def test_calls_run_side_by_side(call):

@@ -19,6 +19,7 @@ ADDED: dict[str, dict[str, str]] = {
     ),
     "langgraph._internal._runnable": _RUNNABLE,
     "langgraph._internal._typing": {"DeprecatedKwargs": _HERE, "MISSING": _CONSTANTS},
+    "langgraph.checkpoint.serde.types": {"_DeltaSnapshot": _HERE},
     "langgraph.prebuilt.chat_agent_executor": {
         "_should_bind_tools": "perdure._langchain.react.models:should_bind_tools"
     },

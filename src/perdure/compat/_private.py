@@ -1,7 +1,7 @@
 """Small private helpers of LangGraph's that libraries import."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from langchain_core.runnables import Runnable
 
@@ -16,6 +16,12 @@ RunnableLike = Runnable[Any, Any] | Callable[..., Any] | Mapping[str, Any]
 
 class DeprecatedKwargs(TypedDict):
     pass
+
+
+class _DeltaSnapshot(NamedTuple):
+    """Savers check values against it. Perdure hands them whole values, so none is one."""
+
+    value: Any
 
 
 class RemoteGraph:
