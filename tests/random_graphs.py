@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Annotated, TypedDict
 from zlib import crc32
 
+LETTERS = "cafbed"  # so that the order of adding nodes is not that of their names
 KEPT = 24  # words in a log: a subgraph hands back its caller's words, which doubles them
 
 
@@ -37,6 +38,7 @@ class Node(Described):
     wraps: bool = False  # a function calls `graph`, which is otherwise the node itself
     children: tuple = ()  # a @task for each, which asks that many questions
     flaky: bool = False  # every other attempt fails, and is retried
+    breaks: bool = False  # likewise, with no retry
     edits: bool = False  # it changes nested state in place
 
 
@@ -85,11 +87,11 @@ def distinct(rng, items, most):
 
 
 def random_graph(rng, *, most=6, extras=False, prefix="", saved=True, alone=True):
-    """`extras` adds child tasks, retries and in-place changes.
+    """`extras` adds child tasks that ask, retries and in-place changes, and leaves out errors.
 
     `saved` says that its checkpoints are kept, and `alone` that no two calls of it run at once.
     """
-    names = [prefix + letter for letter in "cafbed"[: rng.randint(1, most)]]
+    names = [prefix + letter for letter in LETTERS[: rng.randint(1, most)]]
     serial = one_in(rng, 4)
     nodes = [_wired(rng, names, at, serial) for at in range(len(names))]
     graph = Graph(tuple(nodes), in_place=extras and one_in(rng, 2))
@@ -147,14 +149,18 @@ def _filled(rng, node, extras, saved, alone):
         if not node.wraps:
             return node
     ways = ["append"] * 9 + ["nothing"] + ([] if depth or extras else ["last"])
+    # Two overwrites in one step are an error, and with `extras` there must be none.
+    overwrites = not depth and alone and (not extras or node.name == LETTERS[0])
     node = replace(
         node,
         commands=one_in(rng, 3),
         asks=rng.randint(1, 2) if saved and one_in(rng, 4) else 0,
-        writes="overwrite" if not depth and alone and one_in(rng, 12) else rng.choice(ways),
+        writes="overwrite" if overwrites and one_in(rng, 12) else rng.choice(ways),
     )
     if not extras:
-        return node
+        # LangGraph streams an update for a task that fails after an answer.
+        breaks = one_in(rng, 12) and not (node.asks or node.graph)
+        return replace(node, children=(0,) if one_in(rng, 12) else (), breaks=breaks)
     questions = [0, 0, 1, 2] if saved else [0]
     return replace(
         node,
@@ -274,7 +280,8 @@ class Builder:
         async def route(state):
             return self._targets(node, state) or self.lib.END
 
-        return self._either(route)
+        # After a parent Command, LangGraph can call only a sync router.
+        return (lambda state: finish(route(state))) if node.graph else self._either(route)
 
     def _targets(self, node, state):
         seen = digest(state)
@@ -302,7 +309,7 @@ class Builder:
                 output = await inner.ainvoke(given) if self.is_async else inner.invoke(given)
                 heard.append(f"{digest(output):x}")
             heard += self._ask(word, node.asks)
-            if node.flaky and self.watcher.fails(word):
+            if (node.flaky or node.breaks) and self.watcher.fails(word):
                 raise Flake(word)
             await self.watcher.dawdle()
             result = self._result(node, state, [*heard, word])
