@@ -181,7 +181,8 @@ class Side(Watcher):
         return self.lib.Command(resume={one.id: f"{one.value}={number}" for one in chosen})
 
     def waiting(self):
-        asked = [one for task in self.now.tasks if task.result is None for one in task.interrupts]
+        unfinished = [task for task in self.now.tasks if task.result is None]
+        asked = [one for task in unfinished for one in self._open(task, live=True)]
         return sorted(asked, key=lambda one: one.value)
 
     def look(self):
