@@ -8,6 +8,7 @@ demo: $(READY)
 	$(BIN)/perdure demo
 
 test: $(READY)
+	$(BIN)/python tests/postgres_programs.py
 	$(BIN)/pytest -q -n auto
 
 lint: $(READY)

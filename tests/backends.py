@@ -6,6 +6,7 @@ import pytest
 
 from perdure._storage.memory import MemoryTables
 from perdure.checkpoint import connect
+from tests import postgres
 
 
 @contextmanager
@@ -13,8 +14,14 @@ def _sqlite(folder):
     yield str(folder / "threads.db")
 
 
+@contextmanager
+def _postgres(folder):
+    with postgres.shared_server().schema() as found:
+        yield found
+
+
 # Those that processes can share. Each gives the URL of a database that has no tables yet.
-SHARED = {"sqlite": _sqlite}
+SHARED = {"sqlite": _sqlite, "postgres": _postgres}
 
 
 @pytest.fixture(params=SHARED)

@@ -4,6 +4,7 @@ import pytest
 
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
+from tests.postgres import postgres_server, postgres_url  # noqa: F401
 
 # Inherited by the processes that tests start.
 for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):
@@ -15,9 +16,14 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def saver(request, tmp_path):
-    with InMemorySaver() if request.param == "memory" else connect(tmp_path / "t.db") as opened:
+    where = request.getfixturevalue("postgres_url") if request.param == "postgres" else None
+    with (
+        InMemorySaver()
+        if request.param == "memory"
+        else connect(where or tmp_path / "t.db") as opened
+    ):
         yield opened
 
 

@@ -10,11 +10,24 @@ from dataclasses import dataclass, field
 from heapq import nlargest, nsmallest
 from itertools import count
 from operator import attrgetter
+from typing import Any
 
 from perdure._model.errors import StaleRunError
 from perdure._model.records import Status
 from perdure._storage.live import new_token
-from perdure._storage.tables import Batch, Cursor, Row, SignalRow, TaskRow, ThreadRow, busy, stale
+from perdure._storage.tables import (
+    Batch,
+    Cursor,
+    Link,
+    Row,
+    SignalRow,
+    TaskRow,
+    ThreadRow,
+    Upkeep,
+    busy,
+    pruned,
+    stale,
+)
 
 _by_id = attrgetter("id")
 
@@ -107,6 +120,8 @@ class MemoryTables:
 
     def write(self, batch: Batch) -> None:
         with self._lock:
+            if batch.needs:
+                self._check_needs(batch)
             if batch.claim is not None:
                 self._claim(batch)
             thread = self._held(batch.thread_id, batch.run)
@@ -123,12 +138,61 @@ class MemoryTables:
                 self._remove(thread, batch)
                 thread.row = _updated(thread.row, batch)
 
+    def _check_needs(self, batch: Batch) -> None:
+        """Losing the thread is the first thing to report, and is left to the caller."""
+        row, coming = self.thread(batch.thread_id), {row[:2] for row in batch.checkpoints}
+        if row is not None and row.run == (batch.claim.after if batch.claim else batch.run):
+            for ns, id in set(batch.needs) - coming:
+                if not self.span(batch.thread_id, ns, id, id):
+                    raise pruned(batch.thread_id)
+
+    def outline(self, thread_id: str) -> list[Link]:
+        with self._lock:
+            spaces = sorted(self.namespaces(thread_id))
+            return [Link(*r[:4], len(r.body)) for ns in spaces for r in self._rows(thread_id, ns)]
+
+    def upkeep(self, change: Upkeep) -> None:
+        with self._lock:
+            if change.run is not None:
+                thread = self._as_read(change)
+                fields: dict[str, Any] = {name: new for name, (_, new) in change.fields.items()}
+                thread.row = thread.row._replace(**fields)
+                for _, row in change.checkpoints:
+                    rows = thread.checkpoints[row.ns]
+                    rows[bisect_left(rows, row.id, key=_by_id)] = row
+                for prior, task in change.tasks:
+                    step = thread.tasks.setdefault(task[:2], {})
+                    step[task.key] = task if prior else step.get(task.key, task)
+                self._remove(thread, Batch(change.thread_id, change.run, removed=change.removed))
+            if queue := self._signals.get(change.thread_id):
+                fresh = {signal.number: signal for signal in change.signals}
+                queue[:] = [fresh.get(signal.number, signal) for signal in queue]
+
+    def _as_read(self, change: Upkeep) -> _Thread:
+        name, thread = change.thread_id, self._threads.get(change.thread_id)
+        if not (
+            thread is not None
+            and thread.row.run == change.run
+            and all(getattr(thread.row, key) == was for key, (was, _) in change.fields.items())
+            and all(self.span(name, r.ns, r.id, r.id) == [r] for r, _ in change.checkpoints)
+            and all(t in thread.tasks.get(t[:2], {}).values() for t, _ in change.tasks if t)
+            and all(self.span(name, ns, id, id) for ns, id in change.removed)
+        ):
+            raise busy(name)
+        return thread
+
+    def signalled(self) -> list[str]:
+        with self._lock:
+            return [thread_id for thread_id, queue in self._signals.items() if queue]
+
     def _remove(self, thread: _Thread, batch: Batch) -> None:
         for step in (*batch.closed, *batch.removed):
             thread.tasks.pop(step, None)
         removed = set(batch.removed)
         for ns in {ns for ns, _ in removed}:
             thread.checkpoints[ns] = [r for r in thread.checkpoints[ns] if r[:2] not in removed]
+            if not thread.checkpoints[ns]:
+                del thread.checkpoints[ns]
         if batch.taken:
             queue = self._signals.get(batch.thread_id, [])
             queue[:] = [signal for signal in queue if signal.number not in batch.taken]
@@ -136,7 +200,7 @@ class MemoryTables:
     def _claim(self, batch: Batch) -> None:
         claim, thread = batch.claim, self._threads.get(batch.thread_id)
         assert claim is not None
-        if (thread.row.run if thread else None) != claim.after:
+        if (thread.row.run if thread else None) not in (claim.after, batch.run):
             raise busy(batch.thread_id)
         row = ThreadRow(
             batch.thread_id,

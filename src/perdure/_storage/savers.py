@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from perdure._storage.interop.saver import Saver
 from perdure._storage.interop.serde import SerializerProtocol
@@ -13,7 +14,18 @@ from perdure._storage.memory import MemoryTables
 from perdure._storage.sql import SqlTables
 from perdure._storage.sqlite import DEFAULT_TIMEOUT, SqliteDatabase
 
-__all__ = ["AsyncSqliteSaver", "InMemorySaver", "Saver", "SqliteSaver", "connect"]
+if TYPE_CHECKING:
+    from perdure._storage.postgres.database import PostgresDatabase
+
+__all__ = [
+    "AsyncPostgresSaver",
+    "AsyncSqliteSaver",
+    "InMemorySaver",
+    "PostgresSaver",
+    "Saver",
+    "SqliteSaver",
+    "connect",
+]
 
 
 class InMemorySaver(Saver):
@@ -63,32 +75,121 @@ class AsyncSqliteSaver(_OnSqlite):
         await ASYNC.blocking(self._database.open)
 
 
+class PostgresOptions(TypedDict, total=False):
+    schema: str | None  # where the tables are; by default, the first on the search path
+    timeout: float  # seconds for which a fault is ridden out
+    lease: float  # seconds of silence after which other processes take this one for dead
+    max_connections: int | None
+
+
+def postgres_database(conn: Any, **options: Any) -> PostgresDatabase:
+    from perdure._storage.postgres.database import PostgresDatabase
+
+    return conn if isinstance(conn, PostgresDatabase) else PostgresDatabase(conn, **options)
+
+
+class _OnPostgres(Saver):
+    def __init__(
+        self,
+        conn: Any,
+        pipe: Any = None,
+        serde: SerializerProtocol | None = None,
+        **options: Unpack[PostgresOptions],
+    ) -> None:
+        from perdure._storage.postgres.tables import PostgresTables
+
+        self._database = postgres_database(conn, **options)
+        self._given, self.pipe = conn, pipe  # a pipeline is always used, though not this one
+        super().__init__(PostgresTables(self._database), serde)
+
+    @property
+    def conn(self) -> Any:
+        """What was given or, for a URL, a psycopg connection that is the caller's to use."""
+        return self._database.users_connection(self._given)
+
+
+class PostgresSaver(_OnPostgres):
+    """Keeps threads in Postgres, given as a URL, or as a psycopg connection or pool."""
+
+    @classmethod
+    @contextmanager
+    def from_conn_string(
+        cls,
+        conn_string: str,
+        *,
+        pipeline: bool = False,
+        serde: SerializerProtocol | None = None,
+        **options: Unpack[PostgresOptions],
+    ) -> Iterator[Self]:
+        with cls(conn_string, serde=serde, **options) as saver:
+            yield saver
+
+    def setup(self) -> None:
+        """Create the tables now. Otherwise that happens on first use."""
+        self._database.open()
+
+
+class AsyncPostgresSaver(_OnPostgres):
+    """`PostgresSaver`, with the async spellings of `from_conn_string` and `setup`."""
+
+    @classmethod
+    @asynccontextmanager
+    async def from_conn_string(
+        cls,
+        conn_string: str,
+        *,
+        pipeline: bool = False,
+        serde: SerializerProtocol | None = None,
+        **options: Unpack[PostgresOptions],
+    ) -> AsyncIterator[Self]:
+        saver = cls(conn_string, serde=serde, **options)
+        try:
+            yield saver
+        finally:
+            await saver._off_loop(saver.close)
+
+    async def setup(self) -> None:
+        await self._off_loop(self._database.open)
+
+
 def connect(
     url: str | os.PathLike[str],
     *,
     create: bool = True,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float | None = None,
     serde: SerializerProtocol | None = None,
-) -> SqliteSaver:
-    """A saver for a file path, `sqlite:///path` or ":memory:", checked and ready for use.
+    **postgres: Any,
+) -> SqliteSaver | PostgresSaver:
+    """A saver for a path, ":memory:", `sqlite:///path` or `postgresql://...`, ready for use.
 
-    Without `create`, the database must exist. `timeout` is how many seconds to wait for another
-    process's write.
+    Without `create`, the tables must exist. `timeout` is how many seconds to wait for another
+    process's write, or for a server. Other options are those of `PostgresSaver`.
     """
-    path = os.fspath(url)
-    scheme, separator, rest = path.partition("://")
-    if separator and (scheme != "sqlite" or rest[:1] not in ("", "/")):
-        raise ValueError(
-            f"Cannot open a {scheme}:// URL like this one. Give a file path, "
-            "sqlite:///relative/path or sqlite:////absolute/path."
-        )
-    if not path:
-        raise ValueError("The database path is empty. Give a file path, or ':memory:'.")
-    path = os.path.expanduser(rest[1:] if separator else path)
-    saver = SqliteSaver(SqliteDatabase(path, timeout=timeout, create=create), serde=serde)
+    saver: SqliteSaver | PostgresSaver
+    where = os.fspath(url)
+    if re.match(r"(?i)postgres(ql)?(\+\w+)?://", where):
+        options = postgres | ({} if timeout is None else {"timeout": timeout})
+        saver = PostgresSaver(postgres_database(where, create=create, **options), serde=serde)
+    elif postgres:
+        raise TypeError(f"Only a postgresql:// URL takes {', '.join(postgres)}.")
+    else:
+        waits = DEFAULT_TIMEOUT if timeout is None else timeout
+        saver = SqliteSaver(SqliteDatabase(_path(where), timeout=waits, create=create), serde=serde)
     try:
         saver.setup()
     except BaseException:
         saver.close()
         raise
     return saver
+
+
+def _path(path: str) -> str:
+    scheme, separator, rest = path.partition("://")
+    if separator and (scheme != "sqlite" or rest[:1] not in ("", "/")):
+        raise ValueError(
+            f"Cannot open a {scheme}:// URL like this one. Give a file path, "
+            "sqlite:///relative/path, sqlite:////absolute/path or postgresql://host/database."
+        )
+    if not path:
+        raise ValueError("The database path is empty. Give a file path, or ':memory:'.")
+    return os.path.expanduser(rest[1:] if separator else path)

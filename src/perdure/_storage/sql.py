@@ -5,11 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from hashlib import sha256
+from typing import Any, Protocol, TypeVar
 
 from perdure._model.records import Status
 from perdure._storage.live import new_token
-from perdure._storage.tables import Batch, Cursor, Row, SignalRow, TaskRow, ThreadRow, busy, stale
+from perdure._storage.tables import (
+    Batch,
+    Cursor,
+    Link,
+    Row,
+    SignalRow,
+    TaskRow,
+    ThreadRow,
+    Upkeep,
+    busy,
+    pruned,
+    stale,
+)
+
+T = TypeVar("T")
 
 Execute = Callable[[str, Sequence[Any]], int]  # returns how many rows it changed
 # SQL, its arguments, and what makes the error for the thread if it changes no row.
@@ -17,7 +32,7 @@ Statement = tuple[str, Sequence[Any], Callable[[str], Exception] | None]
 
 
 class Database(Protocol):
-    """A dialect: the connection, its errors in our words, and how a run proves it is alive."""
+    """A dialect: the connection, and its errors in our words."""
 
     blocks: bool
     where: str
@@ -28,17 +43,21 @@ class Database(Protocol):
     def query(self, sql: str, arguments: Sequence[Any] = ()) -> list[Any]: ...
 
     def execute(self, sql: str, arguments: Sequence[Any] = ()) -> int:
-        """Run one statement as a transaction of its own."""
+        """Run one statement, which must be safe to repeat, as a transaction of its own."""
 
     def transaction(self) -> AbstractContextManager[Execute]: ...
+
+    def close(self) -> None: ...
+
+
+class LocalDatabase(Database, Protocol):
+    """One that only this machine reaches, and that knows which runs are alive."""
 
     def hold(self, run: int) -> None: ...
 
     def drop(self, run: int) -> None: ...
 
     def alive(self, run: int) -> bool: ...
-
-    def close(self) -> None: ...
 
 
 SCHEMA = (
@@ -52,16 +71,18 @@ SCHEMA = (
     """CREATE INDEX IF NOT EXISTS perdure_threads_due
         ON perdure_threads (graph, wake_at) WHERE wake_at IS NOT NULL""",
     """CREATE TABLE IF NOT EXISTS perdure_signals (
-        number {serial}, thread_id {text} NOT NULL, name {text} NOT NULL, body {blob} NOT NULL)""",
+        number {serial}, thread_id {text} NOT NULL, name {text} NOT NULL, long_name TEXT,
+        body {blob} NOT NULL)""",
     """CREATE INDEX IF NOT EXISTS perdure_signals_queue
         ON perdure_signals (thread_id, name, number)""",
     """CREATE TABLE IF NOT EXISTS perdure_checkpoints (
         thread BIGINT NOT NULL, ns {text} NOT NULL, id {text} NOT NULL, parent {text},
-        base {text} NOT NULL, source TEXT NOT NULL, body {blob} NOT NULL,
+        base {text} NOT NULL, source TEXT NOT NULL, long_ns {text}, body {blob} NOT NULL,
         PRIMARY KEY (thread, ns, id))""",
     """CREATE TABLE IF NOT EXISTS perdure_tasks (
         thread BIGINT NOT NULL, ns {text} NOT NULL, checkpoint {text} NOT NULL,
-        key {text} NOT NULL, body {blob} NOT NULL, PRIMARY KEY (thread, ns, checkpoint, key))""",
+        key {text} NOT NULL, long_key TEXT, body {blob} NOT NULL,
+        PRIMARY KEY (thread, ns, checkpoint, key))""",
 )
 
 _THREADS = (
@@ -74,29 +95,36 @@ _CHECKPOINTS = (
 )
 # The fence: a write selects its thread's key through this, and so finds none once it is stale.
 _HELD = "thread_id = ? AND run = ? AND status = 'running'"
+# Where writers run side by side, the dialect unwraps the comment, so that a takeover waits.
+_FENCED = f"FROM perdure_threads WHERE {_HELD} /* FOR UPDATE */"
 _PUT_CHECKPOINT = (
-    "INSERT INTO perdure_checkpoints (thread, ns, id, parent, base, source, body) "
-    f"SELECT key, ?, ?, ?, ?, ?, ? FROM perdure_threads WHERE {_HELD} "
+    "INSERT INTO perdure_checkpoints (thread, ns, long_ns, id, parent, base, source, body) "
+    f"SELECT key, ?, ?, ?, ?, ?, ?, ? {_FENCED} "
     "ON CONFLICT (thread, ns, id) DO UPDATE SET "
     "parent = excluded.parent, base = excluded.base, source = excluded.source, body = excluded.body"
 )
 _PUT_TASK = (
-    "INSERT INTO perdure_tasks (thread, ns, checkpoint, key, body) "
-    f"SELECT key, ?, ?, ?, ? FROM perdure_threads WHERE {_HELD} "
+    "INSERT INTO perdure_tasks (thread, ns, checkpoint, key, long_key, body) "
+    f"SELECT key, ?, ?, ?, ?, ? {_FENCED} "
     "ON CONFLICT (thread, ns, checkpoint, key) DO UPDATE SET body = excluded.body"
 )
-_OF_HELD = f"thread = (SELECT key FROM perdure_threads WHERE {_HELD})"
+_OF_HELD = f"thread = (SELECT key {_FENCED})"
+_FENCE = f"UPDATE perdure_threads SET run = run WHERE {_HELD}"
+_TAKE = f"DELETE FROM perdure_signals WHERE number = ? AND EXISTS (SELECT key {_FENCED})"
 _CLOSE_STEP = f"DELETE FROM perdure_tasks WHERE ns = ? AND checkpoint = ? AND {_OF_HELD}"
 _REMOVE = f"DELETE FROM perdure_checkpoints WHERE ns = ? AND id = ? AND {_OF_HELD}"
+_NEED = f"UPDATE perdure_checkpoints SET base = base WHERE ns = ? AND id = ? AND {_OF_HELD}"
+# A run may repeat its claim, as it does if it never learnt that the first one was committed.
 _CREATE = (
     "INSERT INTO perdure_threads "
     "(run, graph, context, owner, settings, crashes, updated_at, thread_id, created_at, status) "
-    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'running') ON CONFLICT (thread_id) DO NOTHING"
+    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'running') ON CONFLICT (thread_id) DO UPDATE "
+    "SET status = 'running' WHERE perdure_threads.run = excluded.run"
 )
 _CLAIM = (
     "UPDATE perdure_threads SET run = ?, graph = ?, context = ?, owner = ?, settings = ?, "
     "crashes = ?, updated_at = ?, status = 'running', error = NULL, wake_at = NULL, cancelling = 0 "
-    "WHERE thread_id = ? AND run = ?"
+    "WHERE thread_id = ? AND run IN (?, ?)"
 )
 _SPEND = f"UPDATE perdure_threads SET spending = ? WHERE {_HELD}"
 _PROGRESS = f"UPDATE perdure_threads SET crashes = 0 WHERE {_HELD}"
@@ -107,6 +135,9 @@ _WAKE = (
     "UPDATE perdure_threads SET wake_at = CASE WHEN status = 'running' OR wake_at IS NOT NULL "
     "THEN 0 END WHERE thread_id = ?"
 )
+
+# Bytes of a namespace or a task's key, and of a signal's name. Postgres indexes 2,704 in all.
+_PART, _NAME = 1000, 64
 
 _UNSAFE = re.compile("[\x00\x1b\ud800-\udfff]")
 _ESCAPED = re.compile("\x1b([0-9a-f]{4})")
@@ -121,16 +152,30 @@ def unescape(text: str) -> str:
     return _ESCAPED.sub(lambda m: chr(int(m[1], 16)), text) if "\x1b" in text else text
 
 
-class SqlTables:
+def _indexed(text: str, most: int = _PART) -> tuple[str, str | None]:
+    """What an index holds of `text` and, if that is only a digest, the whole of it."""
+    text = escape(text)
+    if len(text) <= most // 4 or len(text.encode()) <= most:
+        return text, None
+    return f"\x1b#{sha256(text.encode()).hexdigest()[:48]}", text
+
+
+def _short(text: str, most: int = _PART) -> str:
+    return _indexed(text, most)[0]
+
+
+class SqlRows:
+    """All of `Tables`, but for what concerns live runs."""
+
     def __init__(self, database: Database) -> None:
         self._db = database
         self.blocks, self.where = database.blocks, database.where
-        self.hold, self.drop, self.alive = database.hold, database.drop, database.alive
-        self.close = database.close
         database.ensure("perdure_tasks", SCHEMA)
 
-    def new_run(self) -> int:
-        return new_token()
+    def _atomically(self, work: Callable[[Execute], T]) -> T:
+        """`work` in a transaction. A dialect may call it again after a fault."""
+        with self._db.transaction() as execute:
+            return work(execute)
 
     def thread(self, thread_id: str) -> ThreadRow | None:
         return next(iter(self._threads("WHERE thread_id = ?", escape(thread_id))), None)
@@ -159,7 +204,7 @@ class SqlTables:
         ]
 
     def namespaces(self, thread_id: str) -> list[str]:
-        sql = f"SELECT DISTINCT ns FROM perdure_checkpoints WHERE {_OF_THREAD}"
+        sql = f"SELECT DISTINCT coalesce(long_ns, ns) FROM perdure_checkpoints WHERE {_OF_THREAD}"
         return [unescape(ns) for (ns,) in self._db.query(sql, (escape(thread_id),))]
 
     def newest(self, thread_id: str, ns: str, before: str | None, limit: int) -> list[Row]:
@@ -180,32 +225,41 @@ class SqlTables:
         sql = f"{_CHECKPOINTS} {clause}"
         return [
             Row(ns, *row)
-            for row in self._db.query(sql, (escape(thread_id), escape(ns), *arguments))
+            for row in self._db.query(sql, (escape(thread_id), _short(ns), *arguments))
         ]
 
     def tasks(self, thread_id: str, ns: str, first: str, last: str) -> list[TaskRow]:
         sql = (
-            f"SELECT checkpoint, key, body FROM perdure_tasks WHERE {_OF_THREAD} "
-            "AND ns = ? AND checkpoint BETWEEN ? AND ?"
+            "SELECT checkpoint, coalesce(long_key, key), body FROM perdure_tasks "
+            f"WHERE {_OF_THREAD} AND ns = ? AND checkpoint BETWEEN ? AND ?"
         )
-        found = self._db.query(sql, (escape(thread_id), escape(ns), first, last))
+        found = self._db.query(sql, (escape(thread_id), _short(ns), first, last))
         return [TaskRow(ns, checkpoint, unescape(key), body) for checkpoint, key, body in found]
 
     def write(self, batch: Batch) -> None:
         if batch.only_adds and len(batch.checkpoints) + len(batch.tasks) == 1:
-            self._write(self._db.execute, batch)  # an ordinary step: one statement
+            _run(self._db.execute, statements(batch), batch.thread_id)  # an ordinary step
         else:
-            with self._db.transaction() as execute:
-                self._write(execute, batch)
+            self._atomically(lambda execute: _run(execute, statements(batch), batch.thread_id))
 
-    def _write(self, execute: Execute, batch: Batch) -> None:
-        for sql, arguments, refusal in statements(batch):
-            if not execute(sql, arguments) and refusal is not None:
-                raise refusal(batch.thread_id)
+    def outline(self, thread_id: str) -> list[Link]:
+        sql = (
+            "SELECT coalesce(long_ns, ns), id, parent, base, length(body) FROM perdure_checkpoints "
+            f"WHERE {_OF_THREAD} ORDER BY 1, id"
+        )
+        return [Link(unescape(ns), *rest) for ns, *rest in self._db.query(sql, [escape(thread_id)])]
+
+    def upkeep(self, change: Upkeep) -> None:
+        self._atomically(lambda execute: _run(execute, upkeep_statements(change), change.thread_id))
+
+    def signalled(self) -> list[str]:
+        found = self._db.query("SELECT DISTINCT thread_id FROM perdure_signals")
+        return [unescape(thread_id) for (thread_id,) in found]
 
     def delete(self, thread_id: str, after: int | None) -> None:
         name = escape(thread_id)
-        with self._db.transaction() as execute:
+
+        def work(execute: Execute) -> None:
             if after is not None:
                 lock = "UPDATE perdure_threads SET run = 0 WHERE thread_id = ? AND run = ?"
                 if not execute(lock, (name, after)):
@@ -215,20 +269,28 @@ class SqlTables:
                 execute("DELETE FROM perdure_threads WHERE thread_id = ?", (name,))
             execute("DELETE FROM perdure_signals WHERE thread_id = ?", (name,))
 
+        self._atomically(work)
+
     def send(self, thread_id: str, name: str, body: bytes) -> None:
         thread = (escape(thread_id),)
-        with self._db.transaction() as execute:
+
+        def work(execute: Execute) -> int:
             # First, so that the thread's lock makes its signals commit in their numbers' order.
             exists = execute(_WAKE, thread)
-            sql = "INSERT INTO perdure_signals (thread_id, name, body) VALUES (?, ?, ?)"
-            execute(sql, (*thread, escape(name), body))
-        if not exists:  # it may have begun meanwhile, and looked too early
+            sql = "INSERT INTO perdure_signals (thread_id, name, long_name, body) VALUES "
+            execute(sql + "(?, ?, ?, ?)", (*thread, *_indexed(name, _NAME), body))
+            return exists
+
+        if not self._atomically(work):  # it may have begun meanwhile, and looked too early
             self._db.execute(_WAKE, thread)
 
     def signals(self, thread_id: str, name: str | None, limit: int) -> list[SignalRow]:
-        clause, named = ("", ()) if name is None else ("AND name = ?", (escape(name),))
-        sql = f"SELECT number, name, body FROM perdure_signals WHERE thread_id = ? {clause} "
-        found = self._db.query(sql + "ORDER BY number LIMIT ?", (escape(thread_id), *named, limit))
+        clause, named = ("", ()) if name is None else ("AND name = ?", (_short(name, _NAME),))
+        sql = (
+            "SELECT number, coalesce(long_name, name), body FROM perdure_signals "
+            f"WHERE thread_id = ? {clause} ORDER BY number LIMIT ?"
+        )
+        found = self._db.query(sql, (escape(thread_id), *named, limit))
         return [SignalRow(number, unescape(name), body) for number, name, body in found]
 
     def cancel(self, thread_id: str, run: int) -> bool:
@@ -236,25 +298,49 @@ class SqlTables:
         return bool(self._db.execute(sql, (escape(thread_id), run)))
 
 
+class SqlTables(SqlRows):
+    def __init__(self, database: LocalDatabase) -> None:
+        super().__init__(database)
+        self.hold, self.drop, self.alive = database.hold, database.drop, database.alive
+        self.close = database.close
+
+    def new_run(self) -> int:
+        return new_token()
+
+
+def _run(execute: Execute, steps: Iterator[Statement], thread_id: str) -> None:
+    for sql, arguments, refusal in steps:
+        if not execute(sql, arguments) and refusal is not None:
+            raise refusal(thread_id)
+
+
 def statements(batch: Batch) -> Iterator[Statement]:
-    """What writes `batch`, in order."""
+    """What writes `batch`, in order.
+
+    Each statement is fenced, so if the run has lost the thread, none changes anything. Only a
+    batch with `needs` or `removed` can be refused part of the way through.
+    """
     thread_id, run = held = (escape(batch.thread_id), batch.run)
     if batch.claim is not None:
         after, graph, context, at, owner, settings, crashes = batch.claim
         values = (run, escape(graph), context, owner and escape(owner), settings, crashes, at)
-        last = at if after is None else after
-        yield _CREATE if after is None else _CLAIM, (*values, thread_id, last), busy
+        last = (at,) if after is None else (after, run)
+        yield _CREATE if after is None else _CLAIM, (*values, thread_id, *last), busy
+    elif not batch.checkpoints and not batch.tasks and (batch.closed or batch.taken):
+        yield _FENCE, held, stale
     for row in batch.checkpoints:
-        yield _PUT_CHECKPOINT, (escape(row.ns), *row[1:], *held), stale
+        yield _PUT_CHECKPOINT, (*_indexed(row.ns), *row[1:], *held), stale
     for ns, checkpoint, key, body in batch.tasks:
-        yield _PUT_TASK, (escape(ns), checkpoint, escape(key), body, *held), stale
+        yield _PUT_TASK, (_short(ns), checkpoint, *_indexed(key), body, *held), stale
+    for ns, checkpoint in batch.needs:
+        yield _NEED, (_short(ns), checkpoint, *held), pruned
     for ns, checkpoint in batch.closed:
-        yield _CLOSE_STEP, (escape(ns), checkpoint, *held), None
+        yield _CLOSE_STEP, (_short(ns), checkpoint, *held), None
     for ns, checkpoint in batch.removed:
-        yield _CLOSE_STEP, (escape(ns), checkpoint, *held), None
-        yield _REMOVE, (escape(ns), checkpoint, *held), stale
-    for number in batch.taken:  # always beside a task record, which is fenced
-        yield "DELETE FROM perdure_signals WHERE number = ?", (number,), None
+        yield _CLOSE_STEP, (_short(ns), checkpoint, *held), None
+        yield _REMOVE, (_short(ns), checkpoint, *held), stale
+    for number in batch.taken:
+        yield _TAKE, (number, *held), None
     if batch.spending is not None:
         yield _SPEND, (batch.spending or None, *held), stale
     if batch.progressed:
@@ -263,3 +349,38 @@ def statements(batch: Batch) -> Iterator[Statement]:
         yield _RELEASE_IDLE, (*batch.release[:3], *held), stale
     elif batch.release is not None:
         yield _RELEASE_WAITING, (*batch.release, *held), stale
+
+
+def upkeep_statements(change: Upkeep) -> Iterator[Statement]:
+    """What makes `change`, in order. A body is known by its first five bytes, its checksum."""
+    name = escape(change.thread_id)
+    checkpoint = f"WHERE {_OF_THREAD} AND ns = ? AND id = ?"
+    step = f"WHERE {_OF_THREAD} AND ns = ? AND checkpoint = ?"
+    if change.run is not None:  # also locks the thread, so that a claim waits
+        sql = "UPDATE perdure_threads SET run = run WHERE thread_id = ? AND run = ?"
+        yield sql, (name, change.run), busy
+    for column, (was, blob) in change.fields.items():
+        sql = f"UPDATE perdure_threads SET {column} = ? WHERE thread_id = ? AND {column} = ?"
+        yield sql, (blob, name, was), busy
+    for old, row in change.checkpoints:
+        sql = f"UPDATE perdure_checkpoints SET parent = ?, base = ?, body = ? {checkpoint}"
+        values = (row.parent, row.base, row.body, name, _short(row.ns), row.id, old.body[:5])
+        yield f"{sql} AND substr(body, 1, 5) = ?", values, busy
+    for prior, task in change.tasks:
+        key, long_key = _indexed(task.key)
+        place = (_short(task.ns), task.checkpoint, key)
+        if prior is None:
+            sql = (
+                "INSERT INTO perdure_tasks (thread, ns, checkpoint, key, long_key, body) SELECT "
+                "key, ?, ?, ?, ?, ? FROM perdure_threads WHERE thread_id = ? ON CONFLICT DO NOTHING"
+            )
+            yield sql, (*place, long_key, task.body, name), None
+        else:
+            sql = f"UPDATE perdure_tasks SET body = ? {step} AND key = ? AND substr(body, 1, 5) = ?"
+            yield sql, (task.body, name, *place, prior.body[:5]), busy
+    for ns, id in change.removed:
+        yield f"DELETE FROM perdure_tasks {step}", (name, _short(ns), id), None
+        yield f"DELETE FROM perdure_checkpoints {checkpoint}", (name, _short(ns), id), busy
+    for number, signal, body in change.signals:
+        sql = "UPDATE perdure_signals SET body = ? WHERE number = ? AND thread_id = ? AND name = ?"
+        yield sql, (body, number, name, _short(signal, _NAME)), None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from perdure._model.errors import StaleRunError, ThreadBusyError
+from perdure._model.errors import StaleRunError, ThreadBusyError, UnknownCheckpointError
 from perdure._model.records import Status
 
 FORMAT = 1
@@ -39,6 +40,16 @@ class Row(NamedTuple):
     base: str
     source: Any
     body: bytes
+
+
+class Link(NamedTuple):
+    """A checkpoint's place in its thread, without its body."""
+
+    ns: str
+    id: str
+    parent: str | None
+    base: str
+    size: int  # of the body
 
 
 class TaskRow(NamedTuple):
@@ -84,6 +95,7 @@ class Batch:
     claim: Claim | None = None
     checkpoints: list[Row] = field(default_factory=list)
     tasks: list[TaskRow] = field(default_factory=list)
+    needs: list[tuple[str, str]] = field(default_factory=list)  # checkpoints that must still exist
     closed: list[tuple[str, str]] = field(default_factory=list)  # steps whose task rows go
     removed: list[tuple[str, str]] = field(default_factory=list)  # checkpoints, with their tasks
     taken: list[int] = field(default_factory=list)  # signals
@@ -97,6 +109,7 @@ class Batch:
         return self.spending is None and not (
             self.claim
             or self.release
+            or self.needs
             or self.closed
             or self.removed
             or self.taken
@@ -106,6 +119,27 @@ class Batch:
     @property
     def empty(self) -> bool:
         return not self.checkpoints and not self.tasks and self.only_adds
+
+
+@dataclass(slots=True)
+class Upkeep:
+    """Drops history, or stores the same content anew: whole or not at all.
+
+    It leaves the thread's token, status and age alone, so a run that has read the thread can
+    still claim it. Each pair is a row as it was read, and what replaces it.
+    """
+
+    thread_id: str
+    run: int | None  # the token that the thread must still have; None if only signals change
+    checkpoints: list[tuple[Row, Row]] = field(default_factory=list)
+    tasks: list[tuple[TaskRow | None, TaskRow]] = field(default_factory=list)
+    removed: list[tuple[str, str]] = field(default_factory=list)  # checkpoints, with their tasks
+    signals: list[SignalRow] = field(default_factory=list)  # new bodies, unless they were taken
+    fields: dict[str, tuple[bytes, bytes]] = field(default_factory=dict)  # of `SEALED`
+
+
+SEALED = ("context", "error", "settings", "spending")  # the thread's own fields that are blobs
+LAST = "\U0010ffff"  # sorts after every id
 
 
 class Tables(Protocol):
@@ -138,6 +172,15 @@ class Tables(Protocol):
     def write(self, batch: Batch) -> None:
         """Raises `busy` if the claim comes too late, and `stale` if the run has lost the thread."""
 
+    def outline(self, thread_id: str) -> list[Link]:
+        """Every checkpoint, by namespace and then oldest first."""
+
+    def upkeep(self, change: Upkeep) -> None:
+        """Raises `busy` if the token or a row is no longer what was read."""
+
+    def signalled(self) -> list[str]:
+        """The threads that have signals waiting, whether or not they exist."""
+
     def delete(self, thread_id: str, after: int | None) -> None:
         """Remove a thread and its signals. Raises `busy` unless its token is still `after`."""
 
@@ -164,10 +207,23 @@ class Tables(Protocol):
     def close(self) -> None: ...
 
 
+Settle = Callable[[BaseException | None], None]
+# Tables may offer `submit`: `write`, for an event loop. The write goes on whatever becomes of its
+# caller, and `Settle` is told the outcome first, on any thread.
+Submit = Callable[[Batch, Settle], Awaitable[None]]
+
+
 def busy(thread_id: str) -> ThreadBusyError:
     return ThreadBusyError(
         f"Thread {thread_id!r} is busy with another run, so this call changed nothing. "
         "Try again when that run has ended, or use another thread_id."
+    )
+
+
+def pruned(thread_id: str) -> UnknownCheckpointError:
+    return UnknownCheckpointError(
+        f"The checkpoint of thread {thread_id!r} that this call starts from has just been "
+        "pruned. get_state_history lists those that the thread has."
     )
 
 
