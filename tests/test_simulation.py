@@ -31,6 +31,9 @@ SCENARIOS = {
     "subgraph": Scenario(SUBGRAPH),
     "lasting subgraph": Scenario(LASTING, turns=2),
     "edits in place": Scenario(EDITS),
+    "a breakpoint in a subgraph": Scenario(
+        Graph((Node("f", graph=Graph((Node("fc"),), before=("fc",))), Node("g")), entries=("g",))
+    ),
 }
 DURABILITIES = ["sync", "async", "exit"]
 

@@ -3,6 +3,7 @@
 from perdure._model.control import NodeInterrupt
 from perdure._model.errors import (
     DamagedRecordError,
+    EffectChangedError,
     EmptyChannelError,
     EmptyInputError,
     ErrorCode,
@@ -27,6 +28,7 @@ from perdure._model.errors import (
     UnknownCheckpointError,
     UnknownInterruptError,
     UnknownNodeError,
+    UnknownPriceError,
     UnstorableValueError,
     create_error_message,
     is_invalid_resume,
@@ -34,6 +36,7 @@ from perdure._model.errors import (
 
 __all__ = [
     "DamagedRecordError",
+    "EffectChangedError",
     "EmptyChannelError",
     "EmptyInputError",
     "ErrorCode",
@@ -59,6 +62,7 @@ __all__ = [
     "UnknownCheckpointError",
     "UnknownInterruptError",
     "UnknownNodeError",
+    "UnknownPriceError",
     "UnstorableValueError",
     "create_error_message",
     "is_invalid_resume",

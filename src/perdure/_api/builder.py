@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
-from typing import Any, Generic, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
 from perdure._api import hook
 from perdure._api.graph import CompiledStateGraph, ContextT, InputT, OutputT, StateT
@@ -18,6 +18,9 @@ from perdure._model.deprecation import (
 from perdure._model.policies import CachePolicy, RetryPolicy, Timeout, TimeoutPolicy, TracePolicy
 from perdure._plan import actions, compiler
 from perdure._plan.specs import Blueprint, BranchSpec, StateNodeSpec
+
+if TYPE_CHECKING:
+    from perdure._model.budgets import Budget
 
 Breakpoints = Literal["*"] | Sequence[str] | None
 
@@ -200,16 +203,26 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
         debug: bool = False,
         name: str | None = None,
         transformers: Any = None,
+        budget: Budget | None = None,
+        version: str | None = None,
+        migrations: Mapping[Any, Callable[[dict[str, Any]], dict[str, Any]]] | None = None,
+        renamed: Mapping[str, str] | None = None,
     ) -> CompiledStateGraph[StateT, ContextT, InputT, OutputT]:
         """Check the graph, and make it runnable.
 
         With a saver as `checkpointer` every step is stored. For a subgraph, None uses the
         caller's saver afresh for each call, True keeps its state across calls, and False stores
         nothing. `transformers` serve only version 3 of `stream_events`, and are ignored.
+
+        `version` is stored with each checkpoint. `migrations` upgrades the values of threads
+        from earlier versions, and `renamed` maps the old names of nodes to their new ones.
         """
         self.validate()
         graph: CompiledStateGraph[StateT, ContextT, InputT, OutputT] = CompiledStateGraph(
-            plan=compiler.compile_plan(self, name),
+            plan=compiler.versioned(
+                compiler.compile_plan(self, name), version, migrations, renamed
+            ),
+            budget=budget,
             checkpointer=checkpointer,
             store=store,
             cache=cache,

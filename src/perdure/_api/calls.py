@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 Modes = str | Sequence[str]
 
+MAX_USER_ID = 512
+
 
 def checked_saver(checkpointer: Any) -> Any:
     is_saver = not isinstance(checkpointer, type) and hasattr(checkpointer, "get_tuple")
@@ -80,7 +82,7 @@ def new_run(graph: AnyGraph, io: Driver, given: Config | None, view: View, conte
     if run.limit < 1:
         raise ValueError(f"recursion_limit must be at least 1, not {run.limit}.")
     run.name, run.store, run.cache = graph.name, graph.store, graph.cache
-    run.step_timeout = graph.step_timeout
+    run.step_timeout, run.budget, run.defaults = graph.step_timeout, graph.budget, graph.config
     run.before, run.after = graph.interrupt_before_nodes, graph.interrupt_after_nodes
     if context is not None:
         run.context = coerce_context(plan.context_schema, context)
@@ -92,6 +94,7 @@ def new_run(graph: AnyGraph, io: Driver, given: Config | None, view: View, conte
     if caller is not None:
         run.saves, run.lasting = graph.checkpointer is not False, graph.checkpointer is True
         run.saver = caller.run.saver if run.saves else None
+        run.user_id, run.budget = caller.run.user_id, caller.run.budget or run.budget
         run.cache = run.cache if caller.run.cache is None else caller.run.cache
     elif saver is True:
         raise RuntimeError(
@@ -109,6 +112,8 @@ def configure(
     interrupt_after: Any = None,
     durability: Any = None,
     control: Any = None,
+    user_id: Any = None,
+    budget: Any = None,
     **legacy: Any,
 ) -> None:
     """The options that most calls leave out. Runnables pass on keywords, so others are ignored."""
@@ -125,6 +130,38 @@ def configure(
         run.after = checked_breakpoints(run.plan, interrupt_after)
     if control is not None:
         run.control = control
+    if user_id is not None:
+        _act_as(run, user_id)
+    if budget is not None and not (run.caller and run.caller.run.budget):
+        run.budget, run.budget_given = checked_budget(budget), True
+    run.options = {
+        "interrupt_before": interrupt_before and run.before,
+        "interrupt_after": interrupt_after and run.after,
+        "durability": durability,
+    }
+
+
+def _act_as(run: Run, user_id: Any) -> None:
+    if not isinstance(user_id, str) or not 0 < len(user_id) <= MAX_USER_ID:
+        raise ValueError(
+            f"user_id must be text of 1 to {MAX_USER_ID} characters, not {user_id!r:.100}."
+        )
+    if run.user_id not in (None, user_id):
+        raise PermissionError(
+            f"A subgraph runs as its caller's user, {run.user_id!r}, and not as {user_id!r}. "
+            "Leave user_id out, or give the call a thread_id of its own."
+        )
+    run.user_id = run.speaker = user_id
+
+
+def checked_budget(budget: Any) -> Any:
+    from perdure._model.budgets import Budget
+
+    if not isinstance(budget, Budget):
+        raise TypeError(f"budget must be a perdure.durable.Budget, not {budget!r:.100}.")
+    if budget.tokens is not None or budget.cost is not None:
+        hook.langchain()  # which counts them
+    return budget
 
 
 def one_of(argument: str, given: Any, allowed: Sequence[str]) -> Any:

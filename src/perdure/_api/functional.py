@@ -8,7 +8,17 @@ import sys
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, get_args, get_origin, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    get_args,
+    get_origin,
+    overload,
+)
 
 from perdure._api.graph import AnyGraph, ContextT, Pregel
 from perdure._api.threads import async_driver
@@ -28,6 +38,9 @@ from perdure._model.records import Write
 from perdure._plan.actions import action_of, hints_of, name_of
 from perdure._plan.compiler import checked_timeout
 from perdure._plan.plan import Node, Plan, View
+
+if TYPE_CHECKING:
+    from perdure._model.budgets import Budget
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -138,6 +151,10 @@ class entrypoint(Generic[ContextT]):
         cache_policy: CachePolicy | None = None,
         retry_policy: Retries = None,
         timeout: Timeout = None,
+        *,
+        name: str | None = None,
+        version: str | None = None,
+        budget: Budget | None = None,
         **legacy: Any,
     ) -> None:
         if inspect.isfunction(checkpointer):
@@ -146,6 +163,7 @@ class entrypoint(Generic[ContextT]):
         self.context_schema = renamed_argument(
             legacy, "config_schema", "context_schema", context_schema, LangGraphDeprecatedSinceV10
         )
+        self.name, self.version, self.budget = name, version, budget
         self.cache_policy = cache_policy
         self.retry_policy = renamed_argument(legacy, "retry", "retry_policy", retry_policy)
         self.timeout = TimeoutPolicy.coerce(timeout)
@@ -172,7 +190,8 @@ class entrypoint(Generic[ContextT]):
         )
         output, saved = _result_types(hints.get("return", Any))
         plan = Plan(
-            name=None,
+            name=self.name,
+            version=None if self.version is None else str(self.version),
             nodes={name: node},
             entry=name,
             state=View((END,), bare=True),
@@ -184,7 +203,11 @@ class entrypoint(Generic[ContextT]):
             eager=True,
         )
         graph: AnyGraph = Pregel(
-            plan=plan, checkpointer=self.checkpointer, store=self.store, cache=self.cache
+            plan=plan,
+            checkpointer=self.checkpointer,
+            store=self.store,
+            cache=self.cache,
+            budget=self.budget,
         )
         graph.channels = {END: LastValue(output, END), PREVIOUS: LastValue(saved, PREVIOUS)}
         return graph

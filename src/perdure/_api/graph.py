@@ -27,6 +27,7 @@ from perdure._plan.plan import Plan, View
 
 if TYPE_CHECKING:
     from perdure._api.builder import StateGraph
+    from perdure._model.budgets import Budget
 
 StateT = TypeVar("StateT", default=Any)
 ContextT = TypeVar("ContextT", default=None)
@@ -34,6 +35,8 @@ InputT = TypeVar("InputT", default=StateT)
 OutputT = TypeVar("OutputT", default=StateT)
 
 Breakpoints = Literal["*"] | Sequence[str]
+
+_NO_OPTIONS = (None,) * 6
 
 
 class Pregel(
@@ -57,6 +60,7 @@ class Pregel(
         interrupt_before_nodes: Breakpoints = (),
         interrupt_after_nodes: Breakpoints = (),
         debug: bool = False,
+        budget: Budget | None = None,
         **by_hand: Any,
     ) -> None:
         if plan is None or by_hand:
@@ -71,6 +75,7 @@ class Pregel(
         self.interrupt_before_nodes = calls.checked_breakpoints(plan, interrupt_before_nodes)
         self.interrupt_after_nodes = calls.checked_breakpoints(plan, interrupt_after_nodes)
         self.debug = debug
+        self.budget = budget and calls.checked_budget(budget)
         self.context_schema = plan.context_schema
         self.channels: dict[str, Any] = {}
 
@@ -87,6 +92,8 @@ class Pregel(
         interrupt_after: Breakpoints | None = None,
         durability: Durability | None = None,
         control: RunControl | None = None,
+        user_id: str | None = None,
+        budget: Budget | None = None,
         version: Literal["v1", "v2"] = "v1",
         **kwargs: Any,
     ) -> Any:
@@ -95,8 +102,11 @@ class Pregel(
         `input` starts a turn; None continues the thread, and a `Command` answers or redirects
         it. At a pause the output has the questions under "__interrupt__". Any other
         `stream_mode` than "values" returns that stream as a list.
+
+        The first `user_id` to use a thread owns it, and others get `PermissionError`. A call
+        without one is the operator's. `budget` pauses the run once it is spent.
         """
-        options = (interrupt_before, interrupt_after, durability, control)
+        options = (interrupt_before, interrupt_after, durability, control, user_id, budget)
         run = self._run(SYNC, config, context, output_keys, self._plan.output, options, kwargs)
         take = self._collector(run, stream_mode, print_mode, version, kwargs)
         if take is None:
@@ -118,12 +128,14 @@ class Pregel(
         interrupt_after: Breakpoints | None = None,
         durability: Durability | None = None,
         control: RunControl | None = None,
+        user_id: str | None = None,
+        budget: Budget | None = None,
         version: Literal["v1", "v2"] = "v1",
         **kwargs: Any,
     ) -> Any:
         from perdure._drive import aio
 
-        options = (interrupt_before, interrupt_after, durability, control)
+        options = (interrupt_before, interrupt_after, durability, control, user_id, budget)
         run = self._run(aio.ASYNC, config, context, output_keys, self._plan.output, options, kwargs)
         take = self._collector(run, stream_mode, print_mode, version, kwargs)
         if take is None:
@@ -145,6 +157,8 @@ class Pregel(
         interrupt_after: Breakpoints | None = None,
         durability: Durability | None = None,
         control: RunControl | None = None,
+        user_id: str | None = None,
+        budget: Budget | None = None,
         subgraphs: bool = False,
         debug: bool | None = None,
         version: Literal["v1", "v2"] = "v1",
@@ -154,7 +168,7 @@ class Pregel(
 
         A list of modes yields (mode, payload), and `subgraphs` puts the namespace in front.
         """
-        options = (interrupt_before, interrupt_after, durability, control)
+        options = (interrupt_before, interrupt_after, durability, control, user_id, budget)
         run = self._run(SYNC, config, context, output_keys, self._plan.state, options, kwargs)
         take = self._streamer(run, stream_mode, print_mode, subgraphs, debug, version)
         yield from drive_stream(run.execute(input), take)
@@ -172,6 +186,8 @@ class Pregel(
         interrupt_after: Breakpoints | None = None,
         durability: Durability | None = None,
         control: RunControl | None = None,
+        user_id: str | None = None,
+        budget: Budget | None = None,
         subgraphs: bool = False,
         debug: bool | None = None,
         version: Literal["v1", "v2"] = "v1",
@@ -179,7 +195,7 @@ class Pregel(
     ) -> AsyncIterator[Any]:
         from perdure._drive import aio
 
-        options = (interrupt_before, interrupt_after, durability, control)
+        options = (interrupt_before, interrupt_after, durability, control, user_id, budget)
         run = self._run(aio.ASYNC, config, context, output_keys, self._plan.state, options, kwargs)
         take = self._streamer(run, stream_mode, print_mode, subgraphs, debug, version)
         async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
@@ -199,7 +215,7 @@ class Pregel(
         if output_keys is not None:
             view = calls.view_of(self._plan, output_keys)
         run = calls.new_run(self, io, config, view, context)
-        if legacy or options != (None, None, None, None):
+        if legacy or options != _NO_OPTIONS:
             calls.configure(run, *options, **legacy)
         return run
 

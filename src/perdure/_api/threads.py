@@ -14,6 +14,7 @@ from perdure._drive.snapshots import History, Place
 from perdure._drive.sync import SYNC, drive
 from perdure._model.constants import CONF, CONFIG_KEY_SCOPE
 from perdure._model.ports import Log
+from perdure._model.records import Answer
 from perdure._model.snapshots import Config, StateSnapshot, StateUpdate
 from perdure._plan.plan import Plan
 
@@ -88,6 +89,39 @@ class ThreadMethods:
         self, config: Config, supersteps: Sequence[Sequence[StateUpdate]]
     ) -> dict[str, Any]:
         return await self._update(async_driver(), config, supersteps)
+
+    def signal(self, config: Config, name: str, payload: Any = None) -> None:
+        """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet."""
+        _, log, place = self._locate(config)
+        from perdure._drive.waiting import checked_name
+
+        log.send(place.thread_id, self._plan, checked_name(name), payload)
+
+    async def asignal(self, config: Config, name: str, payload: Any = None) -> None:
+        await async_driver().blocking(self.signal, config, name, payload)
+
+    def cancel(self, config: Config) -> bool:
+        """Stop the thread's run, in whatever process, or keep workers from waking the thread.
+
+        A run stops at its next step, and its call raises `GraphDrained`. The thread can still be
+        continued. Returns False if there was nothing to cancel.
+        """
+        _, log, place = self._locate(config)
+        return log.cancel(place.thread_id)
+
+    async def acancel(self, config: Config) -> bool:
+        return await async_driver().blocking(self.cancel, config)
+
+    def get_answers(self, config: Config) -> list[Answer]:
+        """Who answered which of the thread's questions, and when, on all branches, oldest first."""
+        return drive(self._answers(SYNC, config))
+
+    async def aget_answers(self, config: Config) -> list[Answer]:
+        return await self._answers(async_driver(), config)
+
+    async def _answers(self, io: Driver, given: Config) -> list[Answer]:
+        _, log, place = self._locate(given)
+        return await snapshots.answers(io, log.reader(place.thread_id, self._plan))
 
     def _locate(self, given: Config) -> tuple[dict[str, Any], Log, Place]:
         config, caller, saver = calls.resolve(cast("AnyGraph", self), given)

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from perdure._model.errors import UnknownInterruptError
 from perdure._model.ids import is_interrupt_id
-from perdure._model.records import Question, TaskRecord
+from perdure._model.records import NEVER, Answer, Question, TaskRecord
+
+_INSTEAD = {
+    "sleep": "It sleeps: a worker, or invoke(None, config), goes on once it is due.",
+    "signal": "It waits for a signal: send that with graph.signal(config, name, payload).",
+    "budget": "Its budget is spent: go on with invoke(None, config, budget=a_larger_one).",
+}
 
 
 def match(resume: Any, pending: Sequence[Question], thread_id: str | None) -> dict[str, Any]:
-    """The answers in `resume` by interrupt id. Empty for a bare answer that no question awaits."""
-    ids = sorted({question.interrupt.id for question in pending})
+    """The answers in `resume` by interrupt id. Empty for a bare answer that no question awaits.
+
+    A wait for time or a signal takes an answer only by its id, so that a second click on an
+    approval cannot cut short the sleep that follows it.
+    """
+    ids = sorted({q.interrupt.id for q in pending if q.kind != "budget"})
     if is_map(resume, pending):
         if unknown := sorted(map(str, resume.keys() - set(ids))):
             raise UnknownInterruptError(
@@ -25,6 +35,7 @@ def match(resume: Any, pending: Sequence[Question], thread_id: str | None) -> di
                 pending_ids=ids,
             )
         return dict(resume)
+    ids = sorted({question.interrupt.id for question in pending if question.kind == "answer"})
     if len(ids) > 1:
         raise UnknownInterruptError(
             "When there are multiple pending interrupts, you must specify the interrupt id when "
@@ -33,7 +44,42 @@ def match(resume: Any, pending: Sequence[Question], thread_id: str | None) -> di
             reason="ambiguous",
             pending_ids=ids,
         )
+    if pending and not ids:
+        raise UnknownInterruptError(
+            f"Thread {thread_id!r} has no question to answer, so nothing was changed. "
+            + _INSTEAD[pending[0].kind],
+            reason="not_pending",
+        )
     return dict.fromkeys(ids, resume)
+
+
+def may_answer(question: Question, user: str | None, is_guest: bool) -> bool:
+    """A guest is a user who does not own the thread."""
+    return not is_guest if question.allowed is None else user in question.allowed
+
+
+def open_to_guest(pending: Sequence[Question], user: str | None, resume: Any) -> list[Question]:
+    """The questions that a guest may know of. Empty if `resume` aims at any other."""
+    theirs = [question for question in pending if may_answer(question, user, is_guest=True)]
+    strays = is_map(resume, pending) and resume.keys() - {q.interrupt.id for q in theirs}
+    return [] if strays else theirs
+
+
+def check_answerable(question: Question, user: str | None, now: float, thread_id: str) -> None:
+    id = question.interrupt.id
+    if not may_answer(question, user, is_guest=False):
+        raise PermissionError(
+            f"Interrupt {id} of thread {thread_id!r} may be answered only by "
+            f"{', '.join(map(repr, question.allowed or ()))}, and this call has user_id={user!r}. "
+            "Nothing was changed."
+        )
+    if question.kind == "answer" and question.until is not None and question.until <= now:
+        raise UnknownInterruptError(
+            f"Interrupt {id} of thread {thread_id!r} expired {now - question.until:.0f}s ago, so "
+            "this answer was not taken. A worker, or invoke(None, config), goes on without it.",
+            reason="expired",
+            interrupt_ids=[id],
+        )
 
 
 def is_map(resume: Any, pending: Sequence[Question]) -> bool:
@@ -43,9 +89,28 @@ def is_map(resume: Any, pending: Sequence[Question]) -> bool:
     return any(q.interrupt.id in resume for q in pending) or all(map(is_interrupt_id, resume))
 
 
-def accept(record: TaskRecord, answers: Mapping[str, Any]) -> TaskRecord | None:
-    """`record` with the answers to its own questions, or None if it asked none of them."""
-    mine = {id: answers[id] for q in record.pending() if (id := q.interrupt.id) in answers}
-    if not mine:
-        return None
-    return replace(record, answers={**(record.answers or {}), **mine}, error=None)
+def accept(record: TaskRecord, given: Sequence[tuple[Question, Answer]]) -> TaskRecord:
+    """`record` with these answers, whether or not it has their questions yet."""
+    questions = {q.interrupt.id: q for q in (*record.questions, *(q for q, _ in given))}
+    return replace(
+        record,
+        questions=list(questions.values()),
+        answers={**(record.answers or {}), **{a.interrupt_id: a.answer for _, a in given}},
+        receipts=[*record.receipts, *(answer for _, answer in given)],
+        error=record.error if record.handled else None,
+    )
+
+
+def unanswered(record: TaskRecord | None) -> list[Question]:
+    """What a task waits for, if waiting is all that it has to do."""
+    if record is None or (record.error and not record.handled):
+        return []
+    pending = record.pending()
+    return pending if len(pending) == len(record.questions) else []
+
+
+def waking_time(records: Iterable[TaskRecord | None]) -> float | None:
+    """When one of these tasks can go on without a person."""
+    pending = [question for record in records if record for question in record.pending()]
+    times = [NEVER if q.until is None else q.until for q in pending if q.until or q.signal]
+    return min(times, default=None)

@@ -101,7 +101,7 @@ def _keep_released(
 def _successor_key(task: Task, frontier: Frontier, taken: Collection[str]) -> str | None:
     """The key of the task in `frontier` that would do the same work as `task`."""
     if task.send is None:
-        return task.key if task.node.name in frontier.nodes and task.arg is MISSING else None
+        return task.node.name if task.node.name in frontier.nodes and task.arg is MISSING else None
     for index, send in enumerate(frontier.sends):
         key = send_key(send.node, index)
         if key not in taken and _same(send, task.send):

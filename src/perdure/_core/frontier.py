@@ -77,8 +77,9 @@ def redirect(plan: Plan, old: Frontier, goto: Sequence[Target]) -> Frontier:
     )
 
 
-def unknown_nodes(plan: Plan, frontier: Frontier) -> list[str]:
-    named = {*frontier.nodes, *frontier.deferred, *(send.node for send in frontier.sends)}
+def unknown_nodes(plan: Plan, frontier: Frontier, goto: Iterable[Target]) -> list[str]:
+    targets = (*frontier.nodes, *frontier.deferred, *frontier.sends, *goto)
+    named = {target if isinstance(target, str) else target.node for target in targets}
     return sorted(named - plan.nodes.keys())
 
 

@@ -70,6 +70,10 @@ class Step:
             tasks.append(Task(node, frontier.input if name == plan.entry else MISSING))
         if frontier.sends:
             tasks += (Task(plan.node(s.node), s.arg, s, n) for n, s in enumerate(frontier.sends))
+        if checkpoint.former:
+            for task in tasks:
+                name = task.node.name
+                task.key = checkpoint.former.get(name, name) + task.key[len(name) :]
         if records or checkpoint.carried:
             known = {**(checkpoint.carried or {}), **(records or {})}
             for task in tasks:

@@ -166,7 +166,7 @@ class _AsyncDriver:
 
     async def blocking(self, function: Callable[..., T], /, *args: Any) -> T:
         # On our own pool, which users' nodes cannot fill; and once begun, always completed.
-        future = pool().submit(function, *args)
+        future = pool().submit(copy_context().run, function, *args)
         await self.wait(future)
         return future.result()
 
@@ -196,6 +196,15 @@ class _AsyncDriver:
     def is_stray_cancel(self, error: BaseException) -> bool:
         task = asyncio.current_task()
         return isinstance(error, asyncio.CancelledError) and not (task and task.cancelling())
+
+
+async def cleaned_up() -> None:
+    """Wait for this loop's cancelled runs, which end only when their sync nodes have."""
+    loop = asyncio.get_running_loop()
+    while mine := [
+        task for task in _cleanups.copy() if task.get_loop() is loop and not task.done()
+    ]:
+        await asyncio.wait(mine)
 
 
 def _without_stop_iteration(

@@ -45,7 +45,7 @@ def input_of(scope: Scope) -> Any:
 
 def attempt(scope: Scope, final: bool = False) -> Awaitable[TaskRecord]:
     """`final` promises that this attempt's writes are the only ones that the step will see."""
-    if scope.run.span is not None and not (scope.slot or scope.node.passive):
+    if scope.run.span is not None and scope.base is None and not scope.node.passive:
         return _traced(scope, final)
     return _attempt(scope, input_of(scope), final)
 
@@ -54,6 +54,7 @@ async def _attempt(scope: Scope, arg: Any, final: bool) -> TaskRecord:
     node, prior = scope.node, scope.task.record
     if prior is not None and prior.unrouted is not None and not prior.handled:
         writes, goto, scope.counters = list(prior.writes), list(prior.goto), prior.unrouted
+        scope.outcome = (dict(prior.loose or ()), goto)
     else:
         try:
             returned = arg if node.action is None else await _call(scope, node.action, arg)
@@ -75,6 +76,8 @@ async def _attempt(scope: Scope, arg: Any, final: bool) -> TaskRecord:
             if counters.questions == scope.counters.questions:
                 scope.answered = None  # the node has acted on its answer, so that one stands
             record = TaskRecord(node.name, False, writes, goto, unrouted=counters)
+            if type(returned := scope.outcome[0]) is dict:
+                record.loose = {k: returned[k] for k in returned.keys() - dict(writes).keys()}
             raise RouterFailed(error, record) from None
     return TaskRecord(node.name, True, writes, goto)
 

@@ -11,8 +11,9 @@ from perdure._core.step import Task
 from perdure._drive import events
 from perdure._drive.attempt import merged, retried
 from perdure._drive.driver import Driver
+from perdure._drive.imported import key_of_child
 from perdure._drive.scope import Scope
-from perdure._drive.tasks import reopen, storable
+from perdure._drive.tasks import admit, reopen, storable
 from perdure._model.constants import PUSH, RETURN
 from perdure._model.errors import GraphBubbleUp, GraphInterrupt
 from perdure._model.records import TaskRecord, Write, child_key
@@ -40,18 +41,18 @@ def child_node(name: str, action: Action, **policies: Any) -> Node:
     return Node(name, action, writes_of=_returned, unpacks=True, **policies)
 
 
-def _child(parent: Scope, io: Driver, node: Node, arg: Any, position: int) -> Scope:
+def child(parent: Scope, io: Driver, node: Node, arg: Any, position: int) -> Scope:
     call = _Call(node, arg, index=position)
     call.caller = parent.task
     scope = Scope(parent.run, call, node, io)
     scope.step, scope.parent = parent.step, parent
-    scope.key = child_key(parent.key, position, node.name)
+    scope.key = key_of_child(parent, position) or child_key(parent.key, position, node.name)
     return scope
 
 
 def spawn(parent: Scope, io: Driver, node: Node, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Start a child beside its caller. Returns a future of the driver's kind."""
-    scope = _child(parent, io, node, (args, kwargs), parent.count("children"))
+    scope = child(parent, io, node, (args, kwargs), parent.count("children"))
     future = parent.group(io).submit(_perform, scope)
     # A pause reaches the run through `parent.pauses`, so nobody has to collect it here.
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -69,7 +70,7 @@ async def gather(
     first, slot = parent.count("children", len(calls)), parent.count("graphs", len(calls))
     scopes = []
     for n, (name, action) in enumerate(calls):
-        scope = _child(parent, io, child_node(name, action, hidden=True), ((), {}), first + n)
+        scope = child(parent, io, child_node(name, action, hidden=True), ((), {}), first + n)
         scope.slot, scope.base, scope.span = (*parent.slot, slot + n), config, parent.span
         scopes.append(scope)
     if len(scopes) == 1 and (not io.is_async or calls[0][1].afunc is not None):
@@ -115,6 +116,11 @@ async def _perform(scope: Scope) -> Any:
         finally:
             if journal is not None:
                 journal.running.discard(scope)
+    return result_of(record, parent)
+
+
+def result_of(record: TaskRecord, parent: Scope) -> Any:
+    """What a finished child returned. What it wrote becomes its caller's writes."""
     *writes, (_, value) = record.writes
     if writes:
         parent.send(writes)
@@ -125,12 +131,16 @@ async def _run(scope: Scope) -> TaskRecord:
     run, parent, from_cache = scope.run, scope.parent, False
     assert parent is not None
     try:
+        run.check_cancelled()
+        work = admit(scope, is_step=False) if run.budget else None
         if scope.node.cache is None or run.cache is None:
             record = await retried(scope)
         else:
             from perdure._drive.caching import cached
 
             record, from_cache = await cached(scope)
+        if run.budget:
+            run.metered().count_run(work)
         if run.journal is not None:
             run.journal.record(scope.step.checkpoint, scope.key, storable(run, record))
             await run.journal.commit(scope.io)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from time import monotonic
 from typing import Any
 
 from perdure._drive.driver import Driver
@@ -17,6 +18,7 @@ from perdure._model.records import Checkpoint, Durability, Ending, Saved, TaskRe
 
 MAX_BACKLOG = 64  # records that may wait for the disk under durability="async"
 _POLL = 0.002
+_LOOK_EVERY = 0.1  # seconds between two looks at whether the run has been cancelled
 
 
 @dataclass
@@ -36,12 +38,14 @@ class Journal:
 
     def __init__(self, thread_id: str, durability: Durability, clock: Clock) -> None:
         self.thread_id = thread_id
-        self.durability = durability
-        self.defers = durability == "exit"
+        self.set_durability(durability)
         self.running: set[object] = set()  # tasks in flight, at any depth
         self.suspended = False  # the run is a stream that waits at a `yield`
         self.leaving = False  # the run was cancelled, and only waits for its tasks to end
         self.claimed = False
+        self.cancelled = False  # from outside, through the log
+        self.receiving = threading.Lock()  # held while a task takes a signal
+        self._look_at = monotonic() + _LOOK_EVERY
         self._abandon: Callable[[IO], bool] | None = None
         self._clock = clock
         self._ticks = 0  # of the newest id seen, so that ids ascend even if the clock does not
@@ -51,6 +55,9 @@ class Journal:
         self._held: dict[str, _Held] = {}
         self._background: ThreadGroup | None = None
         self._failure: Exception | None = None
+
+    def set_durability(self, durability: Durability) -> None:
+        self.durability, self.defers = durability, durability == "exit"
 
     async def open(
         self, io: Driver, log: Log, graph: Storable, abandon: Callable[[IO], bool]
@@ -119,19 +126,28 @@ class Journal:
             }
             self._held[checkpoint.ns] = _Held(checkpoint, False, parent)
 
-    def record(self, at: Checkpoint, key: str, record: TaskRecord, now: bool = False) -> None:
-        """With `now`, the record is staged under every durability."""
+    def record(
+        self,
+        at: Checkpoint,
+        key: str,
+        record: TaskRecord,
+        now: bool = False,
+        taken: int | None = None,
+    ) -> None:
+        """With `now`, it is staged under every durability. `taken` is a signal that it uses up."""
         self._check()
         encoded = self.writer.encode_record(at, record)
-        if not self.defers:
+        if self.defers:
+            with self._lock:
+                held = self._held.setdefault(at.ns, _Held(at, True))
+                if held.checkpoint.id == at.id and taken is None:
+                    held.records[key] = (record, encoded)
+                if now:
+                    self._stage(held)
+        if taken is not None:
+            self.writer.stage_taken(taken, at, key, encoded)
+        elif not self.defers:
             self.writer.stage_record(at, key, encoded)
-            return
-        with self._lock:
-            held = self._held.setdefault(at.ns, _Held(at, True))
-            if held.checkpoint.id == at.id:
-                held.records[key] = (record, encoded)
-            if now:
-                self._stage(held)
 
     def _stage(self, held: _Held) -> None:
         if not held.stored:
@@ -156,6 +172,16 @@ class Journal:
         else:
             await self.writer.flush(io)
             self.claimed = True
+        if monotonic() > self._look_at:
+            self._look_at = monotonic() + _LOOK_EVERY
+            self.cancelled = self.cancelled or await self.writer.cancelled(io)
+
+    async def persist(self, io: Driver) -> None:
+        """Make all that has happened durable, whatever the run asked for."""
+        with self._lock:
+            for held in self._held.values():
+                self._stage(held)
+        await self.commit(io, now=True)
 
     async def _flush_in_background(self, _: Any) -> None:
         try:

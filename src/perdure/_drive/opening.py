@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._core import answers, frontier, results, state
 from perdure._core.step import Step
-from perdure._drive import namespaces
+from perdure._drive import namespaces, waking
+from perdure._drive.driver import now
 from perdure._drive.journal import Journal
 from perdure._drive.questions import ANY_QUESTION
 from perdure._drive.scope import Scope
@@ -16,7 +17,7 @@ from perdure._drive.tasks import storable
 from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
 from perdure._model.errors import EmptyInputError, GraphChangedError, InvalidUpdateError
-from perdure._model.records import NOTHING, PATCH, Frontier, Lineage, Saved, TaskRecord
+from perdure._model.records import NOTHING, PATCH, Answer, Frontier, Lineage, Saved, TaskRecord
 from perdure._plan.schema import is_record
 
 if TYPE_CHECKING:
@@ -42,12 +43,20 @@ def open_unsaved(run: Run, input: Any) -> None:
 
 
 async def open_root(run: Run, journal: Journal, input: Any) -> None:
-    command = _check_command(input) if isinstance(input, Command) else None
+    command, writer = _check_command(input) if isinstance(input, Command) else None, journal.writer
+    _admit_user(run, journal, input)
+    if run.waking:
+        waking.resume_as_before(run, journal)
+    else:
+        writer.standing.crashes = 0
+        writer.stage_settings(waking.settings_of(run))
     saved, starts, rewound = await _addressed(run, journal)
-    if saved is not None and (input is None or command is not None):
+    continues = saved is not None and (input is None or command is not None)
+    _open_meter(run, journal, writer.stored_spending() if continues else None)
+    if saved is not None and continues:
         _continue_root(run, journal, saved, command, starts, rewound)
         if run.context is None:
-            run.context = coerce_context(run.plan.context_schema, journal.writer.stored_context())
+            run.context = coerce_context(run.plan.context_schema, writer.stored_context())
             return
     elif input is None or (command is not None and has_answer(command)):
         answers.match(command and command.resume, (), journal.thread_id)
@@ -57,7 +66,36 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
         )
     else:
         begin(run, saved, input, rewound)
-    journal.writer.stage_context(run.context)
+    writer.stage_context(run.context)
+
+
+def _admit_user(run: Run, journal: Journal, input: Any) -> None:
+    """Another user than the owner may bring an answer, and nothing else."""
+    standing = journal.writer.standing
+    answering = isinstance(input, Command) and has_answer(input)
+    if standing.owner is None:
+        standing.owner = None if answering else run.speaker
+        return
+    run.user_id = standing.owner
+    only_answers = answering and input.update is None and not input.goto
+    if run.is_guest and not (only_answers and not run.config[CONF].get("checkpoint_id")):
+        raise _not_theirs(run, journal)
+
+
+def _not_theirs(run: Run, journal: Journal) -> PermissionError:
+    return PermissionError(
+        f"Thread {journal.thread_id!r} belongs to another user than {run.speaker!r}, who may only "
+        "answer an interrupt that names them in `allowed`. Nothing was changed."
+    )
+
+
+def _open_meter(run: Run, journal: Journal, spent: Any) -> None:
+    if spent is None:
+        journal.writer.stage_spending(None)
+    if spent is not None or run.budget is not None:
+        from perdure._drive.meter import open_meter
+
+        open_meter(run, spent)
 
 
 def _check_command(command: Command[Any]) -> Command[Any]:
@@ -106,7 +144,7 @@ def begin(run: Run, saved: Saved | None, input: Any, rewound: bool = False) -> N
         parent, values = None, state.seed(plan, given)
         start = Frontier((plan.entry,), (), NOTHING, (), input)
     else:
-        parent, old = saved.checkpoint, step_of(plan, saved)
+        parent, old = saved.checkpoint, step_to_write_on(run, saved)
         if run.caller is None:
             run.lineage = parent.lineage
         values = state.apply(plan, old.values, ()) if plan.channels else old.values
@@ -115,16 +153,29 @@ def begin(run: Run, saved: Saved | None, input: Any, rewound: bool = False) -> N
     run.stop = run.step.checkpoint.step + run.limit + 1
 
 
+def step_to_write_on(run: Run, saved: Saved) -> Step:
+    if run.plan.version is not None:
+        from perdure._core.upgrades import check_not_newer
+
+        check_not_newer(run.plan, saved.checkpoint, str(run.config[CONF].get("thread_id")))
+    return step_of(run.plan, saved)
+
+
+def check_runnable(step: Step, thread_id: str) -> None:
+    going = [target for task in step.tasks if task.record for target in task.record.goto]
+    if unknown := frontier.unknown_nodes(step.plan, step.frontier, going):
+        raise GraphChangedError(
+            f"Thread {thread_id!r} is waiting to run {', '.join(map(repr, unknown))}, which this "
+            "graph does not have. Restore the node, pass renamed={old: new} to compile, or move "
+            "the thread on with update_state(config, values, as_node=...)."
+        )
+
+
 def _enter(run: Run, saved: Saved) -> Step:
     """Make a stored step the run's own."""
-    step = run.step = step_of(run.plan, saved)
-    if unknown := frontier.unknown_nodes(run.plan, step.frontier):
-        assert run.journal is not None
-        raise GraphChangedError(
-            f"Thread {run.journal.thread_id!r} is waiting to run {', '.join(map(repr, unknown))}, "
-            "which this graph does not have. Restore the node, or move the thread on with "
-            "update_state(config, values, as_node=...)."
-        )
+    assert run.journal is not None
+    step = run.step = step_to_write_on(run, saved)
+    check_runnable(step, run.journal.thread_id)
     run.stop = saved.checkpoint.step + run.limit + 2
     run.resumed = True
     if run.caller is None:
@@ -174,15 +225,27 @@ def _answer(run: Run, step: Step, resume: Any, forks: bool, changed: dict[str, T
     assert run.journal is not None
     asking = [(task.key, task.record) for task in step.tasks if task.record is not None]
     pending = [q for _, record in asking for q in (record.questions if forks else record.pending())]
-    given = answers.match(resume, pending, run.journal.thread_id)
-    run.offers = {q.address: given[q.interrupt.id] for q in pending if q.interrupt.id in given}
+    if run.is_guest and not (pending := answers.open_to_guest(pending, run.speaker, resume)):
+        raise _not_theirs(run, run.journal)
+    if forks:  # its tasks start afresh, so its questions have no deadlines yet
+        pending = [question._replace(until=None) for question in pending]
+    given, at = answers.match(resume, pending, run.journal.thread_id), now()
+    chosen = {q.interrupt.id: q for q in pending if q.interrupt.id in given}
+    for question in chosen.values():
+        answers.check_answerable(question, run.speaker, at, run.journal.thread_id)
+    run.offers = {question.address: given[id] for id, question in chosen.items()}
     if forks:
         if not answers.is_map(resume, pending):
             run.offers = {ANY_QUESTION: resume}
         return True
     for key, record in asking:
-        if accepted := answers.accept(record, given):
-            changed[key] = accepted
+        mine = [(q, id) for q in record.pending() if (id := q.interrupt.id) in given]
+        receipts = [
+            (q, Answer(id, q.interrupt.value, given[id], run.speaker, at, "resume"))
+            for q, id in mine
+        ]
+        if receipts:
+            changed[key] = answers.accept(record, receipts)
     if given:
         return True
     # Nothing is pending. Only at a breakpoint or after an edit can a question be expected.

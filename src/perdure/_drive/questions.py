@@ -2,53 +2,87 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
 from functools import lru_cache
-from typing import Any, TypeVar, overload
+from math import isfinite
+from typing import Any, NoReturn, TypeVar, overload
 
+from perdure._core import answers
+from perdure._drive.driver import now
+from perdure._drive.imported import id_of_question
 from perdure._drive.scope import Scope, current_scope
 from perdure._drive.sync import SYNC, drive
 from perdure._model.constants import MISSING
 from perdure._model.control import Interrupt
 from perdure._model.errors import GraphInterrupt, mark_invalid_resume
 from perdure._model.ids import digest
-from perdure._model.records import Question, TaskRecord
+from perdure._model.records import Answer, Question, TaskRecord
 
 T = TypeVar("T")
+When = float | timedelta | datetime
 
 ANY_QUESTION = ""  # the address of an answer that came before its question
+_LATEST = 253_402_214_400  # the last day that a datetime can show
 
 
 @overload
-def interrupt(value: Any, *, response_schema: type[T]) -> T: ...
+def interrupt(
+    value: Any,
+    *,
+    response_schema: type[T],
+    expires_in: When | None = None,
+    default: Any = ...,
+    allowed: Iterable[str] | None = None,
+) -> T: ...
 @overload
-def interrupt(value: Any, *, response_schema: dict[str, Any] | None = None) -> Any: ...
-def interrupt(value: Any, *, response_schema: Any = None) -> Any:
+def interrupt(
+    value: Any,
+    *,
+    response_schema: dict[str, Any] | None = None,
+    expires_in: When | None = None,
+    default: Any = ...,
+    allowed: Iterable[str] | None = None,
+) -> Any: ...
+def interrupt(
+    value: Any,
+    *,
+    response_schema: Any = None,
+    expires_in: When | None = None,
+    default: Any = MISSING,
+    allowed: Iterable[str] | None = None,
+) -> Any:
     """Pause the run with `value` as the question, and return the answer when it is resumed.
 
     The node runs again from its top on `Command(resume=answer)`, and answers match its calls by
     position. A type as `response_schema` validates and converts the answer; a dict is a JSON
     Schema that is only passed on to whoever answers.
+
+    After `expires_in` seconds the answer is `default` or, without one, `TimeoutError` is raised.
+    With `allowed`, only a call with one of those `user_id`s may answer.
     """
     scope = current_scope("interrupt()")
-    position = scope.count("questions")
+    if default is not MISSING and expires_in is None:
+        raise TypeError("interrupt(default=...) needs expires_in, to say when it applies.")
     typed = response_schema is not None and not isinstance(response_schema, dict)
     schema = _adapter(response_schema).json_schema() if typed else response_schema
-    asked = Interrupt(value, digest(f"{scope.id}/{position}"), response_schema=schema)
-    question = scope.ledger.asked[asked.id] = Question(asked, f"{scope.address}#{position}")
-    answer = _answer(scope.root, question)
-    if answer is MISSING:
-        scope.note_raised()
-        raise GraphInterrupt((asked,))
+    until = None if expires_in is None else deadline("expires_in", expires_in)
+    question = pose(scope, lambda _: value, until, schema=schema, allowed=_users(allowed))
+    answer = answer_to(scope, question)
+    if answer is None and is_over(question):
+        given = (None, "timeout") if default is MISSING else (default, "default")
+        answer = settle(scope, question, *given)
+    if answer is None:
+        pause(scope, question)
+    if answer.source == "timeout":
+        raise TimeoutError(f"Nobody answered {value!r:.200} before it expired.")
+    if answer.source != "resume":
+        return answer.answer
     scope.answered = question
-    if not typed:
-        return answer
     try:
-        return _adapter(response_schema).validate_python(answer)
+        return _adapter(response_schema).validate_python(answer.answer) if typed else answer.answer
     except ValueError as error:
-        mark_invalid_resume(error)
-        scope.ledger.refused.add(asked.id)
-        raise
+        refuse(scope, question, error)
 
 
 @lru_cache(maxsize=256)
@@ -58,26 +92,100 @@ def _adapter(schema: Any) -> Any:
     return TypeAdapter(schema)
 
 
-def _answer(root: Scope, question: Question) -> Any:
+def _users(allowed: Iterable[str] | None) -> list[str] | None:
+    users = None if allowed is None else [allowed] if isinstance(allowed, str) else list(allowed)
+    if users is not None and not (users and all(isinstance(user, str) for user in users)):
+        raise ValueError(f"`allowed` must list one or more user ids as text, not {users!r:.200}.")
+    return users
+
+
+def deadline(what: str, when: When) -> float:
+    """Seconds since 1970. A datetime without a zone is local time."""
+    seconds = when.total_seconds() if isinstance(when, timedelta) else when
+    if isinstance(seconds, datetime):
+        return seconds.timestamp()
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"{what} must be seconds, a timedelta or a datetime, not {when!r:.100}.")
+    if not isfinite(seconds) or now() + seconds > _LATEST:
+        raise ValueError(f"{what} must end before the year 10000, and {when!r} does not.")
+    return now() + max(seconds, 0)
+
+
+def pose(
+    scope: Scope,
+    value: Callable[[Any], Any],
+    until: float | None = None,
+    schema: Any = None,
+    position: int | str | None = None,
+    **terms: Any,
+) -> Question:
+    """The scope's next question, with the deadline that it had when it was first asked.
+
+    `value` makes what the caller is shown from that deadline.
+    """
+    position = scope.count("questions") if position is None else position
+    address, since, record = f"{scope.address}#{position}", now(), scope.root.task.record
+    for earlier in record.questions if record else ():
+        if earlier.address == address and (earlier.until is None) == (until is None):
+            since, until = earlier.since or since, earlier.until
+    shown = value(until)
+    id = id_of_question(scope, position, shown) or digest(f"{scope.id}/{position}")
+    asked = Interrupt(shown, id, response_schema=schema)
+    question = Question(asked, address, since=since, until=until, **terms)
+    scope.ledger.asked[asked.id] = question
+    return question
+
+
+def is_over(question: Question) -> bool:
+    return question.until is not None and question.until <= now()
+
+
+def pause(scope: Scope, question: Question) -> NoReturn:
+    scope.note_raised()
+    raise GraphInterrupt((question.interrupt,))
+
+
+def refuse(scope: Scope, question: Question, error: Exception) -> NoReturn:
+    """The answer does not fit, so the question stays open."""
+    mark_invalid_resume(error)
+    scope.answered = question
+    scope.ledger.refused.add(question.interrupt.id)
+    raise error
+
+
+def answer_to(scope: Scope, question: Question) -> Answer | None:
     """The recorded answer or, failing that, one that this run brought for the same position.
 
     The second kind arises when an edit or a fork has given the question a new id.
     """
-    id, offers, journal = question.interrupt.id, root.run.offers, root.run.journal
+    root, id = scope.root, question.interrupt.id
+    run, offers, record = root.run, root.run.offers or {}, root.task.record
+    offer = offers.pop(question.address, MISSING)
+    if record is not None and record.answers and id in record.answers:
+        receipt = next((one for one in reversed(record.receipts) if one.interrupt_id == id), None)
+        given = Answer(id, question.interrupt.value, None, None, 0.0, "resume")
+        return (receipt or given)._replace(answer=record.answers[id])
+    if not answers.may_answer(question, run.speaker, run.is_guest) or run.journal is None:
+        return None
+    if offer is MISSING and question.kind == "answer" and not is_over(question):
+        offer = offers.pop(ANY_QUESTION, MISSING)
+    return None if offer is MISSING else settle(scope, question, offer, "resume")
+
+
+def settle(
+    scope: Scope, question: Question, value: Any, source: Any, signal: int | None = None
+) -> Answer:
+    """Record an answer that arose while the task ran, before the task acts on it."""
+    root, asked = scope.root, question.interrupt
+    by, journal = root.run.speaker if source == "resume" else None, root.run.journal
+    answer = Answer(asked.id, asked.value, value, by, now(), source)
     with root.ledger.lock:
-        record = root.task.record or TaskRecord(root.node.name)
-        if record.answers and id in record.answers:
-            if offers:
-                offers.pop(question.address, None)
-            return record.answers[id]
-        if not offers or journal is None:
-            return MISSING
-        answer = offers.pop(question.address, MISSING)
-        if answer is MISSING and (answer := offers.pop(ANY_QUESTION, MISSING)) is MISSING:
-            return MISSING
-        answers = {**(record.answers or {}), id: answer}
-        root.task.record = replace(record, questions=[question], answers=answers)
-        journal.record(root.step.checkpoint, root.key, root.task.record, now=True)
-    if journal.writer.background:
+        record = answers.accept(
+            root.task.record or TaskRecord(root.node.name), [(question, answer)]
+        )
+        if journal is not None:
+            journal.record(root.step.checkpoint, root.key, record, now=True, taken=signal)
+        root.task.record = record
+    if journal is not None and (journal.writer.background or signal is not None):
         drive(journal.commit(SYNC, now=True))
     return answer

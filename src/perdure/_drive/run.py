@@ -5,19 +5,19 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perdure._core import state
 from perdure._core.state import Values
 from perdure._core.step import Step, hits
-from perdure._drive import bridge, events, opening, steps
+from perdure._drive import bridge, events, opening, steps, waking
 from perdure._drive.config import stored_metadata, thread_id_of
 from perdure._drive.driver import CLOCK, Driver, Group, Stopped
 from perdure._drive.journal import Journal
 from perdure._drive.outlet import Audience
 from perdure._drive.scope import CURRENT, Scope
 from perdure._drive.sync import SYNC
-from perdure._model.constants import DEFAULT_RECURSION_LIMIT, INTERRUPT
+from perdure._model.constants import DEFAULT_RECURSION_LIMIT, INTERRUPT, MODELS, VERSION
 from perdure._model.control import Interrupt
 from perdure._model.errors import (
     GraphBubbleUp,
@@ -41,6 +41,11 @@ from perdure._model.records import (
 )
 from perdure._model.runtime import RunControl
 from perdure._plan.plan import Plan, View
+
+if TYPE_CHECKING:
+    from perdure._drive.meter import Meter
+    from perdure._model.budgets import Budget
+    from perdure._model.snapshots import Config
 
 _BREATH = 16  # steps that an async run may take before other tasks get a turn
 _making = threading.Lock()
@@ -68,6 +73,13 @@ class Run:
     after: Any = ()
     step_timeout: float | None = None
     control: RunControl | None = None  # made on demand, if the caller brings none
+    budget: Budget | None = None
+    budget_given: bool = False  # by the call, and not by the graph
+    user_id: str | None = None  # whom it runs as: the thread's owner
+    speaker: str | None = None  # who made the call
+    waking: bool = False  # a worker made it
+    defaults: Config | None = None  # the graph's own config
+    options: Mapping[str, Any] = field(default_factory=dict)  # the call's, for a worker to repeat
     audience: Audience | None = None
     modes: frozenset[str] = frozenset()  # those that anyone listens to
 
@@ -78,6 +90,7 @@ class Run:
     lineage: Lineage = NO_LINEAGE
     journal: Journal | None = None
     span: bridge.Span | None = None
+    meter: Meter | None = None  # in a root
     group: Group | None = None  # the tasks of this step, unless one runs inline
     offers: dict[str, Any] | None = None  # answers that wait for their question, by address
     resumed: bool = False
@@ -104,6 +117,27 @@ class Run:
     @property
     def run_id(self) -> Any:
         return self.config.get("run_id") or (self.caller.run.run_id if self.caller else None)
+
+    @property
+    def is_guest(self) -> bool:
+        return self.speaker is not None and self.speaker != self.user_id
+
+    def metered(self) -> Meter:
+        root = self.root
+        if root.meter is None:
+            from perdure._drive.meter import Meter
+
+            with _making:
+                root.meter = root.meter or Meter(root)
+        return root.meter
+
+    def check_cancelled(self) -> None:
+        """Called before new work starts. A worker drains within a step too."""
+        root = self.root
+        if root.journal is not None and root.journal.cancelled:
+            raise GraphDrained("cancelled")
+        if root.waking and root.control is not None and root.control.drain_reason:
+            raise GraphDrained(root.control.drain_reason)
 
     def own_control(self) -> RunControl:
         """What its nodes can ask for a drain with."""
@@ -203,6 +237,8 @@ class Run:
             passive = step.tasks[0].node.passive and len(step.tasks) == 1
             if journal is not None and (not passive or (audience and audience.unsent)):
                 await journal.commit(io)
+                if journal.cancelled:
+                    self.check_cancelled()
             if audience is not None:
                 audience.publish()
                 await self.deliver()
@@ -218,7 +254,9 @@ class Run:
             raise GraphInterrupt
         # A subgraph stops at each breakpoint once, however often its caller is run again.
         root, id = self.caller.root, self.id_of(self.step.checkpoint)
-        if root.task.record is None or id not in root.task.record.stops:
+        journal, record = root.run.journal, root.task.record
+        crashed = journal is not None and journal.writer.standing.status == "crashed"
+        if record is None or id not in record.stops or crashed:  # nobody may have seen it then
             root.ledger.stops.append(id)
             raise GraphInterrupt
 
@@ -241,6 +279,8 @@ class Run:
             self.at_breakpoint = hits(self.after, plan, step.frontier) or hits(
                 self.before, plan, frontier
             )
+        if self.budget is not None and step.tasks[0].node.action is not None:
+            self.metered().count_step()
         old, self.offers = step.checkpoint, None
         writers = step.frontier.nodes or old.writers
         self._enter(
@@ -287,7 +327,11 @@ class Run:
         checkpoint.breakpoint = self.at_breakpoint
         if (journal := self.journal) is not None:
             if self._metadata is None:
-                self._metadata = stored_metadata(self.config)
+                version = {} if self.plan.version is None else {VERSION: self.plan.version}
+                self._metadata = {**stored_metadata(self.config), **version}
+            models = self.meter and self.meter.spending.models
+            if models and self._metadata.get(MODELS) is not models:
+                self._metadata = {**self._metadata, MODELS: models}
             checkpoint.id = journal.next_id()
             checkpoint.lineage, checkpoint.metadata = self.lineage, self._metadata
             journal.checkpoint(
@@ -300,14 +344,18 @@ class Run:
     async def _end(self, status: Status | None, error: BaseException | None = None) -> None:
         journal = self.journal
         if journal is not None and self.caller is None:
-            await journal.close(
-                self.io, status and Ending(status, failure_of(error) if error else None)
-            )
+            await journal.close(self.io, status and self._ending(status, error))
         elif journal is not None and status == "done":
             await journal.commit(self.io)
             journal.writer.forget(self.step.checkpoint)
         if self.audience is not None:
             self.audience.publish()
+
+    def _ending(self, status: Status, error: BaseException | None) -> Ending:
+        if self.meter is not None and self.budget is not None:
+            self.meter.store()
+        wake_at = waking.next_time(self, status, error) if hasattr(self, "step") else None
+        return Ending(status, failure_of(error) if error else None, wake_at)
 
     async def _end_early(self, error: BaseException) -> bool:
         """Wind the run down. Returns whether it ends without raising, as a root does at a pause."""

@@ -15,7 +15,7 @@ from perdure._drive.driver import CLOCK, Driver, Group
 from perdure._model import constants as names
 from perdure._model.control import Interrupt
 from perdure._model.errors import NodeError
-from perdure._model.ids import task_id
+from perdure._model.ids import effect_key_of, task_id
 from perdure._model.records import NOTHING, Counters, Question, Target, TaskRecord, Write
 from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, discard
 from perdure._model.snapshots import Config
@@ -44,7 +44,9 @@ class Scope:
     # Most tasks never use these, so the defaults live on the class and cost nothing.
     parent: Scope | None = None  # the calling task, if this is a child of it
     slot: tuple[int, ...] = ()  # for a child in its parent's namespace: its place among the calls
-    base: Config | None = None  # for such a child: the config that its call was made with
+    base: Config | None = (
+        None  # for such a child or an effect: the config that its call was made with
+    )
     stand_in_for: Scope | None = None  # for an error handler: the task that failed
     attempt = 1
     began: float | None = None
@@ -77,6 +79,13 @@ class Scope:
         self.attempt += 1
         self.counters, self.writes, self.groups, self.pauses = Counters(), (), NOTHING, ()
         self.paused, self._config = False, None
+        self.__dict__.pop("_books", None)
+
+    def book(self, name: str, make: Callable[[Scope, str], Any]) -> Any:
+        """This attempt's account of its calls of one effect."""
+        with _counting:
+            books = self.__dict__.setdefault("_books", {})
+            return books.get(name) or books.setdefault(name, make(self, name))
 
     def count(self, kind: str, by: int = 1) -> int:
         with _counting:
@@ -114,11 +123,18 @@ class Scope:
         return self._id
 
     @property
+    def effect_key(self) -> str:
+        """A copy of a thread has the same ids, and must not have the same keys."""
+        return effect_key_of(str(self.run.config[names.CONF].get("thread_id")), self.id)
+
+    @property
     def ns(self) -> str:
         if self.parent is not None and self.slot:
             return self.parent.ns
         outer = self.parent.ns if self.parent else self.run.ns
-        return namespaces.join(outer, f"{self.node.name}:{self.id}")
+        name, former = self.node.name, self.step.checkpoint.former
+        name = former.get(name, name) if former and self.parent is None else name
+        return namespaces.join(outer, f"{name}:{self.id}")
 
     @property
     def address(self) -> str:
@@ -202,7 +218,7 @@ class Scope:
             context=run.context,
             store=run.store,
             stream_writer=self.write,
-            heartbeat=self.heartbeat or (self.top.heartbeat if self.slot else None) or discard,
+            heartbeat=self.heartbeat or (self.top.heartbeat if self.base else None) or discard,
             previous=self.step.values.get(names.PREVIOUS),
             execution_info=ExecutionInfo(
                 checkpoint_id=run.id_of(self.step.checkpoint),
@@ -215,10 +231,11 @@ class Scope:
             ),
             server_info=_server_info(given),
             control=run.own_control(),
+            user_id=run.user_id,
         )
 
     def metadata(self) -> dict[str, Any]:
-        if self.parent is not None and self.slot:
+        if self.parent is not None and self.base is not None:
             return self.parent.metadata()
         by_edge = self.parent is None and self.task.send is None
         return {
@@ -356,10 +373,13 @@ def scope_of(config: Config | None) -> Scope | None:
     return named
 
 
-def current_scope(function: str) -> Scope:
+def running_scope() -> Scope | None:
     scope = CURRENT.get()
-    if scope is None and bridge.installed:
-        scope = scope_of(bridge.installed.config.get())
+    return scope_of(bridge.installed.config.get()) if scope is None and bridge.installed else scope
+
+
+def current_scope(function: str) -> Scope:
+    scope = running_scope()
     if scope is None:
         raise RuntimeError(
             f"Called {function} outside of a runnable context. Call it from a node, tool or task; "

@@ -12,7 +12,7 @@ from perdure._model.constants import CONF
 from perdure._model.errors import UnknownCheckpointError
 from perdure._model.ids import created_at, task_id
 from perdure._model.ports import IO, Reader
-from perdure._model.records import Checkpoint, Saved, Write, matches, public_metadata
+from perdure._model.records import Answer, Checkpoint, Saved, Write, matches, public_metadata
 from perdure._model.snapshots import PregelTask, StateSnapshot
 from perdure._plan.plan import Plan
 
@@ -48,6 +48,10 @@ def unknown_checkpoint(thread_id: str, ns: str, id: str) -> UnknownCheckpointErr
 
 
 def step_of(plan: Plan, saved: Saved) -> Step:
+    if plan.renamed or plan.migrations:
+        from perdure._core.upgrades import upgrade
+
+        saved = upgrade(plan, saved)
     state.complete(plan, saved.checkpoint.values)
     return Step(plan, saved.checkpoint, saved.records)
 
@@ -107,6 +111,15 @@ class History:
         return (of_step(step_of(place.plan, e.read()), place.thread_id, live=False) for e in kept)
 
 
+async def answers(io: IO, reader: Reader) -> list[Answer]:
+    found: list[Answer] = []
+    before = None
+    while entries := await reader.page(io, "", before, _PAGE):
+        before = entries[-1].id
+        found += (a for e in entries for r in e.read().records.values() for a in r.receipts)
+    return sorted(found, key=lambda answer: answer.at)
+
+
 def empty(config: dict[str, Any]) -> StateSnapshot:
     return StateSnapshot({}, (), config, None, None, None, (), ())
 
@@ -155,7 +168,7 @@ def _task(step: Step, task: Task, thread_id: str, live: bool, conflict: str | No
     id = task_id(step.checkpoint.id, task.key)
     inner = None
     if task.node.subgraph is not None:
-        ns = namespaces.join(step.checkpoint.ns, f"{name}:{id}")
+        ns = namespaces.join(step.checkpoint.ns, f"{task.key.partition(':')[0]}:{id}")
         inner = {CONF: {"thread_id": thread_id, "checkpoint_ns": ns}}
     if record is None:
         return PregelTask(id, name, task.path, state=inner)

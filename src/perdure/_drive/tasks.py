@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._core import state
 from perdure._core.step import Task
-from perdure._drive import events
-from perdure._drive.attempt import RouterFailed, attempt, is_failure, retried
+from perdure._drive import events, waking
+from perdure._drive.attempt import RouterFailed, attempt, input_of, is_failure, retried
 from perdure._drive.scope import Scope
 from perdure._model.control import Command, Interrupt
 from perdure._model.errors import (
@@ -20,6 +20,7 @@ from perdure._model.errors import (
     UnstorableValueError,
     is_invalid_resume,
 )
+from perdure._model.fingerprints import fingerprint, plain
 from perdure._model.records import Question, TaskRecord, failure_of
 
 if TYPE_CHECKING:
@@ -37,15 +38,20 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
         task.record,
         False,
     )
+    if run.waking and prior is not None:
+        await waking.leave_if_idle(run, prior)
     try:
         if prior is not None and prior.handoff is not None:
             raise ParentCommand(prior.handoff)
+        work = admit(scope, is_step=True) if run.budget and task.node.action else None
         if task.node.plain:
             # Its writes may change the values in place, unless those still wait to be encoded.
             record = await attempt(scope, lone and (journal is None or not journal.defers))
         else:
             record, cached = await _with_policies(scope)
         save(scope, record if task.record is None else _with_history(record, task.record))
+        if work is not None:
+            run.metered().count_run(work)
     except BaseException as raised:
         error = await _record_stop(scope, raised, lone)
         if error is raised:
@@ -55,6 +61,15 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
         await journal.commit(run.io)
     if run.modes:
         events.finished(scope, record, cached=cached, later=lone)
+
+
+def admit(scope: Scope, is_step: bool) -> str | None:
+    """Pause if the budget is spent. Returns what `repeats` is to count the task as."""
+    run, work = scope.run, None
+    if run.budget is not None and run.budget.repeats is not None:
+        work = fingerprint((run.plan.label, scope.node.name, plain(input_of(scope))))[:12]
+    run.metered().admit(scope, work, is_step)
+    return work
 
 
 def save(scope: Scope, record: TaskRecord) -> None:
@@ -68,6 +83,8 @@ def storable(run: Run, record: TaskRecord) -> TaskRecord:
     plan = run.plan
     if plan.stamps:
         state.stamp(plan, record.writes)
+    if plan.version is not None:
+        record.version = plan.version
     if plan.untracked:
         writes = [write for write in record.writes if write[0] not in plan.untracked]
         return replace(record, writes=writes, goto=state.tracked_targets(plan, record.goto))
@@ -75,7 +92,9 @@ def storable(run: Run, record: TaskRecord) -> TaskRecord:
 
 
 def _with_history(record: TaskRecord, prior: TaskRecord) -> TaskRecord:
-    return replace(record, questions=prior.questions, answers=prior.answers)
+    return replace(
+        record, questions=prior.questions, answers=prior.answers, receipts=prior.receipts
+    )
 
 
 async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
@@ -96,7 +115,8 @@ async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
             raise
     # Recorded first, so that a crash in the handler does not run the node again.
     failed = TaskRecord(scope.node.name, error=failure_of(error), handled=True)
-    save(scope, replace(failed, answers=scope.task.record.answers if scope.task.record else None))
+    prior = scope.task.record or failed
+    save(scope, replace(failed, answers=prior.answers, receipts=prior.receipts))
     if scope.run.journal is not None:
         await scope.run.journal.commit(scope.io)
     return await _handle(scope, error), False
@@ -148,6 +168,9 @@ async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseE
 def _paused(scope: Scope, record: TaskRecord, asked: Sequence[Interrupt[Any]]) -> TaskRecord:
     ledger = scope.ledger
     questions = [ledger.asked.get(one.id) or Question(one, "?") for one in asked]
+    if [question.kind for question in questions] == ["budget"]:
+        # It was stopped short of what it had asked before, whose deadlines must stand.
+        questions += (question for question in record.pending() if question.kind != "budget")
     stops = [*record.stops, *ledger.stops] if scope.root is scope else ()
     return replace(
         record, questions=questions, stops=stops, error=record.error if record.handled else None
@@ -173,9 +196,14 @@ def _failed(scope: Scope, record: TaskRecord, error: Exception) -> TaskRecord:
     if scope.root is not scope:
         return replace(record, error=failure)
     answers = {id: a for id, a in (record.answers or {}).items() if id not in ledger.refused}
-    unanswered = {q.interrupt.id: q for q in record.questions if q.interrupt.id not in answers}
-    questions = list((unanswered | ledger.reopened).values())
-    return replace(record, error=failure, questions=questions, answers=answers)
+    waiting = [q for q in record.questions if q.interrupt.id not in answers and q.kind != "budget"]
+    # An answer that came in time may be replaced at any time.
+    reopened = [
+        q if id in ledger.refused else q._replace(until=None) for id, q in ledger.reopened.items()
+    ]
+    questions = list({q.interrupt.id: q for q in (*waiting, *reopened)}.values())
+    receipts = [one for one in record.receipts if one.interrupt_id not in ledger.refused]
+    return replace(record, error=failure, questions=questions, answers=answers, receipts=receipts)
 
 
 def reopen(scope: Scope) -> None:

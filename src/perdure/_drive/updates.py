@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from perdure._core import edits, results, state
+from perdure._core import answers, edits, results, state
 from perdure._core.step import Step, Task
 from perdure._drive import opening, snapshots
 from perdure._drive.attempt import route
@@ -18,7 +18,7 @@ from perdure._model.constants import END
 from perdure._model.errors import InvalidUpdateError
 from perdure._model.ids import task_id
 from perdure._model.ports import Log
-from perdure._model.records import Checkpoint, Ending, Frontier, Saved, Status, TaskRecord
+from perdure._model.records import Checkpoint, Ending, Frontier, Saved, TaskRecord
 from perdure._model.snapshots import StateUpdate
 from perdure._plan.plan import Node, Plan
 
@@ -29,7 +29,8 @@ async def update(
     run: Run, log: Log, root: Plan, id: str | None, supersteps: Sequence[Sequence[StateUpdate]]
 ) -> dict[str, Any]:
     """Apply all supersteps or none. Returns the config of the last new checkpoint."""
-    journal, status = await run.claim(log, root), None
+    journal, ending = await run.claim(log, root), None
+    run.user_id = journal.writer.standing.owner
     try:
         saved = await journal.load(run.io, run.ns, id)
         if saved is None and id is not None:
@@ -40,16 +41,21 @@ async def update(
         for updates in supersteps:
             await _superstep(run, journal, saved, [StateUpdate(*u) for u in updates], rewound)
             saved, rewound = Saved(run.step.checkpoint, {}), False
-        status = _status(run, journal)
+        ending = _ending(run, journal)
     finally:
-        await journal.close(run.io, status and Ending(status))
+        await journal.close(run.io, ending)
     return snapshots.config_of(journal.thread_id, run.step.checkpoint, run.step.checkpoint.id)
 
 
-def _status(run: Run, journal: Journal) -> Status:
-    if run.ns and journal.writer.standing.status == "done":
-        return "done"
-    return "paused" if run.ns or run.step.tasks else "done"
+def _ending(run: Run, journal: Journal) -> Ending:
+    standing = journal.writer.standing
+    if run.ns:
+        return Ending("done" if standing.status == "done" else "paused", None, standing.wake_at)
+    wake_at = None
+    if standing.wake_at is not None:  # not if it was cancelled
+        wake_at = answers.waking_time(task.record for task in run.step.tasks)
+    # At once, since a signal may have come. The worker runs nothing that is not due.
+    return Ending("paused" if run.step.tasks else "done", None, wake_at and 0.0)
 
 
 async def _superstep(
@@ -78,7 +84,7 @@ async def _superstep(
 
 def _step(run: Run, saved: Saved | None, given: Any) -> Step:
     if saved is not None:
-        return snapshots.step_of(run.plan, saved)
+        return opening.step_to_write_on(run, saved)
     blank = Checkpoint("", run.ns, None, -1, "input", state.seed(run.plan, given), Frontier())
     return Step(run.plan, blank)
 
@@ -93,7 +99,7 @@ def _copy(run: Run, saved: Saved | None) -> None:
     """A sibling of the checkpoint, from which its step can run afresh."""
     if saved is None:
         raise InvalidUpdateError("Cannot copy a non-existent checkpoint: the thread is empty.")
-    step, old = snapshots.step_of(run.plan, saved), saved.checkpoint
+    step, old = opening.step_to_write_on(run, saved), saved.checkpoint
     copy = run.draft(old, "fork", step.values, step.frontier)
     copy.parent, copy.carried = old.parent, old.carried
     run.branch(copy, rewound=True)
@@ -121,11 +127,27 @@ async def _act(
             scope.outcome = (update.values, ())
             goto += await route(scope, writes)
         acts.append((node, TaskRecord(node.name, True, writes, goto)))
-        if saved is not None and (task := _stood_in_for(step, open_tasks, node, update.task_id)):
+        task = _stood_in_for(step, open_tasks, node, update.task_id)
+        if task is not None and saved is not None and not rewound:
             open_tasks.remove(task)
-            record = replace(acts[-1][1], questions=task.record.questions if task.record else ())
+            prior = task.record or TaskRecord(node.name)
+            record = replace(acts[-1][1], questions=prior.questions, receipts=prior.receipts)
             journal.record(step.checkpoint, task.key, storable(run, record))
     _follow(run, saved, edits.edit(step, values, finished, acts), rewound)
+    if not rewound:
+        _keep_waits(run, journal, open_tasks)
+
+
+def _keep_waits(run: Run, journal: Journal, dropped: list[Task]) -> None:
+    """A task that the edit triggers again keeps its deadlines, and a worker still wakes it."""
+    old = {task.key: task.record for task in dropped if task.record}
+    for task in run.step.tasks:
+        waits = (
+            [q for q in old[task.key].pending() if q.until or q.signal] if task.key in old else ()
+        )
+        if waits and task.record is None:
+            task.record = TaskRecord(task.node.name, questions=waits)
+            journal.record(run.step.checkpoint, task.key, task.record)
 
 
 def _stood_in_for(step: Step, tasks: list[Task], node: Node, id: str | None) -> Task | None:

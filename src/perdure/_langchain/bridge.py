@@ -9,13 +9,18 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.globals import get_debug
 from langchain_core.runnables.base import Runnable, coerce_to_runnable
 from langchain_core.runnables.config import var_child_runnable_config
-from langchain_core.tracers.context import _configure_hooks, _tracing_v2_is_enabled
+from langchain_core.tracers.context import (
+    _configure_hooks,
+    _tracing_v2_is_enabled,
+    register_configure_hook,
+)
 from langchain_core.utils.env import env_var_is_set
 
 from perdure._api.runnable import RunnableMethods
 from perdure._drive import bridge
 from perdure._drive.run import Run
 from perdure._langchain import drawing, schemas, spans
+from perdure._langchain.usage import UsageHook
 
 __all__ = ["Runnable", "coerce_to_runnable", "drawing", "schemas"]
 
@@ -46,11 +51,15 @@ class _Bridge:
             or "tools" in run.modes
             or get_debug()
             or _tracing_v2_is_enabled()
-            or any(v.get() or (env and env_var_is_set(env)) for v, _, _, env in _configure_hooks)
+            or any(_is_set(var, env) for var, _, _, env in _configure_hooks if var is not _USAGE)
         )
 
     async def open_span(self, run: Run, input: Any) -> bridge.Span:
         return await spans.open_graph(run, input)
+
+
+def _is_set(variable: Any, env: str | None) -> bool:
+    return variable.get() is not None or (env is not None and env_var_is_set(env))
 
 
 class _Pulse(BaseCallbackHandler):
@@ -62,5 +71,7 @@ class _Pulse(BaseCallbackHandler):
                 setattr(self, name, lambda *_, **__: notify())
 
 
+_USAGE: Any = UsageHook()
+register_configure_hook(_USAGE, inheritable=False)
 RunnableMethods.__bases__ = (Runnable,)
 bridge.installed = _Bridge()

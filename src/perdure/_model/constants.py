@@ -14,6 +14,9 @@ TASKS: Final = "__pregel_tasks"  # where savers see pending Sends
 PULL: Final = "__pregel_pull"  # a task started by an edge
 PUSH: Final = "__pregel_push"  # a task started by a Send or a call
 
+VERSION: Final = "graph_version"  # in a checkpoint's metadata
+MODELS: Final = "models"  # likewise
+
 TAG_HIDDEN: Final = "langsmith:hidden"
 TAG_NOSTREAM: Final = "nostream"
 

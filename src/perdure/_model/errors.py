@@ -56,7 +56,7 @@ class ThreadBusyError(PerdureError):
 
 
 class GraphChangedError(PerdureError):
-    """The thread stopped at a node that this graph no longer has."""
+    """The thread was written by other code, and this graph cannot go on with it."""
 
 
 class UnknownCheckpointError(PerdureError, ValueError):
@@ -70,7 +70,7 @@ class UnknownInterruptError(PerdureError, RuntimeError):
         self,
         message: str,
         *,
-        reason: Literal["not_pending", "empty_map", "ambiguous"],
+        reason: Literal["not_pending", "empty_map", "ambiguous", "expired"],
         interrupt_ids: Iterable[str] = (),
         pending_ids: Iterable[str] = (),
     ) -> None:
@@ -105,6 +105,14 @@ class SwallowedInterruptError(PerdureError):
 
 class StaleRunError(PerdureError):
     """Another run has taken over this run's thread."""
+
+
+class EffectChangedError(PerdureError):
+    """A node that ran again called an effect with other arguments than the first time."""
+
+
+class UnknownPriceError(PerdureError, LookupError):
+    """A budget limits cost, and nothing says what a model costs."""
 
 
 class TaskNotFound(PerdureError):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from enum import Enum
 from functools import partial
 from itertools import count
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -13,11 +15,36 @@ from perdure._model.ids import digest
 
 _PROCESS = os.urandom(8).hex()
 _DEPTH = 100
+_ATOMS = (str, bytes, bytearray, int, float, complex, range, type(None))
+_VALUE_MODULES = {"datetime", "decimal", "fractions", "ipaddress", "numpy", "pathlib", "uuid"}
 _serials = count()
 
 
 def fingerprint(value: Any) -> str:
     return digest(_describe(value, set()))
+
+
+def plain(value: Any, hide: Callable[[str], bool] | None = None, depth: int = 0) -> Any:
+    """The data in `value`, which is the same in every process. Other objects become their
+    class's name, and so do the values under keys that `hide` picks."""
+    kind, deeper = type(value), depth + 1
+    if isinstance(value, Enum):
+        return plain(value.value, hide, deeper)
+    if isinstance(value, _ATOMS) or kind.__module__.partition(".")[0] in _VALUE_MODULES:
+        return value
+    fields = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "__dataclass_fields__", ())
+    if depth < _DEPTH // 4 and not callable(value) and not hasattr(kind, "invoke"):
+        if fields:
+            value = {name: getattr(value, name, None) for name in fields}
+        if isinstance(value, Mapping):
+            return {
+                key: "<hidden>" if hide and hide(str(key)) else plain(item, hide, deeper)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple | deque | set | frozenset):
+            items = [plain(item, hide, deeper) for item in value]
+            return sorted(items, key=fingerprint) if isinstance(value, set | frozenset) else items
+    return f"<{kind.__name__}>"
 
 
 def _describe(value: Any, path: set[int]) -> str:

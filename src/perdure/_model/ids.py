@@ -54,5 +54,9 @@ def task_id(checkpoint: str, key: str) -> str:
     return derived_id(f"{checkpoint}/{key}")
 
 
+def effect_key_of(thread_id: str, task: str) -> str:
+    return derived_id(f"{task}/{thread_id}")
+
+
 def is_interrupt_id(text: object) -> bool:
     return isinstance(text, str) and len(text) == 32 and not text.strip("0123456789abcdef")

@@ -77,6 +77,10 @@ class Writer(Reader, Protocol):
     def stored_context(self) -> Any:
         """The context of the thread's last run, or None if none was stored."""
 
+    @property
+    def withholds_context(self) -> bool:
+        """Whether that run had a context that could not be stored."""
+
     def stage_context(self, context: Any) -> None: ...
 
     def stored_settings(self) -> Mapping[str, Any]:
@@ -133,6 +137,9 @@ class Log(Protocol):
 
     def send(self, thread_id: str, graph: Storable | None, name: str, payload: Any) -> None:
         """Queue a signal, and have the thread woken if it waits."""
+
+    def cancel(self, thread_id: str) -> bool:
+        """Ask the thread's run to stop, or keep workers from it. False if there is neither."""
 
 
 async def either(

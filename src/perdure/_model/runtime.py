@@ -57,7 +57,7 @@ class RunControl:
 
     @property
     def drain_requested(self) -> bool:
-        return self._reason is not None
+        return self.drain_reason is not None
 
     @property
     def drain_reason(self) -> str | None:
@@ -80,6 +80,7 @@ class Runtime(Generic[ContextT]):
     execution_info: ExecutionInfo | None = None
     server_info: ServerInfo | None = None
     control: RunControl | None = None
+    user_id: str | None = None  # the owner of the thread
 
     def merge(self, other: Runtime[ContextT]) -> Runtime[ContextT]:
         """This runtime, with every field that `other` sets taken from there."""

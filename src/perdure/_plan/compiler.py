@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -82,6 +82,34 @@ def compile_plan(graph: Blueprint, name: str | None) -> Plan:
         output_type=graph.output_schema,
         schemas=tuple(graph.schemas),
     )
+
+
+def versioned(plan: Plan, version: Any, migrations: Any, renamed: Any) -> Plan:
+    """`plan`, with what it needs to go on with the threads of its earlier versions."""
+    plan.version = None if version is None else str(version)
+    plan.migrations = {k if k is None else str(k): f for k, f in (migrations or {}).items()}
+    if plan.migrations and (version is None or plan.version in plan.migrations):
+        raise ValueError(
+            "`migrations` is keyed by the versions that threads come from, and needs a `version` "
+            "that is none of them, as in compile(version='2', migrations={'1': function})."
+        )
+    if not all(map(callable, plan.migrations.values())):
+        raise TypeError("Each migration must be a function from the old values to the new.")
+    plan.renamed = {old: _renamed_to(plan, renamed, old) for old in renamed or ()}
+    return plan
+
+
+def _renamed_to(plan: Plan, renamed: Mapping[str, str], old: str) -> str:
+    if old in plan.nodes:
+        raise ValueError(f"`renamed` says that {old!r} is an old name, but a node still has it.")
+    new = old
+    for _ in renamed:  # it may have been renamed more than once
+        new = renamed.get(new, new)
+    if new not in plan.nodes:
+        raise ValueError(
+            f"`renamed` leads to {new!r}, which is no node. {nearest(new, plan.nodes)}"
+        )
+    return new
 
 
 def _only_reduces(channel: BaseChannel) -> TypeGuard[BinaryOperatorAggregate[Any]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -100,11 +100,14 @@ class Plan:
     output_type: Any = Any
     schemas: tuple[Any, ...] = ()
     eager: bool = False  # its tasks stream while the node that called them runs
+    version: str | None = None
+    migrations: Mapping[str | None, Callable[[Any], Any]] = field(default_factory=dict)
+    renamed: Mapping[str, str] = field(default_factory=dict)  # from old names to nodes
     warned: set[tuple[str, Any]] = field(default_factory=set)  # unknown keys pointed out so far
 
     def node(self, name: str) -> Node:
         """The named node, or a stand-in, so that a thread of other code can still be read."""
-        return self.nodes.get(name) or Node(name, None)
+        return self.nodes.get(self.renamed.get(name, name)) or Node(name, None)
 
     @cached_property
     def defers(self) -> bool:
@@ -116,7 +119,16 @@ class Plan:
 
     @cached_property
     def label(self) -> str:
-        return self.name or "#" + digest(repr((sorted(self.nodes), sorted(self.writable))))[:12]
+        return self._label(self.nodes)
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """`label`, and what it was before the nodes were renamed."""
+        former = {new: old for old, new in self.renamed.items()}
+        return tuple({self.label, self._label(former.get(name, name) for name in self.nodes)})
+
+    def _label(self, nodes: Iterable[str]) -> str:
+        return self.name or "#" + digest(repr((sorted(nodes), sorted(self.writable))))[:12]
 
     @cached_property
     def classes(self) -> Mapping[str, type]:

@@ -118,6 +118,7 @@ class ToolNode(pair.FunctionPair):
             tools=list(self.tools_by_name.values()),
             execution_info=outer.execution_info,
             server_info=outer.server_info,
+            user_id=outer.user_id,
         )
         return ToolCallRequest(call, self.tools_by_name.get(call["name"]), state, runtime)
 

@@ -33,6 +33,7 @@ class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
     tools: list[BaseTool] = field(default_factory=list)
     execution_info: ExecutionInfo | None = None
     server_info: ServerInfo | None = None
+    user_id: str | None = None
 
     def emit_output_delta(self, delta: Any) -> None:
         """Send part of the tool's output to whoever streams the mode "tools"."""

@@ -63,11 +63,14 @@ class SaverLog:
     def send(self, thread_id: str, graph: Storable | None, name: str, payload: Any) -> NoReturn:
         raise _no_signals(self._saver)
 
+    def cancel(self, thread_id: str) -> NoReturn:
+        raise _no_signals(self._saver)
+
 
 def _no_signals(saver: Any) -> NotImplementedError:
     return NotImplementedError(
-        f"{type(saver).__name__} has no place for signals. Use one of Perdure's own savers, "
-        "without overriding its methods."
+        f"{type(saver).__name__} has no place for signals or cancellations. Use one of "
+        "Perdure's own savers, without overriding its methods."
     )
 
 
@@ -128,7 +131,7 @@ class SaverReader:
 
 
 class SaverWriter(SaverReader):
-    background = False
+    background = withholds_context = False
 
     def begin(self, io: IO, release: Callable[[], object]) -> None:
         self.standing = Standing()

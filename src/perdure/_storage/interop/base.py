@@ -48,6 +48,13 @@ class Checkpoint(TypedDict):
     updated_channels: NotRequired[list[str] | None]
 
 
+class DeltaChannelHistory(TypedDict):
+    """For savers written against LangGraph. Perdure never asks for one."""
+
+    writes: list[PendingWrite]
+    seed: NotRequired[Any]
+
+
 class CheckpointTuple(NamedTuple):
     config: dict[str, Any]
     checkpoint: Checkpoint

@@ -1,0 +1,109 @@
+"""`@effect` and `effect_key()`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Literal, TypeVar, cast, overload
+from uuid import uuid4
+
+from perdure._api.calls import one_of
+from perdure._api.threads import async_driver
+from perdure._drive import children, effects
+from perdure._drive.scope import current_scope, running_scope
+from perdure._drive.sync import SYNC, drive
+from perdure._model.fingerprints import plain
+from perdure._model.secrets import looks_secret
+from perdure._plan.actions import Action, is_async, name_of
+
+F = TypeVar("F")
+OnUnknown = Literal["retry", "ask"]
+
+# What the runtime or LangChain fills in, anew in each process.
+_NO_ARGUMENTS = {"self", "cls", "config", "runtime", "store", "writer", "callbacks", "run_manager"}
+
+_key_outside_runs: ContextVar[str | None] = ContextVar("perdure_effect_key", default=None)
+
+
+@overload
+def effect(func: F, /, *, on_unknown: OnUnknown = "retry", name: str | None = None) -> F: ...
+@overload
+def effect(*, on_unknown: OnUnknown = "retry", name: str | None = None) -> Callable[[F], F]: ...
+def effect(func: Any = None, /, *, on_unknown: OnUnknown = "retry", name: str | None = None) -> Any:
+    """Record a function's or tool's result, so that a node that runs again does not repeat it.
+
+    If the process dies during the call, "retry" calls it again with the same `effect_key()`,
+    and "ask" pauses the run for a person to say what happened. Outside a run it is a plain call.
+    """
+    asks = one_of("on_unknown", on_unknown, ("retry", "ask")) == "ask"
+
+    def decorate(func: Any) -> Any:
+        if hasattr(func, "tool_call_schema") and hasattr(func, "coroutine"):
+            parts = {part: getattr(func, part) for part in ("func", "coroutine")}
+            marked = {k: _recorded(f, name or func.name, asks) for k, f in parts.items() if f}
+            return func.model_copy(update=marked)
+        generates = inspect.isgeneratorfunction(func) or inspect.isasyncgenfunction(func)
+        if generates or not callable(func):
+            raise TypeError(
+                f"@effect takes a function that returns its result, or a tool made from one, not "
+                f"{func!r:.100}. For a model, use effect(model.invoke)."
+            )
+        unwrapped = func.func if isinstance(func, functools.partial) else func
+        return _recorded(func, name or name_of(unwrapped), asks)
+
+    return decorate if func is None else decorate(func)
+
+
+def _recorded(func: Callable[..., Any], name: str, asks: bool) -> Callable[..., Any]:
+    action = Action(func, None, func) if is_async(func) else Action(func, func, None)
+    node = children.child_node(name, action, hidden=True)
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> effects.Call:
+        return effects.Call(node, asks, args, kwargs, _by_name(func, args, kwargs))
+
+    def blocking(*args: Any, **kwargs: Any) -> Any:
+        if (scope := running_scope()) is not None:
+            return drive(effects.perform(scope, SYNC, call(args, kwargs)))
+        token = _key_outside_runs.set(str(uuid4()))
+        try:
+            return func(*args, **kwargs)
+        finally:
+            _key_outside_runs.reset(token)
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        if (scope := running_scope()) is not None:
+            return await effects.perform(scope, async_driver(), call(args, kwargs))
+        token = _key_outside_runs.set(str(uuid4()))
+        try:
+            return await func(*args, **kwargs)
+        finally:
+            _key_outside_runs.reset(token)
+
+    return functools.wraps(func)(blocking if action.func else awaited)
+
+
+def _by_name(func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
+    try:
+        signature = inspect.signature(func)
+    except ValueError:  # some built-ins publish none
+        named = {"args": args, **kwargs}
+    else:
+        named = dict(signature.bind(*args, **kwargs).arguments)
+    given = {k: v for k, v in named.items() if k not in _NO_ARGUMENTS or isinstance(v, str | int)}
+    return cast("dict[str, Any]", plain(given, hide=looks_secret))
+
+
+def effect_key() -> str:
+    """The idempotency key of the running effect, task, tool call or node, as a UUID.
+
+    It is the same on every retry and recovery, and differs between calls, threads and forks.
+    """
+    if running_scope() is None and (key := _key_outside_runs.get()):
+        return key
+    scope = current_scope("effect_key()")
+    journal = scope.run.root.journal
+    if journal is not None and journal.durability != "sync" and journal.writer.background:
+        drive(journal.persist(SYNC))  # the key is made of a checkpoint's id, which must last
+    return scope.effect_key

@@ -1,0 +1,92 @@
+"""What is particular to a run that a worker starts: its options, and which tasks it leaves be."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from perdure._core import answers
+from perdure._drive import config as configs
+from perdure._drive.driver import now
+from perdure._drive.journal import Journal
+from perdure._model.constants import CONF
+from perdure._model.errors import GraphInterrupt, PerdureError, StorageError
+from perdure._model.records import Question, Status, TaskRecord
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+
+_AFTER_OUTAGE = 5.0  # seconds
+_KEPT = ("recursion_limit", "max_concurrency", "tags", "metadata", "run_name")
+
+
+class NotDue(PerdureError):
+    """Since the worker looked, someone else has gone on with the thread."""
+
+
+class ConfigWithheld(PerdureError):
+    """The thread's run had a secret or an object in its config, and the worker has none."""
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    """What the call added to the graph's own options."""
+    config, own = run.config, (run.defaults or {}).get(CONF, {})
+    settings = {key: config[key] for key in _KEPT if key in config} if len(config) > 1 else {}
+    if len(config[CONF]) > 1 and (
+        given := {
+            key: value
+            for key, value in config[CONF].items()
+            if key not in configs.COORDINATES
+            and not str(key).startswith("__")
+            and not (key in own and own[key] is value)
+        }
+    ):
+        settings[CONF] = given
+    return settings | {key: value for key, value in run.options.items() if value}
+
+
+def resume_as_before(run: Run, journal: Journal) -> None:
+    """Check that the thread is still due, and take up the options of the call that left it."""
+    standing, settings = journal.writer.standing, dict(journal.writer.stored_settings())
+    crashed = standing.status == "crashed"
+    if not crashed and (standing.wake_at is None or standing.wake_at > now()):
+        raise NotDue(journal.thread_id)
+    standing.crashes = standing.crashes + 1 if crashed else 0
+    if missing := [key for key in settings.pop("withheld", ()) if key not in run.config[CONF]]:
+        raise ConfigWithheld(f"its config had {', '.join(map(repr, missing))}")
+    if run.context is None and journal.writer.withholds_context:
+        raise ConfigWithheld("its context had a secret or an object")
+    run.before = settings.pop("interrupt_before", run.before)
+    run.after = settings.pop("interrupt_after", run.after)
+    journal.set_durability(settings.pop("durability", run.durability))
+    run.config = configs.merge(run.config, settings)
+
+
+async def leave_if_idle(run: Run, record: TaskRecord) -> None:
+    """Pause again without running the node, if it would only come to the same wait."""
+    assert run.journal is not None
+    waits = answers.unanswered(record)
+    at_breakpoint = record.stops and run.journal.writer.standing.status == "paused"
+    for question in waits:
+        if await _is_due(run, run.journal, question):
+            return
+    if waits or (at_breakpoint and not record.questions):
+        raise GraphInterrupt(tuple(question.interrupt for question in waits))
+
+
+async def _is_due(run: Run, journal: Journal, question: Question) -> bool:
+    if question.kind == "budget" or (question.until is not None and question.until <= now()):
+        return True
+    return bool(question.signal and await journal.writer.signal(run.io, question.signal))
+
+
+def next_time(run: Run, status: Status, error: BaseException | None) -> float | None:
+    """When a worker should go on with the thread that `run` leaves in this status."""
+    assert run.journal is not None
+    if run.waking and type(error) is StorageError:  # no fault of the run's, and nobody was told
+        return now() + _AFTER_OUTAGE
+    if status not in ("paused", "stopped") or run.journal.cancelled:
+        return None
+    records = [task.record for task in run.step.tasks if not task.done]
+    if status == "paused" or (records and all(map(answers.unanswered, records))):
+        return answers.waking_time(records)
+    return 0.0 if run.waking else None  # one worker's unfinished run is the next one's

@@ -1,0 +1,22 @@
+"""What Perdure adds to LangGraph: effects, timers, signals, budgets and retention."""
+
+from perdure._api.effects import effect, effect_key
+from perdure._drive.waiting import sleep, wait_for
+from perdure._model.budgets import Budget
+from perdure._model.records import Answer, ThreadInfo
+from perdure._storage.encryption import Encryption, ReencryptionReport
+from perdure._storage.retention import Retention, RetentionReport
+
+__all__ = [
+    "Answer",
+    "Budget",
+    "Encryption",
+    "ReencryptionReport",
+    "Retention",
+    "RetentionReport",
+    "ThreadInfo",
+    "effect",
+    "effect_key",
+    "sleep",
+    "wait_for",
+]

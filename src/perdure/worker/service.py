@@ -1,0 +1,175 @@
+"""`Worker`: a runner, a scheduler and retention, with ways to start and stop them."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any, Self, TypeVar
+
+from perdure._api.graph import AnyGraph, Pregel
+from perdure._drive.aio import ASYNC, cleaned_up
+from perdure._model.errors import StorageError
+from perdure._storage.log import RowLog
+from perdure.worker.embedded import EmbeddedScheduler
+from perdure.worker.runner import Factory, Runner, Scheduler, logger
+
+T = TypeVar("T")
+
+_RETENTION_EVERY = 60.0  # seconds
+
+
+class Worker:
+    """Goes on with the crashed and the due threads of `graphs`, and with no others.
+
+    Use it as `with Worker(graph):` for a thread of its own, as `async with` on the current event
+    loop, or by `await worker.run()`. Leaving the block, or `stop`, drains it: runs stop at their
+    next step, for another worker to take up, and are cancelled after `drain_timeout` seconds.
+
+    `context` and `config` make, from a thread's `ThreadInfo`, what could not be stored with it.
+    A thread whose worker has died `max_crashes` times without progress is parked as `error`.
+    """
+
+    def __init__(
+        self,
+        *graphs: Any,
+        checkpointer: Any = None,
+        context: Factory | None = None,
+        config: Factory | None = None,
+        retention: Any = None,
+        concurrency: int = 32,
+        poll: float = 0.25,
+        max_crashes: int = 5,
+        drain_timeout: float = 30.0,
+        scheduler: Scheduler | None = None,
+    ) -> None:
+        compiled = [_compiled(one, checkpointer) for given in graphs for one in _each(given)]
+        self._saver = _shared_saver(compiled)
+        self._arguments = (self._saver._as_log(), compiled, context, config, max_crashes)
+        self._runner = Runner(*self._arguments)
+        self._embedded = EmbeddedScheduler(concurrency, poll)
+        self._scheduler = scheduler or self._embedded
+        self._retention, self._drain_timeout = retention, drain_timeout
+        self._stopping = threading.Event()
+        self._serving: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
+        self._background: Future[None] | asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        """Serve on this event loop until `stop` is called."""
+        if self._serving is not None:
+            raise RuntimeError("This worker is running already.")
+        stop, runner = asyncio.Event(), self._runner
+        self._serving = (asyncio.get_running_loop(), stop)
+        if self._stopping.is_set():
+            stop.set()
+        serving = asyncio.create_task(self._scheduler.serve(runner, stop))
+        pruning = asyncio.create_task(self._keep_pruned(stop))
+        try:
+            await asyncio.wait([serving, pruning], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([serving], timeout=self._drain_timeout if stop.is_set() else 0)
+        finally:
+            self.stop()
+            for task in (serving, pruning):
+                task.cancel()
+            outcomes = await asyncio.gather(serving, pruning, return_exceptions=True)
+            self._serving, self._runner = None, Runner(*self._arguments)
+            self._stopping = threading.Event()
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    def stop(self) -> None:
+        """Begin to drain. Any thread, and a signal handler, may call this."""
+        self._stopping.set()
+        self._runner.control.request_drain("the worker is shutting down")
+        if (serving := self._serving) is not None:
+            with suppress(RuntimeError):  # the loop has closed
+                serving[0].call_soon_threadsafe(serving[1].set)
+
+    async def _keep_pruned(self, stop: asyncio.Event) -> None:
+        while not stop.is_set():
+            try:
+                if self._retention is not None:
+                    await ASYNC.blocking(self._prune)
+            except StorageError as error:
+                logger.error("Retention will be tried again. %s", error)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _RETENTION_EVERY)
+
+    def _prune(self) -> None:
+        self._saver.apply_retention(self._retention)
+
+    async def arun_once(self) -> int:
+        """Go on with threads until none is due, and return how many runs that took."""
+        count = await self._embedded.catch_up(self._runner)
+        if self._retention is not None:
+            await ASYNC.blocking(self._prune)
+        return count
+
+    def run_once(self) -> int:
+        return _on_own_loop(self.arun_once()).result()
+
+    def __enter__(self) -> Self:
+        self._background = _on_own_loop(self.run())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        assert self._background is not None
+        self._background.result()
+
+    async def __aenter__(self) -> Self:
+        self._background = asyncio.create_task(self.run())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        assert isinstance(self._background, asyncio.Task)
+        await self._background
+
+
+def _on_own_loop(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """The future is done when `work` is, even if a sync node still holds a thread."""
+    done: Future[T] = Future()
+
+    async def main() -> None:
+        # Sync nodes run on the loop's default executor, whose usual size would hold runs back.
+        threads = ThreadPoolExecutor(1024, thread_name_prefix="perdure-worker")
+        asyncio.get_running_loop().set_default_executor(threads)
+        try:
+            done.set_result(await work)
+        except BaseException as error:
+            done.set_exception(error)
+        await cleaned_up()
+
+    threading.Thread(target=copy_context().run, args=(asyncio.run, main()), daemon=True).start()
+    return done
+
+
+def _each(given: Any) -> Iterable[Any]:
+    if isinstance(given, dict):
+        return given.values()
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _compiled(given: Any, checkpointer: Any) -> AnyGraph:
+    graph = given.compile() if hasattr(given, "add_node") else given
+    if not isinstance(graph, Pregel):
+        raise TypeError(f"A worker takes compiled graphs and entrypoints, not {given!r:.100}.")
+    return graph if checkpointer is None else graph.copy({"checkpointer": checkpointer})
+
+
+def _shared_saver(graphs: list[AnyGraph]) -> Any:
+    savers = {id(graph.checkpointer): graph.checkpointer for graph in graphs}
+    saver = next(iter(savers.values()), None)
+    if len(savers) != 1 or not hasattr(type(saver), "_as_log") or saver is None:
+        raise ValueError(
+            "A worker needs one or more graphs that share one of Perdure's savers. Compile them "
+            "with the same saver, or pass Worker(..., checkpointer=connect('app.db'))."
+        )
+    if not isinstance(saver._as_log(), RowLog):
+        raise ValueError(f"A worker cannot serve {type(saver).__name__}, which overrides methods.")
+    return saver
