@@ -1,0 +1,277 @@
+"""`Memory`: the one door to users' facts, which opens for one named user at a time."""
+
+from __future__ import annotations
+
+import os
+from copy import copy
+from dataclasses import dataclass
+from dataclasses import replace as changed
+from typing import Any, NamedTuple, Self
+
+from perdure._api.calls import MAX_USER_ID, checked_saver
+from perdure._api.memory import sessions as threads
+from perdure._api.memory.facts import Fact, Moment, Value, timeline
+from perdure._api.memory.ledger import Ledger
+from perdure._api.threads import async_driver
+from perdure._drive.scope import running_scope
+from perdure._drive.sync import SYNC, drive
+from perdure._model.errors import ThreadBusyError
+from perdure._model.ports import IO
+from perdure._storage import savers
+from perdure._storage.stores.items import IndexConfig
+from perdure._storage.stores.vectors import Index
+
+
+@dataclass(frozen=True)
+class MemoryExport:
+    user_id: str
+    facts: list[Fact]  # as believed now, those that have ended included
+    entries: list[dict[str, Any]]  # all that was ever recorded, corrected or not
+    sessions: list[dict[str, Any]]
+
+    def to_dict(self) -> dict[str, Any]:
+        """As data that JSON can hold."""
+        return {**vars(self), "facts": [fact.to_dict() for fact in self.facts]}
+
+
+class Forgotten(NamedTuple):
+    facts: int  # entries: a fact that was stated twice counts twice
+    sessions: int
+
+
+class Memory:
+    """Facts about users. Each call names its `user_id`, unless `for_user` has fixed it.
+
+    `db` is a path, a URL, a saver or a store; by default all is kept in this process. `export`
+    and `forget` reach the sessions in that database, in `checkpointer`, and of each agent or
+    workflow that was given this memory.
+    """
+
+    def __init__(self, db: Any = None, *, embedder: Any = None, checkpointer: Any = None) -> None:
+        self._opened = savers.connect(db) if isinstance(db, str | os.PathLike) else None
+        db = self._opened or db
+        self._savers = [] if checkpointer is None else [checked_saver(checkpointer)]
+        if hasattr(db, "list_namespaces"):
+            self.store = db
+        else:
+            self.store = _store_beside(db, embedder)
+            self._savers += [] if db is None else [db]
+        embedder = getattr(self.store, "embeddings", None) if embedder is None else embedder
+        self._index = None if embedder is None else Index({"embed": embedder})
+        self._user: str | None = None
+        self._refusal: str | None = None  # why no call can work
+
+    @property
+    def user_id(self) -> str | None:
+        return self._user
+
+    def for_user(self, user_id: str) -> Self:
+        """This memory, narrowed to one user for good."""
+        narrowed = copy(self)
+        narrowed._user, narrowed._opened = self._ledger(SYNC, user_id).user_id, None
+        return narrowed
+
+    def _ledger(self, io: IO, user_id: Any) -> Ledger:
+        if self._refusal is not None:
+            raise RuntimeError(self._refusal)
+        user = self._user if user_id is None else user_id
+        if not isinstance(user, str) or not 0 < len(user) <= MAX_USER_ID:
+            raise ValueError(
+                f"Say whose memory this is: user_id must be text of 1 to {MAX_USER_ID} characters, "
+                f"not {user!r:.100}. The user of agent calls that name none is ANONYMOUS."
+            )
+        if self._user not in (None, user):
+            raise PermissionError(f"This is the memory of {self._user!r}, and not of {user!r}.")
+        return Ledger(io, self.store, self._index, user)
+
+    def remember(
+        self,
+        subject: Fact | str,
+        predicate: str | None = None,
+        object: Value | None = None,
+        *,
+        replace: bool = True,
+        user_id: str | None = None,
+        **fields: Any,
+    ) -> Fact:
+        """Record a `Fact`, or one made of these arguments, and return it as it was stored.
+
+        It ends the other objects of its subject and predicate, unless `replace` is False.
+        """
+        fact = _fact(subject, predicate, object, fields)
+        return drive(self._ledger(SYNC, user_id).remember(fact, replace))
+
+    async def aremember(
+        self,
+        subject: Fact | str,
+        predicate: str | None = None,
+        object: Value | None = None,
+        *,
+        replace: bool = True,
+        user_id: str | None = None,
+        **fields: Any,
+    ) -> Fact:
+        fact = _fact(subject, predicate, object, fields)
+        return await self._ledger(async_driver(), user_id).remember(fact, replace)
+
+    def recall_facts(
+        self,
+        query: str = "",
+        *,
+        valid_at: Moment | None = None,
+        known_at: Moment | None = None,
+        limit: int | None = 10,
+        user_id: str | None = None,
+    ) -> list[Fact]:
+        """The facts that held at `valid_at`, as believed at `known_at`, the best match first.
+
+        `known_at` is by default now, and `valid_at` is by default `known_at`.
+        """
+        return drive(self._ledger(SYNC, user_id).recall(query, valid_at, known_at, limit))
+
+    async def arecall_facts(
+        self,
+        query: str = "",
+        *,
+        valid_at: Moment | None = None,
+        known_at: Moment | None = None,
+        limit: int | None = 10,
+        user_id: str | None = None,
+    ) -> list[Fact]:
+        return await self._ledger(async_driver(), user_id).recall(query, valid_at, known_at, limit)
+
+    def history(
+        self,
+        subject: str | None = None,
+        predicate: str | None = None,
+        *,
+        known_at: Moment | None = None,
+        user_id: str | None = None,
+    ) -> list[Fact]:
+        """Past, present and future facts, in order of `valid_from`."""
+        return drive(self._ledger(SYNC, user_id).history(subject, predicate, known_at))
+
+    async def ahistory(
+        self,
+        subject: str | None = None,
+        predicate: str | None = None,
+        *,
+        known_at: Moment | None = None,
+        user_id: str | None = None,
+    ) -> list[Fact]:
+        return await self._ledger(async_driver(), user_id).history(subject, predicate, known_at)
+
+    def retract(
+        self, fact: Fact | str, *, valid_until: Moment | None = None, user_id: str | None = None
+    ) -> None:
+        """Record that a fact, or the one with this id, never held, or only until `valid_until`."""
+        drive(self._ledger(SYNC, user_id).retract(fact, valid_until))
+
+    async def aretract(
+        self, fact: Fact | str, *, valid_until: Moment | None = None, user_id: str | None = None
+    ) -> None:
+        await self._ledger(async_driver(), user_id).retract(fact, valid_until)
+
+    def export(self, *, sessions: bool = True, user_id: str | None = None) -> MemoryExport:
+        """The user's facts, and the newest state of each of their sessions."""
+        return drive(self._export(self._ledger(SYNC, user_id), sessions))
+
+    async def aexport(self, *, sessions: bool = True, user_id: str | None = None) -> MemoryExport:
+        return await self._export(self._ledger(async_driver(), user_id), sessions)
+
+    async def _export(self, ledger: Ledger, sessions: bool) -> MemoryExport:
+        entries, user = await ledger.entries(), ledger.user_id
+        found = await ledger.io.blocking(threads.exported, self._savers if sessions else [], user)
+        facts = [span.fact for span in timeline(entries)]
+        return MemoryExport(user, facts, [entry.to_dict() for entry in entries], found)
+
+    def forget(self, *, sessions: bool = True, user_id: str | None = None) -> Forgotten:
+        """Delete the user's facts and sessions, with all their history.
+
+        If a session is running, the rest is deleted and `ThreadBusyError` names it. The session
+        that this is called from stays.
+        """
+        return drive(self._forget(self._ledger(SYNC, user_id), sessions))
+
+    async def aforget(self, *, sessions: bool = True, user_id: str | None = None) -> Forgotten:
+        return await self._forget(self._ledger(async_driver(), user_id), sessions)
+
+    async def _forget(self, ledger: Ledger, sessions: bool) -> Forgotten:
+        user, scope = ledger.user_id, running_scope()
+        own = scope.run.root.journal.thread_id if scope and scope.run.root.journal else None
+        # Sessions first, since one that went on could remember more.
+        doomed = self._savers if sessions else []
+        deleted, busy = await ledger.io.blocking(threads.delete, doomed, user, own)
+        facts = await ledger.erase()
+        if busy:
+            raise ThreadBusyError(
+                f"The facts and idle sessions of {user!r} are deleted, but {busy!r:.300} are "
+                "running. Cancel them or let them end, and call forget again."
+            )
+        return Forgotten(facts, deleted)
+
+    def close(self) -> None:
+        """Close the database, if this memory opened it."""
+        if self._opened is not None:
+            self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+
+def _fact(subject: Any, predicate: Any, object: Any, fields: dict[str, Any]) -> Fact:
+    if not isinstance(subject, Fact):
+        return Fact(subject, predicate, object, **fields)
+    if predicate is not None or object is not None:
+        raise TypeError("Pass remember a Fact, or a subject, a predicate and an object; not both.")
+    return changed(subject, **fields)
+
+
+def _store_beside(saver: Any, embedder: Any) -> Any:
+    """A store in the saver's database. It has the embedder too, for `runtime.memory` to find."""
+    index: IndexConfig | None = None if embedder is None else {"embed": embedder}
+    if saver is None or isinstance(saver, savers.InMemorySaver):
+        from perdure._storage.stores.memory import InMemoryStore
+
+        return InMemoryStore(index=index)
+    if isinstance(saver, savers.SqliteSaver | savers.AsyncSqliteSaver):
+        from perdure._storage.stores.sqlite import SqliteStore
+
+        return SqliteStore(saver._database, index=index)
+    if isinstance(saver, savers.PostgresSaver | savers.AsyncPostgresSaver):
+        from perdure._storage.stores.postgres import PostgresStore
+
+        store = PostgresStore(saver._database)  # with an index it would need pgvector
+        store.embeddings = Index(index).embeddings if index else None
+        return store
+    raise TypeError(
+        f"Memory needs a path, a URL, a store or one of Perdure's savers, not {saver!r:.100}."
+    )
+
+
+def memory_for(given: Any, saver: Any) -> Memory | None:
+    """What `memory=` means to an agent or a workflow that keeps its sessions in `saver`."""
+    if given is None or given is False:
+        return None
+    memory = given if isinstance(given, Memory) else Memory(saver if given is True else given)
+    if saver is not None and all(saver is not known for known in memory._savers):
+        memory._savers.append(saver)
+    return memory
+
+
+def memory_of_run(store: Any, user_id: str | None) -> Memory:
+    """`runtime.memory`. If it cannot work, its calls say why; looking at it never raises."""
+    scope = running_scope()
+    memory = Memory(store, checkpointer=scope.run.root.saver if scope else None)
+    memory._user = user_id
+    if store is None:
+        memory._refusal = (
+            "runtime.memory needs a store. Compile the graph with store=..., or give the agent "
+            "or workflow memory=True."
+        )
+    elif user_id is None:
+        memory._refusal = "runtime.memory needs a user. Call the graph with user_id=..."
+    return memory

@@ -1,0 +1,16 @@
+"""Facts about users, partitioned by `user_id`. Plain graphs reach them as `runtime.memory`."""
+
+from perdure._api.memory.facts import Fact
+from perdure._api.memory.memory import Forgotten, Memory, MemoryExport, memory_for
+from perdure._model.constants import ANONYMOUS
+from perdure.agents.memory.tools import memory_tools
+
+__all__ = [
+    "ANONYMOUS",
+    "Fact",
+    "Forgotten",
+    "Memory",
+    "MemoryExport",
+    "memory_for",
+    "memory_tools",
+]
