@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -9,6 +10,10 @@ from tests.postgres import postgres_server, postgres_url  # noqa: F401
 # Inherited by the processes that tests start.
 for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):
     os.environ[name] = "false"
+
+needs_dot = pytest.mark.skipif(
+    not shutil.which("dot") and not os.environ.get("CI"), reason="Graphviz is not installed"
+)
 
 
 @pytest.fixture

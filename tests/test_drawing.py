@@ -1,7 +1,6 @@
 import importlib
 import random
 import re
-import shutil
 import socket
 import subprocess
 from itertools import pairwise
@@ -13,6 +12,7 @@ import pytest
 from langchain_core.runnables.graph import CurveStyle, Graph, NodeStyles
 
 from perdure.graph import END, START, StateGraph
+from tests.conftest import needs_dot
 from tests.graphs import Slot, chain
 
 OURS, THEIRS = (
@@ -27,7 +27,6 @@ AWKWARD = ["end", "graph", "1end", "end-x", "a b", 'say "hi"', "f(x)[0]{y}", "<b
 AWKWARD += ["\u0e91", "日本", "a-->b", "a\\N", "#35;", "x\ny", "\x1b[2J", "*a* _b_", "1. a", "-a-"]
 AWKWARD += ["go direction TB", "%% no", "default", "`a`", "a.-b", "$$x$$"]
 SEEDS = [*range(120), 682, 704, 875]  # the last have deferred nodes that run twice
-needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 
 
 def idle(state):

@@ -1,7 +1,8 @@
-import shutil
 from xml.etree import ElementTree
 
 import pytest
+
+from tests.conftest import needs_dot
 
 TARGET = "app:nested_async"
 
@@ -35,7 +36,7 @@ def test_what_the_target_prints_stays_out_of_the_picture(perdure, folder):
     assert not (folder / ".perdure").exists()
 
 
-@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+@needs_dot
 def test_png(here, folder):
     assert here("draw", TARGET, "-o", "g.png").code == 0
     assert (folder / "g.png").read_bytes().startswith(b"\x89PNG")

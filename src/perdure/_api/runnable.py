@@ -15,8 +15,6 @@ class _Borrowed:
         self._name = name
 
     def __get__(self, graph: object, owner: type | None = None) -> Any:
-        if graph is None:
-            return self
         return vars(hook.langchain().Runnable)[self._name].__get__(graph, owner)
 
 

@@ -32,14 +32,14 @@ _PERMANENT = (
 _HTTP_ERRORS = {"HTTPStatusError", "HTTPError"}  # by name, so that no client need be imported
 
 
-def default_retry_on(error: Exception) -> bool:
+def default_retry_on(exc: Exception) -> bool:
     """Retry lost connections, timeouts, HTTP 5xx and errors of unknown kinds."""
-    if isinstance(error, ConnectionError | NodeTimeoutError):
+    if isinstance(exc, ConnectionError | NodeTimeoutError):
         return True
-    if hasattr(error, "response") and _HTTP_ERRORS & {c.__name__ for c in type(error).__mro__}:
-        status = getattr(error.response, "status_code", None)
+    if hasattr(exc, "response") and _HTTP_ERRORS & {c.__name__ for c in type(exc).__mro__}:
+        status = getattr(exc.response, "status_code", None)
         return status is None or 500 <= status < 600
-    return not isinstance(error, _PERMANENT)
+    return not isinstance(exc, _PERMANENT)
 
 
 class RetryPolicy(NamedTuple):

@@ -1,0 +1,94 @@
+"""Every public name and keyword of LangGraph is here, or in the docs' list of exceptions."""
+
+import inspect
+import re
+import warnings
+from fnmatch import fnmatchcase
+from importlib import import_module
+from pathlib import Path
+
+import langgraph
+import pytest
+
+PAGE = Path(__file__).parent.parent / "docs" / "from-langgraph.md"
+
+
+def peer_modules():
+    root = Path(langgraph.__path__[0])
+    for file in sorted(root.rglob("*.py")):
+        parts = [p for p in file.relative_to(root).with_suffix("").parts if p != "__init__"]
+        if not any(part.startswith("_") or part == "conformance" for part in parts):
+            yield ".".join(parts)
+
+
+def is_code(value):
+    return inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, property)
+
+
+def exported(module):
+    own = (n for n, v in vars(module).items() if is_code(v) and v.__module__ == module.__name__)
+    return getattr(module, "__all__", None) or [name for name in own if not name.startswith("_")]
+
+
+def keywords(function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return set()
+    named = (p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD))
+    return {name for name in named if name != "self" and not name.startswith("_")}
+
+
+def missing_from(theirs, ours, path):
+    yield from (f"{path}({name}=)" for name in keywords(theirs) - keywords(ours))
+    members = inspect.getmembers(theirs, is_code) if inspect.isclass(theirs) else ()
+    for name, member in members:
+        if name.startswith("_"):
+            continue
+        if not hasattr(ours, name):
+            yield f"{path}.{name}"
+            continue
+        taken = keywords(getattr(ours, name))
+        if name == "from_conn_string":  # it passes its other keywords on
+            taken |= keywords(ours)
+        yield from (f"{path}.{name}({keyword}=)" for keyword in keywords(member) - taken)
+
+
+@pytest.fixture(scope="module")
+def missing():
+    found = []
+    for name in peer_modules():
+        with warnings.catch_warnings(action="ignore"):
+            theirs = import_module(f"langgraph.{name}")
+        try:
+            ours = import_module(f"perdure.{name}")
+        except ModuleNotFoundError:
+            found.append(name)
+            continue
+        for member in exported(theirs):
+            if hasattr(ours, member):
+                found += missing_from(
+                    getattr(theirs, member), getattr(ours, member), f"{name}.{member}"
+                )
+            else:
+                found.append(f"{name}.{member}")
+    return found
+
+
+def exceptions():
+    section = PAGE.read_text().partition("## Names that are not here")[2]
+    rows = [line.split("|")[1] for line in section.splitlines() if line.startswith("| `")]
+    return [pattern for row in rows for pattern in re.findall("`(.+?)`", row)]
+
+
+def covers(pattern, path):
+    return fnmatchcase(f".{path}", f"*.{pattern}")
+
+
+def test_what_is_missing_is_documented(missing):
+    listed = exceptions()
+    assert [path for path in missing if not any(covers(one, path) for one in listed)] == []
+
+
+def test_what_is_documented_is_missing(missing):
+    assert [one for one in exceptions() if not any(covers(one, path) for path in missing)] == []
