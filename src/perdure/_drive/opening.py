@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._core import answers, frontier, results, state
 from perdure._core.step import Step
-from perdure._drive import namespaces, waking
+from perdure._drive import waking
 from perdure._drive.driver import now
 from perdure._drive.journal import Journal
 from perdure._drive.questions import ANY_QUESTION
-from perdure._drive.scope import Scope
 from perdure._drive.snapshots import step_of, unknown_checkpoint
 from perdure._drive.tasks import storable
 from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
 from perdure._model.errors import EmptyInputError, GraphChangedError, InvalidUpdateError
-from perdure._model.records import NOTHING, PATCH, Answer, Frontier, Lineage, Saved, TaskRecord
+from perdure._model.records import NOTHING, PATCH, Answer, Frontier, Saved, TaskRecord
 from perdure._plan.schema import is_record
 
 if TYPE_CHECKING:
@@ -171,7 +170,7 @@ def check_runnable(step: Step, thread_id: str) -> None:
         )
 
 
-def _enter(run: Run, saved: Saved) -> Step:
+def enter(run: Run, saved: Saved) -> Step:
     """Make a stored step the run's own."""
     assert run.journal is not None
     step = run.step = step_to_write_on(run, saved)
@@ -183,7 +182,7 @@ def _enter(run: Run, saved: Saved) -> Step:
     return step
 
 
-def _fork(run: Run, step: Step, starts: Starts | None) -> Step:
+def fork(run: Run, step: Step, starts: Starts | None) -> Step:
     fork = run.draft(step.checkpoint, "fork", step.values, step.frontier)
     fork.starts, fork.carried = starts, step.checkpoint.carried
     run.branch(fork, rewound=True)
@@ -198,7 +197,7 @@ def _continue_root(
     starts: Starts | None,
     rewound: bool,
 ) -> None:
-    step = _enter(run, saved)
+    step = enter(run, saved)
     answering = command is not None and has_answer(command)
     # A checkpoint that an edit or a fork has just made is already a branch of its own.
     unused = saved.checkpoint.source in ("update", "fork") and not saved.records and not starts
@@ -208,7 +207,7 @@ def _continue_root(
         command = None
     patch = _patch(run, None if forks else saved.records.get(PATCH), command)
     if forks:
-        step = _fork(run, step, starts)
+        step = fork(run, step, starts)
     elif saved.checkpoint.breakpoint and not saved.records:
         run.at_breakpoint = journal.writer.standing.status == "crashed"  # so nobody has seen it yet
         patch = patch or (None if run.at_breakpoint else TaskRecord(PATCH))
@@ -267,55 +266,6 @@ def _patch(run: Run, old: TaskRecord | None, command: Command[Any] | None) -> Ta
     goto = results.targets(plan, results.INPUT_COMMAND.name, command.goto)
     writes = state.stamp(plan, writes, convert=True)
     return storable(run, TaskRecord(PATCH, True, [*old.writes, *writes], [*old.goto, *goto]))
-
-
-async def open_nested(run: Run, caller: Scope, input: Any) -> None:
-    """A subgraph goes on from where an earlier attempt of the same call left it."""
-    journal = run.journal
-    segment = namespaces.call_segment((*caller.slot, caller.count("graphs")))
-    run.ns = namespaces.join(caller.ns, segment)
-    outer, call = caller.run, ""
-    if run.lasting:
-        run.ns, call = namespaces.lasting(run.ns), f"{caller.id}/{segment}"
-    parents = {**outer.lineage.parents, outer.ns: outer.id_of(caller.step.checkpoint)}
-    run.lineage = Lineage(parents, call, f"{caller.address}@{segment}")
-    base = None
-    if journal is not None:
-        if caller.repeats and (own := await _own_checkpoint(run, journal, parents[outer.ns])):
-            _enter(run, own)
-            run.at_breakpoint = own.checkpoint.breakpoint and not own.records
-            return
-        starts = caller.step.checkpoint.starts or {}
-        if run.lineage.address in starts and (
-            start := await journal.load(run.io, *starts[run.lineage.address])
-        ):
-            _fork(run, _enter(run, start), starts)
-            return
-        base = await _inherited(run, journal) if run.lasting else None
-    if input is None and base is not None:
-        _enter(run, base)
-    else:
-        begin(run, base, input)
-
-
-async def _own_checkpoint(run: Run, journal: Journal, since: str) -> Saved | None:
-    """This call's newest checkpoint. Calls that share a lasting namespace may interleave."""
-    id = await journal.newest(run.io, run.ns)
-    while id is not None and (not run.lasting or id > since):
-        saved = await journal.load(run.io, run.ns, id)
-        if saved is None or saved.checkpoint.lineage.call == run.lineage.call:
-            return saved
-        id = await journal.newest(run.io, run.ns, id)
-    return None
-
-
-async def _inherited(run: Run, journal: Journal) -> Saved | None:
-    """A lasting subgraph's newest checkpoint, skipping the branches that time travel left."""
-    id = await journal.newest(run.io, run.ns)
-    for after, until in reversed(run.root.lineage.gaps):
-        if id is not None and after < id < until:
-            id = await journal.newest(run.io, run.ns, after)
-    return None if id is None else await journal.load(run.io, run.ns, id)
 
 
 def coerce_context(schema: Any, context: Any) -> Any:

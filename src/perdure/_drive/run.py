@@ -5,39 +5,34 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure._core import state
 from perdure._core.state import Values
 from perdure._core.step import Step, hits
-from perdure._drive import bridge, events, opening, steps, waking
+from perdure._drive import bridge, ending, events, nesting, opening, steps
 from perdure._drive.config import stored_metadata, thread_id_of
 from perdure._drive.driver import CLOCK, Driver, Group, Stopped
 from perdure._drive.journal import Journal
 from perdure._drive.outlet import Audience
-from perdure._drive.scope import CURRENT, Scope
-from perdure._drive.sync import SYNC
-from perdure._model.constants import DEFAULT_RECURSION_LIMIT, INTERRUPT, MODELS, VERSION
+from perdure._drive.scope import Scope
+from perdure._model.constants import DEFAULT_RECURSION_LIMIT, MODELS, VERSION
 from perdure._model.control import Interrupt
 from perdure._model.errors import (
-    GraphBubbleUp,
     GraphDrained,
     GraphInterrupt,
     GraphRecursionError,
-    is_invalid_resume,
 )
 from perdure._model.ids import derived_id
-from perdure._model.ports import IO, Log
+from perdure._model.ports import Log
 from perdure._model.records import (
     NO_LINEAGE,
     Checkpoint,
     Durability,
-    Ending,
     Frontier,
     Lineage,
     Source,
-    Status,
-    failure_of,
 )
 from perdure._model.runtime import RunControl
 from perdure._plan.plan import Plan, View
@@ -176,11 +171,11 @@ class Run:
                     await self._open(input)
                 await self._loop()
             except BaseException as error:
-                if not await self._end_early(error):
+                if not await ending.end_early(self, error):
                     raise
             else:
                 if self.journal is not None or self.audience is not None:
-                    await self._end("done")
+                    await ending.end(self, "done")
         except BaseException as error:
             if self.span is not None and not isinstance(error, GeneratorExit):
                 await self._end_span(self.span, error)
@@ -200,17 +195,17 @@ class Run:
         if self.caller is not None:
             self.journal = self.caller.run.journal if self.saves else None
             self.control = self.control or self.caller.run.own_control()
-            await opening.open_nested(self, self.caller, input)
+            await nesting.open_nested(self, self.caller, input)
         elif self.log is not None:
             await opening.open_root(self, await self.claim(self.log, self.plan), input)
         if self.resumed:
-            self._show(self.step.values)
+            self.show(self.step.values)
             if self.span is not None:
                 await self.span.resumed(self)
 
     async def claim(self, log: Log, graph: Plan) -> Journal:
         journal = Journal(thread_id_of(self.config), self.durability, CLOCK.get())
-        await journal.open(self.io, log, graph, self._abandon)
+        await journal.open(self.io, log, graph, partial(ending.abandon, self))
         self.journal = journal
         return journal
 
@@ -288,10 +283,10 @@ class Run:
         )
         for key, _ in writes:
             if key in self.view.keys:
-                self._show(values)
+                self.show(values)
                 break
 
-    def _show(self, values: Values) -> None:
+    def show(self, values: Values) -> None:
         self.shown = values
         if "values" in self.modes:
             self.emit("values", self.output(), later=True)
@@ -338,100 +333,3 @@ class Run:
                 state.tracked(self.plan, checkpoint) if self.plan.untracked else checkpoint
             )
         self.step = Step(self.plan, checkpoint)
-
-    # Ending
-
-    async def _end(self, status: Status | None, error: BaseException | None = None) -> None:
-        journal = self.journal
-        if journal is not None and self.caller is None:
-            await journal.close(self.io, status and self._ending(status, error))
-        elif journal is not None and status == "done":
-            await journal.commit(self.io)
-            journal.writer.forget(self.step.checkpoint)
-        if self.audience is not None:
-            self.audience.publish()
-
-    def _ending(self, status: Status, error: BaseException | None) -> Ending:
-        if self.meter is not None and self.budget is not None:
-            self.meter.store()
-        wake_at = waking.next_time(self, status, error) if hasattr(self, "step") else None
-        return Ending(status, failure_of(error) if error else None, wake_at)
-
-    async def _end_early(self, error: BaseException) -> bool:
-        """Wind the run down. Returns whether it ends without raising, as a root does at a pause."""
-        if isinstance(error, GraphInterrupt):
-            await self._end("paused")
-            if self.caller is None:
-                self._show_pause(tuple(error.args[0]))
-                if self.span is not None:
-                    await self.span.paused(self, self.interrupts)
-            else:
-                self.caller.note_raised()
-            return self.caller is None
-        if isinstance(error, GraphBubbleUp):
-            await self._end("stopped")
-        elif isinstance(error, Exception) and not (self.group and self.group.busy):
-            await self._end_failed(error)
-        else:
-            self.abandoned = True
-            if self.journal is not None and self.caller is None:
-                self.journal.leaving = True
-            if self.audience is not None and self.audience.own is not None:
-                self.audience.own.close()
-            if self.group is not None:
-                self.group.cancel()
-            if not isinstance(error, GeneratorExit):
-                await self.io.finish(self._wind_down(error), wait=not self.root.offloaded)
-            elif self.journal and self.caller is None and not self.journal.running:
-                await self.journal.close(SYNC, Ending("stopped"))  # its event loop is gone
-        return False
-
-    async def _end_failed(self, error: Exception) -> None:
-        try:
-            if self.journal is not None and not self.journal.claimed:
-                await self._end(None)  # a refused call leaves the thread as it was
-            elif is_invalid_resume(error):
-                await self._end("paused")
-            else:
-                await self._end("error", error)
-        except Exception as unsaved:
-            if unsaved is not error:
-                error.add_note(f"The end of this run could not be saved either: {unsaved}")
-
-    async def _wind_down(self, error: BaseException) -> None:
-        try:
-            if self.group is not None:
-                await self.group.join(self.io)
-        finally:
-            if isinstance(error, Exception):
-                await self._end_failed(error)
-            else:
-                await self._end("stopped" if self.journal and self.journal.claimed else None)
-
-    def _show_pause(self, asked: tuple[Interrupt[Any], ...]) -> None:
-        self.interrupts = asked
-        step = self.step
-        if writes := step.finished_writes():
-            values = state.preview(self.plan, step.values, writes)
-            if any(key in self.view.keys for key, _ in writes):
-                self._show(values)
-        elif asked:
-            self.shown = step.values
-        if not asked:
-            self.emit("updates", {INTERRUPT: ()}, later=True)
-        if self.audience is not None:
-            self.audience.publish()
-
-    def _abandon(self, io: IO) -> bool:
-        """Stop for a new call, unless waiting for the tasks in flight would block them."""
-        calling = CURRENT.get()
-        if calling is not None and calling.run.root is self:
-            return False
-        if self.group is not None:
-            if self.group.busy and not io.is_async and self.group.needs_this_thread():
-                return False
-            self.group.drop_waiting()
-        self.abandoned = True
-        if self.audience is not None and self.audience.own is not None:
-            self.audience.own.unbound()
-        return True

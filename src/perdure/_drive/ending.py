@@ -1,0 +1,128 @@
+"""How a run ends: done, paused, failed, cancelled or taken over."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from perdure._core import state
+from perdure._drive import waking
+from perdure._drive.scope import CURRENT
+from perdure._drive.sync import SYNC
+from perdure._model.constants import INTERRUPT
+from perdure._model.control import Interrupt
+from perdure._model.errors import (
+    GraphBubbleUp,
+    GraphInterrupt,
+    is_invalid_resume,
+)
+from perdure._model.ports import IO
+from perdure._model.records import (
+    Ending,
+    Status,
+    failure_of,
+)
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+
+
+async def end(run: Run, status: Status | None, error: BaseException | None = None) -> None:
+    journal = run.journal
+    if journal is not None and run.caller is None:
+        await journal.close(run.io, status and _ending(run, status, error))
+    elif journal is not None and status == "done":
+        await journal.commit(run.io)
+        journal.writer.forget(run.step.checkpoint)
+    if run.audience is not None:
+        run.audience.publish()
+
+
+def _ending(run: Run, status: Status, error: BaseException | None) -> Ending:
+    if run.meter is not None and run.budget is not None:
+        run.meter.store()
+    wake_at = waking.next_time(run, status, error) if hasattr(run, "step") else None
+    return Ending(status, failure_of(error) if error else None, wake_at)
+
+
+async def end_early(run: Run, error: BaseException) -> bool:
+    """Wind the run down. Returns whether it ends without raising, as a root does at a pause."""
+    if isinstance(error, GraphInterrupt):
+        await end(run, "paused")
+        if run.caller is None:
+            _show_pause(run, tuple(error.args[0]))
+            if run.span is not None:
+                await run.span.paused(run, run.interrupts)
+        else:
+            run.caller.note_raised()
+        return run.caller is None
+    if isinstance(error, GraphBubbleUp):
+        await end(run, "stopped")
+    elif isinstance(error, Exception) and not (run.group and run.group.busy):
+        await _end_failed(run, error)
+    else:
+        run.abandoned = True
+        if run.journal is not None and run.caller is None:
+            run.journal.leaving = True
+        if run.audience is not None and run.audience.own is not None:
+            run.audience.own.close()
+        if run.group is not None:
+            run.group.cancel()
+        if not isinstance(error, GeneratorExit):
+            await run.io.finish(_wind_down(run, error), wait=not run.root.offloaded)
+        elif run.journal and run.caller is None and not run.journal.running:
+            await run.journal.close(SYNC, Ending("stopped"))  # its event loop is gone
+    return False
+
+
+async def _end_failed(run: Run, error: Exception) -> None:
+    try:
+        if run.journal is not None and not run.journal.claimed:
+            await end(run, None)  # a refused call leaves the thread as it was
+        elif is_invalid_resume(error):
+            await end(run, "paused")
+        else:
+            await end(run, "error", error)
+    except Exception as unsaved:
+        if unsaved is not error:
+            error.add_note(f"The end of this run could not be saved either: {unsaved}")
+
+
+async def _wind_down(run: Run, error: BaseException) -> None:
+    try:
+        if run.group is not None:
+            await run.group.join(run.io)
+    finally:
+        if isinstance(error, Exception):
+            await _end_failed(run, error)
+        else:
+            await end(run, "stopped" if run.journal and run.journal.claimed else None)
+
+
+def _show_pause(run: Run, asked: tuple[Interrupt[Any], ...]) -> None:
+    run.interrupts = asked
+    step = run.step
+    if writes := step.finished_writes():
+        values = state.preview(run.plan, step.values, writes)
+        if any(key in run.view.keys for key, _ in writes):
+            run.show(values)
+    elif asked:
+        run.shown = step.values
+    if not asked:
+        run.emit("updates", {INTERRUPT: ()}, later=True)
+    if run.audience is not None:
+        run.audience.publish()
+
+
+def abandon(run: Run, io: IO) -> bool:
+    """Stop for a new call, unless waiting for the tasks in flight would block them."""
+    calling = CURRENT.get()
+    if calling is not None and calling.run.root is run:
+        return False
+    if run.group is not None:
+        if run.group.busy and not io.is_async and run.group.needs_this_thread():
+            return False
+        run.group.drop_waiting()
+    run.abandoned = True
+    if run.audience is not None and run.audience.own is not None:
+        run.audience.own.unbound()
+    return True

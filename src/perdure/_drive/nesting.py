@@ -1,0 +1,63 @@
+"""How a subgraph finds its namespace and its first step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from perdure._drive import namespaces
+from perdure._drive.journal import Journal
+from perdure._drive.opening import begin, enter, fork
+from perdure._drive.scope import Scope
+from perdure._model.records import Lineage, Saved
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+
+
+async def open_nested(run: Run, caller: Scope, input: Any) -> None:
+    """A subgraph goes on from where an earlier attempt of the same call left it."""
+    journal = run.journal
+    segment = namespaces.call_segment((*caller.slot, caller.count("graphs")))
+    run.ns = namespaces.join(caller.ns, segment)
+    outer, call = caller.run, ""
+    if run.lasting:
+        run.ns, call = namespaces.lasting(run.ns), f"{caller.id}/{segment}"
+    parents = {**outer.lineage.parents, outer.ns: outer.id_of(caller.step.checkpoint)}
+    run.lineage = Lineage(parents, call, f"{caller.address}@{segment}")
+    base = None
+    if journal is not None:
+        if caller.repeats and (own := await _own_checkpoint(run, journal, parents[outer.ns])):
+            enter(run, own)
+            run.at_breakpoint = own.checkpoint.breakpoint and not own.records
+            return
+        starts = caller.step.checkpoint.starts or {}
+        if run.lineage.address in starts and (
+            start := await journal.load(run.io, *starts[run.lineage.address])
+        ):
+            fork(run, enter(run, start), starts)
+            return
+        base = await _inherited(run, journal) if run.lasting else None
+    if input is None and base is not None:
+        enter(run, base)
+    else:
+        begin(run, base, input)
+
+
+async def _own_checkpoint(run: Run, journal: Journal, since: str) -> Saved | None:
+    """This call's newest checkpoint. Calls that share a lasting namespace may interleave."""
+    id = await journal.newest(run.io, run.ns)
+    while id is not None and (not run.lasting or id > since):
+        saved = await journal.load(run.io, run.ns, id)
+        if saved is None or saved.checkpoint.lineage.call == run.lineage.call:
+            return saved
+        id = await journal.newest(run.io, run.ns, id)
+    return None
+
+
+async def _inherited(run: Run, journal: Journal) -> Saved | None:
+    """A lasting subgraph's newest checkpoint, skipping the branches that time travel left."""
+    id = await journal.newest(run.io, run.ns)
+    for after, until in reversed(run.root.lineage.gaps):
+        if id is not None and after < id < until:
+            id = await journal.newest(run.io, run.ns, after)
+    return None if id is None else await journal.load(run.io, run.ns, id)
