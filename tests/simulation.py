@@ -62,6 +62,8 @@ class SkewedClock:
 class Intercepted:
     """Tables whose writes go through a function."""
 
+    submit = None  # it would go round `write`
+
     def __init__(self, tables, write):
         self._tables, self.write = tables, write
 

@@ -21,6 +21,7 @@ from perdure.store.base import (
     SearchOp,
 )
 from perdure.store.memory import InMemoryStore
+from perdure.store.postgres import PostgresStore
 from perdure.store.sqlite import SqliteStore
 from tests.graphs import Slot, chain
 
@@ -29,6 +30,9 @@ STORES = {
     "memory": lambda request, **options: InMemoryStore(**options),
     "sqlite": lambda request, **options: SqliteStore(
         request.getfixturevalue("tmp_path") / "s.db", **options
+    ),
+    "postgres": lambda request, **options: PostgresStore(
+        request.getfixturevalue("postgres_url"), **options
     ),
 }
 NS = ("docs",)

@@ -64,6 +64,7 @@ class MemoryTables:
         self._threads: dict[str, _Thread] = {}
         self._signals: dict[str, list[SignalRow]] = {}
         self._numbers = count()
+        self._asked: dict[int, str] = {}  # to stop: runs, and their threads
         self._lock = threading.RLock()
 
     def thread(self, thread_id: str) -> ThreadRow | None:
@@ -78,6 +79,10 @@ class MemoryTables:
         idle = [row for row in self._all() if row.graph == graph and row.status != "running"]
         ready = [row for row in idle if row.wake_at is not None and row.wake_at <= now]
         return nsmallest(limit, ready, key=attrgetter("wake_at"))
+
+    def owned(self, owner: str) -> list[ThreadRow]:
+        theirs = (row for row in self._all() if row.owner == owner)
+        return sorted(theirs, key=attrgetter("created_at", "thread_id"))
 
     def _all(self) -> list[ThreadRow]:
         with self._lock:
@@ -248,8 +253,17 @@ class MemoryTables:
         with self._lock, suppress(StaleRunError):
             thread = self._held(thread_id, run)
             thread.row = thread.row._replace(cancelling=True)
+            self._asked[run] = thread_id
             return True
         return False
+
+    def cancelling(self) -> list[int]:
+        with self._lock:
+            rows = filter(None, map(self.thread, self._asked.values()))
+            self._asked = {
+                r.run: r.thread_id for r in rows if r.cancelling and r.status == "running"
+            }
+            return list(self._asked)
 
     def new_run(self) -> int:
         return new_token()

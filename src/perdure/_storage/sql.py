@@ -70,6 +70,8 @@ SCHEMA = (
         ON perdure_threads (status, updated_at, thread_id)""",
     """CREATE INDEX IF NOT EXISTS perdure_threads_due
         ON perdure_threads (graph, wake_at) WHERE wake_at IS NOT NULL""",
+    """CREATE INDEX IF NOT EXISTS perdure_threads_owned
+        ON perdure_threads (owner) WHERE owner IS NOT NULL""",
     """CREATE TABLE IF NOT EXISTS perdure_signals (
         number {serial}, thread_id {text} NOT NULL, name {text} NOT NULL, long_name TEXT,
         body {blob} NOT NULL)""",
@@ -152,6 +154,10 @@ def unescape(text: str) -> str:
     return _ESCAPED.sub(lambda m: chr(int(m[1], 16)), text) if "\x1b" in text else text
 
 
+def _each(change: Callable[[str], str], values: Sequence[Any]) -> list[Any]:
+    return [change(value) if isinstance(value, str) else value for value in values]
+
+
 def _indexed(text: str, most: int = _PART) -> tuple[str, str | None]:
     """What an index holds of `text` and, if that is only a digest, the whole of it."""
     text = escape(text)
@@ -191,6 +197,9 @@ class SqlRows:
         clause = "WHERE graph = ? AND wake_at <= ? AND status <> 'running' ORDER BY wake_at LIMIT ?"
         return self._threads(clause, escape(graph), now, limit)
 
+    def owned(self, owner: str) -> list[ThreadRow]:
+        return self._threads("WHERE owner = ? ORDER BY created_at, thread_id", escape(owner))
+
     def _threads(self, clause: str, *arguments: Any) -> list[ThreadRow]:
         rows = map(ThreadRow._make, self._db.query(f"{_THREADS} {clause}", arguments))
         return [
@@ -219,22 +228,20 @@ class SqlRows:
 
     def successor(self, thread_id: str, ns: str, id: str) -> Row | None:
         clause = "AND id > ? AND parent = ? AND source = 'loop' ORDER BY id LIMIT 1"
-        return next(iter(self._rows(thread_id, ns, clause, id, id)), None)
+        return next(iter(self._rows(thread_id, ns, clause, escape(id), escape(id))), None)
 
     def _rows(self, thread_id: str, ns: str, clause: str, *arguments: Any) -> list[Row]:
         sql = f"{_CHECKPOINTS} {clause}"
-        return [
-            Row(ns, *row)
-            for row in self._db.query(sql, (escape(thread_id), _short(ns), *arguments))
-        ]
+        found = self._db.query(sql, (escape(thread_id), _short(ns), *arguments))
+        return [Row(ns, *_each(unescape, row)) for row in found]
 
     def tasks(self, thread_id: str, ns: str, first: str, last: str) -> list[TaskRow]:
         sql = (
             "SELECT checkpoint, coalesce(long_key, key), body FROM perdure_tasks "
             f"WHERE {_OF_THREAD} AND ns = ? AND checkpoint BETWEEN ? AND ?"
         )
-        found = self._db.query(sql, (escape(thread_id), _short(ns), first, last))
-        return [TaskRow(ns, checkpoint, unescape(key), body) for checkpoint, key, body in found]
+        found = self._db.query(sql, (escape(thread_id), _short(ns), escape(first), escape(last)))
+        return [TaskRow(ns, *_each(unescape, row)) for row in found]
 
     def write(self, batch: Batch) -> None:
         if batch.only_adds and len(batch.checkpoints) + len(batch.tasks) == 1:
@@ -247,7 +254,7 @@ class SqlRows:
             "SELECT coalesce(long_ns, ns), id, parent, base, length(body) FROM perdure_checkpoints "
             f"WHERE {_OF_THREAD} ORDER BY 1, id"
         )
-        return [Link(unescape(ns), *rest) for ns, *rest in self._db.query(sql, [escape(thread_id)])]
+        return [Link(*_each(unescape, row)) for row in self._db.query(sql, [escape(thread_id)])]
 
     def upkeep(self, change: Upkeep) -> None:
         self._atomically(lambda execute: _run(execute, upkeep_statements(change), change.thread_id))
@@ -267,6 +274,8 @@ class SqlRows:
                 for table in ("perdure_tasks", "perdure_checkpoints"):
                     execute(f"DELETE FROM {table} WHERE {_OF_THREAD}", (name,))
                 execute("DELETE FROM perdure_threads WHERE thread_id = ?", (name,))
+            elif execute("UPDATE perdure_threads SET run = run WHERE thread_id = ?", (name,)):
+                raise busy(thread_id)
             execute("DELETE FROM perdure_signals WHERE thread_id = ?", (name,))
 
         self._atomically(work)
@@ -296,6 +305,10 @@ class SqlRows:
     def cancel(self, thread_id: str, run: int) -> bool:
         sql = f"UPDATE perdure_threads SET cancelling = 1 WHERE {_HELD}"
         return bool(self._db.execute(sql, (escape(thread_id), run)))
+
+    def cancelling(self) -> list[int]:
+        sql = "SELECT run FROM perdure_threads WHERE status = 'running' AND cancelling = 1"
+        return [run for (run,) in self._db.query(sql)]
 
 
 class SqlTables(SqlRows):
@@ -329,16 +342,16 @@ def statements(batch: Batch) -> Iterator[Statement]:
     elif not batch.checkpoints and not batch.tasks and (batch.closed or batch.taken):
         yield _FENCE, held, stale
     for row in batch.checkpoints:
-        yield _PUT_CHECKPOINT, (*_indexed(row.ns), *row[1:], *held), stale
+        yield _PUT_CHECKPOINT, (*_indexed(row.ns), *_each(escape, row[1:]), *held), stale
     for ns, checkpoint, key, body in batch.tasks:
-        yield _PUT_TASK, (_short(ns), checkpoint, *_indexed(key), body, *held), stale
+        yield _PUT_TASK, (_short(ns), escape(checkpoint), *_indexed(key), body, *held), stale
     for ns, checkpoint in batch.needs:
-        yield _NEED, (_short(ns), checkpoint, *held), pruned
+        yield _NEED, (_short(ns), escape(checkpoint), *held), pruned
     for ns, checkpoint in batch.closed:
-        yield _CLOSE_STEP, (_short(ns), checkpoint, *held), None
+        yield _CLOSE_STEP, (_short(ns), escape(checkpoint), *held), None
     for ns, checkpoint in batch.removed:
-        yield _CLOSE_STEP, (_short(ns), checkpoint, *held), None
-        yield _REMOVE, (_short(ns), checkpoint, *held), stale
+        yield _CLOSE_STEP, (_short(ns), escape(checkpoint), *held), None
+        yield _REMOVE, (_short(ns), escape(checkpoint), *held), stale
     for number in batch.taken:
         yield _TAKE, (number, *held), None
     if batch.spending is not None:
@@ -364,11 +377,12 @@ def upkeep_statements(change: Upkeep) -> Iterator[Statement]:
         yield sql, (blob, name, was), busy
     for old, row in change.checkpoints:
         sql = f"UPDATE perdure_checkpoints SET parent = ?, base = ?, body = ? {checkpoint}"
-        values = (row.parent, row.base, row.body, name, _short(row.ns), row.id, old.body[:5])
+        id, parent, base = _each(escape, row[1:4])
+        values = (parent, base, row.body, name, _short(row.ns), id, old.body[:5])
         yield f"{sql} AND substr(body, 1, 5) = ?", values, busy
     for prior, task in change.tasks:
         key, long_key = _indexed(task.key)
-        place = (_short(task.ns), task.checkpoint, key)
+        place = (_short(task.ns), escape(task.checkpoint), key)
         if prior is None:
             sql = (
                 "INSERT INTO perdure_tasks (thread, ns, checkpoint, key, long_key, body) SELECT "
@@ -379,8 +393,8 @@ def upkeep_statements(change: Upkeep) -> Iterator[Statement]:
             sql = f"UPDATE perdure_tasks SET body = ? {step} AND key = ? AND substr(body, 1, 5) = ?"
             yield sql, (task.body, name, *place, prior.body[:5]), busy
     for ns, id in change.removed:
-        yield f"DELETE FROM perdure_tasks {step}", (name, _short(ns), id), None
-        yield f"DELETE FROM perdure_checkpoints {checkpoint}", (name, _short(ns), id), busy
+        yield f"DELETE FROM perdure_tasks {step}", (name, _short(ns), escape(id)), None
+        yield f"DELETE FROM perdure_checkpoints {checkpoint}", (name, _short(ns), escape(id)), busy
     for number, signal, body in change.signals:
         sql = "UPDATE perdure_signals SET body = ? WHERE number = ? AND thread_id = ? AND name = ?"
         yield sql, (body, number, name, _short(signal, _NAME)), None

@@ -156,6 +156,9 @@ class Tables(Protocol):
     def due(self, graph: str, now: float, limit: int) -> list[ThreadRow]:
         """Threads of `graph` whose waking time has come and that no run holds, earliest first."""
 
+    def owned(self, owner: str) -> list[ThreadRow]:
+        """A user's threads, oldest first."""
+
     def namespaces(self, thread_id: str) -> list[str]: ...
 
     def newest(self, thread_id: str, ns: str, before: str | None, limit: int) -> list[Row]:
@@ -192,6 +195,9 @@ class Tables(Protocol):
 
     def cancel(self, thread_id: str, run: int) -> bool:
         """Ask `run` to stop. False if it no longer holds the thread."""
+
+    def cancelling(self) -> list[int]:
+        """The runs that hold a thread and have been asked to stop."""
 
     def new_run(self) -> int:
         """A token that no other run has had."""

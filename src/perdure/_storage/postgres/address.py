@@ -10,6 +10,7 @@ import inspect
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -20,13 +21,17 @@ from psycopg.conninfo import conninfo_to_dict
 from perdure._drive.sync import pool
 
 _DRIVER = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)  # as SQLAlchemy spells it
-_SCHEMA = re.compile(r"(?<=[?&])schema=([^&@]*)(?:&|$)")
+_OURS = re.compile(r"(?<=[?&])(schema|lease|timeout)=([^&@]*)(?:&|$)")  # not libpq's
 _LONGEST_NAME = 63  # bytes; Postgres would cut a longer one short
 
 
 class Address(NamedTuple):
     options: dict[str, Any]  # libpq's
-    schema: str | None = None
+    ours: Mapping[str, str] = MappingProxyType({})  # the schema, the lease and the timeout
+
+    @property
+    def schema(self) -> str | None:
+        return self.ours.get("schema")
 
     def __repr__(self) -> str:
         """Safe to show."""
@@ -77,9 +82,9 @@ def quoted(name: str) -> str:
 
 def _parsed(text: str, extra: Mapping[str, Any]) -> Address:
     text, is_url = _DRIVER.subn("postgresql://", text)
-    schema = None
-    if is_url and (named := _SCHEMA.search(text)):
-        schema, text = unquote(named[1]), _SCHEMA.sub("", text).rstrip("?&")
+    ours = {}
+    if is_url and (named := _OURS.findall(text)):
+        ours, text = {k: unquote(v) for k, v in named}, _OURS.sub("", text).rstrip("?&")
     options: dict[str, Any] | None = None
     with suppress(psycopg.Error, UnicodeError):  # their messages quote the password
         options = conninfo_to_dict(text)
@@ -91,12 +96,13 @@ def _parsed(text: str, extra: Mapping[str, Any]) -> Address:
             "options, and percent-encode any of @ / ? % and spaces inside a part."
         )
     keywords = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
-    return Address(options | {k: v for k, v in extra.items() if k in keywords}, schema)
+    return Address(options | {k: v for k, v in extra.items() if k in keywords}, ours)
 
 
 def _has_stray_at(url: str) -> bool:
     rest = re.sub(r"^[^@/]*@", "", url.removeprefix("postgresql://"))
-    return "@" in rest.partition("?")[0]
+    path, _, query = rest.partition("?")
+    return "@" in path or re.search(r"@[^&]*/", query) is not None  # `user=a@b` is in order
 
 
 def _behind(connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any]) -> Address:
@@ -118,7 +124,7 @@ def _behind(connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any]) 
     if role:
         escaped = re.sub(r"([\\\s])", r"\\\1", role)
         options["options"] = f"{options.get('options', '')} -c role={escaped}"
-    return Address(options, schema or None)
+    return Address(options, {"schema": schema} if schema else {})
 
 
 async def _like_those_of(given: Any) -> Address:

@@ -18,6 +18,7 @@ from perdure._storage.tables import Batch, Settle, busy, stale
 
 _LANES = 2  # commits under way at once
 _MOST_BATCHES = 256  # in one commit
+_ONE_PIECE = 2048  # bytes that, with the longest names and SQL, stay within libpq's 8 KB buffer
 _LARGE = 2**20  # bytes from which a batch goes alone, so that nobody waits behind it
 
 _OPEN = b"SELECT pg_advisory_xact_lock_shared($1), set_config('lock_timeout', '500', true)"
@@ -59,7 +60,12 @@ class Committer:
             finally:
                 if waiting := self._next():
                     self._start(self._drain, waiting)
-        settled.acquire()
+        try:
+            settled.acquire()
+        except BaseException:  # the caller will write it again, with what comes after it
+            with self._lock, suppress(ValueError):
+                self._queue.remove(write)
+            raise
         if write.error is not None:
             raise write.error
 
@@ -129,7 +135,7 @@ class Committer:
                 if refusal is not None:
                     checks.append((len(commands), write, refusal))
                 commands.append((self._db.spell(sql), arguments))
-        if len(commands) == 1 and group[0].batch.checkpoints:  # an ordinary step, safe to repeat
+        if len(group) == 1 and _is_ordinary(group[0].batch):
             results = self._db.link.retrying(lambda wire: wire.run(commands))
         else:
             results = self._once(group, commands)
@@ -164,6 +170,14 @@ class Committer:
         with db.receipt() as receipt:
             closing = (db.spell(_CLOSE), (*receipt, _texts([w.batch.thread_id for w in group])))
             return db.link.retrying(attempt)
+
+
+def _is_ordinary(batch: Batch) -> bool:
+    """Whether it is safe to repeat at any later time, and reaches the server in one piece."""
+    changes = batch.claim or batch.release or batch.tasks or batch.taken or batch.progressed
+    if changes or batch.spending is not None or len(batch.checkpoints) != 1:
+        return False
+    return not batch.closed or (len(batch.closed) == 1 and _size(batch) < _ONE_PIECE)
 
 
 def _recall(group: list[_Write], accepted: list[tuple[int]]) -> None:

@@ -62,7 +62,7 @@ _PRESENT = (
 _BEGIN: Command = (b"BEGIN ISOLATION LEVEL READ COMMITTED", ())
 _COMMIT: Command = (b"COMMIT", ())
 _IMPATIENT = b"SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
-_SETUP_LOCK: Command = (b"SELECT pg_advisory_xact_lock($1)", (int.from_bytes(b"perdure"),))
+SETUP_LOCK = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'perdure')})"
 
 
 class PostgresDatabase:
@@ -73,20 +73,20 @@ class PostgresDatabase:
         given: Any,
         *,
         schema: str | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
-        lease: float = DEFAULT_LEASE,
+        timeout: float | None = None,
+        lease: float | None = None,
         max_connections: int | None = None,
         create: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> None:
+        source = Source(given, options)
+        in_url = source.known.ours
         size = getattr(given, "max_size", DEFAULT_CONNECTIONS)
-        size = size if max_connections is None else max_connections
-        for name, value in [("timeout", timeout), ("lease", lease), ("max_connections", size)]:
-            if not isinstance(value, int | float) or not 0 < value <= 10**6:
-                raise ValueError(f"{name} must be above 0 and at most 1,000,000, not {value!r}.")
-        self.link = Link(Source(given, options), timeout, math.ceil(size))
-        self.where, self.lease = repr(self.link.source.known), lease
-        schema = self.link.source.known.schema if schema is None else schema
+        size = _number("max_connections", max_connections, size)
+        timeout = _number("timeout", timeout, in_url.get("timeout", DEFAULT_TIMEOUT))
+        self.lease = _number("lease", lease, in_url.get("lease", DEFAULT_LEASE))
+        self.link, self.where = Link(source, timeout, math.ceil(size)), repr(source.known)
+        schema = source.known.schema if schema is None else schema
         self.schema = None if schema is None else checked_schema(schema)
         self._create = create
         self._needed: dict[str, Sequence[str]] = {"perdure_receipts": _META}
@@ -109,7 +109,7 @@ class PostgresDatabase:
 
     def _prepare(self, wire: Wire) -> None:
         """Look before writing: what is not ours to change stays untouched."""
-        self.schema = self.schema or self.link.source.known.schema or self._default_schema(wire)
+        self.schema = self.schema or self._default_schema(wire)
         present = self._present(wire)
         if present >= self._needed.keys():
             return
@@ -123,13 +123,15 @@ class PostgresDatabase:
                 "keeps threads in tables of its own and will not see those.",
                 stacklevel=2,
             )
-        wire.run([*self._begin(), _SETUP_LOCK])
+        wire.run([*self._begin(), (SETUP_LOCK.encode(), ())])
         present = self._present(wire)  # again: another process may have been first
         missing = [s for table, some in self._needed.items() if table not in present for s in some]
         folder = [] if present else [(f"CREATE SCHEMA {quoted(self.schema)}".encode(), ())]
         wire.run([*folder, *((self.spell(sql), ()) for sql in missing), _COMMIT])
 
     def _default_schema(self, wire: Wire) -> str:
+        if of_pool := self.link.source.known.schema:
+            return of_pool
         ((name,),) = rows(wire.run([(b"SELECT current_schema()", ())])[0])
         if name is None:
             raise NotADatabaseError(
@@ -266,3 +268,11 @@ class PostgresDatabase:
         if self._lent is not None:
             self._lent.close()
         self.link.close()
+
+
+def _number(name: str, given: Any, default: Any) -> float:
+    value = default if given is None else given
+    with suppress(TypeError, ValueError):
+        if 0 < float(value) <= 10**6:
+            return float(value)
+    raise ValueError(f"{name} must be a number above 0 and at most 1,000,000, not {value!r:.100}.")

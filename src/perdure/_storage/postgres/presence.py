@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import count
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ _FORGET_OLD = (
 _STILL_NAMED = "SELECT run FROM perdure_threads WHERE status = 'running' AND run = ANY (?)"
 # Nobody can renew while the server is down, so a lease runs anew from when it came back.
 _LOOK = (
-    "SELECT ? = ANY (ended), extract(epoch FROM lease)::float8, "
+    "SELECT array_to_string(ended, ' '), extract(epoch FROM lease)::float8, "
     "greatest(seen_at, pg_postmaster_start_time()) + lease > now() "
     "FROM perdure_processes WHERE id = ?"
 )
@@ -57,6 +58,7 @@ EVICT = (
 
 _RUNS = 2**24  # tokens that a process goes round
 _RETRY = 0.1  # seconds between tries to renew
+_REMEMBERED = 0.1  # seconds; a worker asks about every run of a process in turn
 _KEPT = 3600  # seconds for which the lock file of a dead process is of use
 
 
@@ -72,7 +74,8 @@ class Presence:
         self._held: set[int] = set()
         self._named: set[int] = set()  # the runs that a thread may name as running
         self._ended: dict[int, float] = {}  # those of them that are not held, and since when
-        self._renewed_at = float("-inf")
+        self._renewed_at = self._seen_at = -inf
+        self._seen: dict[int, set[int]] = {}  # live processes, with their ended runs
         self._file: str | None = None  # empty if there can be none
         self._thread: threading.Thread | None = None
         self._news = threading.Event()
@@ -152,7 +155,7 @@ class Presence:
                 time.sleep(_RETRY)
 
     def _renew(self, wire: Wire) -> None:
-        began, first = time.monotonic(), self._renewed_at < 0
+        began, first = time.monotonic(), self._renewed_at == -inf
         with self._lock:
             # A claim that was given up on might still arrive, so the young are kept regardless.
             old = {run for run, since in self._ended.items() if since < began - _KEPT}
@@ -173,10 +176,15 @@ class Presence:
             return run in self._held
         if _died_here(run):
             return False
-        for ended, lease, current in self._db.query(_LOOK, (run, process_of(run))):
-            # What has just kept us from the database may have kept that process from it too.
-            return not ended and (current or time.monotonic() < self._db.link.broke_at + lease)
-        return False
+        process, now = process_of(run), time.monotonic()
+        if now > self._seen_at + _REMEMBERED:
+            self._seen, self._seen_at = {}, now
+        if (ended := self._seen.get(process)) is None:
+            for listed, lease, current in self._db.query(_LOOK, (process,)):
+                # What has just kept us from the database may have kept that process from it too.
+                if current or time.monotonic() < self._db.link.broke_at + lease:
+                    ended = self._seen[process] = set(map(int, listed.split()))
+        return ended is not None and run not in ended
 
     def close(self) -> None:
         """Our runs can write no more, so their threads are free at once."""
@@ -186,7 +194,7 @@ class Presence:
         self._news.set()
         if (thread := self._thread) not in (None, threading.current_thread()) and thread:
             thread.join(1)
-        if self._renewed_at > 0:
+        if self._renewed_at != -inf:
             sql = "DELETE FROM perdure_processes WHERE id = ?"
             with suppress(Fault, StorageError):
                 self._db.link.once(lambda wire: self._ask(wire, sql, (self.id,)))

@@ -61,7 +61,8 @@ class Fault(Exception):
 class Wire:
     def __init__(self, address: Address, timeout: float) -> None:
         waits = {"connect_timeout": max(2, min(int(timeout), 10))}
-        options = _DEFAULTS | waits | address.options | {"client_encoding": "UTF8"}
+        options: dict[str, Any] = _DEFAULTS | waits | address.options
+        options["client_encoding"] = "UTF8"
         self._connection = psycopg.connect(autocommit=True, **options)
         self._raw = self._connection.pgconn
         self._timeout, self._pid = timeout, os.getpid()

@@ -9,8 +9,11 @@ from __future__ import annotations
 import struct
 import sys
 from array import array
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+import msgspec
 
 from perdure._model.errors import DamagedRecordError
 from perdure._storage.blobs import Damaged, seal, unseal
@@ -20,6 +23,9 @@ from perdure._storage.sql import Database, Execute, escape, unescape
 from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.shelf import Address, Change, Row
 from perdure._storage.stores.vectors import Vector, rank
+
+T = TypeVar("T")
+Deserializer = Callable[[bytes], dict[str, Any]]
 
 SCHEMA = (
     """CREATE TABLE IF NOT EXISTS perdure_items (
@@ -52,11 +58,11 @@ _PAGE = 200  # rows held at a time
 class SqlShelf:
     """Rows come newest first, and those without vectors are not ranked.
 
-    A database that can compare vectors overrides the four members that end this class.
+    A database that can compare vectors overrides the three members that end this class.
     """
 
-    def __init__(self, database: Database) -> None:
-        self._db = database
+    def __init__(self, database: Database, deserializer: Deserializer | None = None) -> None:
+        self._db, self._deserializer = database, deserializer
         self.blocks = database.blocks
         schema = [statement.replace("<vector>", self.vector_type) for statement in SCHEMA]
         database.ensure("perdure_vectors", schema)
@@ -68,7 +74,9 @@ class SqlShelf:
             raise error.explained(f"item {address[1]!r} in {address[0]}") from None
 
     def decode(self, body: bytes) -> Any:
-        return Thawer({}).thaw(unseal(body))
+        value = Thawer({}).thaw(unseal(body))
+        # A deserializer is written for LangGraph, which keeps values as JSON.
+        return self._deserializer(msgspec.json.encode(value)) if self._deserializer else value
 
     def _row(self, ns: str, key: str, body: bytes, *times: Any) -> Row:
         namespace, key = _labels(ns), unescape(key)
@@ -98,7 +106,7 @@ class SqlShelf:
         return self._fetch(self.ranked(*_under(prefix, at), query, metric), prefix)
 
     def _fetch(
-        self, scored: Sequence[tuple[int, float | None]], prefix: Namespace
+        self, scored: Iterable[tuple[int, float | None]], prefix: Namespace
     ) -> Iterator[tuple[Row, float | None]]:
         start = _text(prefix)
         for page in _pages(scored):
@@ -115,11 +123,18 @@ class SqlShelf:
         return [_labels(ns) for (ns,) in found]
 
     def write(self, changes: Sequence[Change], renewed: Sequence[Address], now: int) -> None:
-        with self._db.transaction() as execute:
+        def work(execute: Execute) -> None:
             for address in sorted(renewed):
                 execute(_RENEW, (now, *_columns(address)))
             for change in changes:
                 self._write(execute, change, now)
+
+        self._atomically(work)
+
+    def _atomically(self, work: Callable[[Execute], T]) -> T:
+        """`work` in a transaction. A dialect may call it again after a fault."""
+        with self._db.transaction() as execute:
+            return work(execute)
 
     def _write(self, execute: Execute, change: Change, now: int) -> None:
         namespace, key, body, ttl, vectors = change
@@ -132,26 +147,24 @@ class SqlShelf:
         for n, vector in enumerate(vectors):
             execute(
                 "INSERT INTO perdure_vectors (item, n, embedding) "
-                f"SELECT id, ?, {self.vector_parameter} FROM perdure_items WHERE {_ONE}",
+                f"SELECT id, ?, ? FROM perdure_items WHERE {_ONE}",
                 (n, self.pack(vector), *one),
             )
 
     def sweep(self, now: int) -> int:
-        with self._db.transaction() as execute:
-            return _delete(execute, "expires_at <= ?", (now,))
+        return self._atomically(lambda execute: _delete(execute, "expires_at <= ?", (now,)))
 
     def close(self) -> None:
         self._db.close()
 
     vector_type = "{blob}"
-    vector_parameter = "?"
 
     def pack(self, vector: Vector) -> Any:
         return struct.pack(f"<{len(vector)}f", *vector)
 
     def ranked(
         self, where: str, arguments: Sequence[Any], query: Vector, metric: str
-    ) -> Sequence[tuple[int, float]]:
+    ) -> Iterable[tuple[int, float]]:
         """The ids and scores of the `perdure_items` that meet `where`, the highest first."""
         found = self._db.query(f"SELECT id FROM perdure_items WHERE {where}", arguments)
         vectors = (
@@ -196,8 +209,9 @@ def _under(prefix: Namespace, at: int) -> tuple[str, tuple[Any, ...]]:
     return f"ns >= ? AND ns < ? AND {_LIVE}", (start, start[:-1] + "/", at)  # "/" follows "."
 
 
-def _pages(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    return (items[start : start + _PAGE] for start in range(0, len(items), _PAGE))
+def _pages(items: Iterable[Any]) -> Iterator[Sequence[Any]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, _PAGE)), [])
 
 
 def _marks(page: Sequence[Any]) -> str:

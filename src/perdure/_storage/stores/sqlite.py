@@ -3,34 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self
 
-import msgspec
-
-from perdure._storage.sql import Database
 from perdure._storage.sqlite import SqliteDatabase
 from perdure._storage.stores.items import IndexConfig, TTLConfig
-from perdure._storage.stores.sql import SqlShelf
+from perdure._storage.stores.sql import Deserializer, SqlShelf
 from perdure._storage.stores.store import AsyncUpkeep, Store, SyncUpkeep, off_loop
-
-Deserializer = Callable[[bytes], dict[str, Any]]
 
 
 class SqliteIndexConfig(IndexConfig, total=False):
     text_fields: list[str] | str | None  # another name for `fields`
-
-
-class _ReadAsJson(SqlShelf):
-    """Shows values to a deserializer written for LangGraph, which keeps them as JSON."""
-
-    def __init__(self, database: Database, deserializer: Deserializer) -> None:
-        super().__init__(database)
-        self._deserializer = deserializer
-
-    def decode(self, body: bytes) -> Any:
-        return self._deserializer(msgspec.json.encode(super().decode(body)))
 
 
 class _OnSqlite(Store):
@@ -44,8 +28,7 @@ class _OnSqlite(Store):
     ) -> None:
         self._database = database = SqliteDatabase.of(conn)
         self._given = None if isinstance(conn, SqliteDatabase | str | os.PathLike) else conn
-        shelf = _ReadAsJson(database, deserializer) if deserializer else SqlShelf(database)
-        super().__init__(shelf, index, ttl)
+        super().__init__(SqlShelf(database, deserializer), index, ttl)
 
     @property
     def conn(self) -> Any:

@@ -123,13 +123,17 @@ def rank(query: Vector, metric: str, vectors: Iterable[tuple[K, Vector]]) -> lis
     while some := list(islice(vectors, _AT_ONCE)):
         owners, rows = zip(*some, strict=True)
         if sizes := set(map(len, rows)) - {len(query)}:
-            raise ValueError(
-                f"The query has {len(query)} dimensions, and a stored item has {sizes.pop()}. "
-                "Search with the model that embedded the items, or put them again."
-            )
+            raise other_dimensions(len(query), sizes.pop())
         for owner, score in zip(owners, _scores(query, metric, rows), strict=True):
             best[owner] = max(score, best.get(owner, score))
     return sorted(best.items(), key=operator.itemgetter(1), reverse=True)
+
+
+def other_dimensions(query: int, stored: int) -> ValueError:
+    return ValueError(
+        f"The query has {query} dimensions, and a stored item has {stored}. "
+        "Search with the model that embedded the items, or put them again."
+    )
 
 
 def _scores(query: Vector, metric: str, rows: Sequence[Vector]) -> Iterable[float]:

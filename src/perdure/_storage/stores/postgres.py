@@ -1,0 +1,95 @@
+"""The stores that keep items in Postgres."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Literal, Self, TypedDict
+
+from perdure._storage.savers import postgres_database
+from perdure._storage.stores.items import IndexConfig, TTLConfig
+from perdure._storage.stores.sql import Deserializer
+from perdure._storage.stores.store import AsyncUpkeep, Store, SyncUpkeep, off_loop
+
+
+class PoolConfig(TypedDict, total=False):
+    min_size: int  # has no effect: connections open on demand
+    max_size: int | None
+    kwargs: dict[str, Any]  # libpq's options
+
+
+class ANNIndexConfig(TypedDict, total=False):
+    kind: Literal["hnsw", "ivfflat", "flat"]
+    vector_type: Literal["vector", "halfvec"]
+
+
+class HNSWConfig(ANNIndexConfig, total=False):
+    m: int
+    ef_construction: int
+
+
+class IVFFlatConfig(ANNIndexConfig, total=False):
+    nlist: int
+
+
+class PostgresIndexConfig(IndexConfig, total=False):
+    ann_index_config: ANNIndexConfig  # without it, a search is exact
+    distance_type: Literal["l2", "inner_product", "cosine"]
+
+
+class _OnPostgres(Store):
+    def __init__(
+        self,
+        conn: Any,
+        *,
+        pipe: Any = None,
+        deserializer: Deserializer | None = None,
+        index: IndexConfig | None = None,
+        ttl: TTLConfig | None = None,
+        pool_config: PoolConfig | None = None,
+        **options: Any,
+    ) -> None:
+        from perdure._storage.postgres.shelf import PostgresShelf
+
+        if pool_config:
+            options.setdefault("max_connections", pool_config.get("max_size"))
+            options.setdefault("options", pool_config.get("kwargs"))
+        self._database = postgres_database(conn, **options)
+        self._given, self.pipe = conn, pipe
+        self._rows = PostgresShelf(self._database, index, deserializer)
+        super().__init__(self._rows, index, ttl)
+
+    @property
+    def conn(self) -> Any:
+        return self._database.users_connection(self._given)
+
+
+class PostgresStore(_OnPostgres, SyncUpkeep):
+    """Keeps items in Postgres, given as `PostgresSaver` takes it, and with the same options."""
+
+    @classmethod
+    @contextmanager
+    def from_conn_string(
+        cls, conn_string: str, *, pipeline: bool = False, **options: Any
+    ) -> Iterator[Self]:
+        with cls(conn_string, **options) as store:
+            yield store
+
+    def setup(self) -> None:
+        """Create the tables now. Otherwise that happens on first use."""
+        self._rows.open()
+
+
+class AsyncPostgresStore(_OnPostgres, AsyncUpkeep):
+    """`PostgresStore`, with the async spellings of `from_conn_string`, `setup` and sweeping."""
+
+    @classmethod
+    @asynccontextmanager
+    async def from_conn_string(
+        cls, conn_string: str, *, pipeline: bool = False, **options: Any
+    ) -> AsyncIterator[Self]:
+        async with cls(conn_string, **options) as store:
+            yield store
+
+    async def setup(self) -> None:
+        await off_loop(self._rows.open)

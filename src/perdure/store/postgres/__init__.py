@@ -1,0 +1,5 @@
+"""Items in Postgres."""
+
+from perdure._storage.stores.postgres import AsyncPostgresStore, PoolConfig, PostgresStore
+
+__all__ = ["AsyncPostgresStore", "PoolConfig", "PostgresStore"]
