@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any
 
 from perdure._api.graph import AnyGraph
+from perdure._api.wrappers import unwrapped
 from perdure._drive.aio import cleaned_up
 from perdure._drive.fake_clock import FakeClock
 from perdure._model.constants import CONF
@@ -128,6 +129,7 @@ class _Trial:
         ]
         made = make_graph(self.saver) if needs else make_graph()
         made, self.observe = made if isinstance(made, tuple) else (made, self.observe)
+        made = unwrapped(made)
         graph = made.compile() if hasattr(made, "add_node") else made
         self.graph: AnyGraph = graph.copy({"checkpointer": self.saver})
         self.place = "at the start"

@@ -1,0 +1,70 @@
+"""Agents, teams, workflows and memory. Each compiles to an ordinary graph."""
+
+from perdure._model.budgets import Budget
+from perdure._model.constants import END, START
+from perdure.agents.agent import Agent
+from perdure.agents.architectures import (
+    ActorCritic,
+    Architecture,
+    Blackboard,
+    Debate,
+    PlanAndExecute,
+    ReAct,
+    Reflexion,
+    ReWOO,
+    Router,
+    SelfRefine,
+    Supervisor,
+    Swarm,
+    TreeOfThoughts,
+)
+from perdure.agents.context import RunContext, get_run_context
+from perdure.agents.events import Event, EventKind
+from perdure.agents.flow import Flow
+from perdure.agents.mcp_servers import MCPServer, MCPServerError
+from perdure.agents.outputs import OutputValidationError
+from perdure.agents.permissions import Permissions, PerUserPermissions, ToolCall
+from perdure.agents.providers import ModelConfigError
+from perdure.agents.results import RunResult, Usage
+from perdure.agents.sessions import UnknownSessionError
+from perdure.agents.team import Team
+from perdure.agents.tools import tool
+from perdure.agents.turn import Turn
+
+__all__ = [
+    "END",
+    "START",
+    "ActorCritic",
+    "Agent",
+    "Architecture",
+    "Blackboard",
+    "Budget",
+    "Debate",
+    "Event",
+    "EventKind",
+    "Flow",
+    "MCPServer",
+    "MCPServerError",
+    "ModelConfigError",
+    "OutputValidationError",
+    "PerUserPermissions",
+    "Permissions",
+    "PlanAndExecute",
+    "ReAct",
+    "ReWOO",
+    "Reflexion",
+    "Router",
+    "RunContext",
+    "RunResult",
+    "SelfRefine",
+    "Supervisor",
+    "Swarm",
+    "Team",
+    "ToolCall",
+    "TreeOfThoughts",
+    "Turn",
+    "UnknownSessionError",
+    "Usage",
+    "get_run_context",
+    "tool",
+]

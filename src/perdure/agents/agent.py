@@ -1,0 +1,201 @@
+"""`Agent`: instructions, a model and tools, compiled to a graph."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from langchain_core.tools import BaseTool, StructuredTool
+
+from perdure._api import calls
+from perdure._api.graph import AnyGraph
+from perdure._api.threads import async_driver
+from perdure._drive.driver import Driver
+from perdure._drive.scope import running_scope
+from perdure._drive.sync import SYNC, drive
+from perdure._langchain.tools.injection import value_in
+from perdure._model.budgets import Budget
+from perdure._model.ids import digest
+from perdure._model.snapshots import Config
+from perdure._storage.savers import InMemorySaver, connect
+from perdure.agents.approvals import Rules
+from perdure.agents.architectures import ReAct, resolve
+from perdure.agents.flow import Architecture, Flow
+from perdure.agents.memory import memory_for, memory_tools
+from perdure.agents.models import Model
+from perdure.agents.outputs import OutputSchema
+from perdure.agents.permissions import Policy, checked_policy
+from perdure.agents.sessions import Sessions, count
+from perdure.agents.tools import Toolbox
+
+_USUAL_WINDOW = 128_000  # tokens, for a model that does not say
+
+
+class Agent(Sessions):
+    """A model that works on requests with tools, in sessions that outlast pauses and crashes.
+
+    `db` is a path, a URL or a saver; without it sessions live in memory. Workers know an
+    agent's sessions by its `name`, which defaults to a digest of its instructions and tools.
+    """
+
+    def __init__(
+        self,
+        instructions: str = "",
+        *,
+        model: Any,
+        tools: Iterable[Any] = (),
+        name: str | None = None,
+        description: str | None = None,
+        db: Any = None,
+        store: Any = None,
+        memory: Any = None,
+        architecture: Architecture | str = "react",
+        permissions: Policy | None = None,
+        approval_handler: Callable[..., Any] | None = None,
+        output_schema: Any = None,
+        output_retries: int = 2,
+        budget: Budget | None = None,
+        max_turns: int = 50,
+        history: Literal["trim", "summarize"] = "trim",
+        max_history_tokens: int | None = None,
+        model_retries: int = 3,
+    ) -> None:
+        if not isinstance(instructions, str):
+            raise TypeError(f"instructions must be text, not {instructions!r:.100}.")
+        if not (approval_handler is None or callable(approval_handler)):
+            raise TypeError("approval_handler must be a function of (call, user_id).")
+        self.instructions = instructions
+        self.description = instructions.strip()[:300] if description is None else description
+        self.model = Model(model, count("model_retries", model_retries, 0))
+        self.architecture = resolve(architecture)
+        policies = () if permissions is None else (checked_policy(permissions),)
+        self.rules = Rules(policies, approval_handler)
+        self.output_schema = None if output_schema is None else OutputSchema(output_schema)
+        self.output_retries = count("output_retries", output_retries, 0)
+        self.budget, self.max_turns = budget, count("max_turns", max_turns)
+        self.history = calls.one_of("history", history, ("trim", "summarize"))
+        if max_history_tokens is not None:
+            count("max_history_tokens", max_history_tokens)
+        self._max_history_tokens = max_history_tokens
+        self._owns_saver = isinstance(db, str | os.PathLike)
+        self._saver = connect(db) if self._owns_saver else _given_saver(db)
+        self.memory = memory_for(store if memory is True and store else memory, self._saver)
+        self._store = self.memory.store if self.memory and store is None else store
+        given = [*_listed(tools), *getattr(self.architecture, "tools", ())]
+        self.toolbox = Toolbox([*given, *(memory_tools(self.memory) if self.memory else ())])
+        self.is_named, self.name = name is not None, name or self._default_name()
+        self._compile()
+
+    def _compile(self) -> None:
+        # By this name the engine finds the graph that a node wraps, for drawings and get_state.
+        self.bound: AnyGraph = (
+            Flow(self)
+            .built()
+            .compile(self._saver, store=self._store, name=self.name, budget=self.budget)
+        )
+
+    def _default_name(self) -> str:
+        members = getattr(self.architecture, "members", {})
+        parts = [self.instructions, *sorted(one.name for one in self.toolbox.local)]
+        parts += [f"{role}={member.name}" for role, member in members.items()]
+        return f"{self.architecture.name}-{digest(repr(parts))[:8]}"
+
+    def __repr__(self) -> str:
+        return f"Agent(name={self.name!r})"
+
+    @property
+    def graph(self) -> AnyGraph:
+        """The compiled graph. Its input is `{"prompt": ...}` or `{"messages": [...]}`."""
+        return self.bound
+
+    @property
+    def readable(self) -> int:
+        return self.model.window or _USUAL_WINDOW
+
+    @property
+    def history_limit(self) -> int:
+        """Leaves room for the instructions, the tools and the error of estimating."""
+        return self._max_history_tokens or self.readable * 2 // 3
+
+    def variant(self, **changes: Any) -> Agent:
+        """A copy with other attributes, for an architecture to call."""
+        twin = copy(self)
+        twin.__dict__.pop("as_react", None)
+        twin.__dict__.update(changes)
+        twin._compile()
+        return twin
+
+    @cached_property
+    def as_react(self) -> Agent:
+        return self.variant(architecture=ReAct(), output_schema=None)
+
+    def as_tool(self, name: str | None = None, description: str | None = None) -> BaseTool:
+        """A tool that gives this agent a task, and returns its reply."""
+
+        async def ask(task: str) -> str:
+            return (await self.run(task)).output
+
+        def ask_sync(task: str) -> str:
+            return self.run_sync(task).output
+
+        told = description or self.description or "Gives a task to another agent."
+        return StructuredTool.from_function(ask_sync, ask, name or self.name, told)
+
+    def invoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
+        """What a graph calls when the agent is its node. Otherwise use `run_sync`."""
+        return drive(self._as_node(SYNC, input))
+
+    async def ainvoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
+        return await self._as_node(async_driver(), input)
+
+    def get_name(self) -> str:
+        return self.name
+
+    async def _as_node(self, io: Driver, state: Any) -> dict[str, Any]:
+        if (scope := running_scope()) is None:
+            raise TypeError("invoke() is for an agent that is a node. Call run() or run_sync().")
+        messages = list(value_in(state, "messages") or ())
+        prompt = state if isinstance(state, str) else value_in(state, "prompt")
+        if not (messages or prompt):
+            raise ValueError(
+                f"Agent {self.name!r} is a node of a graph whose state has no 'messages' or "
+                "'prompt'. Add one, or call agent.run() from a function that is the node."
+            )
+        result = await self.as_subgraph(io, messages or prompt)
+        update = {"messages": result.messages[len(messages) :], "output": result.output}
+        update |= {"parsed": result.parsed} if self.output_schema else {}
+        return {key: value for key, value in update.items() if key in scope.run.plan.writable}
+
+    def close(self) -> None:
+        """Disconnect its MCP servers, and close the database if the agent opened it."""
+        for member in getattr(self.architecture, "members", {}).values():
+            member.close()
+        for server in self.toolbox.servers:
+            server.close()
+        if self._owns_saver:
+            self._saver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _listed(tools: Any) -> list[Any]:
+    alone = isinstance(tools, BaseTool | str | Mapping) or not isinstance(tools, Iterable)
+    return [] if tools is None else [tools] if alone else list(tools)
+
+
+def _given_saver(db: Any) -> Any:
+    if db is None:
+        return InMemorySaver()
+    if not (hasattr(type(db), "_as_log") and db._as_log() is not None):
+        raise TypeError(
+            "db must be a file path, a postgresql:// URL or one of Perdure's savers, which know "
+            f"who owns a session, not {db!r:.100}."
+        )
+    return db

@@ -1,0 +1,118 @@
+"""The gate before each tool call: asks the policies and then, if need be, a handler or a person."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from perdure._drive import questions
+from perdure._drive.attempt import is_failure
+from perdure._drive.driver import Driver
+from perdure._drive.scope import Scope, current_scope
+from perdure.agents import loops
+from perdure.agents.context import get_run_context
+from perdure.agents.events import EventKind, emit
+from perdure.agents.models import recorded
+from perdure.agents.permissions import RULINGS, Decision, Permissions, Policy, ToolCall, decision_in
+
+logger = logging.getLogger("perdure.agents")
+
+Check = Callable[[dict[str, Any]], None]  # raises ValueError for arguments that do not fit
+_POSITION = "approval"  # apart from the tool's own interrupts, which are numbered
+
+
+class Rules(NamedTuple):
+    """Those of the running agent and of all that called it."""
+
+    policies: tuple[Policy, ...] = ()
+    handler: Callable[..., Any] | None = None
+
+    def within(self, outer: Rules) -> Rules:
+        added = (policy for policy in self.policies if policy not in outer.policies)
+        return Rules((*outer.policies, *added), self.handler or outer.handler)
+
+
+RULES: ContextVar[Rules] = ContextVar("perdure_rules", default=Rules())  # noqa: B039
+
+
+async def decide(io: Driver, call: ToolCall, check: Check) -> Decision:
+    scope, handler = current_scope("A tool call"), RULES.get().handler
+    ruling, was_asked = await _ruling(io, call), _was_asked(scope)
+    if ruling == "allow" and not was_asked:
+        return Decision(True)
+    if ruling == "deny":
+        decision = Decision(False, "The permissions do not allow it.")
+    elif handler is None or was_asked:  # a person's "no" outlasts a change of policy
+        decision = _from_person(scope, call, check)
+    else:
+        given = await recorded(io, "approval", lambda io: _from_handler(io, handler, call, check))
+        decision = Decision(**given)
+    if decision.approved and decision.args is not None:
+        edited = ToolCall(call.id, call.tool, decision.args, call.destructive)
+        if await _ruling(io, edited) == "deny":
+            decision = Decision(False, "The permissions do not allow the edited arguments.")
+    await emit(io, EventKind.PERMISSION_DECISION, call=shown(call), **asdict(decision))
+    return decision
+
+
+def shown(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "tool": call.tool, "args": deepcopy(call.args)}
+
+
+async def _ruling(io: Driver, call: ToolCall) -> str:
+    """The strictest of the policies' rulings."""
+    user_id, strictest = get_run_context().user_id, 0
+    for policy in RULES.get().policies or (Permissions(),):
+        try:
+            if isinstance(policy, Permissions):
+                ruling = policy(call, user_id)
+            else:
+                ruling = await loops.call(io, policy, deepcopy(call), user_id)
+            if ruling not in RULINGS:
+                raise ValueError(f"A policy returns 'allow', 'ask' or 'deny', not {ruling!r:.100}.")
+        except Exception as error:
+            if not is_failure(error):
+                raise
+            logger.exception("A policy failed, so the call of %r is denied.", call.tool)
+            ruling = "deny"
+        strictest = max(strictest, RULINGS.index(ruling))
+    return RULINGS[strictest]
+
+
+def _was_asked(scope: Scope) -> bool:
+    record, address = scope.root.task.record, f"{scope.address}#{_POSITION}"
+    return record is not None and any(asked.address == address for asked in record.questions)
+
+
+def _from_person(scope: Scope, call: ToolCall, check: Check) -> Decision:
+    asking = {"kind": "approval", "agent": scope.run.name, **shown(call)}
+    question = questions.pose(scope, lambda _: asking, position=_POSITION)
+    if (answer := questions.answer_to(scope, question)) is None:
+        questions.pause(scope, question)
+    try:
+        return _checked(answer.answer, check)
+    except ValueError as error:
+        questions.refuse(scope, question, error)
+
+
+async def _from_handler(io: Driver, handler: Any, call: ToolCall, check: Check) -> dict[str, Any]:
+    await emit(io, EventKind.PERMISSION_ASK, call=shown(call), interrupt_id=None)
+    try:
+        answer = await loops.call(io, handler, deepcopy(call), get_run_context().user_id)
+        return asdict(_checked(answer, check))
+    except Exception as error:
+        if not is_failure(error):
+            raise
+        logger.exception("The approval handler failed, so the call of %r is denied.", call.tool)
+        return asdict(Decision(False, "The approval handler failed."))
+
+
+def _checked(answer: Any, check: Check) -> Decision:
+    decision = decision_in(answer)
+    if decision.approved and decision.args is not None:
+        check(decision.args)
+    return decision

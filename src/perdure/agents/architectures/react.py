@@ -1,0 +1,54 @@
+"""ReAct: the model calls tools until it has an answer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from langchain_core.messages import AIMessage, ToolMessage
+
+from perdure.agents.flow import Flow
+from perdure.agents.sessions import count
+from perdure.agents.turn import FINISH, Turn
+
+
+@dataclass(kw_only=True)
+class ReAct:
+    """`max_turns` bounds the model calls of one run. It defaults to the agent's."""
+
+    max_turns: int | None = None
+    name = "react"
+
+    def build(self, flow: Flow) -> None:
+        if self.max_turns is not None:
+            count("max_turns", self.max_turns)
+        flow.step("model", self._think, to=["tools", FINISH])
+        flow.step("tools", self._act, to=["model", FINISH])
+
+    def briefing(self) -> str:
+        """Follows the agent's instructions."""
+        return ""
+
+    async def _think(self, turn: Turn) -> str:
+        shape = turn.schema
+        asked = await turn.context(self.briefing(), shape.request if shape else "")
+        reply = await turn.reply(asked, await turn.tools(), shape)
+        turn.say(reply)
+        turn.notes["turns"] = turn.notes.get("turns", 0) + 1
+        if reply.tool_calls or reply.invalid_tool_calls:
+            return "tools"
+        return turn.finish(str(reply.text))
+
+    async def _act(self, turn: Turn) -> str:
+        reply = next(m for m in reversed(turn.messages) if isinstance(m, AIMessage))
+        results = await turn.use_tools(reply.tool_calls)
+        turn.say(*results)
+        for call in reply.invalid_tool_calls:
+            problem = "Error: the arguments are not valid JSON. Call the tool again."
+            turn.say(ToolMessage(problem, tool_call_id=call["id"] or "", status="error"))
+        final = {one.name for one in await turn.tools() if one.return_direct}
+        for result in results:
+            if result.name in final and result.status != "error":
+                return turn.finish(str(result.text))
+        if turn.notes["turns"] >= (bound := self.max_turns or turn.agent.max_turns):
+            return turn.finish(f"Stopped after {bound} model calls without an answer.", "max_turns")
+        return "model"

@@ -1,0 +1,61 @@
+"""`get_run_context()`, and who a call speaks for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure._drive.config import user_metadata
+from perdure._drive.scope import Scope, running_scope
+from perdure._model.constants import ANONYMOUS, CONF
+
+RUN_KEY = "run_context"  # the state key that holds a run's "run_id" and "metadata"
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """`user_id` is None for the anonymous user. `run_id` lasts across a run's pauses."""
+
+    user_id: str | None = None
+    session_id: str | None = None
+    run_id: str | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+
+def get_run_context() -> RunContext:
+    """Who and what the running code works for. Outside a run every field is empty.
+
+    A sub-agent sees the ids of the outermost run, and its metadata under any of its own.
+    """
+    if (scope := running_scope()) is None:
+        return RunContext()
+    root = scope.run.root
+    run_id, metadata = root.run_id, user_metadata(root.config.get("metadata") or {})
+    for depth, stored in enumerate(reversed(list(_stored_contexts(scope)))):
+        run_id = run_id if depth else stored.get("run_id")
+        metadata |= deepcopy(stored.get("metadata") or {})
+    user_id, thread_id = scope.run.user_id, root.config[CONF].get("thread_id")
+    return RunContext(
+        None if user_id == ANONYMOUS else user_id,
+        None if thread_id is None else str(thread_id),
+        None if run_id is None else str(run_id),
+        metadata,
+    )
+
+
+def _stored_contexts(scope: Scope | None) -> Iterator[Mapping[str, Any]]:
+    while scope is not None:
+        if isinstance(stored := scope.step.values.get(RUN_KEY), Mapping):
+            yield stored
+        scope = scope.run.caller
+
+
+def speaker(user_id: str | None) -> str:
+    """The engine's `user_id` for a call: the one given, the enclosing run's, or the anonymous."""
+    if user_id == ANONYMOUS:
+        raise ValueError(f"The user_id {ANONYMOUS!r} is reserved for calls that give none.")
+    if user_id is None and (scope := running_scope()) is not None:
+        user_id = scope.run.user_id
+    return ANONYMOUS if user_id is None else user_id

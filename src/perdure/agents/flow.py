@@ -1,0 +1,118 @@
+"""Builds an agent's graph: "begin", the steps of its architecture, and "finish"."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from langchain_core.messages import AIMessage, HumanMessage
+
+from perdure._api.builder import StateGraph
+from perdure._api.threads import async_driver
+from perdure._drive.driver import Driver
+from perdure._drive.scope import current_scope
+from perdure._drive.sync import SYNC, drive
+from perdure._langchain.pair import FunctionPair
+from perdure._model.constants import END, START
+from perdure._model.control import Command, Overwrite
+from perdure._plan.actions import is_async
+from perdure.agents import history, loops
+from perdure.agents.approvals import RULES
+from perdure.agents.context import RUN_KEY
+from perdure.agents.state import USAGE_KEY, AgentInput, AgentOutput, AgentState
+from perdure.agents.turn import FINISH, Turn
+
+if TYPE_CHECKING:
+    from perdure.agents.agent import Agent
+
+Step = Callable[[Turn], Awaitable[str]]
+
+
+@runtime_checkable
+class Architecture(Protocol):
+    """How an agent works on a request."""
+
+    name: str
+
+    def build(self, flow: Flow) -> None:
+        """Declare the steps with `flow.step`. The first is where a run starts."""
+
+
+class Flow:
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self._steps = 0
+        self._builder: StateGraph[Any, Any, Any, Any] = StateGraph(
+            AgentState, input_schema=AgentInput, output_schema=AgentOutput
+        )
+
+    def step(self, name: str, step: Step, to: Sequence[str] = (FINISH,)) -> None:
+        """Add a node. `await step(turn)` returns a name from `to`, or `turn.finish(...)`."""
+        if not is_async(step):
+            raise TypeError(f"Step {name!r} must be an `async def` that takes the turn.")
+        if not self._steps:
+            self._builder.add_node("begin", _begin).add_edge(START, "begin").add_edge("begin", name)
+        self._steps += 1
+        self._add(name, step, [to] if isinstance(to, str) else to)
+
+    def built(self) -> StateGraph[Any, Any, Any, Any]:
+        self.agent.architecture.build(self)
+        if not self._steps:
+            raise ValueError(f"Architecture {self.agent.architecture.name!r} declared no step.")
+        self._add(FINISH, _finish, [END])
+        return self._builder
+
+    def _add(self, name: str, step: Step, to: Sequence[str]) -> None:
+        agent = self.agent
+
+        async def logic(io: Driver, state: Mapping[str, Any]) -> Command[Any]:
+            RULES.set(agent.rules.within(RULES.get()))  # a node's context is its own
+            turn = Turn(agent, io, state)
+            following = await step(turn)
+            if following not in (*to, FINISH):
+                raise ValueError(
+                    f"Step {name!r} returned {following!r:.100}. It must return one of {[*to]}, "
+                    "or turn.finish(text)."
+                )
+            own = {"notes": turn.notes, "kept": turn.kept}
+            update = turn.update | {k: v for k, v in own.items() if v != state.get(k, {})}
+            return Command(update=update, goto=following)
+
+        async def awaited(state: Mapping[str, Any]) -> Command[Any]:
+            return await logic(async_driver(), state)
+
+        def blocking(state: Mapping[str, Any]) -> Command[Any]:
+            # Our own steps wait only through the turn. A user's may need an event loop.
+            if getattr(step, "func", step).__module__.startswith("perdure."):
+                return drive(logic(SYNC, state))
+            return loops.block_on(awaited(state))
+
+        self._builder.add_node(
+            name, FunctionPair(blocking, awaited, name=name, trace=False), destinations=to
+        )
+
+
+def _begin(state: dict[str, Any]) -> dict[str, Any]:
+    prompt = state.get("prompt")
+    if prompt is None and not state.get("messages"):
+        raise ValueError(
+            "An agent needs something to answer: {'prompt': ...} or {'messages': ...}."
+        )
+    return {
+        "messages": [] if prompt is None else [HumanMessage(prompt)],
+        RUN_KEY: {**(state.get("run_options") or {}), "run_id": current_scope("").effect_key},
+        USAGE_KEY: Overwrite({}),
+        "notes": {},
+        "output": "",
+        **dict.fromkeys(("prompt", "run_options", "parsed", "stop_reason")),
+    }
+
+
+async def _finish(turn: Turn) -> str:
+    if (shape := turn.schema) is not None:
+        *asked, last = history.spoken(await turn.context(shape.request))
+        text, data = await turn.validated(shape, asked, turn.state["output"])
+        if text != turn.state["output"]:
+            turn.say(AIMessage(text, id=last.id))  # in the place of the reply that failed
+        turn.update |= {"output": text, "parsed": data}
+    return END

@@ -1,0 +1,114 @@
+"""Which tool calls run, which are refused, and which need approval."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+Ruling = Literal["allow", "ask", "deny"]
+RULINGS = ("allow", "ask", "deny")  # each stricter than the one before
+
+_YES = ("y", "yes", "allow", "approve")
+_NO = ("", "n", "no", "deny")
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call as a policy or an approval handler sees it."""
+
+    id: str
+    tool: str
+    args: dict[str, Any]
+    destructive: bool = False
+
+
+Policy = Callable[[ToolCall, str | None], Any]  # gives a Ruling
+
+
+class Permissions:
+    """A policy made of lists of tool names, in which `*` stands for any text.
+
+    `deny` wins. With `allow`, every other tool is refused. Tools under `ask` need approval, and
+    so do destructive ones unless they are under `auto_approve`.
+    """
+
+    def __init__(
+        self,
+        *,
+        allow: Iterable[str] | None = None,
+        deny: Iterable[str] = (),
+        ask: Iterable[str] = (),
+        auto_approve: Iterable[str] = (),
+    ) -> None:
+        self.allow = names("allow", "*" if allow is None else allow)
+        self.deny, self.ask = names("deny", deny), names("ask", ask)
+        self.auto_approve = names("auto_approve", auto_approve)
+
+    def __call__(self, call: ToolCall, user_id: str | None) -> Ruling:
+        if is_listed(call.tool, self.deny) or not is_listed(call.tool, self.allow):
+            return "deny"
+        needs_approval = call.destructive and not is_listed(call.tool, self.auto_approve)
+        return "ask" if needs_approval or is_listed(call.tool, self.ask) else "allow"
+
+
+class PerUserPermissions:
+    """A policy for each user, and `default` for the rest."""
+
+    def __init__(
+        self, policies: Mapping[str | None, Policy], default: Policy | None = None
+    ) -> None:
+        self.policies, self.default = policies, default or Permissions()
+        for policy in (*policies.values(), self.default):
+            checked_policy(policy)
+
+    def __call__(self, call: ToolCall, user_id: str | None) -> Any:
+        return self.policies.get(user_id, self.default)(call, user_id)
+
+
+def checked_policy(policy: Any) -> Any:
+    if not callable(policy) or isinstance(policy, type):
+        raise TypeError(
+            "A policy is Permissions(...), PerUserPermissions(...) or a function of (call, "
+            f"user_id) that returns 'allow', 'ask' or 'deny', not {policy!r:.100}."
+        )
+    return policy
+
+
+def names(argument: str, given: Iterable[Any]) -> tuple[str, ...]:
+    listed = [given] if isinstance(given, str) else list(given)
+    found: Any = [getattr(one, "name", None) or getattr(one, "__name__", one) for one in listed]
+    if not all(isinstance(name, str) for name in found):
+        raise TypeError(f"`{argument}` must list tools or their names, not {given!r:.100}.")
+    return tuple(found)
+
+
+def is_listed(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+@dataclass(frozen=True)
+class Decision:
+    approved: bool
+    reason: str | None = None
+    args: dict[str, Any] | None = None  # in place of the model's
+
+
+def decision_in(answer: Any) -> Decision:
+    """Raises `ValueError` for anything unclear, so that a slip never approves."""
+    if isinstance(answer, bool):
+        return Decision(answer)
+    if isinstance(answer, str):
+        word = answer.strip().lower()
+        return Decision(word in _YES, None if word in (*_YES, *_NO) else answer)
+    if isinstance(answer, Mapping) and answer and answer.keys() <= {"approved", "reason", "args"}:
+        reason, args = answer.get("reason"), answer.get("args")
+        approved = answer.get("approved", args is not None)
+        fits = isinstance(reason, str | None) and isinstance(args, dict | None)
+        if fits and isinstance(approved, bool):
+            return Decision(approved, reason, args)
+    raise ValueError(
+        "Answer a request for approval with True, False, {'approved': False, 'reason': '...'} or "
+        f"{{'args': {{...}}}} to run the call with other arguments, and not with {answer!r:.200}."
+    )

@@ -1,0 +1,73 @@
+"""From a name such as "gpt-4.1-mini" or "anthropic:claude-haiku-4-5" to a chat model."""
+
+from __future__ import annotations
+
+import os
+import re
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from perdure._model.errors import PerdureError
+
+
+class ModelConfigError(PerdureError, ValueError):
+    """A model's name, package or key is wrong or missing."""
+
+
+class _Provider(NamedTuple):
+    names: str  # a pattern for the names that need no prefix
+    model_class: str
+    key: str
+
+
+_PROVIDERS = {
+    "openai": _Provider(r"gpt-|chatgpt-|o\d|ft:", "ChatOpenAI", "OPENAI_API_KEY"),
+    "anthropic": _Provider(r"claude-", "ChatAnthropic", "ANTHROPIC_API_KEY"),
+}
+
+
+def split(name: str) -> tuple[str, str]:
+    """The provider, and its own name for the model."""
+    for provider, known in _PROVIDERS.items():
+        if re.match(known.names, name):
+            return provider, name
+    provider, _, model = name.partition(":")
+    if not (provider and model):
+        raise ModelConfigError(
+            f"Cannot tell who serves the model {name!r}. Write 'provider:name', such as "
+            "'openai:gpt-4.1-mini', or pass a LangChain chat model."
+        )
+    return provider, model
+
+
+def load(name: str) -> Any:
+    provider, model = split(name)
+    if provider not in _PROVIDERS:
+        return _through_langchain(provider, model)
+    known = _PROVIDERS[provider]
+    module = _imported(f"langchain_{provider}", name, f"'perdure[{provider}]'")
+    if not os.environ.get(known.key):
+        raise ModelConfigError(
+            f"The model {name!r} needs a key. Set the environment variable {known.key}, or pass "
+            f"model={known.model_class}(model={model!r}, api_key=...)."
+        )
+    # The agent retries by itself, also when a stream breaks off.
+    return getattr(module, known.model_class)(model=model, max_retries=0, stream_usage=True)
+
+
+def _through_langchain(provider: str, model: str) -> Any:
+    name = f"{provider}:{model}"
+    chat_models = _imported("langchain.chat_models", name, "langchain")
+    try:
+        return chat_models.init_chat_model(model, model_provider=provider)
+    except (ImportError, ValueError) as error:
+        raise ModelConfigError(f"Cannot make the model {name!r}: {error}") from error
+
+
+def _imported(module: str, name: str, package: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ModelConfigError(
+            f"The model {name!r} needs a package that is not installed: pip install {package}"
+        ) from error

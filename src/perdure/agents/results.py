@@ -1,0 +1,55 @@
+"""What a run gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from perdure._model.control import Interrupt
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The model calls of one run, sub-agents included. `cost` leaves out the unpriced calls."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_input_tokens: int = 0
+    model_calls: int = 0
+    unpriced_calls: int = 0
+    cost: float = 0.0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """`stop_reason` is "completed", "interrupted", or the name of the bound that was reached."""
+
+    output: str
+    parsed: Any
+    stop_reason: str
+    pending: tuple[Interrupt[Any], ...]
+    usage: Usage
+    session_id: str | None
+    run_id: str | None
+    messages: list[BaseMessage] = field(repr=False)
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the run waits, for what `pending` lists."""
+        return self.stop_reason == "interrupted"
+
+    @property
+    def interrupts(self) -> tuple[Interrupt[Any], ...]:
+        """`pending`, by the name that graphs use."""
+        return self.pending
+
+    @property
+    def cost(self) -> float | None:
+        """In dollars. None if the price of a model is unknown."""
+        return None if self.usage.unpriced_calls else float(self.usage.cost)

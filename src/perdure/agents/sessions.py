@@ -1,0 +1,287 @@
+"""Runs an agent's graph for a user, in a session or as part of the run that calls it."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+from uuid import uuid4
+
+from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
+
+from perdure._api import calls
+from perdure._api.graph import AnyGraph
+from perdure._drive import aio
+from perdure._drive.driver import Driver
+from perdure._drive.run import Run
+from perdure._drive.scope import running_scope
+from perdure._drive.sync import SYNC, drive
+from perdure._model.budgets import Budget
+from perdure._model.constants import CONF, MISSING
+from perdure._model.control import Command, Interrupt
+from perdure._model.errors import GraphBubbleUp, PerdureError
+from perdure.agents.context import RUN_KEY, speaker
+from perdure.agents.events import LISTENING, Event, EventKind
+from perdure.agents.outputs import OutputSchema
+from perdure.agents.results import RunResult, Usage
+from perdure.agents.state import USAGE_KEY, charge
+
+Prompt = str | BaseMessage | list[Any]
+
+
+class UnknownSessionError(PerdureError, LookupError):
+    """There is no session of that id."""
+
+
+class Sessions:
+    """The methods of `Agent` that run it."""
+
+    name: str
+    output_schema: OutputSchema | None
+
+    @property
+    def graph(self) -> AnyGraph:
+        raise NotImplementedError
+
+    async def run(
+        self,
+        prompt: Prompt,
+        *,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        output_schema: Any = None,
+        output_retries: int | None = None,
+        budget: Budget | None = None,
+    ) -> RunResult:
+        """Answer `prompt`, or pause. The same `session_id` continues a conversation.
+
+        A session belongs to its first `user_id`, and None is the anonymous user. Inside a node
+        or tool, a call without `session_id` is part of the calling run.
+        """
+        input = _input(prompt, metadata, output_schema, output_retries)
+        return await self._execute(self._new_run(aio.ASYNC, session_id, user_id, budget), input)
+
+    def run_sync(
+        self,
+        prompt: Prompt,
+        *,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        output_schema: Any = None,
+        output_retries: int | None = None,
+        budget: Budget | None = None,
+    ) -> RunResult:
+        """`run`, blocking. It works where an event loop is running too."""
+        input = _input(prompt, metadata, output_schema, output_retries)
+        return drive(self._execute(self._new_run(SYNC, session_id, user_id, budget), input))
+
+    async def resume(
+        self,
+        session_id: str,
+        answer: Any = MISSING,
+        *,
+        user_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> RunResult:
+        """Answer the session's question, or several as `{id: answer}`, and go on.
+
+        Without `answer` it goes on after an error, a crash, a signal or a spent budget.
+        """
+        return await self._resume(aio.ASYNC, session_id, answer, user_id, budget)
+
+    def resume_sync(
+        self,
+        session_id: str,
+        answer: Any = MISSING,
+        *,
+        user_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> RunResult:
+        return drive(self._resume(SYNC, session_id, answer, user_id, budget))
+
+    async def stream(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        answer: Any = MISSING,
+        metadata: Mapping[str, Any] | None = None,
+        output_schema: Any = None,
+        output_retries: int | None = None,
+        budget: Budget | None = None,
+    ) -> AsyncIterator[Event]:
+        """The events of `run` or, without a prompt, of `resume`. The run waits for its reader.
+
+        The last is "completed", with the result, or "error", after which the error is raised.
+        """
+        if prompt is None:
+            input = await self._continuation(aio.ASYNC, session_id, answer)
+        elif answer is MISSING:
+            input = _input(prompt, metadata, output_schema, output_retries)
+        else:
+            raise TypeError("Give stream() a prompt or an answer, not both.")
+        run = self._new_run(aio.ASYNC, session_id, user_id, budget)
+        async with aclosing(self._events(run, input, prompt)) as events:
+            async for event in events:
+                yield event
+
+    async def _events(self, run: Run, input: Any, prompt: Any) -> AsyncGenerator[Event]:
+        run.config[CONF][LISTENING] = True
+        take = calls.open_stream(run, "custom", (), True, "v1")
+        base = Event(EventKind.STARTED, {"prompt": prompt}, _session_of(run), self.name)
+        yield base
+        try:
+            async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
+                async for _, chunk in chunks:
+                    ours = isinstance(chunk, Event)
+                    yield chunk if ours else _like(base, EventKind.CUSTOM, data=chunk)
+            result = self._result(run)
+        except GraphBubbleUp:
+            raise
+        except Exception as error:
+            yield _like(base, EventKind.ERROR, type=type(error).__name__, message=str(error))
+            raise
+        for event in _questions(base, result.pending):  # only now are they stored, to be answered
+            yield event
+        yield _like(base, EventKind.COMPLETED, result=result)
+
+    async def signal(
+        self, session_id: str, name: str, payload: Any = None, *, user_id: str | None = None
+    ) -> None:
+        """Queue `payload` for the session's `wait_for(name)`. A worker or `resume` then goes on."""
+        await self._check_owner(session_id, user_id)
+        await self.graph.asignal(_config(session_id), name, payload)
+
+    async def messages(self, session_id: str, *, user_id: str | None = None) -> list[BaseMessage]:
+        """The session's whole conversation."""
+        await self._check_owner(session_id, user_id)
+        return list((await self.graph.aget_state(_config(session_id))).values.get("messages", ()))
+
+    async def pending(
+        self, session_id: str, *, user_id: str | None = None
+    ) -> tuple[Interrupt[Any], ...]:
+        """What the session waits for."""
+        await self._check_owner(session_id, user_id)
+        return tuple((await self.graph.aget_state(_config(session_id))).interrupts)
+
+    async def as_subgraph(self, io: Driver, prompt: Prompt, output_schema: Any = None) -> RunResult:
+        run = self._new_run(io, None, None, None)
+        return await self._execute(run, _input(prompt, None, output_schema, None))
+
+    async def _resume(
+        self, io: Driver, session_id: str, answer: Any, user_id: str | None, budget: Budget | None
+    ) -> RunResult:
+        input = await self._continuation(io, session_id, answer)
+        return await self._execute(self._new_run(io, session_id, user_id, budget), input)
+
+    async def _continuation(self, io: Driver, session_id: str | None, answer: Any) -> Any:
+        await self._owner(io, session_id)
+        return None if answer is MISSING else Command(resume=answer)
+
+    async def _owner(self, io: Driver, session_id: str | None) -> str | None:
+        log: Any = calls.log_of(self.graph.checkpointer, _config(session_id))
+        if (thread := await io.blocking(log.thread, session_id)) is None:
+            raise UnknownSessionError(
+                f"Agent {self.name!r} has no session {session_id!r}. Check the id, and that the "
+                "agent has the same db= as the one that began the session."
+            )
+        return thread.owner  # type: ignore[no-any-return]
+
+    async def _check_owner(self, session_id: str, user_id: str | None) -> None:
+        if await self._owner(aio.ASYNC, session_id) not in (None, speaker(user_id)):
+            raise PermissionError(
+                f"Session {session_id!r} belongs to another user. Pass its owner's user_id."
+            )
+
+    def _new_run(
+        self, io: Driver, session_id: str | None, user_id: str | None, budget: Budget | None
+    ) -> Run:
+        graph, nested = self.graph, session_id is None and running_scope() is not None
+        config = None if nested else _config(uuid4().hex if session_id is None else session_id)
+        run = calls.new_run(graph, io, config, graph._plan.state, None)
+        inherits = nested and user_id is None
+        calls.configure(run, user_id=None if inherits else speaker(user_id), budget=budget)
+        return run
+
+    async def _execute(self, run: Run, input: Any) -> RunResult:
+        if run.caller is not None:
+            calls.listen(run, None)
+        await run.execute(input)
+        return self._result(run)
+
+    def _result(self, run: Run) -> RunResult:
+        values = run.output() or {}
+        context, reason = values.get(RUN_KEY, {}), values.get("stop_reason")
+        shape = context.get("output_schema")
+        schema = OutputSchema.restored(shape) if shape else self.output_schema
+        ended = reason is not None and not run.interrupts
+        if run.caller is not None:
+            charge(values.get(USAGE_KEY, {}))
+        return RunResult(
+            output=values["output"] if ended else "",
+            parsed=schema.parse(values["parsed"]) if ended and schema else None,
+            stop_reason=str(reason) if ended else "interrupted",
+            pending=tuple(run.interrupts),
+            usage=Usage(**values.get(USAGE_KEY, {})),
+            session_id=_session_of(run),
+            run_id=context.get("run_id"),
+            messages=list(values.get("messages", ())),
+        )
+
+
+def _session_of(run: Run) -> str | None:
+    return run.config[CONF].get("thread_id")  # type: ignore[no-any-return]
+
+
+def _config(session_id: Any) -> dict[str, Any]:
+    if not isinstance(session_id, str) or not session_id:
+        raise ValueError(f"session_id must be text that is not empty, not {session_id!r:.100}.")
+    return {CONF: {"thread_id": session_id}}
+
+
+def count(argument: str, given: Any, least: int = 1) -> int:
+    if isinstance(given, bool) or not isinstance(given, int) or given < least:
+        raise ValueError(f"{argument} must be a whole number from {least} up, not {given!r:.100}.")
+    return given
+
+
+def _input(prompt: Any, metadata: Any, schema: Any, retries: int | None) -> dict[str, Any]:
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must be a dict, not {metadata!r:.100}.")
+    options = {
+        "metadata": dict(metadata or {}),
+        "output_schema": None if schema is None else OutputSchema(schema).stored(),
+        "output_retries": None if retries is None else count("output_retries", retries, 0),
+    }
+    return {"messages": _messages(prompt), "run_options": options}
+
+
+def _messages(prompt: Any) -> list[BaseMessage]:
+    if isinstance(prompt, str):
+        return [HumanMessage(prompt)]
+    if isinstance(prompt, BaseMessage) or (isinstance(prompt, list) and prompt):
+        # Copies, since a message is given its id in place and a second with that id replaces it.
+        listed = convert_to_messages(prompt if isinstance(prompt, list) else [prompt])
+        return [message.model_copy() for message in listed]
+    raise TypeError(f"A prompt is text, a message or a list of messages, not {prompt!r:.100}.")
+
+
+def _like(base: Event, kind: EventKind, **payload: Any) -> Event:
+    return replace(base, kind=kind, payload=payload)
+
+
+def _questions(base: Event, pending: tuple[Interrupt[Any], ...]) -> Iterator[Event]:
+    for asked in pending:
+        value = asked.value
+        kind = value.get("kind") if isinstance(value, dict) else None
+        if kind == "approval" and value.keys() >= {"agent", "id", "tool", "args"}:
+            call = {key: value[key] for key in ("id", "tool", "args")}
+            source = replace(base, agent=value["agent"])
+            yield _like(source, EventKind.PERMISSION_ASK, call=call, interrupt_id=asked.id)
+        else:
+            named = EventKind.BUDGET_EXCEEDED if kind == "budget" else EventKind.QUESTION
+            yield _like(base, named, value=value, interrupt_id=asked.id)

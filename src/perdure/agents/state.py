@@ -1,0 +1,43 @@
+"""The state of an agent's graph."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from langchain_core.messages import AnyMessage
+from typing_extensions import TypedDict
+
+from perdure._drive.scope import running_scope
+from perdure._langchain.messages import add_messages
+
+USAGE_KEY = "model_usage"
+
+
+def add_usage(total: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    # Rounded, so that the order in which parallel calls end makes no difference.
+    return {key: round(total.get(key, 0) + more.get(key, 0), 10) for key in sorted({*total, *more})}
+
+
+def charge(usage: Mapping[str, Any]) -> None:
+    """Add to the usage of the agent whose step or tool is running, if there is one."""
+    if usage and (scope := running_scope()) is not None:
+        scope.send([(USAGE_KEY, dict(usage))])
+
+
+class AgentInput(TypedDict, total=False):
+    prompt: Any  # short for one more user message
+    messages: Annotated[list[AnyMessage], add_messages]
+    run_options: dict[str, Any] | None
+
+
+class AgentOutput(TypedDict, total=False):
+    messages: Annotated[list[AnyMessage], add_messages]
+    output: str
+    parsed: Any  # as JSON data
+    stop_reason: str | None
+
+
+class AgentState(AgentInput, AgentOutput, total=False):
+    run_context: dict[str, Any]  # this run's options, and its id
+    model_usage: Annotated[dict[str, Any], add_usage]
+    notes: dict[str, Any]  # the architecture's, for one run
+    kept: dict[str, Any]  # the same, for the whole session
