@@ -16,7 +16,7 @@ from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
 from perdure._drive.sync import drive
 from perdure._langchain import pair
-from perdure._langchain.usage import list_price
+from perdure._langchain.usage import _list_price
 from perdure._plan.actions import is_runnable
 from perdure.agents import providers
 from perdure.agents.events import EventKind, emit, is_heard
@@ -96,7 +96,7 @@ class Model:
         if price := prices.get(str(asked_for)) or prices.get(name):
             cost: Any = (used["input_tokens"] * price[0] + used["output_tokens"] * price[1]) / 1e6
         else:
-            cost = list_price(name, used)
+            cost = _list_price(name, used)
         return {
             "model_calls": 1,
             "input_tokens": used["input_tokens"],
