@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint lock
+.PHONY: bench demo test lint lock
 
 demo: $(READY)
 	$(BIN)/perdure demo
@@ -10,6 +10,11 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python tests/postgres_programs.py
 	$(BIN)/pytest -q -n auto
+
+bench: $(READY)
+	$(BIN)/pip install --quiet dbos
+	$(BIN)/python tests/postgres_programs.py
+	$(BIN)/python -m benchmarks.compare --full --chart docs/performance.svg
 
 lint: $(READY)
 	$(BIN)/ruff check .

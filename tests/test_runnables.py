@@ -11,7 +11,7 @@ from langchain_core.output_parsers import StrOutputParser
 from langchain_core.runnables import Runnable, RunnableLambda, RunnableParallel
 from langchain_core.tracers.langchain import LangChainTracer
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
-from langsmith import get_current_run_tree
+from langsmith import get_current_run_tree, tracing_context
 
 from perdure.callbacks import GraphCallbackHandler
 from perdure.func import task
@@ -75,6 +75,12 @@ def test_langsmith_nests_under_the_node_and_gets_no_secrets():
     assert graph.invoke({}, config) == {"value": "a"}
     sent = str(client.mock_calls)
     assert "gold" in sent and "hunter2" not in sent
+
+
+def test_langsmith_is_heard_when_only_its_context_turns_it_on():
+    graph = chain(Slot, a=lambda _: {"value": get_current_run_tree().name}).compile()
+    with tracing_context(enabled=True, client=MagicMock()):
+        assert graph.invoke({}) == {"value": "a"}
 
 
 @pytest.mark.parametrize("hide", [omit_payload, lambda _: 1 / 0])

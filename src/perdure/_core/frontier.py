@@ -25,14 +25,14 @@ def after(plan: Plan, old: Frontier, finished: Sequence[Fired]) -> Frontier:
     # Nothing else bears on the outcome, so it is worked out once per node and choice.
     choice = goto[0] if goto else None
     if choice not in node.successors:
-        node.successors[choice] = advance(plan, _EMPTY, finished)
+        node.successors[choice] = advance(plan, EMPTY, finished)
     return node.successors[choice]
 
 
 def spent(plan: Plan, old: Frontier) -> Frontier:
     """What is left of `old` once its tasks have run, or have been dropped."""
     if not old.joins and not old.deferred:
-        return _EMPTY
+        return EMPTY
     joins = {
         key: seen
         for key, seen in old.joins.items()
@@ -71,7 +71,7 @@ def advance(plan: Plan, waiting: Frontier, finished: Iterable[Fired]) -> Frontie
 
 def redirect(plan: Plan, old: Frontier, goto: Sequence[Target]) -> Frontier:
     """`old` with more targets added to the same step."""
-    added = advance(plan, _EMPTY, [(None, goto)])
+    added = advance(plan, EMPTY, [(None, goto)])
     return old._replace(
         nodes=tuple(sorted({*old.nodes, *added.nodes})), sends=[*old.sends, *added.sends]
     )
@@ -87,4 +87,4 @@ def _is_full(plan: Plan, key: str, seen: Sequence[str]) -> bool:
     return key in plan.joins and len(seen) == len(plan.joins[key].sources)
 
 
-_EMPTY = Frontier((), (), NOTHING, ())
+EMPTY = Frontier((), (), NOTHING, ())

@@ -146,6 +146,11 @@ def preview(plan: Plan, values: Values, writes: Iterable[Write]) -> Values:
     return apply(plan, values, writes, closing=False)
 
 
+def leaves_intact(plan: Plan, writes: Iterable[Write]) -> bool:
+    """Whether applying `writes` is sure to edit no value in place."""
+    return not any(_may_edit_in_place(plan, key) for key, _ in writes)
+
+
 def _may_edit_in_place(plan: Plan, key: str) -> bool:
     reducer = plan.reducers.get(key)
     if reducer is None:

@@ -102,9 +102,7 @@ def _show_pause(run: Run, asked: tuple[Interrupt[Any], ...]) -> None:
     run.interrupts = asked
     step = run.step
     if writes := step.finished_writes():
-        values = state.preview(run.plan, step.values, writes)
-        if any(key in run.view.keys for key, _ in writes):
-            run.show(values)
+        run.show_if_written(state.preview(run.plan, step.values, writes), writes)
     elif asked:
         run.shown = step.values
     if not asked:

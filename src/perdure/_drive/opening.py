@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from perdure._core import answers, frontier, results, state
 from perdure._core.step import Step
 from perdure._drive import waking
+from perdure._drive.bridge import TRACE
 from perdure._drive.driver import now
 from perdure._drive.journal import Journal
 from perdure._drive.questions import ANY_QUESTION
@@ -16,7 +17,7 @@ from perdure._drive.tasks import storable
 from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
 from perdure._model.errors import EmptyInputError, GraphChangedError, InvalidUpdateError
-from perdure._model.records import NOTHING, PATCH, Answer, Frontier, Saved, TaskRecord
+from perdure._model.records import NOTHING, PATCH, Answer, Checkpoint, Frontier, Saved, TaskRecord
 from perdure._plan.schema import is_record
 
 if TYPE_CHECKING:
@@ -38,17 +39,37 @@ def open_unsaved(run: Run, input: Any) -> None:
                 "Cannot use Command(resume=...) without checkpointer: nothing remembers the "
                 "question. Compile the graph with one."
             )
-    begin(run, None, input)
+    plan = run.plan
+    entry = plan.nodes[plan.entry]
+    if (
+        not entry.passive
+        or run.audience
+        or run.before
+        or run.after
+        or plan.channels
+        or plan.defaults
+    ):
+        begin(run, None, input)
+        return
+    # Nothing stores or watches the step in which START passes the input on, so it is done here.
+    writes, goto = results.interpret(plan, entry, input)
+    values = state.apply(plan, state.seed(plan), writes)
+    first = frontier.after(plan, frontier.EMPTY, [(entry, goto)])
+    run.step, run.stop = Step(plan, Checkpoint("", "", None, 0, "loop", values, first)), run.limit
+    run.show_if_written(values, writes)
 
 
 async def open_root(run: Run, journal: Journal, input: Any) -> None:
     command, writer = _check_command(input) if isinstance(input, Command) else None, journal.writer
     _admit_user(run, journal, input)
+    trace = {TRACE: own} if run.span is not None and (own := run.span.follow(writer)) else {}
     if run.waking:
         waking.resume_as_before(run, journal)
+        if trace:
+            writer.stage_settings({**writer.stored_settings(), **trace})
     else:
         writer.standing.crashes = 0
-        writer.stage_settings(waking.settings_of(run))
+        writer.stage_settings(waking.settings_of(run) | trace)
     saved, starts, rewound = await _addressed(run, journal)
     continues = saved is not None and (input is None or command is not None)
     _open_meter(run, journal, writer.stored_spending() if continues else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -33,6 +33,7 @@ from perdure._model.records import (
     Frontier,
     Lineage,
     Source,
+    Write,
 )
 from perdure._model.runtime import RunControl
 from perdure._plan.plan import Plan, View
@@ -73,6 +74,9 @@ class Run:
     user_id: str | None = None  # whom it runs as: the thread's owner
     speaker: str | None = None  # who made the call
     waking: bool = False  # a worker made it
+    vouched: bool = False  # a server has let the speaker in, whoever owns the thread
+    # Chooses the input once the thread is read, so that the run's claim fences that choice.
+    admit: Callable[[Run, Journal, Any], Awaitable[Any]] | None = None
     defaults: Config | None = None  # the graph's own config
     options: Mapping[str, Any] = field(default_factory=dict)  # the call's, for a worker to repeat
     audience: Audience | None = None
@@ -115,7 +119,7 @@ class Run:
 
     @property
     def is_guest(self) -> bool:
-        return self.speaker is not None and self.speaker != self.user_id
+        return self.speaker is not None and self.speaker != self.user_id and not self.vouched
 
     def metered(self) -> Meter:
         root = self.root
@@ -197,7 +201,10 @@ class Run:
             self.control = self.control or self.caller.run.own_control()
             await nesting.open_nested(self, self.caller, input)
         elif self.log is not None:
-            await opening.open_root(self, await self.claim(self.log, self.plan), input)
+            journal = await self.claim(self.log, self.plan)
+            if self.admit is not None:
+                input = await self.admit(self, journal, input)
+            await opening.open_root(self, journal, input)
         if self.resumed:
             self.show(self.step.values)
             if self.span is not None:
@@ -278,13 +285,19 @@ class Run:
             self.metered().count_step()
         old, self.offers = step.checkpoint, None
         writers = step.frontier.nodes or old.writers
-        self._enter(
-            Checkpoint("", self.ns, old.id, old.step + 1, "loop", values, frontier, writers)
-        )
+        new = Checkpoint("", self.ns, old.id, old.step + 1, "loop", values, frontier, writers)
+        if old.untouched and self.audience is None and step.tasks[0].node.passive:
+            new.untouched = len(step.tasks) == 1 and state.leaves_intact(plan, writes)
+        self._enter(new)
+        self.show_if_written(values, writes)
+
+    def show_if_written(self, values: Values, writes: Iterable[Write]) -> None:
         for key, _ in writes:
             if key in self.view.keys:
-                self.show(values)
-                break
+                self.shown = values
+                if "values" in self.modes:
+                    self.show(values)
+                return
 
     def show(self, values: Values) -> None:
         self.shown = values
@@ -300,7 +313,11 @@ class Run:
         rewound: bool = False,
     ) -> None:
         """Open the step of a checkpoint that no step led to. `rewound` says that it branches."""
-        self.branch(self.draft(parent, source, values, frontier), rewound)
+        checkpoint = self.draft(parent, source, values, frontier)
+        # Spares a long conversation two of the four checks that each turn would make of it.
+        if self.log is not None and self.durability != "exit":
+            checkpoint.untouched = not (self.plan.migrations or self.plan.channels)
+        self.branch(checkpoint, rewound)
 
     def draft(
         self, parent: Checkpoint | None, source: Source, values: Values, frontier: Frontier

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -13,8 +14,11 @@ from langchain_core.tracers.context import (
     _configure_hooks,
     _tracing_v2_is_enabled,
     register_configure_hook,
+    tracing_v2_callback_var,
 )
 from langchain_core.utils.env import env_var_is_set
+from langsmith._internal import _context as _langsmith
+from langsmith.utils import get_env_var
 
 from perdure._api.runnable import RunnableMethods
 from perdure._drive import bridge
@@ -23,6 +27,12 @@ from perdure._langchain import drawing, schemas, spans
 from perdure._langchain.usage import UsageHook
 
 __all__ = ["Runnable", "coerce_to_runnable", "drawing", "schemas"]
+
+
+_TRACING_VARIABLES = [
+    tracing_v2_callback_var,
+    *(one for one in vars(_langsmith).values() if isinstance(one, ContextVar)),
+]
 
 
 class _Bridge:
@@ -50,12 +60,21 @@ class _Bridge:
             or "messages" in run.modes
             or "tools" in run.modes
             or get_debug()
-            or _tracing_v2_is_enabled()
+            or (_may_trace() and _tracing_v2_is_enabled())
             or any(_is_set(var, env) for var, _, _, env in _configure_hooks if var is not _USAGE)
         )
 
     async def open_span(self, run: Run, input: Any) -> bridge.Span:
         return await spans.open_graph(run, input)
+
+
+def _may_trace() -> bool:
+    """A quick no, since LangSmith takes as long to say it as a small graph takes to run."""
+    return bool(
+        any(map(ContextVar.get, _TRACING_VARIABLES))
+        or getattr(_langsmith, "_GLOBAL_TRACING_ENABLED", True)
+        or get_env_var("TRACING_V2", default=get_env_var("TRACING", default="")) == "true"
+    )
 
 
 def _is_set(variable: Any, env: str | None) -> bool:

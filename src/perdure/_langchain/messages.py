@@ -99,7 +99,8 @@ def _stamp(write: Any, convert: bool) -> Any:
     """Give ids before a write is stored, so that every replay of it has the same ones."""
     if convert and write is not None and overwritten(write) is MISSING:
         return _identified(write)
-    _give_ids(write if isinstance(write, list) else [write])
+    given = write if (imposed := overwritten(write)) is MISSING else imposed
+    _give_ids(given if isinstance(given, list) else [given])
     return write
 
 

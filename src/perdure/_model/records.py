@@ -72,6 +72,8 @@ class Checkpoint:
     created_at: str | None = None  # only if the id does not tell
     # Not stored: the names that renamed nodes had here, which their tasks' keys are made of.
     former: Mapping[str, str] | None = None
+    # Not stored: none of the user's code has run since its parent was read or written.
+    untouched: bool = False
 
 
 class Question(NamedTuple):
@@ -110,6 +112,29 @@ class Counters(NamedTuple):
     graphs: int = 0
 
 
+class ModelCall(NamedTuple):
+    """The tokens of one call. Those of the cache are part of `read`."""
+
+    model: str
+    read: int
+    written: int
+    cache_read: int = 0
+    cache_written: int = 0
+
+
+class Effort(NamedTuple):
+    """What a task took beside time, for whoever inspects it. No run depends on it."""
+
+    retries: list[str]  # the error of each attempt that a retry policy repeated
+    calls: list[ModelCall]  # with those of its subgraphs, but not of children that have a record
+
+
+def total_effort(first: Effort | None, second: Effort | None) -> Effort | None:
+    if first is None or second is None:
+        return first or second
+    return Effort(first.retries + second.retries, first.calls + second.calls)
+
+
 @dataclass(slots=True)
 class TaskRecord:
     """What is known about one task. Records are replaced, never edited.
@@ -133,6 +158,7 @@ class TaskRecord:
     loose: Mapping[str, Any] | None = None  # with `unrouted`: what it returned outside the state
     effect: tuple[str, int] | None = None  # a digest of its arguments, and how often it was begun
     version: str | None = None  # of the graph that made the writes
+    effort: Effort | None = None
 
     def pending(self) -> list[Question]:
         """The questions that take an answer. One that the task failed on takes another."""

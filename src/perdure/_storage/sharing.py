@@ -62,6 +62,8 @@ def _is_big(tree: Tree) -> bool:
 
 def _shared(tree: Tree, sources: dict[type, list[_Source]], room: int) -> Tree:
     kind = type(tree)
+    if not tree or (kind is str and len(tree) < _HEAD):
+        return tree
     for path, source in sources.get(kind, ()):
         # Far longer sources are skipped, so that the work follows the size of `tree`.
         if 4 * len(tree) >= len(source) and _resembles(tree, source):

@@ -43,9 +43,12 @@ class KeyUnstorable(Exception):
 
 
 def track(
-    chain: Chain, values: Mapping[str, Any], freezer: Freezer
+    chain: Chain, values: Mapping[str, Any], freezer: Freezer, untouched: bool = False
 ) -> tuple[Document, dict[str, Delta], dict[str, _Seen]]:
-    """The document of `values`, its changes from `chain`, and what to watch from now on."""
+    """The document of `values`, its changes from `chain`, and what to watch from now on.
+
+    `untouched` promises that nothing has been edited in place since `chain`.
+    """
     old, before, chain.seen = chain.document, chain.seen, {}
     document: Document = {}
     changes: dict[str, Delta] = {}
@@ -55,7 +58,7 @@ def track(
         try:
             if type(value) in _SCALARS:
                 tree = old[key] if old.get(key, old) is value else freezer.freeze(value)
-            elif key in before and _only_grew(before[key], value):
+            elif key in before and _only_grew(before[key], value, untouched):
                 tree, change, seen[key] = _grown(old[key], before[key], value, freezer)
                 document[key] = tree
                 if change:
@@ -72,11 +75,11 @@ def track(
     return document, changes, seen
 
 
-def _only_grew(seen: _Seen, value: Any) -> bool:
-    if type(seen.value) is list:
-        kept = type(value) is list and len(value) >= len(seen.value)
-        return kept and all(map(is_, seen.value, value)) and seen.watch.intact()
-    return seen.value is value and seen.watch.intact()
+def _only_grew(seen: _Seen, value: Any, untouched: bool) -> bool:
+    kept = seen.value is value
+    if type(seen.value) is list and type(value) is list:
+        kept = len(value) >= len(seen.value) and all(map(is_, seen.value, value))
+    return kept and (untouched or seen.watch.intact())
 
 
 def _grown(tree: Tree, seen: _Seen, value: Any, freezer: Freezer) -> tuple[Tree, Delta, _Seen]:

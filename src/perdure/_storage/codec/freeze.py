@@ -188,8 +188,8 @@ class Freezer:
         fields, given = value.__dict__, value.__pydantic_fields_set__
         if watch is not None:
             watch.attribute(value, "__dict__")
-            watch.mapping(fields)
-            watch.container(given)
+            watch.container(fields.values())  # the class fixes their names
+            watch.size(given)
         if len(fields) > len(kind.__pydantic_fields__):
             fields = _without_cached(kind, fields)
         tree = [trees.MODEL, classes.remember(kind), self._dict(fields, watch, room)]

@@ -19,12 +19,14 @@ class Watch:
         "items",
         "names",
         "owners",
+        "sized",
         "sizes",
     )
 
     def __init__(self) -> None:
         self.empties: list[Collection[Any]] = []
         self.containers: list[Collection[Any]] = []
+        self.sized: list[Collection[Any]] = []
         self.sizes: list[int] = []
         self.items: list[Any] = []
         self.owners: list[Any] = []
@@ -36,9 +38,13 @@ class Watch:
         if not container:
             self.empties.append(container)
             return
+        self.size(container)
         self.containers.append(container)
-        self.sizes.append(len(container))
         self.items += container
+
+    def size(self, container: Collection[Any]) -> None:
+        self.sized.append(container)
+        self.sizes.append(len(container))
 
     def mapping(self, mapping: dict[Any, Any]) -> None:
         self.container(mapping)
@@ -55,7 +61,7 @@ class Watch:
             return (
                 not self.blind
                 and not any(self.empties)
-                and list(map(len, self.containers)) == self.sizes
+                and list(map(len, self.sized)) == self.sizes
                 and all(map(is_, chain.from_iterable(self.containers), self.items))
                 and all(map(is_, map(getattr, self.owners, self.names), self.attributes))
             )
