@@ -21,7 +21,7 @@ from perdure._model.errors import (
     is_invalid_resume,
 )
 from perdure._model.policies import retry_delay
-from perdure._model.records import NOTHING, Target, TaskRecord, Write
+from perdure._model.records import NOTHING, Target, TaskRecord, Write, failure_of
 from perdure._plan.actions import Action
 from perdure._plan.plan import Router
 
@@ -79,7 +79,9 @@ async def _attempt(scope: Scope, arg: Any, final: bool) -> TaskRecord:
             if type(returned := scope.outcome[0]) is dict:
                 record.loose = {k: returned[k] for k in returned.keys() - dict(writes).keys()}
             raise RouterFailed(error, record) from None
-    return TaskRecord(node.name, True, writes, goto)
+    record = TaskRecord(node.name, True, writes, goto)
+    record.effort = scope.effort
+    return record
 
 
 def _call(scope: Scope, action: Action, arg: Any) -> Awaitable[Any]:
@@ -173,6 +175,7 @@ async def retried(scope: Scope) -> TaskRecord:
             delay = retry_delay(scope.node.retry, error, scope.attempt, CLOCK.get().random())
             if delay is None or scope.run.root.abandoned:
                 raise
+            scope.tally().retries.append(failure_of(error).summary[:500])
         await scope.io.sleep(delay)
         scope.restart()
 

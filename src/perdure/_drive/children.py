@@ -145,6 +145,9 @@ async def _run(scope: Scope) -> TaskRecord:
             run.journal.record(scope.step.checkpoint, scope.key, storable(run, record))
             await run.journal.commit(scope.io)
     except Exception as error:
+        if scope.effort:  # it has no record of its own to keep that in
+            parent.tally().retries.extend(scope.effort.retries)
+            parent.tally().calls.extend(scope.effort.calls)
         if isinstance(error, GraphInterrupt):
             parent.note_pause(error.args[0])
         elif not isinstance(error, GraphBubbleUp):

@@ -16,7 +16,7 @@ from perdure._model import constants as names
 from perdure._model.control import Interrupt
 from perdure._model.errors import NodeError
 from perdure._model.ids import effect_key_of, task_id
-from perdure._model.records import NOTHING, Counters, Question, Target, TaskRecord, Write
+from perdure._model.records import NOTHING, Counters, Effort, Question, Target, TaskRecord, Write
 from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, discard
 from perdure._model.snapshots import Config
 from perdure._plan.actions import Action
@@ -56,6 +56,7 @@ class Scope:
     pauses: Sequence[Sequence[Interrupt[Any]]] = ()  # what its paused children asked
     paused = False  # a pause has been raised into its code
     answered: Question | None = None  # the last question that it got an answer to
+    effort: Effort | None = None
     span: bridge.Span | None = None
     error: NodeError | None = None  # for an error handler
     outcome: tuple[Any, Sequence[Target]] = (None, ())  # what the node returned, and its goto
@@ -92,6 +93,12 @@ class Scope:
             position: int = getattr(self.counters, kind)
             self.counters = self.counters._replace(**{kind: position + by})
         return position
+
+    def tally(self) -> Effort:
+        """Its effort in all its attempts so far, to add to."""
+        with _counting:
+            self.effort = self.effort or Effort([], [])
+            return self.effort
 
     def group(self, io: Driver) -> Group:
         with _counting:

@@ -21,7 +21,7 @@ from perdure._model.errors import (
     is_invalid_resume,
 )
 from perdure._model.fingerprints import fingerprint, plain
-from perdure._model.records import Question, TaskRecord, failure_of
+from perdure._model.records import Question, TaskRecord, failure_of, total_effort
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
@@ -93,7 +93,11 @@ def storable(run: Run, record: TaskRecord) -> TaskRecord:
 
 def _with_history(record: TaskRecord, prior: TaskRecord) -> TaskRecord:
     return replace(
-        record, questions=prior.questions, answers=prior.answers, receipts=prior.receipts
+        record,
+        questions=prior.questions,
+        answers=prior.answers,
+        receipts=prior.receipts,
+        effort=total_effort(prior.effort, record.effort),
     )
 
 
@@ -116,7 +120,8 @@ async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
     # Recorded first, so that a crash in the handler does not run the node again.
     failed = TaskRecord(scope.node.name, error=failure_of(error), handled=True)
     prior = scope.task.record or failed
-    save(scope, replace(failed, answers=prior.answers, receipts=prior.receipts))
+    effort, scope.effort = total_effort(prior.effort, scope.effort), None
+    save(scope, replace(failed, answers=prior.answers, receipts=prior.receipts, effort=effort))
     if scope.run.journal is not None:
         await scope.run.journal.commit(scope.io)
     return await _handle(scope, error), False
@@ -132,7 +137,7 @@ async def _handle(failed: Scope, error: BaseException) -> TaskRecord:
     try:
         return replace(await retried(scope), handled=True)
     finally:
-        failed.answered = scope.answered
+        failed.answered, failed.effort = scope.answered, scope.effort
 
 
 async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseException:
@@ -149,6 +154,7 @@ async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseE
         record = _failed(scope, record, error)
     if record is prior:
         return error
+    record.effort = total_effort(prior.effort, scope.effort)
     try:
         save(scope, record)
     except UnstorableValueError as unstorable:

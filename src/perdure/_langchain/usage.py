@@ -11,6 +11,7 @@ from langchain_core.outputs import LLMResult
 
 from perdure._drive.scope import CURRENT, Scope
 from perdure._model.errors import GraphInterrupt
+from perdure._model.records import ModelCall
 
 
 class UsageHook:
@@ -59,12 +60,18 @@ class _Counter(BaseCallbackHandler):
         name = about.get("model_name") or about.get("model") or asked_for
         if name:
             run.metered().count_model(str(name))
-        if run.budget is not None and (usage := _usage(message, about)):
-            prices = run.budget.prices or {}
-            # A provider answers with a longer name than it was asked by.
-            model = str(asked_for if asked_for in prices else name or "unknown")
-            cost = None if model in prices or run.budget.cost is None else _list_price(model, usage)
-            run.metered().count_tokens(model, usage["input_tokens"], usage["output_tokens"], cost)
+        if not (usage := _usage(message, about)):
+            return
+        prices = (run.budget and run.budget.prices) or {}
+        # A provider answers with a longer name than it was asked by.
+        call = _call(str(asked_for if asked_for in prices else name or "unknown"), usage)
+        scope: Scope | None = self._scope
+        while scope is not None:
+            scope.tally().calls.append(call)
+            scope = scope.run.caller
+        if run.budget is not None:
+            cost = None if call.model in prices or run.budget.cost is None else list_price(call)
+            run.metered().count_tokens(call.model, call.read, call.written, cost)
 
 
 def _usage(message: Any, about: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -76,17 +83,28 @@ def _usage(message: Any, about: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return {"input_tokens": read, "output_tokens": written}
 
 
+def _call(model: str, usage: Mapping[str, Any]) -> ModelCall:
+    cached = usage.get("input_token_details") or {}
+    counts = [usage["input_tokens"], usage["output_tokens"]]
+    counts += [cached.get("cache_read"), cached.get("cache_creation")]
+    return ModelCall(model, *(int(n) if isinstance(n, int | float) else 0 for n in counts))
+
+
 def _list_price(model: str, usage: Mapping[str, Any]) -> float | None:
+    return list_price(_call(model, usage))
+
+
+def list_price(call: ModelCall) -> float | None:
+    """In dollars, if the model's price is public."""
     from genai_prices import Usage, calc_price
 
-    cached = usage.get("input_token_details") or {}
     used = Usage(
-        input_tokens=usage["input_tokens"],
-        output_tokens=usage["output_tokens"],
-        cache_read_tokens=cached.get("cache_read"),
-        cache_write_tokens=cached.get("cache_creation"),
+        input_tokens=call.read,
+        output_tokens=call.written,
+        cache_read_tokens=call.cache_read or None,
+        cache_write_tokens=call.cache_written or None,
     )
     try:
-        return float(calc_price(used, model).total_price)
+        return float(calc_price(used, call.model).total_price)
     except (LookupError, ValueError):
         return None

@@ -13,9 +13,11 @@ from perdure._model.records import (
     Answer,
     Checkpoint,
     Counters,
+    Effort,
     Failure,
     Frontier,
     Lineage,
+    ModelCall,
     Question,
     Target,
     TaskRecord,
@@ -37,6 +39,7 @@ _RECORD = {
     "receipts": [(str, object, object, str | None, float, str)],
     "loose": dict,
     "effect": (str, int),
+    "effort": ([str], [(str, int, int, int, int)]),
     "version": str,
     "answers": {str: object},
     "stops": [str],
@@ -75,6 +78,9 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
             tree["goto"] = [_target_tree(target, freezer) for target in record.goto]
         if record.effect:
             tree["effect"] = list(record.effect)
+        if record.effort:
+            retries, calls = record.effort
+            tree["effort"] = freezer.freeze([list(retries), [list(call) for call in calls]])
         if record.version is not None:
             tree["version"] = freezer.freeze(record.version)
         if record.questions or record.answers or record.error or not record.done or record.handled:
@@ -127,7 +133,12 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
         unrouted=Counters(*fields["unrouted"]) if "unrouted" in fields else None,
         handled=fields.get("handled", False),
         handoff=fields.get("handoff"),
+        effort=effort_from(fields["effort"]) if "effort" in fields else None,
     )
+
+
+def effort_from(stored: Any) -> Effort:
+    return Effort(stored[0], [ModelCall(*call) for call in stored[1]])
 
 
 def _check_shapes(fields: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
