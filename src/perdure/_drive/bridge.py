@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from perdure._drive.run import Run
     from perdure._drive.scope import Scope
+    from perdure._model.ports import Writer
     from perdure._plan.actions import Action
+
+TRACE = "trace"  # among a thread's settings: where a tracer finds its last run
 
 
 class Span(Protocol):
@@ -24,6 +27,9 @@ class Span(Protocol):
 
     def prepare(self, action: Action, context: Context) -> Action:
         """What to call for `action` under this span. `context` is that of the call."""
+
+    def follow(self, writer: Writer) -> dict[str, str]:
+        """Link to the thread's last run. Returns what the next needs to link to this one."""
 
     async def resumed(self, run: Run) -> None: ...
 

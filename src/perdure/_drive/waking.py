@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._core import answers
 from perdure._drive import config as configs
+from perdure._drive.bridge import TRACE
 from perdure._drive.driver import now
 from perdure._drive.journal import Journal
 from perdure._model.constants import CONF
@@ -55,6 +56,7 @@ def resume_as_before(run: Run, journal: Journal) -> None:
         raise ConfigWithheld(f"its config had {', '.join(map(repr, missing))}")
     if run.context is None and journal.writer.withholds_context:
         raise ConfigWithheld("its context had a secret or an object")
+    settings.pop(TRACE, None)
     run.before = settings.pop("interrupt_before", run.before)
     run.after = settings.pop("interrupt_after", run.after)
     journal.set_durability(settings.pop("durability", run.durability))
