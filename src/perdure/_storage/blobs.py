@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 from typing import Any
 from zlib import crc32
 
@@ -14,6 +15,8 @@ from perdure._storage.codec.freeze import Serializer
 from perdure._storage.codec.trees import Tree, pack, unpack
 
 MAX_RECORD = 900 * 2**20  # SQLite and Postgres both stop at about 1 GB
+
+CIPHER = "aes-256-gcm"  # the name under which encryption.py stores what it makes
 
 _ZSTD, _SERIALIZED = 1, 2
 _COMPRESS_FROM = 512
@@ -54,7 +57,29 @@ def unseal(blob: bytes, serde: Serializer | None = None) -> Tree:
         raise Damaged(f"its packing, {packing}, is unknown")
     if packing & _SERIALIZED:
         payload = _deserialized(payload, serde)
+    elif getattr(serde, "require_encrypted", False):
+        raise StorageError(
+            "This record is not encrypted, and require_encrypted is set. Nothing was changed. If "
+            "it was written before encryption was turned on, run `perdure reencrypt`."
+        )
     return _unpacked(payload, bool(packing & _ZSTD))
+
+
+def check_key(blob: bytes, serde: Serializer | None) -> None:
+    """Raises if `blob` needs a key or a serializer that `serde` is not."""
+    if blob and blob[0] & _SERIALIZED:
+        with suppress(Damaged):
+            unseal(blob, serde)
+
+
+def serialized(blob: bytes) -> tuple[str, bytes] | None:
+    """What a serializer made of the record, if one was used."""
+    if not blob[0] & _SERIALIZED:
+        return None
+    typed = _unpacked(blob[5:])
+    if type(typed) is not list or [*map(type, typed)] != [str, bytes]:
+        raise Damaged("it is not what a serializer returns")
+    return typed[0], typed[1]
 
 
 def _unpacked(payload: bytes, compressed: bool = False) -> Tree:
@@ -73,6 +98,12 @@ def _deserialized(payload: bytes, serde: Serializer | None) -> Any:
     typed = _unpacked(payload)
     if type(typed) is not list or len(typed) != 2:
         raise Damaged("it is not what a serializer returns")
+    if serde is None and str(typed[0]).endswith(CIPHER):
+        raise StorageError(
+            "This thread is encrypted, and no key was given. Nothing was changed. Pass "
+            "serde=Encryption(key) to the saver or, for the command line, set "
+            "PERDURE_ENCRYPTION_KEY."
+        )
     if serde is None:
         raise StorageError(f"This thread was written through a custom serializer. {advice}")
     try:

@@ -84,6 +84,11 @@ class Thawer:
         if code == trees.MODEL.code:
             if not all(map(isinstance, parts, _MODEL_PARTS)):
                 raise ValueError(f"these are not the parts of a {name}")
+            if kind is not None and parts[1] == trees.DUMPED:
+                from perdure._storage.codec.dumped import instance
+
+                if (found := instance(kind, parts[0])) is not None:
+                    return found
             if kind is not None and classes.is_model(kind):
                 return _model(kind, *parts)
             return _object_or_data(kind, name, tree, {**parts[0], **(parts[2] or {})})

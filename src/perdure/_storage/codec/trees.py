@@ -27,6 +27,8 @@ CUSTOM = Ext(11, b"")  # class, what its registered `encode` returned
 FOREIGN = Ext(12, b"")  # what a user's serializer returned: type, bytes
 REF = Ext(13, b"")  # path, delta: see sharing.py
 
+DUMPED = [-1]  # as a MODEL's unset fields: its fields are as LangGraph stored them; see dumped.py
+
 # What code that walks a tree raises if the tree is not as it was written.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
 

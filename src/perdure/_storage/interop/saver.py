@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from perdure._drive.config import thread_id_of
+from perdure._model.constants import CONF
 from perdure._model.snapshots import Config
 from perdure._storage.interop import methods
 from perdure._storage.interop.base import (
@@ -19,7 +22,12 @@ from perdure._storage.interop.serde import SerializerProtocol, custom
 from perdure._storage.log import RowLog
 from perdure._storage.tables import Tables
 
+if TYPE_CHECKING:
+    from perdure._storage.encryption import ReencryptionReport
+    from perdure._storage.retention import Progress, Retention, RetentionReport
+
 T = TypeVar("T")
+Stop = Callable[[], bool]
 
 _SEEN_BY_RUNS = {a + name for name in ("get_tuple", "list", "put", "put_writes") for a in ("", "a")}
 _SEEN_BY_RUNS.add("get_next_version")
@@ -33,6 +41,7 @@ class Saver(BaseCheckpointSaver):
     def __init__(self, tables: Tables, serde: SerializerProtocol | None) -> None:
         super().__init__(serde=serde)
         self._log = RowLog(tables, custom(self.serde))
+        self._progress: dict[tuple[Retention, frozenset[str] | None], Progress] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -73,6 +82,59 @@ class Saver(BaseCheckpointSaver):
         """Raises `ThreadBusyError` if the thread has a live run."""
         self._log.delete(str(thread_id))
 
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copy all of a thread but its waiting signals. The target must not exist."""
+        from perdure._storage import copies
+
+        target = thread_id_of({CONF: {"thread_id": target_thread_id}})
+        copies.fork(self._log, str(source_thread_id), target)
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Keep only what each thread needs to go on or, with "delete", nothing."""
+        from perdure._storage.retention import keep_latest
+
+        if strategy not in ("keep_latest", "delete"):
+            raise ValueError(f'Unknown strategy {strategy!r}. Use "keep_latest" or "delete".')
+        for thread_id in _ids("thread_ids", thread_ids):
+            if strategy == "delete":
+                self.delete_thread(thread_id)
+            else:
+                keep_latest(self._log, thread_id)
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Remove the checkpoints whose metadata has one of these as `run_id`, in every thread."""
+        from perdure._storage.retention import delete_for_runs
+
+        delete_for_runs(self._log, _ids("run_ids", run_ids))
+
+    def apply_retention(
+        self,
+        policy: Retention,
+        *,
+        dry_run: bool = False,
+        stop: Stop | None = None,
+        graphs: Iterable[str] | None = None,
+    ) -> RetentionReport:
+        """Remove what `policy` does not keep. The pass ends early once `stop()` is true.
+
+        With `graphs`, it touches only the threads of the graphs that have those names.
+        """
+        from perdure._storage.retention import Pass, Progress, Retention
+
+        if not isinstance(policy, Retention):
+            raise TypeError(f"Expected a Retention, such as Retention(100), not {policy!r:.100}.")
+        only = (
+            None if graphs is None else frozenset([graphs] if isinstance(graphs, str) else graphs)
+        )
+        progress = Progress() if dry_run else self._progress.setdefault((policy, only), Progress())
+        return Pass(self._log, policy, dry_run, stop, only).run(progress)
+
+    def reencrypt(self, *, stop: Stop | None = None) -> ReencryptionReport:
+        """Bring all that is stored under the newest key of this saver's `Encryption`."""
+        from perdure._storage.encryption import reencrypt
+
+        return reencrypt(self._log, stop)
+
     async def _off_loop(self, method: Callable[..., T], *args: Any) -> T:
         from perdure._drive.aio import ASYNC
 
@@ -112,6 +174,35 @@ class Saver(BaseCheckpointSaver):
     async def adelete_thread(self, thread_id: str) -> None:
         await self._off_loop(self.delete_thread, thread_id)
 
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        await self._off_loop(self.copy_thread, source_thread_id, target_thread_id)
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await self._off_loop(partial(self.prune, thread_ids, strategy=strategy))
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        await self._off_loop(self.delete_for_runs, run_ids)
+
+    async def aapply_retention(
+        self, policy: Retention, *, dry_run: bool = False, stop: Stop | None = None
+    ) -> RetentionReport:
+        return await self._stoppable(partial(self.apply_retention, policy, dry_run=dry_run), stop)
+
+    async def areencrypt(self, *, stop: Stop | None = None) -> ReencryptionReport:
+        return await self._stoppable(self.reencrypt, stop)
+
+    async def _stoppable(self, method: Callable[..., T], stop: Stop | None) -> T:
+        """Cancelling the caller stops the pass too."""
+        import asyncio
+
+        left = threading.Event()
+        try:
+            return await asyncio.to_thread(
+                method, stop=lambda: left.is_set() or (stop is not None and stop())
+            )
+        finally:
+            left.set()
+
     def close(self) -> None:
         self._log.tables.close()
 
@@ -129,3 +220,9 @@ class Saver(BaseCheckpointSaver):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+
+def _ids(name: str, given: Iterable[Any]) -> list[str]:
+    if isinstance(given, str | bytes):  # each of its characters would name a thread to remove
+        raise TypeError(f"{name} must be a list of ids. Write [{given!r:.100}].")
+    return [str(id) for id in given]

@@ -68,6 +68,9 @@ class JsonPlusSerializer:
             raise error.explained("this value") from None
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        """Reads what LangGraph's serializer wrote too, except for pickles."""
         if data[0] != "perdure":
-            raise ValueError(f"This value was stored as {data[0]!r}, by another serializer.")
+            from perdure._storage.interop.decoding import Decoder
+
+            return Decoder({}).loads_typed(data)
         return Thawer({}).thaw(unpack(data[1]))

@@ -1,0 +1,181 @@
+"""`perdure export` and `import`: threads to and from files, and from LangGraph's databases."""
+
+from __future__ import annotations
+
+import json as jsons
+import os
+import stat
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from uuid import uuid4
+
+import typer
+
+from perdure._model.errors import StorageError
+from perdure._storage.encryption import VARIABLE
+from perdure.cli import inspection, json_input, options, targets, terminal
+from perdure.cli.commands.upkeep import counted, name_failures
+from perdure.cli.data import to_data
+from perdure.cli.exits import UsageError
+from perdure.cli.terminal import stderr, stdout
+
+if TYPE_CHECKING:
+    from perdure.compat.importer import ImportReport
+
+_SQLITE = b"SQLite format 3\0"
+
+
+def export(
+    thread_id: options.ThreadId,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")
+    ] = None,
+    db: options.Db = None,
+    json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
+) -> None:
+    """Write a thread, with its history, as JSON that `perdure import` reads."""
+    from perdure.compat.importer import export_thread
+
+    with options.open_saver(db, create=False) as saver:
+        shown = inspection.detail(saver._log, options.known_thread(saver._log, thread_id))
+        document = export_thread(saver, thread_id)
+    records = {key: document.pop(key) for key in ("checkpoints", "tasks")}
+    document |= {key: shown[key] for key in ("values", "next", "interrupts")} | records
+    content = jsons.dumps(document, indent=1, allow_nan=False).encode() + b"\n"
+    if output in (None, "-"):
+        stdout().raw(content)
+    else:
+        _save(Path(os.path.expanduser(output or "")), content)
+
+
+def _save(path: Path, content: bytes) -> None:
+    """Whole or not at all, and for its owner's eyes only."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+            path.write_bytes(content)
+            return
+        if _is_sqlite(path):
+            raise UsageError(f"{path} is a database. Nothing was written; name another file.")
+        path = path.resolve()
+        part = path.with_name(f".{uuid4().hex}.part")
+        try:
+            part.touch(stat.S_IRUSR | stat.S_IWUSR)
+            part.write_bytes(content)
+            part.replace(path)
+        finally:
+            part.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _is_sqlite(path: Path) -> bool:
+    # Not while this process has it open: closing any descriptor drops SQLite's locks on it.
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(_SQLITE)) == _SQLITE
+    return False
+
+
+def import_(
+    source: Annotated[
+        str,
+        typer.Option(
+            "--from",
+            metavar="PATH|URL",
+            envvar="PERDURE_IMPORT_FROM",
+            help="A LangGraph database, a file from `perdure export`, or - for standard input.",
+        ),
+    ],
+    graphs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TARGET...]", help="The graphs, for DeltaChannel keys."),
+    ] = None,
+    thread: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Only this thread. May be repeated.")
+    ] = None,
+    db: options.Db = None,
+    json: options.Json = False,
+) -> None:
+    """Copy threads and store items from a LangGraph database, or a thread from an export."""
+    screen = terminal.private_stdout() if graphs else stdout()
+    if "://" in source or _is_sqlite(Path(os.path.expanduser(source))):
+        report = _from_database(source, graphs or [], thread, db)
+    elif thread:
+        raise UsageError(f"--thread picks threads from a database, and {source} is none.")
+    else:
+        report = _from_file(source, db)
+    if json:
+        screen.json(to_data(asdict(report)))
+    else:
+        screen.lines([line] for line in _summary(report))
+    if report.was_encrypted and VARIABLE not in os.environ:
+        stderr().say(f"The source is encrypted and the copy is not: {VARIABLE} was not set.")
+    failures = {f"thread {name!r}": why for name, why in report.failed.items()}
+    name_failures(failures | {f"item {name!r}": why for name, why in report.failed_items.items()})
+
+
+def _from_database(
+    source: str, names: list[str], only: list[str] | None, db: str | None
+) -> ImportReport:
+    from perdure.compat.importer import sources, transfer
+
+    with ExitStack() as stack:
+        try:  # first, so that a wrong source creates no database
+            opened = stack.enter_context(sources.opened(source))
+        except (StorageError, ValueError, ImportError) as error:
+            raise UsageError(str(error)) from None
+        graphs = [targets.load(name) for name in names]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*holds LangGraph's checkpoints")
+            saver = stack.enter_context(options.open_saver(db, create=True))
+        return transfer.Transfer(opened, saver, graphs).run(only or None, _Progress().show)
+
+
+def _from_file(source: str, db: str | None) -> ImportReport:
+    from perdure.compat.importer import archive, transfer
+
+    try:
+        document = json_input.read("--from", source if source == "-" else f"@{source}")
+    except UsageError as error:
+        hint = "Give a LangGraph database, or a file that `perdure export` wrote."
+        raise UsageError(f"{str(error).replace('--from @', '--from ', 1)} {hint}") from None
+    try:
+        copy = archive.copy_from(document, options.encryption())
+    except ValueError as error:
+        raise UsageError(f"Cannot import {source}: {error}. Nothing was changed.") from None
+    with options.open_saver(db, create=True) as saver:
+        return transfer.store_copy(copy, saver)
+
+
+class _Progress:
+    """On a terminal, one line that is redrawn. In a log, a line every few seconds."""
+
+    def __init__(self) -> None:
+        self._shown = -float("inf")
+
+    def show(self, done: int, total: int) -> None:
+        live, last = stderr().is_terminal, done == total
+        if last or time.monotonic() - self._shown >= (0.1 if live else 5):
+            self._shown = time.monotonic()
+            line = f"{done:,} of {counted(total, 'thread')}"
+            stderr().raw(line.encode() + (b"\r" if live and not last else b"\n"))
+
+
+def _summary(report: ImportReport) -> list[str]:
+    counts = {
+        "updated": report.updated,
+        "unchanged": report.unchanged,
+        "kept": len(report.kept),
+        "failed": len(report.failed) + len(report.failed_items),
+    }
+    others = "".join(f", {number:,} {word}" for word, number in counts.items() if number)
+    return [
+        f"Imported {counted(report.imported, 'thread')} and "
+        f"{counted(report.items, 'store item')}{others}.",
+        *(f"Kept thread {name} as it is, since it has gone on here." for name in report.kept),
+    ]

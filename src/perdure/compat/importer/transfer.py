@@ -1,0 +1,217 @@
+"""Puts converted threads into a saver: each in one transaction, and none over newer work."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any, Literal
+
+from perdure._api.functional import TaskFunction
+from perdure._api.graph import AnyGraph
+from perdure._drive.config import thread_id_of
+from perdure._model.constants import CONF
+from perdure._model.errors import PerdureError, StorageError, ThreadBusyError
+from perdure._storage import copies
+from perdure._storage.codec.trees import MALFORMED
+from perdure._storage.copies import Copy
+from perdure._storage.interop.decoding import Decoder
+from perdure._storage.interop.encrypted import EncryptedSerializer
+from perdure._storage.interop.saver import Saver
+from perdure._storage.interop.serde import CipherProtocol
+from perdure._storage.log import RowLog
+from perdure._storage.memory import MemoryTables
+from perdure._storage.tables import ThreadRow
+from perdure.compat.importer import archive, sources
+from perdure.compat.importer.sources import Decode, Source, Unconvertible
+from perdure.compat.importer.threads import Converter, Graphs
+
+Outcome = Literal["imported", "updated", "unchanged", "kept"]
+Progress = Callable[[int, int], None]  # threads done, and threads in all
+
+SOURCE_KEY = "LANGGRAPH_AES_KEY"
+
+
+@dataclass
+class ImportReport:
+    imported: int = 0
+    updated: int = 0  # imported before, and since continued in the source only
+    unchanged: int = 0
+    kept: list[str] = field(default_factory=list)  # they have gone on here, and were left alone
+    failed: dict[str, str] = field(default_factory=dict)  # why, by thread id
+    items: int = 0  # of the store
+    failed_items: dict[str, str] = field(default_factory=dict)
+    was_encrypted: bool = False
+
+    def count(self, thread_id: str, outcome: Outcome) -> None:
+        if outcome == "kept":
+            self.kept.append(thread_id)
+        else:
+            setattr(self, outcome, getattr(self, outcome) + 1)
+
+
+def import_database(
+    source: str | os.PathLike[str],
+    saver: Saver,
+    graphs: Iterable[AnyGraph] = (),
+    *,
+    threads: Iterable[str] | None = None,
+    cipher: CipherProtocol | None = None,
+    progress: Progress | None = None,
+) -> ImportReport:
+    """Copy a LangGraph SQLite or Postgres database, which is only read, into `saver`'s.
+
+    `graphs` are needed for DeltaChannel keys. With `threads`, only those are copied, and no store
+    items. `cipher` decrypts the source; the default is LangGraph's AES, with LANGGRAPH_AES_KEY.
+    """
+    with sources.opened(os.fspath(source)) as opened:
+        return Transfer(opened, saver, graphs, cipher).run(threads, progress)
+
+
+def import_archive(document: Any, saver: Saver) -> ImportReport:
+    """Store the thread that `export_thread` returned. Raises `ValueError` if it is malformed."""
+    return store_copy(archive.copy_from(document, saver._log.serde), saver)
+
+
+def store_copy(copy: Copy, saver: Saver) -> ImportReport:
+    report, log, thread_id = ImportReport(), saver._log, copy.thread.thread_id
+    content = _fingerprint([row.id for row in copy.checkpoints], copy.thread.updated_at)
+    try:
+        here, ids = log.tables.thread(thread_id), {row.id for row in copy.checkpoints}
+        outcome = _outcome(log, here, content, ids, copy.thread.created_at)
+        _store(log, copy, here, content, outcome)
+        report.count(thread_id, outcome)
+    except (Unconvertible, ThreadBusyError) as error:
+        report.failed[thread_id] = str(error)
+    return report
+
+
+class Transfer:
+    def __init__(
+        self, source: Source, saver: Saver, graphs: Iterable[AnyGraph], cipher: Any = None
+    ) -> None:
+        self._source, self._saver, self._log, self._cipher = source, saver, saver._log, cipher
+        plans = [graph._plan for graph in graphs]
+        self._graphs = Graphs(plans, _task_names() if plans else ())
+        self._classes = {name: kind for plan in plans for name, kind in plan.classes.items()}
+        self._report = ImportReport()
+
+    def run(self, only: Iterable[str] | None, progress: Progress | None) -> ImportReport:
+        report = self._report
+        names = self._source.thread_ids() if only is None else list(dict.fromkeys(only))
+        for done, thread_id in enumerate(names, 1):
+            try:
+                report.count(thread_id, self._thread(thread_id))
+            except (Unconvertible, PerdureError, ImportError, *MALFORMED) as error:
+                if isinstance(error, StorageError):  # these raise if a whole database is at fault
+                    self._log.tables.thread(thread_id), self._source.query("SELECT 1")
+                odd = isinstance(error, MALFORMED) and not isinstance(
+                    error, ValueError | PerdureError
+                )
+                report.failed[thread_id] = f"it is malformed: {error!r}" if odd else str(error)
+            if progress is not None:
+                progress(done, len(names))
+        if only is None and self._source.has_items and hasattr(self._saver, "_database"):
+            self._items()
+        return report
+
+    def _thread(self, thread_id: str) -> Outcome:
+        log, source = self._log, self._source
+        here = log.tables.thread(thread_id_of({CONF: {"thread_id": thread_id}}))
+        with source.snapshot():
+            if not (places := source.places(thread_id)):
+                raise Unconvertible(f"{source.where} has no such thread")
+            content = _fingerprint(places, source.last_writes(thread_id, places))
+            if here is not None and here.run == _token(here, content):
+                return "unchanged"
+            converter = Converter(source, thread_id, self._decoder(), self._graphs)
+            outcome = _outcome(log, here, content, {id for _, id in places}, converter.created_at)
+            if outcome == "kept":
+                return outcome
+            copy = self._converted(thread_id, converter)
+        _store(log, copy, here, content, outcome)
+        return outcome
+
+    def _converted(self, thread_id: str, converter: Converter) -> Copy:
+        scratch = RowLog(MemoryTables(), self._log.serde)
+        with scratch.editing(thread_id) as writer:
+            writer.close_now(converter.write(writer))
+        copy = copies.read(scratch, thread_id)
+        assert copy is not None
+        copy.thread = copy.thread._replace(
+            graph=converter.label, created_at=converter.created_at, updated_at=converter.updated_at
+        )
+        return copy
+
+    def _decoder(self) -> Decode:
+        plain = Decoder(self._classes, reuse=True).loads_typed
+
+        def decode(typed: tuple[str, bytes]) -> Any:
+            kind, _, cipher = typed[0].partition("+")
+            return plain((kind, self._decrypted(cipher, typed[1]) if cipher else typed[1]))
+
+        return decode
+
+    def _decrypted(self, name: str, secret: bytes) -> bytes:
+        if self._cipher is None:
+            if name != "aes":
+                raise Unconvertible(f"it is encrypted with {name!r:.40}. Pass cipher= from Python")
+            if not os.environ.get(SOURCE_KEY):
+                raise Unconvertible(f"it is encrypted. Set {SOURCE_KEY} to its key")
+            self._cipher = EncryptedSerializer.from_pycryptodome_aes().cipher
+        self._report.was_encrypted = True
+        try:
+            return bytes(self._cipher.decrypt(name, secret))
+        except Exception as error:
+            raise Unconvertible(f"the key given does not decrypt it ({error!r:.100})") from error
+
+    def _items(self) -> None:
+        from perdure.compat.importer.items import copy_items
+
+        for name, copied, error in copy_items(self._source, self._saver):
+            self._report.items += copied
+            if error is not None:
+                self._report.failed_items[name] = error
+
+
+def _task_names() -> Sequence[str]:
+    """Every @task in this process. Nothing else lists those that a graph's code may call."""
+    return [found.__name__ for found in gc.get_objects() if type(found) is TaskFunction]
+
+
+# An imported thread's token says so: half is made from its row, and half from what was imported.
+# Any run or edit replaces the token, so a thread that still has it has not gone on here.
+
+
+def _fingerprint(*parts: Any) -> int:
+    text = repr(parts).encode("utf-8", "surrogatepass")
+    return int.from_bytes(blake2b(text, digest_size=4).digest()) >> 1
+
+
+def _token(row: ThreadRow, content: int) -> int:
+    return _fingerprint(row.thread_id, row.updated_at) << 31 | content
+
+
+def _outcome(
+    log: RowLog, here: ThreadRow | None, content: int, ids: set[str], created_at: float
+) -> Outcome:
+    if here is None:
+        return "imported"
+    if here.run == _token(here, content):
+        return "unchanged"
+    ours = [link.id for link in log.tables.outline(here.thread_id) if not link.ns]
+    if ids.isdisjoint(ours) and here.created_at != created_at:
+        raise Unconvertible(
+            f"{log.tables.where} has another thread with this id. Delete that one first"
+        )
+    untouched = here.run >> 31 == _token(here, 0) >> 31
+    return "updated" if untouched and ids.issuperset(ours[-1:]) else "kept"
+
+
+def _store(log: RowLog, copy: Copy, here: ThreadRow | None, content: int, outcome: Outcome) -> None:
+    if outcome in ("imported", "updated"):
+        copy.thread = copy.thread._replace(run=_token(copy.thread, content))
+        copies.write(log, copy, here)
+        log.recent.forget(copy.thread.thread_id)
