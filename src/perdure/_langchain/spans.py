@@ -118,6 +118,9 @@ class Span:
         handlers = self._run.handlers if self._is_async else ()
         return [h for h in handlers if hasattr(h, "tap_output_aiter") and type(h) is not Listener]
 
+    def follow(self, writer: object) -> dict[str, str]:
+        return {}
+
     async def resumed(self, run: Run) -> None:
         await self._notify("on_resume", GraphResumeEvent(*self._where(run, "pending")))
 
