@@ -22,6 +22,7 @@ from perdure.agents.context import RunContext, get_run_context
 from perdure.agents.events import Event, EventKind
 from perdure.agents.flow import Flow
 from perdure.agents.mcp_servers import MCPServer, MCPServerError
+from perdure.agents.memory import ANONYMOUS, Fact, Memory, memory_tools
 from perdure.agents.outputs import OutputValidationError
 from perdure.agents.permissions import Permissions, PerUserPermissions, ToolCall
 from perdure.agents.providers import ModelConfigError
@@ -30,8 +31,10 @@ from perdure.agents.sessions import UnknownSessionError
 from perdure.agents.team import Team
 from perdure.agents.tools import tool
 from perdure.agents.turn import Turn
+from perdure.agents.workflow import Workflow, WorkflowResult
 
 __all__ = [
+    "ANONYMOUS",
     "END",
     "START",
     "ActorCritic",
@@ -42,9 +45,11 @@ __all__ = [
     "Debate",
     "Event",
     "EventKind",
+    "Fact",
     "Flow",
     "MCPServer",
     "MCPServerError",
+    "Memory",
     "ModelConfigError",
     "OutputValidationError",
     "PerUserPermissions",
@@ -65,6 +70,9 @@ __all__ = [
     "Turn",
     "UnknownSessionError",
     "Usage",
+    "Workflow",
+    "WorkflowResult",
     "get_run_context",
+    "memory_tools",
     "tool",
 ]

@@ -1,0 +1,297 @@
+"""`Workflow`: steps in an order that you fix, each given what the one before it returned."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Self
+
+from langchain_core.messages import BaseMessage
+from pydantic_core import to_json
+
+from perdure._api.builder import StateGraph
+from perdure._api.graph import AnyGraph
+from perdure._api.memory.memory import memory_for
+from perdure._drive.aio import ASYNC
+from perdure._drive.driver import Driver
+from perdure._drive.run import Run
+from perdure._model.budgets import Budget
+from perdure._model.constants import CONF, END, MISSING, START
+from perdure._model.control import Interrupt
+from perdure._model.snapshots import Config
+from perdure._plan.actions import Action, action_of
+from perdure._storage.savers import connect
+from perdure.agents import loops
+from perdure.agents.agent import Agent, _given_saver
+from perdure.agents.context import RUN_KEY
+from perdure.agents.events import Event
+from perdure.agents.results import Usage
+from perdure.agents.sessions import Sessions, count
+from perdure.agents.state import USAGE_KEY, charge
+from perdure.agents.workflow_graph import GATHER, Design, Router, State, compile_design, twofold
+
+
+@dataclass(frozen=True)
+class WorkflowResult:
+    """`output` is None while the run waits for what `pending` lists."""
+
+    output: Any
+    visited: list[str]  # the nodes that have run, in order
+    per_step: dict[str, Any]  # what each of them last returned
+    interrupted: bool
+    pending: tuple[Interrupt[Any], ...]
+    usage: Usage  # of its agents
+    session_id: str | None
+    run_id: str | None
+
+    @property
+    def interrupts(self) -> tuple[Interrupt[Any], ...]:
+        """`pending`, by the name that graphs use."""
+        return self.pending
+
+
+class Workflow:
+    """Nodes and edges. A node is a function of one value, an agent, a workflow or a graph.
+
+    `db` is a path, a URL or a saver; without it sessions live in memory. Workers know a
+    workflow's sessions by its `name`. `max_steps` bounds how many nodes one run visits.
+    """
+
+    def __init__(
+        self,
+        name: str = "workflow",
+        *,
+        db: Any = None,
+        store: Any = None,
+        memory: Any = None,
+        budget: Budget | None = None,
+        max_steps: int = 1000,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"A workflow's name must be text that is not empty, not {name!r:.100}.")
+        self.name, self.budget = name, budget
+        self._design = Design(name, count("max_steps", max_steps))
+        self._owns_saver = isinstance(db, str | os.PathLike)
+        self._saver = connect(db) if self._owns_saver else _given_saver(db)
+        self.memory = memory_for(memory, self._saver)
+        self._store = self.memory.store if store is None and self.memory else store
+
+    def __repr__(self) -> str:
+        return f"Workflow({self.name!r})"
+
+    def add_node(self, name: str, node: Any) -> Self:
+        if not isinstance(name, str):
+            raise TypeError(f"A node's name comes first, and is text, not {name!r:.100}.")
+        if name in self._design.nodes or name == GATHER:
+            raise ValueError(f"The node name {name!r} is taken in {self!r}. Choose another.")
+        if node is self:
+            raise ValueError(f"{self!r} cannot be its own node. For a loop, use add_router.")
+        StateGraph(State)._new_name(name)
+        if not isinstance(node, Workflow):  # which may get its own nodes later
+            _action(node)
+        self._design.nodes[name] = partial(_action, node)
+        return self._changed()
+
+    def add_edge(self, source: str, target: str) -> Self:
+        """Give `target` what `source` returns. A node that several edges lead to is a join."""
+        if (edge := _edge(source, target)) not in self._design.edges:
+            self._design.edges.append(edge)
+            self._design.declared.append(edge)
+        return self._changed()
+
+    def add_router(
+        self,
+        source: str,
+        fn: Callable[..., Any],
+        routes: Mapping[Any, str],
+        *,
+        default: str | None = None,
+    ) -> Self:
+        """Give what `source` returns, unchanged, to the node `routes[fn(value)]`."""
+        if not isinstance(routes, Mapping) or not (routes or default):
+            raise TypeError(f"routes must be a dict from what fn returns to nodes: {routes!r:.100}")
+        if source in self._design.routers:
+            raise ValueError(f"Node {source!r} has a router already. Put all routes in one.")
+        choices: dict[Hashable, str] = dict(routes)
+        router = Router(_action(fn), choices, default)
+        self._design.declared += [_edge(source, target) for target in router.ends.values()]
+        self._design.routers[source] = router
+        return self._changed()
+
+    def _changed(self) -> Self:
+        self.__dict__.pop("bound", None)
+        return self
+
+    @cached_property
+    def bound(self) -> AnyGraph:
+        """By this name the engine finds the graph that a node wraps."""
+        options = {"checkpointer": self._saver, "store": self._store, "budget": self.budget}
+        return compile_design(self._design, **options)
+
+    @property
+    def graph(self) -> AnyGraph:
+        """The compiled graph, from `{"input": value}` to `{"output": value}`."""
+        return self.bound
+
+    async def run(
+        self,
+        value: Any = None,
+        *,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        budget: Budget | None = None,
+    ) -> WorkflowResult:
+        """Run from START to the end, or to a pause. Sessions and users are as for an agent."""
+        return await _Runs(self).start(ASYNC, _input(value, metadata), session_id, user_id, budget)
+
+    def run_sync(self, value: Any = None, **options: Any) -> WorkflowResult:
+        """`run`, blocking. It works where an event loop is running too."""
+        return loops.block_on(self.run(value, **options))
+
+    async def resume(
+        self,
+        session_id: str,
+        answer: Any = MISSING,
+        *,
+        user_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> WorkflowResult:
+        """Answer the session's question or, without `answer`, go on after an error or a crash."""
+        result: Any = await _Runs(self).resume(session_id, answer, user_id=user_id, budget=budget)
+        return result  # type: ignore[no-any-return]
+
+    def resume_sync(self, session_id: str, answer: Any = MISSING, **options: Any) -> WorkflowResult:
+        return loops.block_on(self.resume(session_id, answer, **options))
+
+    async def stream(
+        self,
+        value: Any = MISSING,
+        *,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        answer: Any = MISSING,
+        metadata: Mapping[str, Any] | None = None,
+        budget: Budget | None = None,
+    ) -> AsyncIterator[Event]:
+        """The events of `run` or, given a session and no value, of `resume`; its agents' too."""
+        runs = _Runs(self)
+        if value is MISSING and (session_id is not None or answer is not MISSING):
+            value, input = None, await runs._continuation(ASYNC, session_id, answer)
+        elif answer is MISSING:
+            value = None if value is MISSING else value
+            input = _input(value, metadata)
+        else:
+            raise TypeError("Give stream() a value or an answer, not both.")
+        run = runs._new_run(ASYNC, session_id, user_id, budget)
+        async with aclosing(runs._events(run, input, value)) as events:
+            async for event in events:
+                yield event
+
+    async def signal(
+        self, session_id: str, name: str, payload: Any = None, *, user_id: str | None = None
+    ) -> None:
+        """Queue `payload` for the session's `wait_for(name)`. A worker or `resume` then goes on."""
+        await _Runs(self).signal(session_id, name, payload, user_id=user_id)
+
+    async def pending(
+        self, session_id: str, *, user_id: str | None = None
+    ) -> tuple[Interrupt[Any], ...]:
+        """What the session waits for."""
+        return await _Runs(self).pending(session_id, user_id=user_id)
+
+    def invoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
+        """What a graph calls when the workflow is its node. Otherwise use `run_sync`."""
+        return self.graph.invoke(input, config, **kwargs)
+
+    async def ainvoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
+        return await self.graph.ainvoke(input, config, **kwargs)
+
+    def get_name(self) -> str:
+        return self.name
+
+    def close(self) -> None:
+        """Close the database, if the workflow opened it."""
+        if self._owns_saver:
+            self._saver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Runs(Sessions):
+    """An agent's rules for sessions and users, around a workflow's graph."""
+
+    def __init__(self, workflow: Workflow) -> None:
+        self.name, self._graph = workflow.name, workflow.graph
+
+    @property
+    def graph(self) -> AnyGraph:
+        return self._graph
+
+    async def start(self, io: Driver, input: Any, *whose: Any) -> WorkflowResult:
+        result: Any = await self._execute(self._new_run(io, *whose), input)
+        return result  # type: ignore[no-any-return]
+
+    def _result(self, run: Run) -> Any:
+        values, waits = run.output() or {}, bool(run.interrupts)
+        if run.caller is not None:
+            charge(values.get(USAGE_KEY, {}))
+        return WorkflowResult(
+            output=None if waits else values.get("output"),
+            visited=list(values.get("visited", ())),
+            per_step=dict(values.get("per_step", {})),
+            interrupted=waits,
+            pending=tuple(run.interrupts),
+            usage=Usage(**values.get(USAGE_KEY, {})),
+            session_id=run.config[CONF].get("thread_id"),
+            run_id=values.get(RUN_KEY, {}).get("run_id"),
+        )
+
+
+def _input(value: Any, metadata: Any) -> dict[str, Any]:
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must be a dict, not {metadata!r:.100}.")
+    return {"input": value, "run_options": {"metadata": dict(metadata or {})}}
+
+
+def _edge(source: Any, target: Any) -> tuple[str, str]:
+    if not (isinstance(source, str) and isinstance(target, str)):
+        raise TypeError(
+            f"An edge joins two nodes by name, not {source!r:.100} and {target!r:.100}. "
+            "For a join, add one edge from each of its sources."
+        )
+    if source == END or target == START:
+        raise ValueError("No edge can leave END or lead to START.")
+    return source, target
+
+
+def _action(node: Any) -> Action:
+    if isinstance(node, Agent):
+        return twofold(node.graph, partial(_ask, node))
+    if isinstance(node, Workflow):
+        return twofold(node.graph, partial(_nested, _Runs(node)))
+    if inspect.isgeneratorfunction(node) or inspect.isasyncgenfunction(node):
+        raise TypeError(
+            f"{node!r:.100} yields, and must return its value. To stream, use `writer`."
+        )
+    return action_of(node)
+
+
+async def _ask(agent: Agent, io: Driver, value: Any) -> Any:
+    parts = value if isinstance(value, list) and value else [value]
+    if not (isinstance(value, str) or all(isinstance(part, BaseMessage) for part in parts)):
+        value = to_json(value, bytes_mode="base64", fallback=str).decode()
+    result = await agent.as_subgraph(io, value)
+    return result.output if agent.output_schema is None else result.parsed
+
+
+async def _nested(runs: _Runs, io: Driver, value: Any) -> Any:
+    return (await runs.start(io, _input(value, None), None, None, None)).output
