@@ -2,7 +2,7 @@
 
 LangGraph stores no name for a child task, derives interrupt ids in its own way, and runs tool
 calls inside their node. The importer leaves a record under the key `IMPORTED`. In any step, its
-`stops` are the keys of the children, which have no name in them. In the root's, its `questions`
+`goto` lists the keys of the children, which have no name in them. In the root's, its `questions`
 give LangGraph's id for each "task id/position", or for `UNPLACED`.
 """
 
@@ -23,7 +23,7 @@ def key_of_child(parent: Scope, position: int) -> str | None:
     if record is None:
         return None
     key = child_key(_as_langgraph_ran(parent).key, position, "")
-    return key if key in record.stops else None
+    return key if key in record.goto else None
 
 
 def id_of_question(scope: Scope, position: int | str, value: Any) -> str | None:

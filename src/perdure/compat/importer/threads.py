@@ -131,7 +131,7 @@ class Converter:
             self._head_records = {k: r for k, r in records.items() if "|" not in k}
         keys = [task.key for task in step.tasks.values() if task.parent and not task.top.done]
         if not finished and (places or keys):
-            records[IMPORTED] = TaskRecord("imported", True, questions=places, stops=keys)
+            records[IMPORTED] = TaskRecord("imported", True, questions=places, goto=keys)
         for key, record in records.items():
             self._writer.stage_record(one.ours, key, self._writer.encode_record(one.ours, record))
         for task in step.tasks.values():  # all that is asked of it later is whether it is done
