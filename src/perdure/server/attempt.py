@@ -1,0 +1,179 @@
+"""One attempt at a queued run: it starts, or goes on from whatever earlier attempts stored.
+
+The engine stores a run's config, and so its `run_id`, in the same transaction as its input or its
+answer. That is how an attempt knows whether the input is in the log. It looks after the engine has
+read the thread, and the engine's claim fails if anything was written since.
+"""
+
+from __future__ import annotations
+
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+from perdure._api import calls
+from perdure._api.graph import AnyGraph
+from perdure._core import state
+from perdure._drive import aio, waking
+from perdure._drive.aio import ASYNC
+from perdure._drive.config import merge
+from perdure._drive.driver import now
+from perdure._drive.journal import Journal
+from perdure._drive.questions import ANY_QUESTION
+from perdure._drive.run import Run as EngineRun
+from perdure._model.constants import CONF, INTERRUPT
+from perdure._model.control import Command, has_answer
+from perdure._model.errors import PerdureError, StaleRunError
+from perdure._model.records import Saved
+from perdure._model.runtime import RunControl
+from perdure.server import frames, orders, wire
+from perdure.server.streams import Publisher
+from perdure.server.tables.runs import Run
+from perdure.server.wire import Json
+
+if TYPE_CHECKING:
+    from perdure.server.backend import Backend
+
+_RECENT = 200  # checkpoints in which to look for the run's own
+
+
+class AlreadyOver(PerdureError):
+    """An earlier attempt took the thread as far as the run goes, and died before it said so."""
+
+
+class CrashesWorkers(PerdureError):
+    """The run's worker has died too often in a row."""
+
+
+class Attempt:
+    def __init__(
+        self, backend: Backend, run: Run, order: Json, control: RunControl, max_crashes: int
+    ) -> None:
+        self._backend, self._run, self._order = backend, run, order
+        self._control, self._max_crashes = control, max_crashes
+        self.claimed = False  # whether it has written to the thread
+
+    async def execute(self, publisher: Publisher) -> Any:
+        """Run to a pause or the end, and return the output as plain data."""
+        backend, order = self._backend, self._order
+        config, served = orders.config_of_run(self._run, order), backend.project.graphs
+        opened = backend.graph(
+            served[self._run.graph_id], config, "threads.create_run", order.get("context")
+        )
+        async with opened as graph:
+            if "events" not in order.get("stream_mode", ()):
+                return await self._drive(graph, config, publisher)
+            return await self._drive_traced(graph, config, publisher)
+
+    async def _drive(self, graph: AnyGraph, config: Json, publisher: Publisher) -> Any:
+        order, plan = self._order, graph._plan
+        context = orders.context_of(order, plan.context_schema)
+        run = calls.new_run(graph, ASYNC, config, plan.state, context)
+        options = (order.get(key) for key in ("interrupt_before", "interrupt_after", "durability"))
+        speaker = None if order.get("wakes") else order.get("guest") or orders.identity(order)
+        calls.configure(run, *options, control=self._control, user_id=speaker)  # type: ignore[misc]
+        run.admit, run.vouched = self._admit, order.get("vouched", False)
+        asked, input = order.get("stream_mode", ()), orders.input_of(order)
+        try:
+            if modes := frames.engine_modes(asked):
+                shaped, deep = frames.Frames(asked), order.get("stream_subgraphs", False)
+                take = calls.open_stream(run, modes, (), deep, "v1")
+                async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
+                    async for chunk in chunks:
+                        for name, data in shaped.of(chunk if deep else ((), chunk[0], chunk[1])):
+                            await publisher.publish(name, wire.dumps(data))
+            else:
+                await run.execute(input)
+        finally:
+            self.claimed = run.journal is not None and run.journal.claimed
+        values = run.step.values if run.shown is None else run.shown
+        return with_interrupts(state.read(plan, plan.output, values), run.interrupts)
+
+    async def _drive_traced(self, graph: AnyGraph, config: Json, publisher: Publisher) -> Any:
+        """`astream_events` needs a Runnable to listen to, so the run gets one around it."""
+        from langchain_core.runnables import RunnableLambda
+
+        output, given = [], config
+
+        async def drive(_: Any, config: Any) -> None:
+            traced = merge(given, {"callbacks": config["callbacks"]})
+            output.append(await self._drive(graph, traced, publisher))
+
+        stream: Any = RunnableLambda(drive).astream_events(None, version="v2")
+        async with aclosing(stream) as events:
+            async for event in events:
+                if parents := event["parent_ids"]:
+                    own = {**event, "parent_ids": parents[1:]}
+                    await publisher.publish("events", wire.dumps(own))
+        return output[0]
+
+    async def _admit(self, run: EngineRun, journal: Journal, input: Any) -> Any:
+        """The input for the engine: the run's own, or None to go on."""
+        standing, mine = journal.writer.standing, self._run
+        current, owner = await ASYNC.blocking(self._look, standing.status is None)
+        if current is None or (current.attempts, current.status) != (mine.attempts, "running"):
+            raise StaleRunError(f"Another worker has taken run {mine.run_id}.")
+        standing.owner = standing.owner or owner
+        head = await journal.load(run.io, "") if mine.attempts > 1 else None
+        if mine.attempts > 1 and await self._has_begun(run, journal, input, head):
+            await self._go_on(run, journal, input, head)
+            return None
+        if self._order.get("wakes"):
+            if standing.status != "crashed" and (standing.wake_at or 0) > now():
+                raise waking.NotDue(mine.thread_id)
+            journal.writer.stage_settings(waking.settings_of(run))
+            run.waking = True
+        return input
+
+    def _look(self, is_new: bool) -> tuple[Run | None, str | None]:
+        thread = self._backend.threads.get(self._run.thread_id) if is_new else None
+        return self._backend.runs.get(self._run.run_id), thread and thread.owner
+
+    async def _has_begun(
+        self, run: EngineRun, journal: Journal, input: Any, head: Saved | None
+    ) -> bool:
+        id = self._run.run_id
+        if journal.writer.stored_settings().get(CONF, {}).get("run_id") != id:
+            recent = await journal.writer.page(run.io, "", None, _RECENT)
+            if any(entry.metadata.get("run_id") == id for entry in recent):
+                raise AlreadyOver  # and a script has used the thread since
+            return False
+        if run.durability != "exit" or self._wrote(head):
+            return True
+        # Under "exit", a claim holds no checkpoint, though it does hold a Command's records.
+        here = head is not None and run.config[CONF].get("checkpoint_id") in (None, head[0].id)
+        return isinstance(input, Command) and here
+
+    def _wrote(self, head: Saved | None) -> bool:
+        return head is not None and (head[0].metadata or {}).get("run_id") == self._run.run_id
+
+    async def _go_on(
+        self, run: EngineRun, journal: Journal, input: Any, head: Saved | None
+    ) -> None:
+        standing = journal.writer.standing
+        if standing.status == "error":
+            info = await ASYNC.blocking(self._backend.log.thread, journal.thread_id)
+            if not (info and info.error and info.error.summary.startswith("StorageError(")):
+                raise AlreadyOver
+        elif standing.status not in ("crashed", "stopped"):
+            raise AlreadyOver
+        if standing.crashes >= self._max_crashes:
+            raise CrashesWorkers(
+                f"The run's worker died {standing.crashes} times in a row before it finished a "
+                "task. Look for a node that exhausts memory or ends the process."
+            )
+        for key in ("checkpoint_id", "checkpoint_ns"):
+            run.config[CONF].pop(key, None)
+        run.waking = standing.status == "crashed"  # which counts the crashes
+        run.vouched = True  # it was let in when it began
+        # After a fork or an edit, an answer is stored only when its question is asked again.
+        if isinstance(input, Command) and has_answer(input) and head is not None:
+            receipts = (one for record in head.records.values() for one in record.receipts)
+            stored = any(receipt.at >= self._run.created_at for receipt in receipts)
+            if not stored and not (self._wrote(head) and head.checkpoint.source == "loop"):
+                run.offers = {ANY_QUESTION: input.resume}
+
+
+def with_interrupts(values: Any, interrupts: Any) -> Any:
+    if not interrupts:
+        return wire.plain(values)
+    return wire.plain({**(values if isinstance(values, dict) else {}), INTERRUPT: list(interrupts)})

@@ -1,0 +1,186 @@
+"""Who is calling, and what they may touch. Every route asks `Caller.may`, and nothing else."""
+
+from __future__ import annotations
+
+import hmac
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+from uuid import UUID
+
+from perdure._api.calls import MAX_USER_ID
+from perdure.server import labels
+from perdure.server.errors import Refused
+from perdure.server.labels import Labels
+
+logger = logging.getLogger("perdure.server")
+
+Resource = Literal["threads", "assistants", "crons", "store"]
+
+# What an `authenticate` handler can ask for, by name.
+ARGUMENTS = (
+    *("request", "scope", "path", "method", "path_params", "query_params", "headers"),
+    *("authorization", "body"),
+)
+
+
+class User(Mapping[str, Any]):
+    """What `authenticate` returned. Its fields read as attributes and as keys."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        usual = {"display_name": fields["identity"], "is_authenticated": True, "permissions": []}
+        self._fields = {**usual, **fields}
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.__dict__["_fields"][name]
+        except KeyError:
+            raise AttributeError(f"The user has no field {name!r}.") from None
+
+    def __getitem__(self, key: str) -> Any:
+        return self._fields[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"User({self.identity!r})"
+
+
+class Grant(NamedTuple):
+    """The resources that a caller may touch in one way."""
+
+    owner: str | None = None  # only theirs, because no handler has said otherwise
+    labels: Labels = frozenset()  # only those whose metadata has these
+
+    def covers(self, owner: str | None, metadata: Mapping[str, Any]) -> bool:
+        if self.owner is not None and owner != self.owner:
+            return False
+        return not self.labels or self.labels <= labels.of(metadata)
+
+
+@dataclass(frozen=True)
+class Caller:
+    user: User | None = None  # None for the operator, who may do anything
+    auth: Any = None
+
+    @property
+    def identity(self) -> str | None:
+        return None if self.user is None else self.user["identity"]
+
+    def handler(self, resource: Resource, action: str) -> Any:
+        handlers, keys = self.auth._handlers, [(resource, action), (resource, "*"), ("*", action)]
+        found = next((handlers[key] for key in keys if key in handlers), self.auth._global_handlers)
+        return found[-1] if found else None
+
+    async def may(self, resource: Resource, action: str, value: dict[str, Any]) -> Grant:
+        """Run the most specific handler, which may change `value`. Raises 403 if it says no."""
+        if self.user is None:
+            return Grant()
+        if (handler := self.handler(resource, action)) is None:
+            return Grant(owner=self.identity)
+        context = self.auth.types.AuthContext(
+            permissions=self.user.permissions, user=self.user, resource=resource, action=action
+        )
+        with _refusals(403):
+            verdict = await handler(ctx=context, value=value)
+            if verdict is False:
+                raise Refused(403, f"You may not {action} {resource}.")
+            if verdict is None or verdict is True:
+                return Grant()
+            return Grant(labels=labels.required_by(verdict))
+
+
+def as_uuid(id: str | None) -> UUID | str | None:
+    """Handlers expect UUIDs. A script's thread may have any text as its id."""
+    try:
+        return UUID(id) if id is not None and str(UUID(id)) == id else id
+    except ValueError:
+        return id
+
+
+class Authenticator:
+    def __init__(self, api_key: str | None, auth: Any) -> None:
+        self._key, self._auth = api_key, auth
+        self.wanted = () if auth is None else wanted_arguments(auth)
+
+    async def identify(self, headers: Mapping[str, str], argument: Callable[[str], Any]) -> Caller:
+        """`argument` gives each of `ARGUMENTS` for this request."""
+        if (self._key is None and self._auth is None) or self._has_key(headers):
+            return Caller()
+        if self._auth is None:
+            raise Refused(
+                401,
+                "This server needs its API key, as the header X-Api-Key or as a Bearer token.",
+                {"WWW-Authenticate": "Bearer"},
+            )
+        with _refusals(401):
+            found = self._auth._authenticate_handler(**{n: argument(n) for n in self.wanted})
+            return Caller(_user(await found if inspect.isawaitable(found) else found), self._auth)
+
+    def _has_key(self, headers: Mapping[str, str]) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else "")
+        key = self._key
+        return bool(key) and any(
+            hmac.compare_digest(one.encode("latin-1"), str(key).encode()) for one in given
+        )
+
+
+def wanted_arguments(auth: Any) -> tuple[str, ...]:
+    """Raises ValueError unless `auth` can be enforced."""
+    if not all(hasattr(auth, name) for name in ("_handlers", "_authenticate_handler")):
+        raise ValueError(f"it is of type {type(auth).__name__}, and not a langgraph_sdk.Auth")
+    if auth._authenticate_handler is None:
+        raise ValueError("it has no @auth.authenticate handler, so nobody could be identified")
+    parameters = inspect.signature(auth._authenticate_handler).parameters.values()
+    for one in parameters:
+        needed = one.default is one.empty and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
+        if needed and one.name not in ARGUMENTS:
+            raise ValueError(
+                f"its authenticate handler asks for {one.name!r}. "
+                f"It can have {', '.join(ARGUMENTS)}"
+            )
+    return tuple(one.name for one in parameters if one.name in ARGUMENTS)
+
+
+def _user(found: Any) -> User:
+    fields = {"identity": found} if isinstance(found, str) else _fields(found)
+    identity = fields.get("identity")
+    if not identity or not fields.get("is_authenticated", True):
+        raise Refused(401, "The request is not authenticated.")
+    if not isinstance(identity, str | int | UUID) or len(str(identity)) > MAX_USER_ID:
+        raise TypeError(f"An identity must be text of at most {MAX_USER_ID} characters.")
+    return User({**fields, "identity": str(identity)})
+
+
+def _fields(found: Any) -> dict[str, Any]:
+    if isinstance(found, Mapping):
+        return dict(found)
+    usual = ("identity", "display_name", "is_authenticated", "permissions")
+    names = (*getattr(found, "__dict__", ()), *getattr(found, "__slots__", ()), *usual)
+    return {n: getattr(found, n) for n in names if not n.startswith("_") and hasattr(found, n)}
+
+
+@contextmanager
+def _refusals(status: int) -> Iterator[None]:
+    """A handler that fails lets nobody in, and its message, which may quote a token, stays here."""
+    try:
+        yield
+    except Refused:
+        raise
+    except AssertionError as error:
+        raise Refused(status, str(error) or "Access is denied.") from None
+    except Exception as error:
+        if isinstance(code := getattr(error, "status_code", None), int) and hasattr(
+            error, "detail"
+        ):
+            raise Refused(code, str(error.detail), getattr(error, "headers", None)) from None
+        logger.exception("An Auth handler failed.")
+        raise Refused(500, "An Auth handler failed. The server's log says why.") from None

@@ -1,0 +1,107 @@
+"""The graphs that are served, each either made once or made by a factory for every use."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from perdure._api.builder import StateGraph
+from perdure._api.graph import AnyGraph, Pregel
+from perdure._api.wrappers import wraps_a_graph
+from perdure._model.constants import CONF
+from perdure.cli.exits import UsageError
+from perdure.cli.failures import cause_of
+
+
+@dataclass
+class Served:
+    id: str
+    graph: AnyGraph | None  # as it was compiled
+    factory: Callable[..., Any] | None = None
+    description: str | None = None
+
+    def __post_init__(self) -> None:
+        self.labelled = None if self.graph is None else self._labelled(self.graph)
+
+    @classmethod
+    def of(cls, id: str, found: Any, target: str, description: Any = None) -> Served:
+        text = None if description is None else str(description)
+        try:
+            if (graph := _compiled(found)) is not None:
+                return cls(id, graph, None, text)
+        except Exception as error:
+            raise UsageError(f"{target} does not compile: {cause_of(error)}") from None
+        if not callable(found) or len(_parameters(found)) > 2:
+            raise UsageError(
+                f"{target} is of type {type(found).__name__}, and neither a graph nor a function "
+                "that makes one from a config, a runtime, both or nothing."
+            )
+        return cls(id, None, found, text)
+
+    def _labelled(self, graph: AnyGraph) -> AnyGraph:
+        """Its threads go by its id, which outlasts any change to its nodes."""
+        if graph._plan.name == self.id:
+            return graph
+        return graph.copy({"_plan": replace(graph._plan, name=self.id)})
+
+    @asynccontextmanager
+    async def opened(
+        self, saver: Any, store: Any, config: dict[str, Any], purpose: str, context: Any = None
+    ) -> AsyncIterator[AnyGraph]:
+        """The graph on the server's saver and store. `purpose` is the SDK's `access_context`."""
+        async with AsyncExitStack() as stack:
+            graph = self.labelled
+            if graph is None:
+                given = (config, store, purpose, context)
+                graph = self._labelled(await self._made(stack, *given))
+            yield graph.copy({"checkpointer": saver, "store": store})
+
+    async def _made(self, stack: AsyncExitStack, config: dict[str, Any], *rest: Any) -> AnyGraph:
+        assert self.factory is not None
+        arguments = [
+            _runtime(config, *rest)
+            if "Runtime" in str(one.annotation) or one.name == "runtime"
+            else config
+            for one in _parameters(self.factory)
+        ]
+        made = await asyncio.to_thread(self.factory, *arguments)
+        if inspect.isawaitable(made):
+            made = await made
+        if hasattr(made, "__aenter__"):
+            made = await stack.enter_async_context(made)
+        elif hasattr(made, "__enter__"):
+            made = stack.enter_context(made)
+        if (graph := _compiled(made)) is None:
+            raise TypeError(f"The factory of graph {self.id!r} returned {made!r:.100}, no graph.")
+        return graph
+
+
+def _compiled(found: Any) -> AnyGraph | None:
+    if isinstance(found, StateGraph):
+        return found.compile()
+    if isinstance(found, Pregel):
+        return found
+    return found.graph if wraps_a_graph(found) else None
+
+
+def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those that the server fills in."""
+    return [
+        one
+        for one in inspect.signature(factory).parameters.values()
+        if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
+        and (one.default is one.empty or one.name in ("config", "runtime"))
+    ]
+
+
+def _runtime(config: dict[str, Any], store: Any, purpose: Any, context: Any) -> Any:
+    from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
+
+    user = config[CONF].get("langgraph_auth_user")
+    if purpose == "threads.create_run":
+        return _ExecutionRuntime(access_context=purpose, user=user, store=store, context=context)
+    return _ReadRuntime(access_context=purpose, user=user, store=store)

@@ -1,0 +1,177 @@
+"""What every request passes before a route sees it: Host, Origin, credentials and size."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.routing import Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from perdure.server import wire
+from perdure.server.auth import Authenticator
+from perdure.server.errors import Refused
+from perdure.server.settings import Settings
+
+Public = Callable[[Scope], bool]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def refusal(error: Refused) -> JSONResponse:
+    return JSONResponse({"detail": wire.plain(error.detail)}, error.status, error.headers)
+
+
+async def _refuse(error: Refused, scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close", "code": 1008})
+    else:
+        await refusal(error)(scope, receive, send)
+
+
+class Origins:
+    """Keeps web pages from driving the server, whether directly or by rebinding a DNS name."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._cors = app, settings.cors
+        self._names = {name.lower() for name in settings.allowed_hosts}
+        self._checks_host = is_loopback(settings.host) or bool(self._names)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] != "lifespan":
+                self._check(Headers(scope=scope))
+        except Refused as error:
+            await _refuse(error, scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _check(self, headers: Headers) -> None:
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        name = re.sub(r":\d+$", "", host)
+        if self._checks_host and not (is_loopback(name) or name in self._names):
+            raise Refused(
+                403, f"This server does not answer to {name!r:.100}. See its --allow-host option."
+            )
+        # An image or a script on another site's page is fetched without an Origin.
+        embedded = headers.get("sec-fetch-site") in ("cross-site", "same-site") and (
+            headers.get("sec-fetch-dest") != "document"
+        )
+        if embedded if origin is None else not self._trusts(origin, host):
+            raise Refused(
+                403,
+                f"Pages of {origin or 'other sites':.100} may not call this server. "
+                "See its --allow-origin option.",
+            )
+
+    def _trusts(self, origin: str, host: str) -> bool:
+        listed, pattern = self._cors.get("allow_origins", ()), self._cors.get("allow_origin_regex")
+        if "*" in listed or origin in listed or (pattern and re.fullmatch(pattern, origin)):
+            return True
+        try:
+            netloc = urlsplit(origin).netloc.lower()
+        except ValueError:
+            return False
+        return bool(netloc) and (netloc == host or netloc in self._names)
+
+
+class Gate:
+    """Puts the `Caller` in the scope, and reads the body if it is within the limit.
+
+    Whatever is not `public` needs credentials, routes that do not exist included.
+    """
+
+    def __init__(
+        self, app: ASGIApp, settings: Settings, public: Sequence[Public], routes: Sequence[Any]
+    ) -> None:
+        self._app, self._public, self._routes = app, public, routes
+        self._most = settings.max_body
+        self._authenticator = Authenticator(settings.api_key, settings.auth)
+        self._needs_body = not {"body", "request"}.isdisjoint(self._authenticator.wanted)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        try:
+            body = await self._read(scope, receive) if self._needs_body else None
+            if not any(is_public(scope) for is_public in self._public):
+                scope["caller"] = await self._authenticator.identify(
+                    Headers(scope=scope), lambda name: self._argument(name, scope, body or b"")
+                )
+            body = await self._read(scope, receive) if body is None else body
+        except Refused as error:
+            return await _refuse(error, scope, receive, send)
+        except ClientDisconnect:
+            return None
+        again = _replaying(body, receive) if scope["type"] == "http" else receive
+        return await self._app(scope, again, send)
+
+    async def _read(self, scope: Scope, receive: Receive) -> bytes:
+        if scope["type"] != "http":
+            return b""
+        request, parts, size = Request(scope, receive), [], 0
+        declared = request.headers.get("content-length", "")
+        if not declared.isdecimal() or int(declared) <= self._most:
+            async for part in request.stream():
+                parts.append(part)
+                if (size := size + len(part)) > self._most:
+                    break
+            else:
+                return b"".join(parts)
+        raise Refused(413, f"The body is larger than the limit of {self._most:,} bytes.")
+
+    def _argument(self, name: str, scope: Scope, body: bytes) -> Any:
+        scope = {**scope, "type": "http", "method": scope.get("method", "GET")}
+        scope["path_params"] = self._path_params(scope)
+        request = Request(scope, _replaying(body, None))
+        match name:
+            case "request":
+                return request
+            case "headers":
+                return dict(scope["headers"])
+            case "authorization":
+                return request.headers.get("authorization")
+            case "query_params":
+                return dict(request.query_params)
+            case "body":
+                return wire.parse(body) if body else {}
+        return scope if name == "scope" else scope[name]
+
+    def _path_params(self, scope: Scope) -> dict[str, str]:
+        scope = with_whole_ids(scope)
+        for route in self._routes:
+            match, found = route.matches(scope)
+            if match is Match.FULL:
+                return {name: unquote(value) for name, value in found["path_params"].items()}
+        return {}
+
+
+def with_whole_ids(scope: Scope) -> Scope:
+    """Keeps a slash in an id from being taken for the path's own. `routes.common.Id` undoes it."""
+    raw = (scope.get("raw_path") or b"").decode("latin-1")
+    if "%" not in raw:
+        return scope
+    parts = (unquote(part).replace("%", "%25").replace("/", "%2F") for part in raw.split("/"))
+    return {**scope, "path": "/".join(parts)}
+
+
+def _replaying(body: bytes, receive: Receive | None) -> Receive:
+    waiting = [body]
+
+    async def again() -> Message:
+        if waiting:
+            return {"type": "http.request", "body": waiting.pop(), "more_body": False}
+        return await receive() if receive else {"type": "http.disconnect"}
+
+    return again

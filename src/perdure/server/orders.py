@@ -1,0 +1,120 @@
+"""What a run is asked to do, as the plain data that waits in the queue.
+
+An order has the fields of the request that made it, and these of the server's own:
+`user`, whom `authenticate` described; `vouched`, if a handler let them into the thread;
+`guest`, who brings an answer to another's thread; and `wakes`, if its thread was due.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from perdure._drive.config import COORDINATES
+from perdure._model.constants import CONF
+from perdure._model.control import Command, Send
+from perdure.server import wire
+from perdure.server.auth import User
+from perdure.server.tables.runs import Run
+from perdure.server.wire import Json
+
+_OPTIONS = ("tags", "recursion_limit", "max_concurrency", "run_name")
+_RESERVED = {*COORDINATES, "run_id", "assistant_id", "graph_id"}
+_RESERVED_PREFIXES = ("__", "langgraph_auth_")
+_PRIVATE = ("metadata", "user", "vouched", "guest", "webhook")
+# What a thread that wakes takes over from the run that left it waiting.
+_LASTING = (
+    *("config", "context", "metadata", "user", "interrupt_before", "interrupt_after"),
+    *("durability", "stream_mode", "stream_subgraphs", "webhook"),
+)
+
+
+def identity(order: Json) -> str | None:
+    return order["user"]["identity"] if order.get("user") else None
+
+
+def on_assistant(order: Json, assistant: Json) -> Json:
+    """The order, with the assistant's config and context beneath its own."""
+    under, over = assistant["config"], order.get("config") or {}
+    config = {**under, **over}
+    for key in (CONF, "metadata"):
+        config[key] = {**(under.get(key) or {}), **(over.get(key) or {})}
+    context = {**assistant["context"], **(order.get("context") or {})}
+    return {**order, "config": config, "context": context, "metadata": order.get("metadata") or {}}
+
+
+def waking(order: Json) -> Json:
+    kept = {key: order[key] for key in _LASTING if key in order}
+    return {**kept, "wakes": True, "multitask_strategy": "reject"}
+
+
+def shown(order: Json) -> Json:
+    """What anyone who may read the run sees of it, for as long as it exists."""
+    kwargs = {key: value for key, value in order.items() if key not in _PRIVATE}
+    for key in ("config", "context"):
+        kwargs[key] = wire.without_secrets(order.get(key))
+    return {"metadata": order["metadata"], "kwargs": kwargs}
+
+
+def _cleaned(entries: Mapping[str, Any] | None) -> Json:
+    return {
+        key: value
+        for key, value in (entries or {}).items()
+        if key not in _RESERVED and not key.startswith(_RESERVED_PREFIXES)
+    }
+
+
+def config_of(order: Json, **ids: str) -> Json:
+    """The engine's config. Where the run is, and who it is for, come only from the server."""
+    given = order.get("config") or {}
+    loose = {k: v for k, v in given.items() if k not in (*_OPTIONS, CONF, "metadata", "callbacks")}
+    configurable = _cleaned({**(order.get("context") or {}), **loose, **(given.get(CONF) or {})})
+    metadata = _cleaned({**(given.get("metadata") or {}), **(order.get("metadata") or {})})
+    if order.get("user"):
+        user = User(order["user"])
+        metadata.pop("user_id", None)
+        configurable |= {
+            "user_id": user.identity,
+            "langgraph_auth_user": user,
+            "langgraph_auth_user_id": user.identity,
+            "langgraph_auth_permissions": list(user.permissions),
+        }
+    options = {key: given[key] for key in _OPTIONS if given.get(key) is not None}
+    return {**options, "metadata": metadata, CONF: {**configurable, **ids}}
+
+
+def config_of_run(run: Run, order: Json) -> Json:
+    ids = {key: getattr(run, key) for key in ("thread_id", "run_id", "assistant_id", "graph_id")}
+    return config_of(order, **ids, **order.get("checkpoint", {}))
+
+
+def context_of(order: Json, schema: Any) -> Json | None:
+    """Older clients send as `configurable` what newer ones send as `context`."""
+    given = {**_cleaned((order.get("config") or {}).get(CONF)), **(order.get("context") or {})}
+    if schema is None:
+        return order.get("context") or None
+    from perdure._plan.schema import annotations_of
+
+    fields = annotations_of(schema)
+    context = {key: value for key, value in given.items() if not fields or key in fields}
+    if order.get("user") and "user_id" in (fields or context):
+        context["user_id"] = identity(order)
+    # A continuation that brings no context has that of the run before it.
+    return context if context or order.get("input") is not None else None
+
+
+def input_of(order: Json) -> Any:
+    return command_of(order["command"]) if order.get("command") else order.get("input")
+
+
+def command_of(given: Json) -> Command[Any]:
+    goto, update = given.get("goto") or [], given.get("update")
+    targets = [
+        one if isinstance(one, str) else Send(one["node"], one.get("input"))
+        for one in (goto if isinstance(goto, list) else [goto])
+    ]
+    if isinstance(update, list):
+        update = [tuple(pair) for pair in update]
+    # JavaScript clients send null for what they leave out.
+    answers = "resume" in given and (given["resume"] is not None or not (update or targets))
+    return Command(update=update, goto=targets, **({"resume": given["resume"]} if answers else {}))

@@ -1,0 +1,269 @@
+"""Assistants, their versions, and what their graphs look like."""
+
+from __future__ import annotations
+
+from asyncio import to_thread
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, Literal
+from uuid import UUID, uuid4
+
+from fastapi import Response
+from pydantic import ConfigDict, Field
+
+from perdure._api.graph import AnyGraph
+from perdure.server import labels, orders, wire
+from perdure.server.auth import logger
+from perdure.server.errors import Refused
+from perdure.server.routes import threads
+from perdure.server.routes.common import (
+    MAX_OFFSET,
+    Access,
+    Api,
+    Body,
+    Id,
+    IfExists,
+    Limit,
+    Metadata,
+    Offset,
+    Page,
+    new_router,
+    nothing,
+    paged,
+    reply,
+)
+from perdure.server.tables.assistants import Assistant
+from perdure.server.tables.threads import Search
+from perdure.server.wire import Json
+
+router = new_router("Assistants")
+
+
+class Config(Body):
+    model_config = ConfigDict(extra="allow")
+
+    tags: list[str] | None = None
+    recursion_limit: Annotated[int, Field(ge=1, le=MAX_OFFSET)] | None = None
+    max_concurrency: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    run_name: str | None = None
+    metadata: Metadata | None = None
+    configurable: Json | None = None
+
+
+class AssistantChange(Body):
+    graph_id: str | None = None
+    name: str | None = None
+    description: str | None = None
+    config: Config | None = None
+    context: Json | None = None
+    metadata: Metadata = Field(default_factory=dict)
+
+
+class NewAssistant(AssistantChange):
+    graph_id: str
+    assistant_id: UUID | None = None
+    if_exists: IfExists = "raise"
+
+
+class AssistantFilter(Body):
+    graph_id: str | None = None
+    name: str | None = None
+    metadata: Metadata = Field(default_factory=dict)
+
+
+class AssistantSearch(AssistantFilter, Page):
+    sort_by: Literal["assistant_id", "graph_id", "name", "created_at", "updated_at"] = "created_at"
+
+
+class VersionSearch(Body):
+    metadata: Metadata | None = None
+    limit: Limit = 10
+    offset: Offset = 0
+
+
+class Version(Body):
+    version: Annotated[int, Field(ge=1, le=MAX_OFFSET)]
+
+
+def _shown(one: Assistant) -> Json:
+    times = {key: wire.moment(getattr(one, key)) for key in ("created_at", "updated_at")}
+    return {"assistant_id": one.assistant_id, "version": one.version, **one.body, **times}
+
+
+def _checked(api: Access, fields: Json, value: Json) -> Json:
+    """`fields`, with what the request and its handler have put in `value`."""
+    body = wire.plain(
+        {key: old if value.get(key) is None else value[key] for key, old in fields.items()}
+    )
+    if body["graph_id"] not in (graphs := api.backend.project.graphs):
+        served = ", ".join(graphs) or "none"
+        raise Refused(404, f"Graph {body['graph_id']!r:.200} not found. The graphs here: {served}.")
+    return body  # type: ignore[no-any-return]
+
+
+@router.post("/assistants")
+async def create_assistant(api: Api, given: NewAssistant) -> Response:
+    id, table = given.assistant_id or uuid4(), api.backend.assistants
+    fields: Json = {"graph_id": "", "name": "Untitled", "description": None}
+    fields |= {"config": {}, "context": {}, "metadata": {}}
+    value = {**fields, **given.model_dump(exclude_unset=True), "assistant_id": id}
+    await api.caller.may("assistants", "create", value)
+    if not await to_thread(
+        table.create, str(id), api.caller.identity, _checked(api, fields, value)
+    ):
+        if given.if_exists == "raise":
+            raise Refused(409, f"Assistant {id} exists already.")
+        return reply(_shown(await api.assistant(str(id))))
+    created = await to_thread(table.get, str(id))
+    return reply(created and _shown(created))
+
+
+async def _matching(api: Access, given: AssistantFilter) -> list[Json]:
+    grant = await api.caller.may("assistants", "search", value := given.model_dump())
+    wanted, backend = labels.within(value["metadata"]), api.backend
+    return [
+        _shown(one)
+        for one in await to_thread(backend.assistants.all, grant.owner)
+        if (
+            one.body["graph_id"] in backend.project.graphs
+            if backend.is_built_in(one)
+            else grant.covers(one.owner, one.body["metadata"])
+        )
+        and value["graph_id"] in (None, one.body["graph_id"])
+        and (value["name"] or "").casefold() in one.body["name"].casefold()
+        and wanted <= labels.of(one.body["metadata"])
+    ]
+
+
+@router.post("/assistants/search")
+async def search_assistants(api: Api, given: AssistantSearch) -> Response:
+    return paged(await _matching(api, given), given, given.sort_by)
+
+
+@router.post("/assistants/count")
+async def count_assistants(api: Api, given: AssistantFilter) -> Response:
+    return reply(len(await _matching(api, given)))
+
+
+@router.get("/assistants/{assistant_id}")
+async def get_assistant(api: Api, assistant_id: Id) -> Response:
+    return reply(_shown(await api.assistant(assistant_id)))
+
+
+@router.patch("/assistants/{assistant_id}")
+async def update_assistant(api: Api, assistant_id: Id, given: AssistantChange) -> Response:
+    """Makes a new version. `metadata` is merged, and other fields are replaced."""
+    table = api.backend.assistants
+    while True:
+        value = {"metadata": {}, **given.model_dump(exclude_unset=True)}
+        old = await api.assistant(assistant_id, "update", value)
+        value["metadata"] = {**old.body["metadata"], **value["metadata"]}
+        body = _checked(api, old.body, value)
+        if api.backend.is_built_in(old) and body["graph_id"] != old.body["graph_id"]:
+            raise Refused(409, "A graph's own assistant keeps its graph. Create another one.")
+        if await to_thread(table.revise, old, body):
+            new = await to_thread(table.get, old.assistant_id)
+            return reply(new and _shown(new))
+
+
+@router.delete("/assistants/{assistant_id}", status_code=204)
+async def delete_assistant(api: Api, assistant_id: Id, delete_threads: bool = False) -> Response:
+    """With its versions and its crons."""
+    found = await api.assistant(assistant_id, "delete")
+    if api.backend.is_built_in(found):
+        raise Refused(409, "A graph's own assistant lasts for as long as the graph is served.")
+    if delete_threads:
+        search = Search(labels.within({"assistant_id": found.assistant_id}))
+        its = await to_thread(api.backend.threads.search, search, "created_at", MAX_OFFSET, 0)
+        for thread in await threads.permitted(api, [one.thread_id for one in its], "delete"):
+            await threads.remove(api, thread)
+    await to_thread(api.backend.assistants.delete, found.assistant_id)
+    return nothing()
+
+
+@router.post("/assistants/{assistant_id}/versions")
+async def list_versions(api: Api, assistant_id: Id, given: VersionSearch | None = None) -> Response:
+    found, given = await api.assistant(assistant_id), given or VersionSearch()
+    versions = await to_thread(api.backend.assistants.versions, found.assistant_id)
+    wanted = labels.within(given.metadata)
+    kept = [_shown(one) for one in versions if wanted <= labels.of(one.body["metadata"])]
+    return reply(kept[given.offset : given.offset + given.limit])
+
+
+@router.post("/assistants/{assistant_id}/latest")
+async def choose_version(api: Api, assistant_id: Id, given: Version) -> Response:
+    found = await api.assistant(assistant_id, "update", {"version": given.version, "metadata": {}})
+    if not await to_thread(api.backend.assistants.choose, found.assistant_id, given.version):
+        raise Refused(404, f"Assistant {assistant_id!r} has no version {given.version}.")
+    chosen = await to_thread(api.backend.assistants.get, found.assistant_id)
+    return reply(chosen and _shown(chosen))
+
+
+@asynccontextmanager
+async def _graph(api: Access, assistant_id: str) -> AsyncIterator[tuple[str, AnyGraph]]:
+    found = await api.assistant(assistant_id)
+    graph_id = _checked(api, found.body, {})["graph_id"]
+    order = orders.on_assistant({"user": api.caller.user}, found.body)
+    config = orders.config_of(order, assistant_id=found.assistant_id, graph_id=graph_id)
+    served = api.backend.project.graphs[graph_id]
+    async with api.backend.graph(served, config, "assistants.read") as graph:
+        yield graph_id, graph
+
+
+def _schemas(graph_id: str, graph: AnyGraph) -> Json:
+    def state() -> Json:
+        from perdure._api.describing import schemas  # type: ignore[attr-defined]
+
+        keys = graph.stream_channels_list
+        if not hasattr(graph, "builder") or graph._plan.state.bare:
+            return graph.get_output_jsonschema()
+        fields = {key: (graph.channels[key].ValueType, None) for key in keys}
+        return schemas.json_of(schemas.model_with(f"{graph.name}State", fields))
+
+    context = _if_possible(graph.get_context_jsonschema)
+    return {
+        "graph_id": graph_id,
+        "input_schema": _if_possible(graph.get_input_jsonschema),
+        "output_schema": _if_possible(graph.get_output_jsonschema),
+        "state_schema": _if_possible(state),
+        "config_schema": context,
+        "context_schema": context,
+    }
+
+
+def _if_possible(schema: Callable[[], Any]) -> Any:
+    try:
+        return schema()
+    except Exception as error:  # not every Python type has a JSON Schema
+        logger.debug("A schema is left out: %s", error)
+        return None
+
+
+@router.get("/assistants/{assistant_id}/graph")
+async def draw_graph(api: Api, assistant_id: Id, xray: int | bool = False) -> Response:
+    async with _graph(api, assistant_id) as (_, graph):
+        return reply(await to_thread(lambda: graph.get_graph(xray=xray).to_json()))
+
+
+@router.get("/assistants/{assistant_id}/schemas")
+async def get_schemas(api: Api, assistant_id: Id) -> Response:
+    async with _graph(api, assistant_id) as (graph_id, graph):
+        return reply(await to_thread(_schemas, graph_id, graph))
+
+
+@router.get("/assistants/{assistant_id}/subgraphs")
+async def list_subgraphs(api: Api, assistant_id: Id, recurse: bool = False) -> Response:
+    return await _subgraphs(api, assistant_id, None, recurse)
+
+
+@router.get("/assistants/{assistant_id}/subgraphs/{namespace}")
+async def get_subgraph(
+    api: Api, assistant_id: Id, namespace: Id, recurse: bool = False
+) -> Response:
+    return await _subgraphs(api, assistant_id, namespace, recurse or "|" in namespace)
+
+
+async def _subgraphs(api: Access, id: str, namespace: str | None, recurse: bool) -> Response:
+    async with _graph(api, id) as (graph_id, graph):
+        found = graph.get_subgraphs(namespace=namespace, recurse=recurse)
+        return reply(await to_thread(lambda: {ns: _schemas(graph_id, one) for ns, one in found}))

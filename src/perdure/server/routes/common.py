@@ -1,0 +1,170 @@
+"""What the routes share: strict JSON in and out, and resources as the caller may see them."""
+
+from __future__ import annotations
+
+from asyncio import to_thread
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Annotated, Any, Literal
+from urllib.parse import quote, unquote
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from perdure.server import wire
+from perdure.server.auth import Caller, Grant, as_uuid
+from perdure.server.backend import Backend
+from perdure.server.errors import Refused, not_found
+from perdure.server.settings import MAX_METADATA, MAX_PAGE, Settings
+from perdure.server.tables.assistants import Assistant, id_of_graph
+from perdure.server.tables.runs import Run
+from perdure.server.tables.threads import Thread
+from perdure.server.wire import Json
+
+MAX_OFFSET = 2**31 - 1
+
+
+def _small(metadata: Json) -> Json:
+    if len(wire.dumps(metadata)) > MAX_METADATA:
+        raise ValueError(f"metadata may take {MAX_METADATA:,} bytes as JSON")
+    return metadata
+
+
+def _indexable(id: str) -> str:
+    if len(id.encode()) + 4 * sum(map(id.count, "\0\x1b")) > 2048 or id in (".", ".."):
+        raise ValueError("it cannot be an id")
+    return id
+
+
+def listed(given: Any) -> Any:
+    """A list in a query comes as repeated keys, joined by commas, or as JSON."""
+    parts = (part.strip(' []"') for one in given or () for part in one.split(","))
+    return [part for part in parts if part]
+
+
+Id = Annotated[str, AfterValidator(unquote)]  # in a path
+NewId = Annotated[str, Field(min_length=1, max_length=512), AfterValidator(_indexable)]
+Metadata = Annotated[Json, AfterValidator(_small)]
+Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
+Offset = Annotated[int, Field(ge=0, le=MAX_OFFSET)]
+Names = Annotated[list[str] | None, BeforeValidator(listed)]
+IfExists = Literal["raise", "do_nothing"]
+
+
+class Body(BaseModel):
+    """A null counts as left out, as JavaScript clients mean it."""
+
+    def __init__(self, /, **given: Any) -> None:
+        keeps = getattr(type(self), "NULLABLE", ())
+        super().__init__(**{k: v for k, v in given.items() if v is not None or k in keeps})
+
+
+class Page(Body):
+    limit: Limit = 10
+    offset: Offset = 0
+    sort_order: Literal["asc", "desc"] = "desc"
+    select: list[str] | None = None
+
+
+class _StrictRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def strictly(request: Request) -> Response:
+            if body := await request.body():
+                kind = request.headers.get("content-type", "").partition(";")[0]
+                if kind.strip().lower() != "application/json":
+                    raise Refused(415, "Send the body with Content-Type: application/json.")
+                request._json = wire.parse(body)
+            return await handle(request)
+
+        return strictly
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+def new_router(tag: str) -> APIRouter:
+    """Its routes take only JSON that is within the limits."""
+    return APIRouter(tags=[tag], route_class=_StrictRoute, responses={"4XX": {"model": Problem}})
+
+
+def reply(data: Any, headers: dict[str, str] | None = None) -> Response:
+    return Response(wire.dumps(data), headers=headers, media_type="application/json")
+
+
+def nothing(status: int = 204) -> Response:
+    return Response(status_code=status)
+
+
+def paged(items: Sequence[Json], page: Page, sort_by: str) -> Response:
+    """Sorts all of `items`, and answers with one page."""
+    ordered = sorted(items, key=lambda item: item[sort_by] or "", reverse=page.sort_order == "desc")
+    end = page.offset + page.limit
+    headers = {"X-Pagination-Total": str(len(items))}
+    if end < len(items):
+        headers["X-Pagination-Next"] = str(end)
+    return reply([wire.selected(one, page.select) for one in ordered[page.offset : end]], headers)
+
+
+def path_of(run: Run) -> str:
+    return f"/threads/{quote(run.thread_id, safe='')}/runs/{run.run_id}"
+
+
+class Access:
+    """The backend, for one caller. What they may not touch is not found."""
+
+    def __init__(self, request: Request) -> None:
+        self.caller: Caller = request.scope["caller"]
+        self.backend: Backend = request.app.state.backend
+        self.settings: Settings = request.app.state.settings
+
+    async def thread(self, thread_id: str, verb: str = "read", **value: Any) -> Thread:
+        """`value` is for the handler, which may change the containers in it."""
+        grant = await self.caller.may("threads", verb, {"thread_id": as_uuid(thread_id), **value})
+        return await self.granted_thread(thread_id, grant)
+
+    async def granted_thread(self, thread_id: str, grant: Grant, spent: bool = False) -> Thread:
+        """With `spent`, also one that was made for a single run, which is over."""
+        found = await to_thread(self.backend.threads.get, thread_id)
+        if found is None or not grant.covers(found.owner, found.metadata):
+            raise not_found("Thread", thread_id)
+        if found.temporary and not spent and found.status != "busy" and found.label is None:
+            raise not_found("Thread", thread_id)
+        return found
+
+    async def run(self, thread_id: str, run_id: str, verb: str = "read", **value: Any) -> Run:
+        given = {"thread_id": as_uuid(thread_id), "run_id": as_uuid(run_id), **value}
+        await self.granted_thread(thread_id, await self.caller.may("threads", verb, given), True)
+        found = await to_thread(self.backend.runs.get, run_id)
+        if found is None or found.thread_id != thread_id:
+            raise not_found("Run", run_id)
+        return found
+
+    def assistant_id(self, given: str) -> str:
+        return id_of_graph(given) if given in self.backend.project.graphs else given
+
+    async def assistant(
+        self, given: str, action: str = "read", value: Json | None = None
+    ) -> Assistant:
+        """By its id, or by the name of its graph. A graph's own is there for all to read."""
+        id, value = self.assistant_id(given), {"metadata": {}} if value is None else value
+        value["assistant_id"] = as_uuid(id)
+        grant = Grant() if action == "use" else await self.caller.may("assistants", action, value)
+        found = await to_thread(self.backend.assistants.get, id)
+        if found is not None and action in ("read", "use") and self.backend.is_built_in(found):
+            return found
+        if found is not None and action == "use":
+            grant = await self.caller.may("assistants", "read", value)
+        if found is None or not grant.covers(found.owner, found.body["metadata"]):
+            served = ", ".join(self.backend.project.graphs) or "none"
+            raise Refused(404, f"Assistant {given!r:.200} not found. The graphs here: {served}.")
+        return found
+
+
+async def _access(request: Request) -> Access:
+    return Access(request)
+
+
+Api = Annotated[Access, Depends(_access)]

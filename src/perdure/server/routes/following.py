@@ -1,0 +1,234 @@
+"""Responses that last as long as a run does: its events, or its result."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from asyncio import to_thread
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from time import monotonic
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from perdure.server import frames, views, wire
+from perdure.server.attempt import with_interrupts
+from perdure.server.routes.common import Access, path_of
+from perdure.server.settings import HEARTBEAT
+from perdure.server.tables.runs import Run
+from perdure.server.tables.threads import Thread
+
+Chunks = AsyncGenerator[bytes, None]
+
+_END = 2**62  # beyond every event
+_BEAT = b": heartbeat\n\n"
+_LOOK = 0.1  # seconds between looks for a thread's next run
+
+
+class Lasting(Response):
+    """Sent as it is made. `on_disconnect` is awaited if the client leaves before the end."""
+
+    def __init__(
+        self,
+        chunks: Chunks,
+        media_type: str,
+        headers: dict[str, str],
+        on_disconnect: Callable[[], Awaitable[Any]] | None = None,
+    ) -> None:
+        self._chunks, self._on_disconnect = chunks, on_disconnect
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no", **headers})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        sending, leaving = (
+            asyncio.create_task(self._send(send)),
+            asyncio.create_task(_left(receive)),
+        )
+        try:
+            done, _ = await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+        except (
+            asyncio.CancelledError
+        ):  # the server stops; a cut response tells clients to come back
+            return
+        finally:
+            sending.cancel()
+            leaving.cancel()
+        if sending in done:
+            sending.result()
+            await send({"type": "http.response.body"})
+        elif self._on_disconnect is not None:
+            await self._on_disconnect()
+
+    async def _send(self, send: Send) -> None:
+        async with aclosing(self._chunks) as chunks:
+            async for chunk in chunks:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+
+
+async def _left(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _frame(name: str, data: bytes, id: str | None = None) -> bytes:
+    name = name.replace("\r", " ").replace("\n", " ")  # a node's name is in it
+    return b"event: %b\ndata: %b\n%b\n" % (
+        name.encode(),
+        data,
+        f"id: {id}\n".encode() if id else b"",
+    )
+
+
+def _lasting(
+    api: Access, run: Run, chunks: Chunks, kind: str, again: str, cancels: bool
+) -> Response:
+    async def cancel() -> None:
+        await to_thread(api.backend.cancel, run, "interrupt")
+
+    headers = {"Content-Location": path_of(run), "Location": f"{path_of(run)}/{again}"}
+    return Lasting(chunks, kind, headers, cancel if cancels else None)
+
+
+def events(
+    api: Access,
+    run: Run,
+    last_id: str | None,
+    modes: Sequence[str] | None,
+    cancels: bool,
+    withheld: bool = False,
+) -> Response:
+    """The run's events after `last_id` or, without one, from its start."""
+
+    async def chunks() -> Chunks:
+        known = re.fullmatch(r"-1?|\d{1,18}", last_id or "-1", re.ASCII)
+        if not known:
+            yield _frame("gap", b'{"reason":"unknown_id"}')
+        after = int(known[0]) if known and known[0] != "-" else -1
+        async with aclosing(_events(api, run, after, modes, "")) as frames:
+            async for frame in frames:
+                yield frame
+        error = (await to_thread(api.backend.runs.parts, run.run_id, "error"))[0]
+        yield _frame("error" if error else "end", wire.dumps(_told(error, withheld)))
+
+    again = "stream" + (f"?stream_mode={','.join(modes)}" if modes else "")
+    return _lasting(api, run, chunks(), "text/event-stream", again, cancels)
+
+
+async def _events(
+    api: Access, run: Run, after: int, modes: Sequence[str] | None, prefix: str
+) -> Chunks:
+    if after < 0:
+        about = {"run_id": run.run_id, "thread_id": run.thread_id, "attempt": 1}
+        yield _frame("metadata", wire.dumps(about), f"{prefix}0")
+    if run.over and run.forget_at is None:
+        yield _frame("gap", b'{"reason":"expired"}')
+        return
+    async with aclosing(api.backend.streams.follow(run.run_id, max(after, 0))) as chunks:
+        async for chunk in chunks:
+            kept = (one for one in chunk if not modes or frames.mode_of(one.name) in modes)
+            yield b"".join(_frame(name, data, f"{prefix}{id}") for id, name, data in kept) or _BEAT
+
+
+async def until_over(api: Access, run: Run) -> Chunks:
+    """White space, which keeps the connection open and may come before any JSON."""
+    async with aclosing(api.backend.streams.follow(run.run_id, _END)) as beats:
+        async for _ in beats:
+            yield b"\n"
+
+
+def result(api: Access, run: Run, cancels: bool = False, withheld: bool = False) -> Response:
+    """The run's output or error, once it is over."""
+
+    async def chunks() -> Chunks:
+        async with aclosing(until_over(api, run)) as beats:
+            async for beat in beats:
+                yield beat
+        error, output = await to_thread(api.backend.runs.parts, run.run_id, "error", "output")
+        error, output = _told(error, withheld), {} if withheld else output
+        if error is None and output is None:
+            output = await _values(api, run.thread_id)
+        yield wire.dumps({"__error__": error} if error else output)
+
+    return _lasting(api, run, chunks(), "application/json", "join", cancels)
+
+
+def _told(error: Any, withheld: bool) -> Any:
+    """An error's message may tell of the state."""
+    return {**error, "message": "The run failed."} if error and withheld else error
+
+
+async def _values(api: Access, thread_id: str) -> Any:
+    if (thread := await to_thread(api.backend.threads.get, thread_id)) is None:
+        return {}
+    async with views.opened(api.backend, thread, api.caller.user) as view:
+        shot = await to_thread(view.state, {})
+    return with_interrupts(shot.values, shot.interrupts)
+
+
+async def thread_events(
+    api: Access, thread: Thread, last_id: str | None, modes: Sequence[str]
+) -> Response:
+    """The events of each run in turn. An id is the run's number, and the event's in that run."""
+    backend, place = api.backend, re.fullmatch(r"(\d{1,18})-(\d{1,19})", last_id or "", re.ASCII)
+    thread_id, sent = thread.thread_id, set()
+    if place:
+        first, after = int(place[1]), min(int(place[2]), _END)
+    elif last_id in ("-", "-1"):
+        first, after = 0, -1
+    else:
+        runs = await to_thread(backend.runs.after, thread_id, 0)
+        open = [run.number for run in runs if not run.over]
+        first, after = min(open, default=runs[-1].number + 1 if runs else 0), -1
+        sent = {run.run_id for run in runs if run.over and run.number > first}
+
+    async def chunks() -> Chunks:
+        yield _BEAT
+        beat_at, number = monotonic() + HEARTBEAT, first - 1
+        while await to_thread(_lasts, api, thread):
+            later = await to_thread(backend.runs.after, thread_id, number)
+            waiting = [run for run in later if run.run_id not in sent]
+            number = waiting[0].number - 1 if waiting else max([number, *(r.number for r in later)])
+            if run := next((run for run in waiting if run.attempts or run.over), None):
+                sent.add(run.run_id)
+                start = after if run.number == first else -1
+                async with aclosing(_of_run(api, run, start, modes)) as some:
+                    async for chunk in some:
+                        yield chunk
+                continue
+            await asyncio.sleep(_LOOK)
+            if monotonic() > beat_at:
+                beat_at = monotonic() + HEARTBEAT
+                yield _BEAT
+        yield _frame("end", b"null")
+
+    location = f"/threads/{quote(thread_id, safe='')}/stream"
+    headers = {"Location": f"{location}?stream_mode={','.join(modes)}"}
+    return Lasting(chunks(), "text/event-stream", headers)
+
+
+def _lasts(api: Access, thread: Thread) -> bool:
+    """Another user may make a thread with the id of one that was deleted."""
+    found = api.backend.threads.get(thread.thread_id)
+    return found is not None and found.created_at == thread.created_at
+
+
+async def _of_run(api: Access, run: Run, after: int, modes: Sequence[str]) -> Chunks:
+    if after == _END:
+        return
+    tells = "run_modes" in modes or "lifecycle" in modes
+    only = None if "run_modes" in modes else ["no mode"]
+    start = after if tells else max(after, 0)
+    async with aclosing(_events(api, run, start, only, f"{run.number}-")) as chunks:
+        async for chunk in chunks:
+            yield chunk
+    error = (await to_thread(api.backend.runs.parts, run.run_id, "error"))[0]
+    if "state_update" in modes:
+        values = await _values(api, run.thread_id)
+        yield _frame("state_update", wire.dumps({"values": values}))
+    done = {"status": "run_done", "run_id": run.run_id, **({"error": error} if error else {})}
+    id = f"{run.number}-{_END}"
+    yield _frame("metadata", wire.dumps(done), id) if tells else f"id: {id}\n\n".encode()

@@ -1,0 +1,182 @@
+"""From a request for a run to a draft that its caller is entitled to."""
+
+from __future__ import annotations
+
+from asyncio import to_thread
+from typing import Annotated, Any, Literal
+from uuid import uuid4
+
+from pydantic import Field
+
+from perdure._core import answers
+from perdure._drive.sync import SYNC, drive
+from perdure._model.constants import CONF
+from perdure.server import views, wire
+from perdure.server.auth import Grant, as_uuid
+from perdure.server.backend import Draft
+from perdure.server.errors import Refused, not_found
+from perdure.server.routes import threads
+from perdure.server.routes.assistants import Config
+from perdure.server.routes.common import Access, Body, Metadata, NewId
+from perdure.server.routes.state import Command, Located
+from perdure.server.tables.assistants import Assistant
+from perdure.server.tables.threads import Thread
+from perdure.server.wire import Json
+
+Mode = Literal[
+    "values",
+    "updates",
+    "messages",
+    "messages-tuple",
+    "custom",
+    "tasks",
+    "checkpoints",
+    "debug",
+    "tools",
+    "events",
+]
+Breakpoints = Literal["*"] | list[str]
+
+_KWARGS = ("input", "command", "config", "context")  # what a handler sees, and may change
+
+
+class RunOptions(Body):
+    """What a run and a cron have in common."""
+
+    input: Any = None
+    metadata: Metadata = Field(default_factory=dict)
+    config: Config | None = None
+    context: Json | None = None
+    interrupt_before: Breakpoints | None = None
+    interrupt_after: Breakpoints | None = None
+    durability: Literal["sync", "async", "exit"] | None = None
+    checkpoint_during: bool | None = None
+    stream_mode: Mode | list[Mode] = "values"
+    stream_subgraphs: bool = False
+    webhook: str | None = None
+    multitask_strategy: Literal["enqueue", "reject", "interrupt", "rollback"] = "enqueue"
+
+
+class NewRun(RunOptions, Located):
+    assistant_id: str
+    command: Command | None = None
+    after_seconds: Annotated[float, Field(ge=0, le=10**9)] = 0
+    if_not_exists: Literal["reject", "create"] = "reject"
+    on_completion: Literal["delete", "keep"] = "delete"
+    on_disconnect: Literal["continue", "cancel"] = "continue"
+
+
+class BatchedRun(NewRun):
+    thread_id: NewId | None = None
+
+
+def order_of(api: Access, given: RunOptions) -> Json:
+    fields = {*NewRun.model_fields} - {"assistant_id", "checkpoint", "checkpoint_id"}
+    order = given.model_dump(mode="json", include=fields - {"input"}, exclude_unset=True)
+    order |= {"input": given.input, "metadata": dict(given.metadata)}
+    modes = given.stream_mode
+    order["stream_mode"] = [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
+    if (during := order.pop("checkpoint_during", None)) is not None:
+        order.setdefault("durability", "async" if during else "exit")
+    if given.webhook is not None and not api.settings.allowed_urls.allows(given.webhook):
+        raise Refused(422, "This server may not call that webhook. See its --allow-url option.")
+    if api.caller.user is not None:
+        order["user"] = wire.plain(dict(api.caller.user))
+    return order
+
+
+async def authorize(
+    api: Access, order: Json, assistant: Assistant, thread_id: str | None, run_id: str
+) -> Grant:
+    """Ask the `create_run` handler, and take what it changes into `order`."""
+    if assistant.body["graph_id"] not in api.backend.project.graphs:
+        raise not_found("Graph", assistant.body["graph_id"])
+    kwargs = {key: order.get(key) for key in _KWARGS}
+    kwargs["config"] = {CONF: {}, **(kwargs["config"] or {})}
+    ids = {"assistant_id": assistant.assistant_id, "thread_id": thread_id, "run_id": run_id}
+    value: Json = {
+        **{key: as_uuid(id) for key, id in ids.items()},
+        "status": "pending",
+        "metadata": order["metadata"],
+        "multitask_strategy": order.get("multitask_strategy", "enqueue"),
+        "if_not_exists": order.get("if_not_exists", "reject"),
+        "after_seconds": order.get("after_seconds", 0),
+        "kwargs": kwargs,
+    }
+    grant = await api.caller.may("threads", "create_run", value)
+    if api.caller.user is not None:
+        changed = {key: value["kwargs"].get(key) for key in _KWARGS}
+        order |= wire.plain({**changed, "metadata": value["metadata"]})
+        order["vouched"] = grant.owner is None
+    return grant
+
+
+async def draft(api: Access, given: NewRun, thread_id: str | None) -> tuple[Draft, Thread | None]:
+    if given.command is not None and given.input:
+        raise Refused(422, "Give a run either `input` or `command`, and not both.")
+    order, run_id, thread = order_of(api, given), str(uuid4()), None
+    located = (given.config and given.config.configurable) or {}
+    older = {k: v for k in ("checkpoint_id", "checkpoint_ns") if type(v := located.get(k)) is str}
+    if at := given.at() or (older if older.get("checkpoint_id") else None):
+        order["checkpoint"] = at
+    if thread_id is not None and (as_guest := await _as_guest(api, order, thread_id)):
+        return as_guest, None
+    assistant = await api.assistant(given.assistant_id, "use")
+    grant = await authorize(api, order, assistant, thread_id, run_id)
+    if thread_id is not None:
+        thread = await _thread(api, thread_id, order, grant)
+    return api.backend.draft(assistant, order, thread_id, run_id), thread
+
+
+async def _thread(api: Access, thread_id: str, order: Json, grant: Grant) -> Thread:
+    table = api.backend.threads
+    if order.get("if_not_exists") == "create" and not await to_thread(table.get, thread_id):
+        try:
+            BatchedRun(assistant_id="", thread_id=thread_id)
+        except ValueError:
+            raise Refused(422, "A thread's id may have 512 characters.") from None
+        await threads.create(api, thread_id, order["metadata"] if grant.labels else {})
+    thread = await api.granted_thread(thread_id, grant)
+    if not thread.revision:  # a script wrote it
+        await to_thread(table.create, thread)
+    return thread
+
+
+async def _as_guest(api: Access, order: Json, thread_id: str) -> Draft | None:
+    """Where no handler decides, a user may answer another's interrupt that names them.
+
+    The run then has the thread's own assistant and config, and tells the guest nothing.
+    """
+    backend, command, caller = api.backend, order.get("command") or {}, api.caller
+    if "resume" not in command or caller.user is None or caller.handler("threads", "create_run"):
+        return None
+    thread = await to_thread(backend.threads.get, thread_id)
+    if thread is None or thread.owner == caller.identity:
+        return None
+    saved = await to_thread(lambda: drive(backend.log.reader(thread_id, None).load(SYNC, "")))
+    pending = [q for record in (saved.records.values() if saved else ()) for q in record.pending()]
+    last = await to_thread(backend.runs.of_thread, thread_id, None, 1, 0)
+    served = backend.served_for(thread)
+    if served is None or not answers.open_to_guest(pending, caller.identity, command["resume"]):
+        return None
+    id = last[0].assistant_id if last else api.assistant_id(served.id)
+    assistant = await to_thread(backend.assistants.get, id) or await api.assistant(served.id, "use")
+    if not thread.revision:
+        await to_thread(backend.threads.create, thread)
+    own = await to_thread(views.last_order, backend, thread)
+    own["user"] = {"identity": thread.owner} if thread.owner else None
+    answer = {"command": {"resume": command["resume"]}, "guest": caller.identity}
+    return backend.draft(assistant, {**own, **answer}, thread_id)
+
+
+async def submit(api: Access, drafts: list[tuple[Draft, Thread | None]]) -> None:
+    backend = api.backend
+
+    def work() -> None:
+        backend.enqueue([one for one, _ in drafts])
+        for (run, _, _), thread in drafts:
+            used = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
+            if thread is not None and not used.items() <= thread.metadata.items():
+                backend.threads.update(thread, used)
+
+    await to_thread(work)

@@ -1,0 +1,210 @@
+"""A thread's state and history, edits of it, and signals to it."""
+
+from __future__ import annotations
+
+from asyncio import to_thread
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+from fastapi import Query, Response
+from pydantic import Field
+
+from perdure._drive.waiting import checked_name
+from perdure._model.errors import (
+    StaleRunError,
+    StorageError,
+    ThreadBusyError,
+    UnknownCheckpointError,
+)
+from perdure._model.snapshots import StateUpdate
+from perdure.server import orders, views, wire
+from perdure.server.errors import Refused
+from perdure.server.routes.common import (
+    Access,
+    Api,
+    Body,
+    Id,
+    Limit,
+    Metadata,
+    Names,
+    new_router,
+    nothing,
+    reply,
+)
+from perdure.server.tables.runs import busy
+from perdure.server.tables.threads import Thread
+from perdure.server.wire import Json
+
+router = new_router("State")
+
+
+class Checkpoint(Body):
+    """Its thread is always the one in the path."""
+
+    checkpoint_id: str | None = None
+    checkpoint_ns: str | None = None
+
+
+class Located(Body):
+    checkpoint: Checkpoint | None = None
+    checkpoint_id: str | None = None
+
+    def at(self) -> dict[str, str]:
+        given = self.checkpoint.model_dump() if self.checkpoint else {}
+        given["checkpoint_id"] = given.get("checkpoint_id") or self.checkpoint_id
+        return {key: value for key, value in given.items() if value}
+
+
+class Send(Body):
+    node: str
+    input: Any = None
+
+
+class Command(Body):
+    NULLABLE: ClassVar = ("resume",)
+
+    update: Json | list[tuple[str, Any]] | None = None
+    goto: str | Send | list[str | Send] | None = None
+    resume: Any = None
+
+
+class Update(Body):
+    values: Any = None
+    command: Command | None = None
+    as_node: str | None = None
+
+
+class Superstep(Body):
+    updates: Annotated[list[Update], Field(min_length=1)]
+
+    def state_updates(self) -> list[StateUpdate]:
+        return [
+            StateUpdate(
+                orders.command_of(command.model_dump(exclude_unset=True))
+                if (command := one.command)
+                else one.values,
+                one.as_node,
+            )
+            for one in self.updates
+        ]
+
+
+class StateEdit(Located):
+    values: Any = None
+    as_node: str | None = None
+
+
+class StateQuery(Located):
+    subgraphs: bool = False
+    select: list[str] | None = None
+
+
+class HistoryQuery(Located):
+    limit: Limit = 10
+    before: str | Json | None = None
+    metadata: Metadata | None = None
+    select: list[str] | None = None
+
+    def older_than(self) -> str | None:
+        """Clients send an id, a checkpoint or a config."""
+        given = self.before
+        inner = given.get("configurable", given) if isinstance(given, dict) else None
+        id = inner.get("checkpoint_id") if isinstance(inner, dict) else given
+        if given and not isinstance(id, str):
+            raise Refused(422, "`before` must be a checkpoint, or the id of one.")
+        return id if isinstance(id, str) and id else None
+
+
+class Signal(Body):
+    name: str
+    payload: Any = None
+
+
+async def _state(api: Access, thread_id: str, query: StateQuery) -> Response:
+    async with views.opened(api.backend, await api.thread(thread_id), api.caller.user) as view:
+        state = await to_thread(lambda: views.state_json(view.state(query.at(), query.subgraphs)))
+    return reply(wire.selected(state, query.select))
+
+
+@router.get("/threads/{thread_id}/state")
+async def get_state(
+    api: Api, thread_id: Id, subgraphs: bool = False, select: Annotated[Names, Query()] = None
+) -> Response:
+    return await _state(api, thread_id, StateQuery(subgraphs=subgraphs, select=select))
+
+
+@router.get("/threads/{thread_id}/state/{checkpoint_id}")
+async def get_state_at(
+    api: Api,
+    thread_id: Id,
+    checkpoint_id: Id,
+    subgraphs: bool = False,
+    select: Annotated[Names, Query()] = None,
+) -> Response:
+    query = StateQuery(checkpoint_id=checkpoint_id, subgraphs=subgraphs, select=select)
+    return await _state(api, thread_id, query)
+
+
+@router.post("/threads/{thread_id}/state/checkpoint")
+async def find_state(api: Api, thread_id: Id, given: StateQuery) -> Response:
+    return await _state(api, thread_id, given)
+
+
+@router.post("/threads/{thread_id}/history")
+async def search_history(api: Api, thread_id: Id, given: HistoryQuery | None = None) -> Response:
+    query = given or HistoryQuery()
+
+    def read() -> Response:
+        found = view.history(query.at(), query.metadata, query.older_than(), query.limit)
+        return reply([wire.selected(views.state_json(one), query.select) for one in found])
+
+    async with views.opened(api.backend, await api.thread(thread_id), api.caller.user) as view:
+        return await to_thread(read)
+
+
+@router.get("/threads/{thread_id}/history")
+async def get_history(
+    api: Api, thread_id: Id, limit: Limit = 10, before: str | None = None
+) -> Response:
+    return await search_history(api, thread_id, HistoryQuery(limit=limit, before=before))
+
+
+async def edit(
+    api: Access, thread: Thread, at: Mapping[str, str], steps: Sequence[Sequence[StateUpdate]]
+) -> Json:
+    """Returns the new checkpoint's config."""
+    if thread.status == "busy":
+        raise busy(thread.thread_id)
+    async with views.opened(api.backend, thread, api.caller.user, "threads.update") as view:
+        if view.graph is None:
+            raise Refused(
+                409,
+                f"Thread {thread.thread_id!r} has no graph that is served here, so its state "
+                "cannot be changed. Run it first, or give it a graph_id in its metadata.",
+            )
+        try:
+            return await to_thread(view.graph.bulk_update_state, view.config(at), steps)
+        except (StorageError, ThreadBusyError, StaleRunError, UnknownCheckpointError):
+            raise
+        except Exception as error:  # the graph's reducers and routers judge the values
+            raise Refused(422, f"{type(error).__name__}: {error}") from None
+
+
+@router.post("/threads/{thread_id}/state")
+async def update_state(api: Api, thread_id: Id, given: StateEdit) -> Response:
+    thread = await api.thread(thread_id, "update", metadata={})
+    config = await edit(api, thread, given.at(), [[StateUpdate(given.values, given.as_node)]])
+    at = views.checkpoint_json(config) or {}
+    return reply({"checkpoint": at, "configurable": at, "checkpoint_id": at["checkpoint_id"]})
+
+
+@router.post("/threads/{thread_id}/signals", status_code=204)
+async def send_signal(api: Api, thread_id: Id, given: Signal) -> Response:
+    """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet."""
+    await api.thread(thread_id, "update", metadata={})
+    try:
+        name = checked_name(given.name)
+    except (TypeError, ValueError) as error:
+        raise Refused(422, str(error)) from None
+    await to_thread(api.backend.log.send, thread_id, None, name, given.payload)
+    return nothing()

@@ -1,0 +1,257 @@
+"""The worker's runner, extended to the queue of runs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+from uuid import uuid4
+
+from perdure._api.graph import AnyGraph
+from perdure._drive.aio import ASYNC
+from perdure._drive.driver import now
+from perdure._drive.waking import NotDue
+from perdure._model.errors import GraphDrained, StaleRunError, StorageError, ThreadBusyError
+from perdure._model.records import ThreadInfo
+from perdure._storage import live, retention
+from perdure._storage.log import NO_GRAPH, RowLog
+from perdure.server import chores, orders, wire
+from perdure.server.attempt import AlreadyOver, Attempt, CrashesWorkers
+from perdure.server.auth import logger
+from perdure.server.backend import Backend, Draft
+from perdure.server.errors import Refused
+from perdure.server.streams import Publisher
+from perdure.server.tables.runs import Ending, Run
+from perdure.worker.runner import Outcome, Runner, _Draining
+
+_WATCH = 0.1  # seconds between looks for runs that another process wants stopped
+_SETTLE = 0.02
+
+
+class QueueRunner(Runner):
+    """`advance` performs the thread's next queued run or, if it has none, goes on as any worker."""
+
+    def __init__(
+        self, backend: Backend, log: RowLog, _graphs: Sequence[AnyGraph], *options: Any
+    ) -> None:
+        super().__init__(log, [], *options)
+        self._backend, self._ids = backend, list(backend.project.graphs)
+        self.graphs = _by_label(backend)
+        self.labels = {*self.graphs, *self._ids}
+        self._token: int | None = None
+        self._active: dict[str, asyncio.Task[Any] | None] = {}  # by run id
+        self._stopping: set[str] = set()
+
+    # What is due
+
+    def due(self, limit: int) -> list[ThreadInfo]:
+        found = super().due(limit)
+        crashed = {thread.thread_id for thread in found if thread.status == "crashed"}
+        running = [run for run in self._backend.runs.running() if run.graph_id in self._ids]
+        alive = {holder: self._is_alive(holder) for holder in {run.holder for run in running}}
+        orphans = [run for run in running if not self._is_held(run, alive[run.holder])]
+        others = [_info(run) for run in orphans if run.thread_id not in crashed]
+        return [*found, *others, *self.queued(limit)]
+
+    def queued(self, limit: int) -> list[ThreadInfo]:
+        return [_info(run) for run in self._backend.runs.ready(self._ids, limit)]
+
+    def _is_alive(self, holder: int | None) -> bool:
+        return holder is not None and live.is_alive(self.log.tables, holder)
+
+    def _is_held(self, run: Run, holder_lives: bool) -> bool:
+        return run.run_id in self._active if run.holder == self._token else holder_lives
+
+    # Going on
+
+    async def advance(self, thread: ThreadInfo) -> Outcome:
+        try:
+            run = await ASYNC.blocking(self._backend.runs.head, thread.thread_id)
+            if run is not None:
+                return await self.perform(run)
+            if thread.status != "crashed" and thread.wake_at is None:
+                return "taken"
+            if (run := await ASYNC.blocking(self._queue_waking, thread)) is not None:
+                outcome = await self.perform(run)
+                return "refused" if await ASYNC.blocking(self._stands_still, thread) else outcome
+        except Refused:
+            return "taken"
+        except StorageError as error:
+            logger.error("Thread %r waits for the database. %s", thread.thread_id, error)
+            return "unreachable"
+        finally:
+            if self.on_queued is not None:  # the thread's next run may be ready now
+                asyncio.get_running_loop().call_later(0.001, self.on_queued)
+        return await super().advance(thread) if thread.graph in self.graphs else "refused"
+
+    def _queue_waking(self, thread: ThreadInfo) -> Run | None:
+        """A thread that a run left waiting goes on in a run like it, which clients can follow."""
+        runs = self._backend.runs
+        last = runs.sleeper(thread.thread_id)
+        order = last and runs.parts(last.run_id, "work")[0]
+        if last is None or order is None or last.graph_id != thread.graph:
+            return None
+        run = Run(str(uuid4()), *last[1:4], "reject", at := now(), at, 0.0)
+        self._backend.enqueue([Draft(run, orders.waking(order))])
+        return run
+
+    def _stands_still(self, thread: ThreadInfo) -> bool:
+        found = self.log.thread(thread.thread_id)
+        return found is not None and found[:6] == thread[:6] and found.wake_at == thread.wake_at
+
+    async def perform(self, run: Run) -> Outcome:
+        """Take a run that `Runs.head` gave, unless a live worker has it, and see it to its end."""
+        if run.graph_id not in self._ids:
+            return "refused"
+        if run.run_id in self._active:
+            return "taken"
+        self._active[run.run_id] = None
+        try:
+            claimed, order = await ASYNC.blocking(self._claim, run)
+            return "taken" if claimed is None else await self._attempt(claimed, order)
+        finally:
+            del self._active[run.run_id]
+            self._stopping.discard(run.run_id)
+
+    def _claim(self, run: Run) -> tuple[Run | None, Any]:
+        token, runs = self._own_token(), self._backend.runs
+        if run.status == "running" and run.holder != token and self._is_alive(run.holder):
+            return None, None
+        claimed = runs.claim(run, token)
+        return claimed, claimed and runs.parts(run.run_id, "work")[0]
+
+    def _own_token(self) -> int:
+        """It stands for this runner in the queue, and is alive for as long as the runner is."""
+        with self.log._editing:
+            if self._token is None:
+                tables: Any = self.log.tables
+                live.enter(tables, token := tables.new_run(), NO_GRAPH)
+                tables.announce(token)
+                self._token = token
+            return self._token
+
+    async def _attempt(self, run: Run, order: Any) -> Outcome:
+        attempt = Attempt(self._backend, run, order, _Draining(self.control), self._max_crashes)
+        publisher = await self._backend.streams.publisher(run)
+        try:
+            ending = await self._ending(run, attempt, publisher)
+            await publisher.drain()
+        except (ThreadBusyError, StaleRunError, GraphDrained, StorageError) as error:
+            await ASYNC.blocking(self._backend.runs.release, run)
+            return "unreachable" if isinstance(error, StorageError) else "taken"
+        await ASYNC.blocking(self._finish, run, ending, attempt.claimed or run.attempts > 1)
+        return "ran"
+
+    async def _ending(self, run: Run, attempt: Attempt, publisher: Publisher) -> Ending | None:
+        """Raises if the run should be tried again."""
+        try:
+            if run.cancel is None:
+                task = self._active[run.run_id] = asyncio.create_task(attempt.execute(publisher))
+                return Ending("success", await task)
+        except asyncio.CancelledError:
+            if run.run_id not in self._stopping and self.control.drain_requested:
+                raise GraphDrained("the worker is shutting down") from None
+        except AlreadyOver:
+            return await ASYNC.blocking(self._as_logged, run)
+        except NotDue:
+            return None
+        except GraphDrained:
+            if self.control.drain_requested:
+                raise
+        except Exception as error:
+            if type(error) in (StorageError, ThreadBusyError, StaleRunError):
+                raise
+            if isinstance(error, CrashesWorkers):
+                await self._park(_info(run), str(error))
+            logger.error("Run %s of thread %r failed.", run.run_id, run.thread_id, exc_info=error)
+            return Ending("error", error=wire.failure(error))
+        # A sync node cannot be stopped, and the thread is the run's until that has returned.
+        while attempt.claimed and await ASYNC.blocking(self._is_running, run.thread_id):
+            await asyncio.sleep(_SETTLE)
+        return Ending("interrupted")
+
+    def _is_running(self, thread_id: str) -> bool:
+        row = self.log.tables.thread(thread_id)
+        return row is not None and row.status == "running" and row.run in live.holders
+
+    def _as_logged(self, run: Run) -> Ending:
+        info = self.log.thread(run.thread_id)
+        if info is None or info.error is None:
+            return Ending("success")
+        kind = info.error.summary.partition("(")[0]
+        return Ending("error", error={"error": kind, "message": info.error.summary})
+
+    def _finish(self, run: Run, ending: Ending | None, wrote: bool) -> None:
+        backend, thread_id = self._backend, run.thread_id
+        current = backend.runs.get(run.run_id)
+        if current is None or current.attempts != run.attempts:
+            return
+        if wrote and ending is not None and ending.status == "interrupted":
+            self.log.cancel(thread_id)  # or a worker would go on with it
+        if current.cancel == "rollback":
+            with suppress(ThreadBusyError):
+                retention._delete_runs(self.log, thread_id, {run.run_id})
+            ending = None
+        row = self.log.tables.thread(thread_id)
+        wakes = row is not None and row.wake_at is not None
+        if backend.runs.finish(run, ending and ending._replace(wakes=wakes)):
+            status = ending.status if ending else "interrupted"
+            backend.outcomes[status] = backend.outcomes.get(status, 0) + 1
+            backend.streams.ended(run.run_id)
+            if not wakes and (thread := backend.threads.get(thread_id)) and thread.temporary:
+                with suppress(ThreadBusyError):
+                    self.log.delete(thread_id)
+
+    # Attending
+
+    async def attend(self) -> None:
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def listen(run: Run) -> None:
+            if run.cancel or run.strategy in ("interrupt", "rollback"):
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(news.set)
+            if self.on_queued is not None:
+                self.on_queued()
+
+        self._backend.listeners.append(listen)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._watch(news))
+                group.create_task(chores.forever(self._backend))
+        finally:
+            self._backend.listeners.remove(listen)
+            if self._token is not None:
+                live.leave(self.log.tables, self._token)
+
+    async def _watch(self, news: asyncio.Event) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH):
+                    await news.wait()
+            news.clear()
+            if self._active and self._token is not None:
+                with suppress(StorageError):
+                    for run in await ASYNC.blocking(self._backend.runs.cancelling, self._token):
+                        task = self._active.get(run.run_id)
+                        if task is not None and run.run_id not in self._stopping:
+                            self._stopping.add(run.run_id)
+                            task.cancel()
+
+
+def _info(run: Run) -> ThreadInfo:
+    return ThreadInfo(run.thread_id, "stopped", run.graph_id, run.created_at, run.updated_at)
+
+
+def _by_label(backend: Backend) -> dict[str, AnyGraph]:
+    """For threads that scripts wrote. A label that two graphs share tells neither."""
+    found: dict[str, list[AnyGraph]] = {}
+    for served in backend.project.graphs.values():
+        for graph in (served.graph, served.labelled) if served.graph else ():
+            assert graph is not None
+            for label in graph._plan.labels:
+                if not any(other._plan is graph._plan for other in found.setdefault(label, [])):
+                    found[label].append(graph)
+    ours = {"checkpointer": backend.saver, "store": backend.store}
+    return {label: graphs[0].copy(ours) for label, graphs in found.items() if len(graphs) == 1}

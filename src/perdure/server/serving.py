@@ -1,0 +1,107 @@
+"""Listens, runs the API beside its worker, and stops in good order."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import uvicorn
+
+from perdure.cli.exits import FAILED, UsageError
+from perdure.server.auth import logger
+from perdure.worker import Worker
+
+_GRACE = 2  # seconds for open requests. Streams are then cut, and their clients reconnect.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(
+            f"Cannot listen on {host}, port {port}: {cause}. See --host and --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """The worker has an event loop of its own, so no node can hold up a request or a heartbeat."""
+
+    def __init__(self, app: Any, worker: Worker | None = None) -> None:
+        options: Any = {"access_log": False, "log_config": None, "server_header": False}
+        options |= {"timeout_graceful_shutdown": _GRACE, "timeout_keep_alive": 75}
+        super().__init__(uvicorn.Config(app, lifespan="on", **options))
+        self._worker = worker
+        self._threads = ThreadPoolExecutor(1, "perdure-worker")
+        self._working: Any = None
+
+    def serve_on(self, listener: socket.socket) -> None:
+        """Until `stop` is called, and the worker has drained."""
+        try:
+            self.run([listener])
+        finally:
+            self.stop()
+            self._threads.shutdown()
+        if self._working is not None:
+            self._working.result()
+        elif not self.started:
+            raise SystemExit(FAILED)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self.started and self._worker is not None:  # after the lifespan, which nodes may need
+            self._working = self._threads.submit(self._worker.run_until_stopped)
+            self._working.add_done_callback(lambda _: self.stop())
+
+    def capture_signals(self) -> Any:
+        return nullcontext()  # they are the caller's
+
+    def stop(self) -> None:
+        """Any thread, and a signal handler, may call this."""
+        self.should_exit = True
+        if self._worker is not None:
+            self._worker.stop()
+
+
+def reloading(arguments: Sequence[str], folder: str) -> int:
+    """Run `perdure` with these arguments, and again whenever the code under `folder` changes."""
+    from watchfiles import DefaultFilter, watch
+
+    def matters(change: Any, path: str) -> bool:
+        return path.endswith((".py", "langgraph.json", ".env")) and DefaultFilter()(change, path)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    command = [sys.executable, "-m", "perdure", *arguments]
+    process = subprocess.Popen(command)
+    try:
+        with suppress(KeyboardInterrupt):
+            for _ in watch(folder, watch_filter=matters, ignore_permission_denied=True):
+                logger.info("The code has changed. Restarting.")
+                _end(process)
+                process = subprocess.Popen(command)
+    finally:
+        _end(process)
+    return 0
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    try:
+        process.wait(2 * _GRACE)
+    except subprocess.TimeoutExpired:  # its runs go on in the next one
+        process.kill()
+        process.wait()

@@ -1,0 +1,30 @@
+"""What an operator can choose, and the limits that every request is held to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.server.urls import AllowList
+
+MAX_DEPTH = 64  # levels of JSON in a request
+MAX_PAGE = 1000  # items in one answer, and in one batch
+MAX_METADATA = 65_536  # bytes of JSON
+MAX_THREAD_QUEUE = 100  # unfinished runs of one thread
+KEEP_EVENTS = 600.0  # seconds after a run's end
+HEARTBEAT = 5.0  # seconds
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    api_key: str | None = field(default=None, repr=False)  # whoever has it is the operator
+    auth: Any = None  # a `langgraph_sdk.Auth`
+    allowed_hosts: Sequence[str] = ()  # names in the Host header, beside loopback's
+    allowed_urls: AllowList = field(default_factory=AllowList)  # that the server may call
+    cors: Mapping[str, Any] = field(default_factory=dict)  # as Starlette's CORSMiddleware takes it
+    app: Any = None  # the project's own routes
+    guards_app: bool = True  # whether those need credentials
+    max_body: int = 25 * 2**20  # bytes
+    max_queue: int = 10_000  # unfinished runs

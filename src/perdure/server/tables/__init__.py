@@ -1,0 +1,7 @@
+"""The server's tables, beside the log's and in SQL that both databases take. Every call blocks.
+
+They hold what the log has no place for: assistants, a card of metadata for each thread, the queue
+of runs with their recent events, and crons. A thread's state is only ever in the log.
+
+A transaction that concerns a thread's runs begins by updating its card, which serves as a lock.
+"""

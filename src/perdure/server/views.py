@@ -1,0 +1,178 @@
+"""A thread's state as clients see it, read with its graph or, if that is not served, without."""
+
+from __future__ import annotations
+
+from asyncio import to_thread
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
+from itertools import islice
+from typing import Any
+
+from perdure._api.graph import AnyGraph
+from perdure._drive import snapshots
+from perdure._drive.config import COORDINATES
+from perdure._drive.sync import SYNC, drive
+from perdure._model import ids
+from perdure._model.constants import CONF, END, ROOT
+from perdure._model.records import Saved, TaskRecord, matches, public_metadata
+from perdure._model.snapshots import PregelTask, StateSnapshot
+from perdure.cli import inspection
+from perdure.server import orders, wire
+from perdure.server.auth import User
+from perdure.server.backend import Backend
+from perdure.server.tables.assistants import id_of_graph
+from perdure.server.tables.threads import Thread
+from perdure.server.wire import Json
+
+_PAGE = 100
+
+
+class View:
+    """Its methods block. `at` has any of `checkpoint_id` and `checkpoint_ns`."""
+
+    def __init__(self, backend: Backend, thread: Thread, graph: AnyGraph | None) -> None:
+        self.thread, self.graph, self._log = thread, graph, backend.log
+
+    def config(self, at: Mapping[str, str]) -> Json:
+        return {CONF: {"thread_id": self.thread.thread_id, "checkpoint_ns": "", **at}}
+
+    def state(self, at: Mapping[str, str], subgraphs: bool = False) -> StateSnapshot:
+        if self.graph is not None:
+            return self.graph.get_state(self.config(at), subgraphs=subgraphs)
+        thread_id, ns, id = (
+            self.thread.thread_id,
+            at.get("checkpoint_ns", ""),
+            at.get("checkpoint_id"),
+        )
+        saved = drive(self._log.reader(thread_id, None).load(SYNC, ns, id))
+        if saved is None and id is not None:
+            raise snapshots.unknown_checkpoint(thread_id, ns, id)
+        return (
+            _as_stored(thread_id, saved, id is None) if saved else snapshots.empty(self.config(at))
+        )
+
+    def history(
+        self, at: Mapping[str, str], wanted: Json | None, before: str | None, limit: int
+    ) -> list[StateSnapshot]:
+        if self.graph is not None:
+            older = {CONF: {"checkpoint_id": before}} if before else None
+            config = self.config(at)
+            return [*self.graph.get_state_history(config, filter=wanted, before=older, limit=limit)]
+        if "checkpoint_id" in at:
+            return [self.state(at)]
+        return list(islice(self._stored(at.get("checkpoint_ns", ""), wanted, before), limit))
+
+    def _stored(self, ns: str, wanted: Json | None, before: str | None) -> Iterator[StateSnapshot]:
+        reader = self._log.reader(thread_id := self.thread.thread_id, None)
+        while entries := drive(reader.page(SYNC, ns, before, _PAGE)):
+            before = entries[-1].id
+            kept = (entry for entry in entries if matches(entry.metadata, wanted))
+            yield from (_as_stored(thread_id, entry.read(), live=False) for entry in kept)
+
+
+@asynccontextmanager
+async def opened(
+    backend: Backend, thread: Thread, user: User | None, purpose: str = "threads.read"
+) -> AsyncIterator[View]:
+    if (served := backend.served_for(thread)) is None:
+        yield View(backend, thread, None)
+        return
+    order: Json = {"user": user}
+    if served.factory is not None:  # which needs the config that it made the graph from
+        order = {**await to_thread(last_order, backend, thread), **order}
+    located = {"thread_id": thread.thread_id, "graph_id": served.id}
+    assistant_id = str(thread.metadata.get("assistant_id") or id_of_graph(served.id))
+    config = orders.config_of(order, assistant_id=assistant_id, **located)
+    async with backend.graph(served, config, purpose) as graph:
+        yield View(backend, thread, graph)
+
+
+def last_order(backend: Backend, thread: Thread) -> Json:
+    """The config and context of the thread's last run, without their secrets."""
+    for run in backend.runs.of_thread(thread.thread_id, None, 1, 0):
+        kwargs = backend.run_json(run)["kwargs"]
+        return {key: kwargs.get(key) or {} for key in ("config", "context")}
+    return {}
+
+
+def _as_stored(thread_id: str, saved: Saved, live: bool) -> StateSnapshot:
+    """Without the reducers, its values lack the writes of a step that is still open."""
+    at, records, tasks, waiting = saved.checkpoint, inspection._records(saved), [], []
+    for key, node in inspection._task_keys(saved):
+        record = records.get(key) or TaskRecord(node)
+        asked = tuple(q.interrupt for q in (record.pending() if live else record.questions))
+        error, result = record.error and record.error.summary, inspection.result_of(record.writes)
+        tasks.append(PregelTask(ids.task_id(at.id, key), node, (), error, asked, None, result))
+        waiting += [] if live and record.done else [node]
+    return StateSnapshot(
+        values=next((at.values[key] for key in (ROOT, END) if key in at.values), at.values),
+        next=tuple(waiting or (task.name for task in tasks)),
+        config=snapshots.config_of(thread_id, at, at.id),
+        metadata=public_metadata(at),
+        created_at=at.created_at or ids.created_at(at.id),
+        parent_config=snapshots.config_of(thread_id, at, at.parent) if at.parent else None,
+        tasks=tuple(tasks),
+        interrupts=tuple(asked for task in tasks for asked in task.interrupts),
+    )
+
+
+def checkpoint_json(config: Mapping[str, Any] | None) -> Json | None:
+    if config is None:
+        return None
+    found = {key: config[CONF][key] for key in COORDINATES if key in config[CONF]}
+    return {"checkpoint_id": None, **found}
+
+
+def state_json(shot: StateSnapshot) -> Json:
+    here, parent = checkpoint_json(shot.config), checkpoint_json(shot.parent_config)
+    return {
+        "values": wire.plain(shot.values),
+        "next": shot.next,
+        "tasks": [_task_json(task) for task in shot.tasks],
+        "interrupts": shot.interrupts,
+        "metadata": shot.metadata or {},
+        "created_at": shot.created_at,
+        "checkpoint": here,
+        "parent_checkpoint": parent,
+        "checkpoint_id": here and here["checkpoint_id"],
+        "parent_checkpoint_id": parent and parent["checkpoint_id"],
+    }
+
+
+def _task_json(task: PregelTask) -> Json:
+    inner = task.state if isinstance(task.state, StateSnapshot) else None
+    return {
+        **task._asdict(),
+        "error": None if task.error is None else str(task.error),
+        "checkpoint": None if inner else checkpoint_json(task.state),
+        "state": inner and state_json(inner),
+    }
+
+
+def thread_json(backend: Backend, thread: Thread, shot: StateSnapshot | None) -> Json:
+    """Without `shot`, it has no values and no interrupts. It blocks."""
+    info = backend.log.thread(thread.thread_id) if thread.label is not None else None
+    served, written = backend.served_for(thread), shot is not None and shot.created_at is not None
+    failure = info.error if info else None
+    return {
+        "thread_id": thread.thread_id,
+        "created_at": wire.moment(thread.created_at),
+        "updated_at": wire.moment(thread.updated_at),
+        "state_updated_at": wire.moment(thread.state_updated_at),
+        "metadata": thread.metadata,
+        "status": thread.status,
+        "config": {},
+        "values": wire.plain(shot.values) if shot and written else None,
+        "interrupts": {t.id: t.interrupts for t in shot.tasks if t.interrupts} if shot else {},
+        "error": failure and {"error": failure.summary.partition("(")[0], "message": failure[0]},
+        "ttl": thread.ttl and _ttl_json(thread),
+        "user_id": thread.owner,
+        "graph_id": served.id if served else thread.graph_id or thread.label,
+        "log_status": info and info.status,
+        "wake_at": wire.moment(info.wake_at) if info and 0 < (info.wake_at or 0) < 1e12 else None,
+    }
+
+
+def _ttl_json(thread: Thread) -> Json:
+    minutes, expires_at = (thread.ttl or 0) / 60, wire.moment(thread.expires_at)
+    return {"strategy": thread.expiry, "ttl_minutes": minutes, "expires_at": expires_at}

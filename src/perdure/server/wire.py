@@ -1,0 +1,128 @@
+"""JSON as clients send it and expect it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from enum import Enum
+from typing import Any
+
+import msgspec
+
+from perdure._model.control import Interrupt, Send
+from perdure._model.secrets import holds_password, looks_secret
+from perdure.cli.data import to_data
+from perdure.server.auth import User
+from perdure.server.errors import Refused
+from perdure.server.settings import MAX_DEPTH
+
+Json = dict[str, Any]
+
+_DEEPEST = 200
+
+
+def parse(body: bytes) -> Any:
+    """A request's body as plain data: no NaN, no broken text, and not nested beyond the limit."""
+    try:
+        data = msgspec.json.decode(body)
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Refused(422, f"The body is not valid JSON in UTF-8: {error}") from None
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        level = [
+            item
+            for one in level
+            if type(one) in (dict, list)
+            for item in (one.values() if type(one) is dict else one)
+            if type(item) in (dict, list)
+        ]
+        if not level:
+            return data
+    raise _too_deep()
+
+
+def _too_deep() -> Refused:
+    return Refused(422, f"The body is nested more than {MAX_DEPTH} levels deep.")
+
+
+def dumps(value: Any) -> bytes:
+    return msgspec.json.encode(plain(value))
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Messages, models and dataclasses become their fields, with no mark of their class."""
+    kind = type(value)
+    if value is None or kind is bool or kind is float or (kind is str and value.isascii()):
+        return value
+    if depth > _DEEPEST:
+        return "..."
+    if kind is dict:
+        return {_key(key): plain(item, depth + 1) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return [plain(item, depth + 1) for item in value]
+    simpler = _simpler(value)
+    return to_data(value) if simpler is value else plain(simpler, depth + 1)
+
+
+def _key(key: Any) -> str:
+    name = plain(key)
+    return name if type(name) is str else msgspec.json.encode(name).decode()
+
+
+def _simpler(value: Any) -> Any:
+    if isinstance(value, User):
+        return {"identity": value.identity}  # the rest may be credentials
+    if isinstance(value, Interrupt):
+        schema = {"response_schema": value.response_schema} if value.response_schema else {}
+        return {"value": value.value, "id": value.id, **schema}
+    if isinstance(value, Send):
+        return {"node": value.node, "input": value.arg}
+    if isinstance(value, BaseException):
+        return failure(value)
+    if isinstance(value, Enum):
+        return value.value
+    if hasattr(type(value), "__pydantic_fields_set__"):
+        try:
+            return value.model_dump()
+        except Exception:  # the user's serializer
+            return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, list | tuple) else value
+
+
+def failure(error: BaseException) -> Json:
+    return {"error": type(error).__name__, "message": to_data(str(error))}
+
+
+def without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        kept = (key for key in value if not looks_secret(key) and not holds_password(value[key]))
+        return {key: without_secrets(value[key]) for key in kept}
+    return [without_secrets(item) for item in value] if isinstance(value, list) else value
+
+
+def moment(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
+
+
+def selected(item: Json, fields: Iterable[str] | None) -> Json:
+    """Only these fields. A field with dots in it keeps that part of a nested object."""
+    if not fields:
+        return item
+    parts: dict[str, list[str]] = {}
+    for field in fields:
+        key, _, rest = field.partition(".")
+        parts.setdefault(key, []).append(rest)
+    return {
+        key: selected(item[key], rests) if all(rests) and type(item[key]) is dict else item[key]
+        for key, rests in parts.items()
+        if key in item
+    }
