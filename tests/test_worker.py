@@ -275,5 +275,5 @@ def test_a_worker_says_what_is_wrong_with_its_graphs():
         Worker(builder.compile())
     with pytest.raises(ValueError, match="name of its own"):
         Worker([builder.compile(saver), builder.compile(saver)])
-    with pytest.raises(TypeError, match="compiled graphs"):
+    with pytest.raises(TypeError, match="A worker takes"):
         Worker("app.py:graph")

@@ -163,7 +163,7 @@ class SqliteDatabase:
         target = f"{Path(self._path).as_uri()}?mode=ro" if self._read_only else self._path
         return sqlite3.connect(
             target or ":memory:",
-            self._timeout,
+            timeout=self._timeout,
             isolation_level=None,
             check_same_thread=False,
             uri=self._read_only,
