@@ -51,6 +51,15 @@ async def test_a_graph_pipes_batches_and_takes_a_config():
     assert await graph.abatch([{}, {}], [{"k": 1}, {"k": 2}]) == [{"log": [1]}, {"log": [2]}]
 
 
+def test_a_graph_under_a_runnable_keeps_our_recursion_limit():
+    def count(state):
+        return Command(update={"value": state["value"] + 1}, goto=["count"] * (state["value"] < 40))
+
+    inner = chain(Slot, count=count).compile()
+    graph = chain(Slot, a=RunnableLambda(lambda state: inner.invoke(state))).compile()
+    assert graph.invoke({"value": 0}) == {"value": 41}
+
+
 def tree(run):
     return (run.name, [tree(child) for child in run.child_runs]) if run.child_runs else run.name
 

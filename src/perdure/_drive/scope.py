@@ -267,6 +267,7 @@ class Scope:
                     config["callbacks"] = bridge.installed.on_any_event(
                         config.get("callbacks"), self.progress
                     )
+            config.setdefault("recursion_limit", run.limit)  # or LangChain fills in its own, of 25
             config.pop("run_name", None)
             config.pop("run_id", None)
             config[names.CONF] = {

@@ -90,10 +90,6 @@ def _call(model: str, usage: Mapping[str, Any]) -> ModelCall:
     return ModelCall(model, *(int(n) if isinstance(n, int | float) else 0 for n in counts))
 
 
-def _list_price(model: str, usage: Mapping[str, Any]) -> float | None:
-    return list_price(_call(model, usage))
-
-
 def list_price(call: ModelCall) -> float | None:
     """In dollars, if the model's price is public."""
     from genai_prices import Usage, calc_price
