@@ -108,6 +108,9 @@ async def _offloaded(scope: Scope, call: Awaitable[Any]) -> Any:
 async def _after_error(scope: Scope, error: BaseException) -> Any:
     """Settle the task's children. Returns only for a Command that a subgraph sent up to it."""
     stray = scope.io.is_stray_cancel(error)
+    if isinstance(error, SystemExit) and scope.run.root.waking:  # it would end every worker in turn
+        cause, error = error, RuntimeError(f"Node {scope.node.name!r} called sys.exit().")
+        error.__cause__ = cause
     for group in scope.groups.values():
         if not isinstance(error, GraphBubbleUp) and not is_invalid_resume(error):
             group.cancel()

@@ -41,6 +41,11 @@ def classes_in(annotations: Iterable[Any]) -> dict[str, type]:
 
 def subgraph_in(source: Any) -> Any:
     """The first graph with checkpoints that `source` is, wraps or names in its body."""
+    return next(subgraphs_in(source), None)
+
+
+def subgraphs_in(source: Any, deep: bool = False) -> Iterator[Any]:
+    """All of them. With `deep`, also those of its tools, its tasks and its module's functions."""
     queue, seen = [source], set()
     for candidate in queue:
         if id(candidate) in seen:
@@ -48,17 +53,29 @@ def subgraph_in(source: Any) -> Any:
         seen.add(id(candidate))
         if hasattr(type(candidate), "_is_graph"):
             if candidate.checkpointer is not False:
-                return candidate
+                yield candidate
         elif is_runnable(candidate):
             parts = getattr(candidate, "__dict__", {})
             queue += [parts[name] for name in _WRAPPED if parts.get(name) is not None]
             queue += parts.get("middle") or ()
+            if deep:
+                tools = getattr(candidate, "tools_by_name", None) or {}
+                queue += filter(None, (parts.get("coroutine"), *tools.values()))
         elif isinstance(candidate, partial):
             bound = (*candidate.args, *candidate.keywords.values())
             queue += [candidate.func, *filter(is_runnable, bound)]
+        elif deep and hasattr(candidate, "__wrapped__"):
+            queue.append(candidate.__wrapped__)
         else:
-            queue += filter(is_runnable, _named_by(candidate))
-    return None
+            home = deep and getattr(candidate, "__module__", None)
+            queue += (one for one in _named_by(candidate) if is_runnable(one) or _helps(one, home))
+
+
+def _helps(named: Any, module: Any) -> bool:
+    """Whether it is a task or an effect, or else a function of `module`."""
+    if not module or not callable(named) or isinstance(named, type):
+        return False
+    return hasattr(named, "__wrapped__") or getattr(named, "__module__", None) == module
 
 
 def _named_by(function: Any) -> Iterator[Any]:

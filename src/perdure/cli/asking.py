@@ -6,26 +6,53 @@ from typing import Any
 
 from perdure._model.constants import MISSING
 from perdure._model.control import Command
-from perdure.cli import json_input, render
+from perdure.cli import advice, json_input
 from perdure.cli.exits import UsageError
 from perdure.cli.terminal import read_reply, stderr
 
 _HINT = "Answer in JSON (true, false, 42, {...}) or in plain text. An empty line leaves it open."
+_OUTCOME_HINT = (
+    "Type `done` and its result in JSON if it took place, or `retry` to call it again. "
+    "An empty line leaves it open."
+)
 
 
-def next_input(interrupts: list[dict[str, Any]], waiting: list[str]) -> Any:
+def next_input(thread: dict[str, Any], user: str | None) -> Any:
     """What to go on with, or MISSING to leave the thread paused."""
-    screen = stderr()
-    if not interrupts:
-        screen.say(f"At a breakpoint. Next: {', '.join(waiting) or 'the end'}.")
+    screen, owner = stderr(), thread["owner"]
+    is_guest = None not in (user, owner) and user != owner
+    if not thread["waits"]:
+        if is_guest:
+            return MISSING
+        screen.say(f"At a breakpoint. Next: {', '.join(thread['next']) or 'the end'}.")
         return None if confirm("Continue?") else MISSING
     answers = {}
-    for asked in interrupts:
-        screen.lines(render.questions([asked]))
-        screen.say((_HINT, "dim"))
-        if (answer := _answer(asked["response_schema"] or {})) is not MISSING:
-            answers[asked["id"]] = answer
+    for wait in thread["waits"]:
+        theirs = user in wait["allowed"] if wait["allowed"] else not is_guest
+        if wait["kind"] in advice.ANSWERED and theirs and not wait["over"]:
+            screen.lines(advice.wait({**wait, "since": None}, None))
+            asked = (
+                _answer(wait["response_schema"] or {}) if wait["kind"] == "answer" else _outcome()
+            )
+            if asked is not MISSING:
+                answers[wait["id"]] = asked
     return Command(resume=answers) if answers else MISSING
+
+
+def _outcome() -> Any:
+    stderr().say((_OUTCOME_HINT, "dim"))
+    while typed := read_reply("> "):
+        word, _, result = typed.partition(" ")
+        if typed.lower() == "retry":
+            return {"retry": True}
+        if word.lower() != "done":
+            stderr().error(_OUTCOME_HINT)
+            continue
+        try:
+            return {"result": json_input.parse(result or "null", "The result")}
+        except UsageError as error:
+            stderr().error(str(error))
+    return MISSING
 
 
 def confirm(question: str) -> bool:
@@ -35,6 +62,7 @@ def confirm(question: str) -> bool:
 
 
 def _answer(schema: dict[str, Any]) -> Any:
+    stderr().say((_HINT, "dim"))
     while typed := read_reply("> "):
         if schema.get("type") == "string" and not typed.startswith('"'):
             return typed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sysconfig
 import traceback
 
@@ -13,6 +14,11 @@ _OURS = (
     os.path.dirname(perdure.__file__) + os.sep,
     *(os.path.join(sysconfig.get_path("stdlib"), n, "") for n in _PLUMBING),
     "<frozen ",
+)
+_OUR_FRAME = re.compile(
+    r'^  File "[^"\n]*[/\\](?:perdure[/\\](?:_[a-z]+|cli|worker)|asyncio|concurrent)[/\\].*\n'
+    r"(?:    .*\n)*",
+    re.MULTILINE,
 )
 
 
@@ -27,6 +33,11 @@ def cause_of(error: BaseException) -> str:
     known = frames and not isinstance(error, SyntaxError)  # which says where by itself
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if known else ""
     return f"{type(error).__name__}: {error}{where}"
+
+
+def without_our_frames(trace: str) -> str:
+    """A stored traceback, which another installation may have written."""
+    return _OUR_FRAME.sub("", trace)
 
 
 def trace_of(error: BaseException) -> str:

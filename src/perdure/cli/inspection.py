@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from heapq import merge
 from typing import Any
 
 from perdure._drive.sync import SYNC, drive
@@ -24,13 +25,21 @@ def status_of(info: ThreadInfo) -> str:
     return "paused" if info.status == "stopped" else info.status
 
 
+def with_status(log: RowLog, status: Any) -> Iterator[ThreadInfo]:
+    """The threads that `status_of` gives this status, or all, the most recently updated first."""
+    if status != "paused":
+        return log.threads(status)
+    both = log.threads("paused"), log.threads("stopped")
+    return merge(*both, key=lambda info: (info.updated_at, info.thread_id), reverse=True)
+
+
 def summary(info: ThreadInfo) -> Data:
     return {
         "thread_id": to_data(info.thread_id),
         "status": status_of(info),
         "graph": to_data(info.graph),
-        "created_at": _moment(info.created_at),
-        "updated_at": _moment(info.updated_at),
+        "created_at": moment(info.created_at),
+        "updated_at": moment(info.updated_at),
         "error": failure(info.error),
     }
 
@@ -46,7 +55,10 @@ def question(asked: Interrupt[Any]) -> Data:
 
 def detail(log: RowLog, info: ThreadInfo) -> Data:
     """The thread as it is now. Without the reducers, `values` lacks the writes of an open step."""
-    saved = drive(log.reader(info.thread_id, None).load(SYNC, ""))
+    return detail_of(info, drive(log.reader(info.thread_id, None).load(SYNC, "")))
+
+
+def detail_of(info: ThreadInfo, saved: Saved | None) -> Data:
     found = {**summary(info), "context_withheld": info.context_withheld}
     if saved is None:
         nothing: Data = {"values": {}, "next": [], "tasks": [], "interrupts": []}
@@ -88,7 +100,7 @@ def history(log: RowLog, thread_id: str, with_values: bool = True) -> Iterator[D
             }
 
 
-def _moment(seconds: float) -> str:
+def moment(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
 
 
@@ -112,6 +124,12 @@ def _task_keys(saved: Saved) -> list[tuple[str, str]]:
         sends = [*frontier.sends, *(t for t in patch.goto if not isinstance(t, str))]
         frontier = frontier._replace(nodes=tuple(nodes), sends=sends)
     return task_keys(frontier)
+
+
+def node_records(saved: Saved) -> list[TaskRecord]:
+    """Those of the step's nodes, which hold every question that was asked beneath them."""
+    records = _records(saved)
+    return [records[key] for key, _ in _task_keys(saved) if key in records]
 
 
 def _tasks(saved: Saved, live: bool) -> list[Data]:

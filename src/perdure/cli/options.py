@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
+from perdure._storage.encryption import VARIABLE, Encryption, check_latest_thread
 from perdure._storage.log import RowLog
 from perdure._storage.savers import Saver, connect
 from perdure.cli.exits import UsageError
+from perdure.cli.terminal import stderr
 
 DEFAULT_DB = os.path.join(".perdure", "perdure.db")
 
@@ -24,6 +26,10 @@ Target = Annotated[
         help="file.py:name or module:name, of a builder, a compiled graph or an entrypoint.",
     ),
 ]
+Targets = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="TARGET...", help="file.py:name or module:name, of each graph."),
+]
 ThreadId = Annotated[str, typer.Argument(metavar="ID", help="The thread's id.")]
 Db = Annotated[
     str | None,
@@ -33,11 +39,32 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="List only the newest N.")]
 
 
+def encryption() -> Encryption | None:
+    """Keys come from the environment alone, since other users can see a command line."""
+    try:
+        return Encryption.from_env() if VARIABLE in os.environ else None
+    except (ValueError, ImportError) as error:
+        raise UsageError(str(error)) from None
+
+
 def open_saver(db: str | None, create: bool) -> Saver:
     try:
-        return connect(DEFAULT_DB if db is None else db, create=create)
+        saver = connect(DEFAULT_DB if db is None else db, create=create, serde=encryption())
+        if create:
+            check_latest_thread(saver._log)
+        return saver
     except (StorageError, ValueError, ImportError) as error:
         raise UsageError(str(error)) from None
+
+
+def warn_of_own_savers(graphs: Iterable[Any], saver: Saver, db: str | None) -> None:
+    """Without --db, a command may wait for ever at a database that the graphs never write to."""
+    owns = (graph.checkpointer for graph in graphs if isinstance(graph.checkpointer, Saver))
+    used = saver._log.tables.where
+    for where in {own._log.tables.where for own in owns if own._log.tables.blocks}:
+        if db is None and os.path.realpath(where) != os.path.realpath(used):
+            said = f"a target's own saver is on {where}, but this uses {used}. Choose with --db."
+            stderr().say(("Warning: ", "yellow"), said)
 
 
 @contextmanager

@@ -67,5 +67,5 @@ def _outcome(ended: dict[str, Any]) -> tuple[str, str]:
     if ended["error"] is not None:
         return "error", type(ended["error"]).__name__
     if ended["interrupts"]:
-        return "paused", "waits for an answer"
+        return "paused", "waits"
     return "done", render.glance(to_data(inspection.result_of(ended["result"].items())))

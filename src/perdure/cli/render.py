@@ -32,10 +32,10 @@ def local_time(moment: str) -> str:
 
 def command(*words: str) -> str:
     """A `perdure` command line that is safe to paste."""
-    return " ".join(["perdure", *map(_quoted, words)])
+    return " ".join(["perdure", *map(quoted, words)])
 
 
-def _quoted(word: str) -> str:
+def quoted(word: str) -> str:
     if visible(word) == word:
         return shlex.quote(word)
     return "$'" + "".join(f"\\x{b:02x}" for b in os.fsencode(word)) + "'"

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 from perdure import compat
 from perdure._api.builder import StateGraph
 from perdure._api.graph import AnyGraph, Pregel
+from perdure._api.wrappers import wraps_a_graph
 from perdure._model.errors import nearest
 from perdure.cli.exits import UsageError
 from perdure.cli.failures import cause_of
@@ -20,7 +23,25 @@ from perdure.cli.failures import cause_of
 _FORM = "Write file.py:name or module:name."
 
 
-def load(target: str) -> AnyGraph:
+def function(target: str) -> Callable[..., Any]:
+    _, found = _find(target, "function", lambda _: "")
+    if not callable(found) or inspect.iscoroutinefunction(found):
+        raise UsageError(f"{target} must be a function, and not an async one.")
+    try:
+        inspect.signature(found).bind(None)
+    except TypeError:
+        raise UsageError(f"{target} must take one argument, the thread's ThreadInfo.") from None
+    except ValueError:  # some built-ins publish no signature
+        pass
+    return found  # type: ignore[no-any-return]
+
+
+def find(target: str) -> Any:
+    """Whatever `target` names."""
+    return _find(target, "object", _offer)[1]
+
+
+def _find(target: str, noun: str, offer: Callable[[ModuleType], str]) -> tuple[ModuleType, Any]:
     source, colon, name = target.rpartition(":")
     if not colon or name.endswith(".py") or os.sep in name:  # the colon may be a drive's
         source, name = target, ""
@@ -28,27 +49,36 @@ def load(target: str) -> AnyGraph:
         raise UsageError(f"The target {target!r} names no file or module. {_FORM}")
     module = _import(source)
     if not name:
-        raise UsageError(f"The target {target!r} names no graph. {_FORM} {_offer(module)}")
+        raise UsageError(f"The target {target!r} names no {noun}. {_FORM} {offer(module)}")
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
-            raise UsageError(f"{source} has no {name!r}. {_offer(module)}")
+            raise UsageError(f"{source} has no {name!r}. {offer(module)}")
         found = getattr(found, part)
+    return module, found
+
+
+def load(target: str) -> AnyGraph:
+    module, found = _find(target, "graph", _offer)
     if isinstance(found, Pregel):
         return found
-    if not isinstance(found, StateGraph):
+    if not (isinstance(found, StateGraph) or wraps_a_graph(found)):
         raise UsageError(
             f"{target} is of type {type(found).__name__}, and not a builder, a compiled graph or "
             f"an entrypoint. {_offer(module)}"
         )
     try:
-        return found.compile()
+        return found.graph if wraps_a_graph(found) else found.compile()  # type: ignore[no-any-return]
     except Exception as error:
         raise UsageError(f"{target} does not compile: {cause_of(error)}") from None
 
 
 def _offer(module: ModuleType) -> str:
-    names = [name for name, value in vars(module).items() if isinstance(value, Pregel | StateGraph)]
+    names = [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, Pregel | StateGraph) or wraps_a_graph(value)
+    ]
     if not names:
         return "It has no graph at its top level: assign one to a name there."
     return f"Its graphs: {', '.join(names)}."

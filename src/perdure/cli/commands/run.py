@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,8 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from perdure._api.calls import MAX_USER_ID
 from perdure._api.graph import AnyGraph
 from perdure._drive.config import thread_id_of
+from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command
 from perdure._model.errors import (
@@ -25,14 +26,33 @@ from perdure._model.errors import (
 )
 from perdure._model.records import Failure
 from perdure._storage.log import RowLog
-from perdure.cli import asking, driving, inspection, json_input, options, render, targets, terminal
+from perdure.cli import (
+    advice,
+    asking,
+    budgeting,
+    diagnosis,
+    driving,
+    inspection,
+    json_input,
+    options,
+    render,
+    targets,
+    terminal,
+)
 from perdure.cli.data import to_data
 from perdure.cli.exits import FAILED, INTERRUPTED, UsageError
 from perdure.cli.failures import cause_of, trace_of
+from perdure.cli.inspection import Data
 from perdure.cli.progress import Progress
 from perdure.cli.terminal import Line, stderr
 
 _JSON = "JSON|@FILE|-"
+_UNREAD: Data = {"waits": [], "cancelled": False, "owner": None}
+_INSTEAD = {
+    "sleep": "It sleeps: once it is due, continue without --resume, or run `perdure worker`.",
+    "signal": "It waits for a signal: send that with `perdure signal`.",
+    "budget": "Its budget is spent: continue with a larger one, such as --max-steps N.",
+}
 
 
 def run(
@@ -49,6 +69,15 @@ def run(
     context: Annotated[
         str | None, typer.Option("--context", metavar=_JSON, help="The run's context.")
     ] = None,
+    user: Annotated[
+        str | None, typer.Option("--user", metavar="ID", help="Who runs or answers.")
+    ] = None,
+    max_steps: budgeting.Steps = None,
+    max_tokens: budgeting.Tokens = None,
+    max_cost: budgeting.Cost = None,
+    max_seconds: budgeting.Seconds = None,
+    max_repeats: budgeting.Repeats = None,
+    price: budgeting.Prices = None,
     is_async: Annotated[
         bool | None, typer.Option("--async/--sync", help="By default, what the nodes need.")
     ] = None,
@@ -62,22 +91,27 @@ def run(
     """
     given = _given(thread, input, resume)
     call = {} if context is None else {"context": json_input.read("--context", context)}
-    thread_id = _thread_id(thread)
+    call["user_id"], thread_id = _user_id(user), _thread_id(thread)
+    limits = {"steps": max_steps, "tokens": max_tokens, "cost": max_cost, "seconds": max_seconds}
+    budget = budgeting.given(price, **limits, repeats=max_repeats)
     screen = terminal.private_stdout() if json else terminal.stdout()
     graph = targets.load(target)
     with options.open_saver(db, create=input is not None) as saver:
         if input is None:
             options.known_thread(saver._log, thread_id)
-        session = _Session(graph.copy({"checkpointer": saver}), saver._log, thread_id, quiet)
+        session = _Session(graph.copy({"checkpointer": saver}), saver._log, thread_id, user, quiet)
+        call["budget"] = budget and budgeting.over(session.budget(input is None), budget)
         is_async = driving.needs_async(graph) if is_async is None else is_async
         with driving.driver(session.graph, is_async, config=session.config, **call) as drive:
             error = session.converse(drive, given, asks=not json and terminal.has_user())
-        outcome = session.outcome(error)
+        outcome, standing = session.outcome(error)
     if json:
-        screen.json(outcome)
+        screen.json({**outcome, "waits": standing["waits"], "cancelled": standing["cancelled"]})
     else:
-        screen.lines(_report(outcome))
-        stderr().lines(_next_steps(outcome, target, thread_id, db))
+        screen.lines(_report(outcome, standing))
+        if outcome["next"]:
+            commands = advice.Commands(thread_id, db, target, standing["owner"] and user)
+            stderr().lines(commands.next_steps({**outcome, **standing}))
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
     return FAILED if error else 0
@@ -107,24 +141,36 @@ def _thread_id(given: str | None) -> str:
         raise UsageError(str(error)) from None
 
 
+def _user_id(given: str | None) -> str | None:
+    if given is not None and not 0 < len(given) <= MAX_USER_ID:
+        raise UsageError(f"--user must have 1 to {MAX_USER_ID} characters. It has {len(given)}.")
+    return given
+
+
 @dataclass
 class _Session:
     graph: AnyGraph
     log: RowLog
     thread_id: str
+    user: str | None
     quiet: bool
 
     @property
     def config(self) -> dict[str, Any]:
         return {CONF: {"thread_id": self.thread_id}}
 
+    def budget(self, continues: bool) -> Budget | None:
+        """The one that applies unless this call gives another."""
+        stored = continues and diagnosis.spending(self.log, self.thread_id).get("budget")
+        return Budget(**stored) if stored else self.graph.budget
+
     def converse(self, drive: driving.Drive, given: Any, asks: bool) -> BaseException | None:
         """Run until the end, or a pause that nobody answers. Returns what cut that short."""
         self._announce(given)
         try:
             self._turn(drive, given)
-            while asks and (now := self.outcome(None))["status"] == "paused":
-                if (given := asking.next_input(now["interrupts"], now["next"])) is MISSING:
+            while asks and (now := self.outcome(None))[0]["status"] == "paused":
+                if (given := asking.next_input({**now[0], **now[1]}, self.user)) is MISSING:
                     break
                 try:
                     self._turn(drive, given)
@@ -132,8 +178,8 @@ class _Session:
                     stderr().error(str(refusal))
         except UsageError:
             raise
-        except GraphDrained:
-            pass
+        except GraphDrained as drained:
+            stderr().say(f"The run was stopped: {drained.reason}.")
         except BaseException as error:
             if not isinstance(error, KeyboardInterrupt):
                 stderr().paragraph(trace_of(error), "red")
@@ -161,30 +207,40 @@ class _Session:
             else:
                 with Progress(stderr(), self.graph._plan.nodes) as progress:
                     drive(given, progress.hear)
-        except (StorageError, ThreadBusyError, GraphChangedError):
+        except (StorageError, ThreadBusyError, GraphChangedError, GraphDrained):
             raise
         except UnknownInterruptError as error:
-            raise UsageError(_unmatched(error)) from None
+            raise UsageError(_unmatched(error, self._standing()["waits"])) from None
         except Exception as error:
             if is_invalid_resume(error):
                 raise UsageError(f"The answer does not fit the question: {error}") from None
-            if given is not None and self.log.thread(self.thread_id) == before:
+            unchanged = self.log.thread(self.thread_id) == before
+            if unchanged and type(error) is PermissionError and error.errno is None:
+                raise UsageError(f"{error} Say who you are with --user.") from None
+            if unchanged and given is not None:
                 raise UsageError(f"The graph refused its input: {cause_of(error)}") from None
             raise
 
-    def outcome(self, error: BaseException | None) -> dict[str, Any]:
+    def outcome(self, error: BaseException | None) -> tuple[Data, Data]:
+        """The result, and the diagnosis that says what could come next."""
         info = self.log.thread(self.thread_id)
         status, failure = "done" if info and info.status == "done" else "paused", None
         if error is not None and not isinstance(error, KeyboardInterrupt):
             status, failure = "error", Failure(f"{type(error).__name__}: {error}", trace_of(error))
         found = {"thread_id": to_data(self.thread_id), "status": status}
         try:
-            state = self._state()
-        except StorageError:
+            state, standing = self._state(), self._standing()
+        except (StorageError, GraphChangedError):
             if failure is None:
                 raise
             state = {"values": None, "interrupts": [], "next": []}
-        return {**found, **state, "error": inspection.failure(failure)}
+            standing = _UNREAD
+        return {**found, **state, "error": inspection.failure(failure)}, standing
+
+    def _standing(self) -> Data:
+        if (info := self.log.thread(self.thread_id)) is None:
+            return _UNREAD
+        return diagnosis.standing(self.log, info, diagnosis.newest(self.log, self.thread_id))
 
     def _state(self) -> dict[str, Any]:
         shot, view = self.graph.get_state(self.config), self.graph._plan.output
@@ -198,14 +254,18 @@ class _Session:
         }
 
 
-def _unmatched(error: UnknownInterruptError) -> str:
+def _unmatched(error: UnknownInterruptError, waits: list[Data]) -> str:
+    if error.reason == "expired":
+        return "The question has expired, so the answer was not taken. Continue without --resume."
+    if waits and not error.interrupt_ids and not error.pending_ids:
+        return f"The thread has no question to answer. {_INSTEAD[waits[0]['kind']]}"
     waiting = f"The thread waits for {', '.join(error.pending_ids) or 'no answer'}."
     if error.reason == "ambiguous":
         return f"""{waiting} Say which each answer is for: --resume '{{"ID": ANSWER, ...}}'."""
     return f"No open question has the id {', '.join(error.interrupt_ids)}. {waiting}"
 
 
-def _report(outcome: dict[str, Any]) -> Iterator[Line]:
+def _report(outcome: Data, standing: Data) -> Iterator[Line]:
     yield [
         ("Thread ", "bold"),
         (outcome["thread_id"], "bold"),
@@ -214,18 +274,5 @@ def _report(outcome: dict[str, Any]) -> Iterator[Line]:
     ]
     if outcome["values"] is not None:
         yield from render.block(outcome["values"])
-    yield from render.questions(outcome["interrupts"])
-
-
-def _next_steps(
-    outcome: dict[str, Any], target: str, thread_id: str, db: str | None
-) -> Iterator[Line]:
-    words = ["run", target, "--thread", thread_id]
-    if db is not None and db != os.environ.get("PERDURE_DB"):
-        words += ["--db", "URL" if "://" in db and not db.startswith("sqlite:") else db]
-    again, asked = render.command(*words), outcome["interrupts"]
-    if asked:
-        answer = "JSON" if len(asked) == 1 else """'{"ID": ANSWER, ...}'"""
-        yield [("To answer: ", "dim"), f"{again} --resume {answer}"]
-    elif outcome["next"]:
-        yield [("To continue: ", "dim"), again]
+    for wait in standing["waits"]:
+        yield from advice.wait(wait, standing["owner"])

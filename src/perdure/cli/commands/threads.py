@@ -11,7 +11,8 @@ from typing import Annotated
 import typer
 
 from perdure._model.constants import START
-from perdure.cli import inspection, options, render
+from perdure.cli import advice, diagnosis, inspection, options, render
+from perdure.cli.failures import without_our_frames
 from perdure.cli.inspection import Data
 from perdure.cli.terminal import Line, lines_of, stdout
 
@@ -35,7 +36,7 @@ def threads(
         _list([], status, json)
         return
     with options.reading(db) as log:
-        found = (info for info in log.threads() if status in (None, inspection.status_of(info)))
+        found = inspection.with_status(log, status and status.value)
         _list(map(inspection.summary, islice(found, limit)), status, json)
 
 
@@ -62,30 +63,60 @@ def _table(found: Iterable[Data], if_empty: str) -> Iterator[Line]:
 
 
 def show(thread_id: options.ThreadId, db: options.Db = None, json: options.Json = False) -> None:
-    """Show a thread's state, and what it waits for."""
+    """Show a thread's state, what it waits for, and how to move it on."""
     with options.reading(db) as log:
-        thread = inspection.detail(log, options.known_thread(log, thread_id))
+        thread = diagnosis.explained(log, options.known_thread(log, thread_id))
     if json:
         stdout().json(thread)
     else:
         stdout().lines(_detail(thread))
+        stdout().lines(advice.Commands(thread_id, db).next_steps(thread))
 
 
 def _detail(thread: Data) -> Iterator[Line]:
     yield [(f"Thread {thread['thread_id']}", "bold"), ": ", render.status(thread["status"])]
-    updated = render.local_time(thread["updated_at"])
-    yield [(f"Graph {thread['graph']}, step {thread['step']}, updated {updated}", "dim")]
-    if thread["context_withheld"]:
-        yield ["Its context was not stored, so whoever continues it must give that again."]
+    yield from ([(fact, "dim")] for fact in _facts(thread))
     yield [("Values", "bold")]
     yield from render.block(thread["values"])
+    if thread["answers"] or not thread["answers_complete"]:
+        yield [("Answers", "bold")]
+        if not thread["answers_complete"]:
+            yield ["  Some may be missing, since an earlier checkpoint is damaged."]
+        yield from map(advice.answer, thread["answers"])
+    if thread["signals"]:
+        more = len(thread["signals"]) == diagnosis.MAX_SIGNALS
+        yield [("Queued signals", "bold"), f" (the first {diagnosis.MAX_SIGNALS:,})" * more]
+        for one in thread["signals"]:
+            yield [f"  {one['name']}", (f"  {render.glance(one['payload'])}", "dim")]
     if thread["tasks"]:
         yield [("Open step", "bold")]
         yield from map(_task, thread["tasks"])
-    yield from render.questions(thread["interrupts"])
+    for wait in thread["waits"]:
+        yield from advice.wait(wait, thread["owner"])
     if error := thread["error"]:
         yield [("Error", "bold red")]
-        yield from (["  ", line] for line in lines_of(error["summary"]))
+        told = without_our_frames(error["traceback"]) or error["summary"]
+        yield from (["  ", line] for line in lines_of(told.rstrip()))
+    yield from advice.remarks(thread)
+
+
+def _facts(thread: Data) -> Iterator[str]:
+    version = "" if thread["version"] is None else f" version {thread['version']}"
+    updated = advice.when(thread["updated_at"])
+    yield f"Graph {thread['graph']}{version}, step {thread['step']}, updated {updated}"
+    if thread["owner"] is not None:
+        yield f"Owner: {thread['owner']}"
+    if thread["models"]:
+        yield f"Models: {', '.join(thread['models'])}"
+    limits = thread["budget"] or {}
+    used = [
+        f"{name} {round(amount, 2 if name == 'seconds' else 6):,}"
+        + ("" if limits.get(name) is None else f" of {limits[name]:,}")
+        for name, amount in thread["used"].items()
+        if amount or limits.get(name) is not None
+    ]
+    if used:
+        yield f"Used: {', '.join(used)}"
 
 
 def _task(task: Data) -> Line:

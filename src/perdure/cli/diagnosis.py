@@ -1,0 +1,133 @@
+"""Why a thread is not moving, as JSON data, read without the graph's code."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from perdure._drive.driver import now
+from perdure._drive.sync import SYNC, drive
+from perdure._model.constants import MODELS, VERSION
+from perdure._model.errors import DamagedRecordError
+from perdure._model.records import NEVER, Answer, Question, Saved, ThreadInfo
+from perdure._storage import contexts
+from perdure._storage.codec.thaw import Thawer
+from perdure._storage.log import RowLog
+from perdure._storage.tables import ThreadRow
+from perdure.cli import inspection
+from perdure.cli.data import to_data
+from perdure.cli.inspection import Data, moment
+
+MAX_SIGNALS = 1000
+
+_PAGE = 200
+_LATE = 5.0  # seconds; a worker with room takes a due thread up within one
+_LAST_DAY = 253_402_214_400  # that every time zone can show
+
+
+def explained(log: RowLog, info: ThreadInfo) -> Data:
+    """`inspection.detail`, with all that bears on whether and how the thread goes on."""
+    saved = newest(log, info.thread_id)
+    metadata = (saved and saved.checkpoint.metadata) or {}
+    spent = spending(log, info.thread_id)
+    answers, whole = _answers(log, info.thread_id)
+    signals = log.tables.signals(info.thread_id, None, MAX_SIGNALS)
+    return {
+        **inspection.detail_of(info, saved),
+        **standing(log, info, saved),
+        "version": to_data(metadata.get(VERSION)),
+        "models": to_data(spent.get("models") or metadata.get(MODELS) or []),
+        "budget": to_data(spent.get("budget")),
+        "used": {key: spent[key] for key in ("steps", "tokens", "cost", "seconds") if key in spent},
+        "signals": to_data([{"name": s.name, "payload": _read(log, s.body)} for s in signals]),
+        "answers": [to_data({**answer._asdict(), "at": moment(answer.at)}) for answer in answers],
+        "answers_complete": whole,
+    }
+
+
+def newest(log: RowLog, thread_id: str) -> Saved | None:
+    return drive(log.reader(thread_id, None).load(SYNC, ""))
+
+
+def standing(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
+    """What the thread waits for, and what a worker would make of it."""
+    row, questions = log.tables.thread(info.thread_id), list(_pending(saved))
+    wake_at = None if info.wake_at == NEVER else info.wake_at
+    # Cancelling a thread that no run holds only takes its waking time away.
+    wakes = any(question.until or question.signal for question in questions)
+    unwoken = info.status == "paused" and info.wake_at is None and wakes
+    asked_to_stop = row is not None and row.cancelling and info.status != "done"
+    return {
+        "owner": to_data(info.owner),
+        "waits": [_wait(question) for question in questions],
+        "stopped": info.status == "stopped",
+        "cancelled": unwoken or asked_to_stop,
+        "parked": info.status == "error" and info.error is not None and not info.error.traceback,
+        "crashes": info.crashes,
+        # A signal, or a worker that drains, makes a thread due from the beginning of time.
+        "wake_at": None if wake_at is None else _moment(wake_at or info.updated_at),
+        "overdue": wake_at is not None and max(wake_at, info.updated_at) < now() - _LATE,
+        "due": wake_at is not None and wake_at <= now(),
+        "withheld": to_data(_withheld(log, row)) if row else [],
+    }
+
+
+def spending(log: RowLog, thread_id: str) -> Data:
+    row = log.tables.thread(thread_id)
+    return dict(_read(log, row.spending if row else None) or {})
+
+
+def _read(log: RowLog, blob: bytes | None) -> Any:
+    with suppress(DamagedRecordError):  # the rest is still worth showing
+        return contexts.load(blob, Thawer(None), log.serde)
+    return None
+
+
+def _withheld(log: RowLog, row: ThreadRow) -> list[str]:
+    keys = (_read(log, row.settings) or {}).get("withheld", ())
+    return ["context"] * (row.context == contexts.WITHHELD) + [f"config.{key}" for key in keys]
+
+
+def _pending(saved: Saved | None) -> Iterator[Question]:
+    """Each once: tasks that ran into one budget share its question."""
+    seen = set()
+    for record in inspection.node_records(saved) if saved else ():
+        for question in record.pending():
+            if question.interrupt.id not in seen:
+                seen.add(question.interrupt.id)
+                yield question
+
+
+def _wait(question: Question) -> Data:
+    # By its address and not its value, which a user's own question could imitate.
+    unknown = re.search(r"#try\d+$", question.address)
+    return {
+        **inspection.question(question.interrupt),
+        "kind": "unknown_outcome" if unknown else question.kind,
+        "signal": to_data(question.signal),
+        "since": None if question.since is None else moment(question.since),
+        "until": None if question.until is None else _moment(question.until),
+        "over": question.until is not None and question.until <= now(),
+        "allowed": to_data(question.allowed),
+    }
+
+
+def _moment(seconds: float) -> str:
+    """A sleep may name any datetime at all."""
+    return moment(min(max(seconds, 0), _LAST_DAY))
+
+
+def _answers(log: RowLog, thread_id: str) -> tuple[list[Answer], bool]:
+    """Oldest first, and whether the whole history could be read."""
+    reader, before, whole = log.reader(thread_id, None), None, False
+    found: list[Answer] = []
+    with suppress(DamagedRecordError):
+        while page := reader.stored_page("", before, _PAGE):
+            before = page[-1].row.id
+            for stored in page:  # decoding every state would take long
+                if any("receipts" in tree for tree in stored.records.values()):
+                    found += (a for r in reader.thaw(stored).records.values() for a in r.receipts)
+        whole = True
+    return sorted(found, key=lambda answer: answer.at), whole

@@ -1,0 +1,129 @@
+"""`perdure worker`, `signal` and `cancel`. Those with several processes: test_worker_processes."""
+
+import pytest
+
+from perdure.checkpoint import connect
+from perdure.durable import Retention
+from perdure.testing import FakeClock
+from perdure.worker import Worker
+from tests.cli import durable_samples
+from tests.cli.test_waits import NEW, target
+from tests.graphs import THREAD, Log, chain, say
+
+
+def values(here):
+    return here("show", "t", "--json").json["values"]
+
+
+@pytest.mark.parametrize(
+    ("payload", "expected"),
+    [([], None), (['{"a": 1}'], {"a": 1}), (["-5"], -5), (["@payload.json"], [1])],
+)
+def test_a_signal_reaches_the_node(here, folder, payload, expected):
+    (folder / "payload.json").write_text("[1]")
+    here("run", target("listening"), *NEW)
+    assert here("signal", "t", "paid", *payload, "--json").json["payload"] == expected
+    assert "Took up 1 run." in here("worker", target("listening"), "--once").err
+    assert values(here) == {"log": [expected]}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["typo", "paid"], ["t", ""], ["t", "n" * 129], ["t", "paid", "yes"], ["", "paid", "--early"]],
+)
+def test_a_wrong_signal_is_not_queued(here, arguments):
+    here("run", target("listening"), *NEW)
+    assert here("signal", *arguments)[:2] == (2, "")
+    with connect(".perdure/perdure.db") as saver:
+        assert saver._log.tables.signalled() == []
+
+
+def test_a_signal_may_come_before_its_thread(here):
+    here("worker", target("listening"), "--once")
+    assert here("signal", "t", "paid", "1", "--early").code == 0
+    assert here("run", target("listening"), *NEW, "--json").json["values"] == {"log": [1]}
+    assert "has finished" in here("signal", "t", "paid").err
+
+
+def test_a_signal_that_nothing_awaits_gets_a_warning(here):
+    here("run", target("listening"), *NEW)
+    assert "waits for paid, and not for payed" in here("signal", "t", "payed").err
+    assert here("signal", "t", "paid").err == ""
+
+
+def test_a_cancelled_sleeper_is_not_woken(here):
+    with FakeClock() as clock:
+        here("run", target("napping"), *NEW)
+        assert [here("cancel", "t", "--json").json["cancelled"] for _ in "12"] == [True, False]
+        clock.advance(days=1)
+        assert "Took up 0 runs." in here("worker", target("napping"), "--once").err
+        assert "It was cancelled" in here("show", "t").out
+        assert here("run", target("napping"), "--thread", "t", "--json").json["status"] == "done"
+    assert here("show", "t", "--json").json["cancelled"] is False
+    assert here("cancel", "typo")[:2] == (2, "")
+
+
+def test_an_error_is_logged_as_one_entry_of_text(here):
+    here("run", target("failing"), *NEW)
+    here("signal", "t", "paid")
+    done = here("worker", target("failing"), "--once")
+    assert done[:2] == (0, "")
+    assert "ERROR Thread 't' failed." in done.err
+    assert "\n  2026-01-01 00:00:00,000 INFO forged" in done.err
+    assert "\x1b" not in done.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ([], "target"),
+        (["app:builder", "tests.cli.samples:builder"], "name of its own"),
+        (["app:builder", "--concurrency", "0"], "concurrency"),
+        (["app:builder", "--drain-timeout", "inf"], "finite"),
+        (["app:builder", "--max-age", "soon"], "no age"),
+        (["app:builder", "--include", "paused"], "--keep-last"),
+        (["app:builder", "--context-factory", "app:absent"], "absent"),
+        (["app:builder", "--context-factory", "app:NASTY"], "function"),
+        (["app:builder", "--config-factory", "app:ask_async"], "async"),
+        (["app:builder", "--config-factory", "os:getcwd"], "one argument"),
+    ],
+)
+def test_wrong_usage_creates_no_database(here, folder, arguments, said):
+    refused = here("worker", "--once", *arguments)
+    assert (refused.code, said in refused.err) == (2, True)
+    assert not (folder / ".perdure").exists()
+
+
+def test_a_target_with_a_saver_elsewhere_gets_a_warning(here, folder):
+    (folder / "own.py").write_text(
+        "from app import builder\nfrom perdure.checkpoint import connect\n"
+        "graph = builder.compile(connect('own.db'))"
+    )
+    assert "own saver is on own.db" in here("worker", "own:graph", "--once").err
+    assert "own saver" not in here("worker", "own:graph", "--once", "--db", "own.db").err
+
+
+def test_retention_spares_other_graphs_and_ends_when_the_worker_stops(saver):
+    ours, theirs = (chain(Log, a=say("a")).compile(saver, name=name) for name in "ot")
+    ours.invoke({}, THREAD)
+    theirs.invoke({}, {"thread_id": "other"})
+    stopped = Worker(ours, retention=Retention(keep_last=1))
+    stopped.stop()
+    stopped.run_once()
+    assert len(list(ours.get_state_history(THREAD))) == 3
+    Worker(ours, retention=Retention(keep_last=1)).run_once()
+    assert len(list(ours.get_state_history(THREAD))) == 1
+    assert len(list(theirs.get_state_history({"thread_id": "other"}))) == 3
+    assert saver.apply_retention(Retention(keep_last=1)).threads_trimmed == 1
+
+
+def test_a_stop_ends_run_once_with_the_thread_still_due(saver):
+    def stop(_):
+        worker.stop()
+
+    graph = chain(durable_samples.State, listen=durable_samples.listen, stop=stop, last=say(2))
+    worker = Worker(graph := graph.compile(saver))
+    graph.invoke({}, THREAD)
+    graph.signal(THREAD, "paid", 1)
+    assert (worker.run_once(), graph.get_state(THREAD).next) == (1, ("last",))
+    assert Worker(graph).run_once() == 1
