@@ -23,6 +23,7 @@ from perdure.server.backend import Backend, Draft
 from perdure.server.errors import Refused
 from perdure.server.streams import Publisher
 from perdure.server.tables.runs import Ending, Run
+from perdure.worker.jobs import telling
 from perdure.worker.runner import Outcome, Runner, _Draining
 
 _WATCH = 0.1  # seconds between looks for runs that another process wants stopped
@@ -80,6 +81,9 @@ class QueueRunner(Runner):
         except StorageError as error:
             logger.error("Thread %r waits for the database. %s", thread.thread_id, error)
             return "unreachable"
+        except Exception:
+            logger.exception("Thread %r cannot go on here.", thread.thread_id)
+            return "refused"
         finally:
             if self.on_queued is not None:  # the thread's next run may be ready now
                 asyncio.get_running_loop().call_later(0.001, self.on_queued)
@@ -118,6 +122,9 @@ class QueueRunner(Runner):
         token, runs = self._own_token(), self._backend.runs
         if run.status == "running" and run.holder != token and self._is_alive(run.holder):
             return None, None
+        info = self.log.thread(run.thread_id)
+        if info is not None and info.status == "running":  # a script has it, or a run that ends
+            return None, None
         claimed = runs.claim(run, token)
         return claimed, claimed and runs.parts(run.run_id, "work")[0]
 
@@ -132,7 +139,7 @@ class QueueRunner(Runner):
             return self._token
 
     async def _attempt(self, run: Run, order: Any) -> Outcome:
-        attempt = Attempt(self._backend, run, order, _Draining(self.control), self._max_crashes)
+        attempt = Attempt(self._backend, run, order, _Draining(self.control), self.max_crashes)
         publisher = await self._backend.streams.publisher(run)
         try:
             ending = await self._ending(run, attempt, publisher)
@@ -206,12 +213,11 @@ class QueueRunner(Runner):
     # Attending
 
     async def attend(self) -> None:
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        tell = telling(news := asyncio.Event())
 
         def listen(run: Run) -> None:
             if run.cancel or run.strategy in ("interrupt", "rollback"):
-                with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(news.set)
+                tell()
             if self.on_queued is not None:
                 self.on_queued()
 
@@ -241,7 +247,7 @@ class QueueRunner(Runner):
 
 
 def _info(run: Run) -> ThreadInfo:
-    return ThreadInfo(run.thread_id, "stopped", run.graph_id, run.created_at, run.updated_at)
+    return ThreadInfo(run.thread_id, "stopped", run.graph_id, run.created_at, run.created_at)
 
 
 def _by_label(backend: Backend) -> dict[str, AnyGraph]:
