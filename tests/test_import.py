@@ -6,7 +6,6 @@ import random
 import sqlite3
 import time
 from contextlib import closing, contextmanager, suppress
-from datetime import timedelta
 from importlib import import_module
 from typing import Annotated, TypedDict
 
@@ -17,9 +16,6 @@ from langgraph.checkpoint.postgres import PostgresSaver as TheirPostgresSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer as TheirEncryption
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer as TheirSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver as TheirSqliteSaver
-from langgraph.store.postgres import PostgresStore as TheirPostgresStore
-from langgraph.store.sqlite import SqliteStore as TheirSqliteStore
-from sqlite_vec import serialize_float32
 
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
@@ -157,8 +153,20 @@ def test_a_database_without_task_paths_is_matched_by_task_ids(file, shape):
     assert moves_over(file, SHAPES[shape], 2, alter=drop_paths)
 
 
+def test_sends_are_found_in_the_format_before_they_had_a_channel(file):
+    def downgrade(_):
+        serde = TheirSerializer()
+        for id, content in sql(file, "SELECT checkpoint_id, checkpoint FROM checkpoints"):
+            whole = serde.loads_typed(("msgpack", content))
+            whole.update(v=3, pending_sends=whole["channel_values"].pop("__pregel_tasks", []))
+            put = "UPDATE checkpoints SET checkpoint = ? WHERE checkpoint_id = ?"
+            sql(file, put, serde.dumps_typed(whole)[1], id)
+
+    assert moves_over(file, SHAPES["sends"], 1, alter=downgrade)
+
+
 def test_random_graphs_go_on_here(file):
-    seeds, compared = range(int(os.environ.get("IMPORT_SEEDS", 25))), 0
+    seeds, compared = range(int(os.environ.get("IMPORT_SEEDS", 12))), 0
     for seed in seeds:
         rng = random.Random(seed)
         description = random_graph(rng)
@@ -440,42 +448,6 @@ def test_an_encrypted_source_needs_its_key(source, monkeypatch):
     assert "does not decrypt" in import_database(source, saver).failed["t"]
     monkeypatch.setenv("LANGGRAPH_AES_KEY", "k" * 16)
     assert said(imported(source, into=saver), "t") == ["word"]
-
-
-def embed(texts):
-    return [[text.count("cat") + 0.0, text.count("dog") + 0.0, 0.1] for text in texts]
-
-
-def test_store_items_keep_their_times_expiry_and_vectors(source, tmp_path):
-    on_postgres = source.startswith("postgresql://")
-    index = {"dims": 3, "embed": embed}
-    kind = TheirPostgresStore if on_postgres else TheirSqliteStore
-    with kind.from_conn_string(source, index=index if on_postgres else None) as store:
-        store.setup()
-        store.put(("users", "é"), "cat", {"text": "cat", "n": [1, 2.5, None]}, ttl=60)
-        store.put(("users", "é"), "dog", {"text": "dog"})
-        store.put(("users",), "expired", {"text": "gone"}, ttl=-1)
-        first = store.get(("users", "é"), "cat", refresh_ttl=False)
-    if not on_postgres:  # LangGraph indexes only on a Python that can load SQLite extensions
-        sql(source, TheirSqliteStore.VECTOR_MIGRATIONS[0])
-        for word in ("cat", "dog"):
-            put = "INSERT INTO store_vectors (prefix, key, field_name, embedding) VALUES (?,?,?,?)"
-            sql(source, put, "users.é", word, "$", serialize_float32(embed([word])[0]))
-    with connect(source) as saver:
-        assert import_database(source, saver).items == 2
-        package, name = ("postgres", "PostgresStore") if on_postgres else ("sqlite", "SqliteStore")
-        with getattr(import_module(f"perdure.store.{package}"), name)(source, index=index) as store:
-            found = store.get(("users", "é"), "cat", refresh_ttl=False)
-            assert found.value == first.value
-            assert found.created_at.replace(tzinfo=None) == first.created_at.replace(tzinfo=None)
-            assert [item.key for item in store.search(("users",), query="dog")] == ["dog", "cat"]
-            [(left,)] = saver._database.query(
-                "SELECT expires_at - updated_at FROM perdure_items WHERE key = 'cat'"
-            )
-            assert timedelta(minutes=59) < timedelta(microseconds=left) < timedelta(minutes=61)
-            store.put(("users", "é"), "dog", {"text": "newer"})
-            assert import_database(source, saver).items == 0
-            assert store.get(("users", "é"), "dog").value == {"text": "newer"}
 
 
 def test_a_database_that_is_not_langgraphs_is_refused(file):

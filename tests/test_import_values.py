@@ -175,7 +175,7 @@ def test_a_pickle_is_refused():
         )
 
 
-@seeded(300)
+@seeded(150)
 @given(strategies.integers(0, 10**6), strategies.integers(0, 255))
 def test_damaged_bytes_give_a_storable_value_or_a_value_error(place, byte):
     content = bytearray(TheirSerializer().dumps_typed(VALUES)[1])

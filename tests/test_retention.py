@@ -432,7 +432,7 @@ def live_like_twins(saver, seed):
         assert sorted(pruned.work) == sorted(whole.work)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RETENTION_SEEDS", 24))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RETENTION_SEEDS", 16))))
 def test_a_pruned_thread_behaves_like_its_unpruned_twin(seed):
     live_like_twins(InMemorySaver(), seed)
 

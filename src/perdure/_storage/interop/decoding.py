@@ -55,6 +55,15 @@ def _path(name: str) -> Callable[..., Any]:
     return lambda *parts: _ours(name)(os.path.join("", *parts))
 
 
+def _interrupt(value: Any, ns: Any = None, **fields: Any) -> Interrupt[Any]:
+    """Before an interrupt stored its id, it stored the namespace that the id is made of."""
+    if ns and "id" not in fields:
+        from xxhash import xxh3_128_hexdigest
+
+        fields["id"] = xxh3_128_hexdigest("|".join(ns).encode())
+    return Interrupt(value, **fields)
+
+
 def _command(resume: Any = None, **fields: Any) -> Command[Any]:
     return Command(**fields) if resume is None else Command(resume=resume, **fields)
 
@@ -76,7 +85,7 @@ _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("pydantic.types", "SecretBytes"): _ours("pydantic.SecretBytes"),
     ("pydantic.types", "SecretStr"): _ours("pydantic.SecretStr"),
     ("langgraph.types", "Command"): _command,
-    ("langgraph.types", "Interrupt"): Interrupt,
+    ("langgraph.types", "Interrupt"): _interrupt,
     ("langgraph.types", "Overwrite"): lambda value, type=None: Overwrite(value),
     ("langgraph.types", "Send"): lambda node, arg, timeout=None: Send(node, arg, timeout=timeout),
     ("langgraph.types", "TimeoutPolicy"): TimeoutPolicy,

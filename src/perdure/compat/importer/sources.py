@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from perdure._model.constants import TASKS
 from perdure._model.errors import NotADatabaseError, StorageError
 
 Decode = Callable[[tuple[str, bytes]], Any]
 
-FORMAT = 4  # LangGraph's number for the layout of a checkpoint
+FORMATS = (3, 4)  # LangGraph's numbers for the layout of a checkpoint
 
 
 class Unconvertible(Exception):
@@ -82,11 +83,15 @@ class Source(ABC):
 
     def load(self, thread_id: str, ns: str, id: str, decode: Decode) -> Found:
         parent, whole, metadata = self._checkpoint(thread_id, ns, id, decode)
-        if whole.get("v") != FORMAT:
+        if whole.get("v") not in FORMATS:
             raise Unconvertible(
-                f"checkpoint {id} has LangGraph's format {whole.get('v')}, and only format "
-                f"{FORMAT} can be imported"
+                f"checkpoint {id} has LangGraph's format {whole.get('v')}, and only formats "
+                "3 and 4 can be imported"
             )
+        if whole["v"] == 3:  # Sends had no channel yet, and Postgres kept them only as writes
+            sent = self._raw_writes(thread_id, ns, parent) if self.is_postgres and parent else ()
+            sends = [decode(row[4:]) for row in sent if row[3] == TASKS]
+            whole["channel_values"][TASKS] = whole.get("pending_sends") or sends
         writes = [
             Write(task, path, channel, decode((kind, content or b"")))
             for path, task, _, channel, kind, content in self._raw_writes(thread_id, ns, id)
