@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from heapq import merge
+from time import monotonic
 from typing import Any
 
 from perdure._drive.sync import SYNC, drive
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.ports import IO, Holder, Storable
-from perdure._model.records import NOTHING, Failure, Status, ThreadInfo
+from perdure._model.records import NOTHING, Ending, Failure, Status, ThreadInfo
 from perdure._storage import contexts, live
-from perdure._storage.blobs import Damaged, seal, unseal
+from perdure._storage.blobs import Damaged, check_key, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.reader import RowReader
 from perdure._storage.recent import Recent
+from perdure._storage.steady import SteadyReader
 from perdure._storage.tables import Batch, Claim, Cursor, Release, Tables, ThreadRow, busy
 from perdure._storage.writer import RowWriter
 
 _PAGE = 100
+_SHARED_LOOK = 0.05  # seconds
 _STORED: list[Status] = ["running", "paused", "stopped", "done", "error"]
 
 
@@ -35,15 +38,20 @@ class _NoGraph:
         return False
 
 
+NO_GRAPH = _NoGraph()  # reads the classes that are imported, where None would read plain data
+
+
 class RowLog:
     def __init__(self, tables: Tables, serde: Serializer | None = None) -> None:
         self.tables = tables
         self.serde = serde
         self.recent = Recent()
+        self._cancelling: list[int] = []
+        self._look_at = 0.0
         self._editing = threading.RLock()  # edits wait for each other, and not for runs
 
     def reader(self, thread_id: str, graph: Storable | None) -> RowReader:
-        return RowReader(self, thread_id, graph)
+        return SteadyReader(self, thread_id, graph)
 
     async def writer(self, io: IO, thread_id: str, graph: Storable, holder: Holder) -> RowWriter:
         row, owner = await self._free_thread(io, thread_id)
@@ -57,7 +65,7 @@ class RowLog:
     def editing(self, thread_id: str, touch: bool = True) -> Iterator[RowWriter]:
         """Hold a thread for an edit that is no run. Unless `touch`, it does not count as use."""
         with self._editing:
-            writer = drive(self.writer(SYNC, thread_id, _NoGraph(), _NoGraph()))
+            writer = drive(self.writer(SYNC, thread_id, NO_GRAPH, NO_GRAPH))
             completed = False
             try:
                 yield writer
@@ -70,6 +78,8 @@ class RowLog:
             tree = Freezer(graph.classes if graph else {}, self.serde).freeze(payload)
         except Unstorable as error:
             raise error.explained(f"the payload of signal {name!r}") from None
+        for row in self.tables.newest(thread_id, "", None, 1):
+            check_key(row.body, self.serde)  # or the thread would get a signal that it cannot read
         self.tables.send(thread_id, name, seal(tree, self.serde))
 
     def cancel(self, thread_id: str) -> bool:
@@ -91,6 +101,13 @@ class RowLog:
                     standing.wake_at = None
                 return True
         return False
+
+    async def is_cancelling(self, io: IO, run: int) -> bool:
+        """One look serves all the runs that ask at about the same time."""
+        if monotonic() >= self._look_at:
+            self._look_at, look = monotonic() + _SHARED_LOOK, self.tables.cancelling
+            self._cancelling = await io.blocking(look) if self.tables.blocks else look()
+        return run in self._cancelling
 
     def delete(self, thread_id: str) -> None:
         with self.editing(thread_id) as writer:
@@ -141,6 +158,19 @@ class RowLog:
             if len(rows) < _PAGE:
                 return
             after = _recency(rows[-1])
+
+    def held(self, graphs: Container[str]) -> list[ThreadInfo]:
+        """The running and the crashed threads of these graphs."""
+        return [self._info(row) for row in self._rows("running", None) if row.graph in graphs]
+
+    def owned(self, owner: str) -> list[ThreadInfo]:
+        return [self._info(row) for row in self.tables.owned(owner)]
+
+    def park(self, thread_id: str, reason: str) -> None:
+        """Mark a crashed thread as failed, so that workers leave it alone."""
+        with self.editing(thread_id) as writer:
+            if writer.standing.status == "crashed":
+                writer.close_now(Ending("error", Failure(reason, "")))
 
     def due(self, graph: str, now: float, limit: int) -> list[ThreadInfo]:
         return [self._info(row) for row in self.tables.due(graph, now, limit)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure._drive.driver import now
@@ -15,9 +15,20 @@ from perdure._storage.bodies import Body
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.trees import Tree, pack
 from perdure._storage.delta import DICT, SET
-from perdure._storage.reader import ROW_COST, RowReader, link_check
+from perdure._storage.reader import ROW_COST, link_check
 from perdure._storage.sharing import INPUT, share
-from perdure._storage.tables import Batch, Claim, Release, Row, TaskRow, ThreadRow, stale
+from perdure._storage.steady import SteadyReader
+from perdure._storage.tables import (
+    Batch,
+    Claim,
+    Release,
+    Row,
+    Submit,
+    TaskRow,
+    ThreadRow,
+    Upkeep,
+    stale,
+)
 from perdure._storage.tracker import Chain, KeyUnstorable, track
 
 if TYPE_CHECKING:
@@ -29,17 +40,18 @@ _SNAPSHOT_SLACK = 16_384  # so that a small state is not snapshotted every few s
 class _OpenStep:
     """A checkpoint that the run may write on from."""
 
-    __slots__ = ("chain", "has_rows", "records", "row", "unsent")
+    __slots__ = ("chain", "has_rows", "named", "records", "row", "unsent")
 
     def __init__(self, row: Row, chain: Chain, records: Body) -> None:
         self.row = row
         self.chain = chain
         self.records = records
         self.has_rows = bool(records)  # whether the tasks table may hold any of them
+        self.named = False  # it was read by its id, so it may be old enough to be pruned
         self.unsent: set[str] = set()
 
 
-class RowWriter(RowReader):
+class RowWriter(SteadyReader):
     def __init__(
         self, log: RowLog, thread_id: str, graph: Storable, holder: Holder, row: ThreadRow | None
     ) -> None:
@@ -65,14 +77,21 @@ class RowWriter(RowReader):
         self._metadata: tuple[Mapping[str, Any] | None, Tree] = (None, None)
         self._staging = threading.RLock()
         self._flushing = threading.RLock()
+        self._landed: threading.Lock | None = None  # locked while a submitted write is under way
 
     # Reading, to write on from what was read
+
+    async def load(self, io: IO, ns: str, id: str | None = None) -> Saved | None:
+        if self._found is None and not self._claimed and not self._in_flight:
+            return None  # a new thread; if it has begun meanwhile, the claim will fail
+        return await super().load(io, ns, id)
 
     def _load(self, ns: str, id: str | None) -> Saved | None:
         stored = self.stored(ns, id)
         if stored is None:
             return None
         self._steps[stored.row.id] = _OpenStep(stored.row, stored.chain, dict(stored.records))
+        self._steps[stored.row.id].named = id is not None
         return self.thaw(stored)
 
     def _recall(self, row: Row) -> Chain | None:
@@ -80,6 +99,10 @@ class RowWriter(RowReader):
 
     def stored_context(self) -> Any:
         return contexts.load(self._context, self.thawer, self._log.serde)
+
+    @property
+    def withholds_context(self) -> bool:
+        return self._context == contexts.WITHHELD
 
     def stored_settings(self) -> Mapping[str, Any]:
         return contexts.load(self._settings, self.thawer, self._log.serde) or {}
@@ -93,8 +116,7 @@ class RowWriter(RowReader):
         return None
 
     async def cancelled(self, io: IO) -> bool:
-        row = await self._do(io, self._tables.thread, self.thread_id)
-        return row is not None and row.run == self.run and row.cancelling
+        return await self._log.is_cancelling(io, self.run)
 
     # Staging
 
@@ -137,6 +159,13 @@ class RowWriter(RowReader):
         """`stage_record` for a checkpoint that this writer has not read, or that comes later."""
         self._staged.tasks.append(TaskRow(at.ns, at.id, key, seal(record, self._log.serde)))
 
+    def stage_removal(self, mends: list[Upkeep], removed: set[tuple[str, str]]) -> None:
+        """Remove checkpoints, with the changes that free the others from them."""
+        for mend in mends:
+            self._staged.checkpoints += [row for _, row in mend.checkpoints]
+            self._staged.tasks += [task for _, task in mend.tasks]
+        self._staged.removed += sorted(removed)
+
     def stage_checkpoint(
         self, checkpoint: Checkpoint, closes: bool, extra: Body | None = None
     ) -> None:
@@ -159,6 +188,8 @@ class RowWriter(RowReader):
         with self._staging:
             self._staged.checkpoints.append(row)
             self._steps[row.id] = _OpenStep(row, chain, {})
+            if parent is not None and parent.named:
+                self._staged.needs.append((row.ns, parent.row.id))
             if closes and parent is not None:
                 del self._steps[parent.row.id]
                 self._dirty.pop(parent.row.id, None)
@@ -169,7 +200,8 @@ class RowWriter(RowReader):
         """Put the state into `body`: as a delta, or whole if its chain has grown too costly."""
         old = parent.chain if parent else Chain({})
         try:
-            document, changes, seen = track(old, bodies.document_values(checkpoint), self.freezer)
+            values = bodies.document_values(checkpoint)
+            document, changes, seen = track(old, values, self.freezer, checkpoint.untouched)
         except KeyUnstorable as found:
             raise found.error.explained(self._blame(checkpoint, found)) from None
         delta = [DICT, changes, [key for key in old.document if key not in document], None]
@@ -224,27 +256,66 @@ class RowWriter(RowReader):
         if not self._tables.blocks:
             self.flush_now()
         elif not io.is_async or self.backlog or not self._claimed or self._in_flight:
-            await io.blocking(self.flush_now)
+            await ((io.is_async and self._submitted()) or io.blocking(self.flush_now))
 
     def flush_now(self, release: Release | None = None) -> None:
         with self._flushing:
-            if self._closed:
-                raise stale(self.thread_id)
-            self._in_flight = True
-            batch = self._take_staged()
+            batch = self._outgoing(release)
             try:
-                if not self._claimed:
-                    live.enter(self._tables, self.run, self._holder)
-                    batch.claim = self._claim()
-                batch.release = release
                 if batch.checkpoints or not batch.empty:
                     self._tables.write(batch)
-                self._claimed = True
-            except BaseException:
-                self._put_back(batch)
+            except BaseException as error:
+                self._settle(batch, error)
                 raise
-            finally:
-                self._in_flight = False
+            self._settle(batch, None)
+
+    def _submitted(self) -> Awaitable[None] | None:
+        """Flush without a thread of this run's own, if the tables can and nothing is in flight."""
+        submit: Submit | None = getattr(self._tables, "submit", None)
+        if submit is None or not self._flushing.acquire(blocking=False):
+            return None
+        try:
+            if self._in_flight or (self._claimed and not self.backlog):
+                return None
+            batch = self._outgoing(None)
+            self._landed = landed = threading.Lock()
+            landed.acquire()
+
+            def settle(error: BaseException | None) -> None:
+                self._settle(batch, error)
+                landed.release()
+
+            return submit(batch, settle)
+        finally:
+            self._flushing.release()
+
+    def _await_landing(self) -> None:
+        """A submitted write settles off the event loop, so its thread may wait here too."""
+        if self._landed is not None:
+            with self._landed:
+                pass
+
+    def _outgoing(self, release: Release | None) -> Batch:
+        self._await_landing()
+        if self._closed:
+            raise stale(self.thread_id)
+        if not self._claimed:
+            live.enter(self._tables, self.run, self._holder)
+        self._in_flight = True
+        try:
+            batch = self._take_staged()
+        except BaseException:
+            self._in_flight = False
+            raise
+        batch.claim, batch.release = None if self._claimed else self._claim(), release
+        return batch
+
+    def _settle(self, batch: Batch, error: BaseException | None) -> None:
+        if error is None:
+            self._claimed = True
+        else:
+            self._put_back(batch)
+        self._in_flight = False
 
     def _claim(self) -> Claim:
         after, standing = self._found.run if self._found else None, self.standing
@@ -275,7 +346,7 @@ class RowWriter(RowReader):
         """Keep finished work for one more try, when the run ends."""
         with self._staging:
             staged = self._staged
-            for name in ("checkpoints", "tasks", "closed", "removed", "taken"):
+            for name in ("checkpoints", "tasks", "needs", "closed", "removed", "taken"):
                 getattr(staged, name)[:0] = getattr(batch, name)
             staged.spending = batch.spending if staged.spending is None else staged.spending
 
@@ -283,6 +354,7 @@ class RowWriter(RowReader):
         await self._do(io, self.close_now, ending)
 
     def close_now(self, ending: Ending | None) -> None:
+        self._await_landing()
         if ending is None:
             self._close(Release("stopped", None, now()) if self._claimed else None)
             return

@@ -101,7 +101,7 @@ class Wire:
 
     def _send(self, commands: Sequence[Command]) -> dict[int, bytes]:
         """Returns the statements that it prepared, by the place of the answer to that."""
-        raw, new = self._raw, dict[int, bytes]()
+        raw, new, self._patience = self._raw, dict[int, bytes](), self._timeout
         for place, (sql, arguments) in enumerate(commands):
             values, formats, size = _encoded(arguments)
             name = self._prepared.get(sql)
@@ -109,8 +109,9 @@ class Wire:
                 name = self._prepared[sql] = sha256(sql).hexdigest()[:32].encode()
                 raw.send_prepare(name, sql)
                 new[place + len(new)] = sql
-            if size > _LARGE:  # otherwise libpq moves all that is left after each partial send
-                raw.nonblocking = 0
+            if size > _LARGE:
+                self._patience += size / _LARGE  # a second for each megabyte
+                raw.nonblocking = 0  # or libpq moves all that is left after each partial send
             if name is None:
                 raw.send_query_params(sql, values, None, formats, 1)
             else:
@@ -139,8 +140,8 @@ class Wire:
                 results.append(result)
 
     def _wait(self) -> None:
-        if not self._selector.select(self._timeout):
-            raise Fault(SILENT, f"the server gave no answer for {self._timeout:g}s")
+        if not self._selector.select(self._patience):
+            raise Fault(SILENT, f"the server gave no answer for {self._patience:g}s")
         self._raw.consume_input()
 
     def _checked(self, results: list[PGresult], new: dict[int, bytes]) -> list[PGresult]:
