@@ -261,6 +261,17 @@ async def test_nodes_see_the_run_and_the_users_memory():
     assert [fact.object for fact in flow.memory.recall_facts(user_id="alice")] == ["hi"]
 
 
+async def test_a_router_at_the_start_sees_this_runs_metadata():
+    flow = wired("a$ b$", [("^", lambda _: get_run_context().metadata["to"], "ab")])
+    for name in "ab":
+        assert (await flow.run("x", session_id="s", metadata={"to": name})).output == f"{name}(x)"
+
+
+async def test_a_lambda_may_return_what_must_be_awaited():
+    nodes = {"a": lambda value: wired("^q").run(value + "!"), "b": lambda result: result.output}
+    assert (await wired("^a ab", nodes=nodes).run("x")).output == "q(x!)"
+
+
 class Verdict(BaseModel):
     ok: bool
 

@@ -7,6 +7,7 @@ branches that have not arrived were skipped.
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Coroutine, Hashable, Mapping
 from contextvars import copy_context
@@ -28,6 +29,7 @@ from perdure._model.constants import END, MISSING, START
 from perdure._model.control import Command, Overwrite, overwritten
 from perdure._model.errors import GraphRecursionError, nearest
 from perdure._plan.actions import Action
+from perdure.agents import loops
 from perdure.agents.context import RUN_KEY
 from perdure.agents.events import EventKind, emit
 from perdure.agents.state import USAGE_KEY, add_usage
@@ -140,10 +142,11 @@ class _Flow:
         given = given if isinstance(given, dict) and "input" in given else {"input": given}
         value, scope = given["input"], current_scope(START)
         context = {**(given.get("run_options") or {}), "run_id": scope.effect_key}
+        scope.send([(RUN_KEY, context)])  # now, for a router at START to see
         sent, goto, output = await self._leave(io, START, value, 0)
         fresh = {"visited": [], "per_step": {}, "sent": sent, "taken": {}, USAGE_KEY: {}}
         update: dict[str, Any] = {key: Overwrite(start) for key, start in fresh.items()}
-        update |= {"input": _literal(value), "output": None, RUN_KEY: context}
+        update |= {"input": _literal(value), "output": None}
         scope.send((update | output).items())  # what START returns may hold only input keys
         return Command(goto=goto)
 
@@ -239,4 +242,7 @@ def twofold(source: Any, step: Step, *parts: Action) -> Action:
 async def call(action: Action, io: Driver, value: Any) -> Any:
     """With `runtime`, `config`, `store` or `writer`, if it has such parameters."""
     injected = current_scope("a workflow's node")._injected(action, 1) if action.wants else {}
-    return await io.call(action, copy_context(), (value,), injected, False)
+    result = await io.call(action, copy_context(), (value,), injected, False)
+    if not inspect.isawaitable(result):  # as it is from a lambda around an async function
+        return result
+    return await result if io.is_async else loops.block_on(result)
