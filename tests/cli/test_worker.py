@@ -1,5 +1,7 @@
 """`perdure worker`, `signal` and `cancel`. Those with several processes: test_worker_processes."""
 
+import threading
+
 import pytest
 
 from perdure.checkpoint import connect
@@ -76,7 +78,7 @@ def test_an_error_is_logged_as_one_entry_of_text(here):
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        ([], "target"),
+        ([], "langgraph.json"),
         (["app:builder", "tests.cli.samples:builder"], "name of its own"),
         (["app:builder", "--concurrency", "0"], "concurrency"),
         (["app:builder", "--drain-timeout", "inf"], "finite"),
@@ -127,3 +129,22 @@ def test_a_stop_ends_run_once_with_the_thread_still_due(saver):
     graph.signal(THREAD, "paid", 1)
     assert (worker.run_once(), graph.get_state(THREAD).next) == (1, ("last",))
     assert Worker(graph).run_once() == 1
+
+
+def test_a_backlog_moves_on_while_the_next_look_is_slow(saver, monkeypatch):
+    done, looks, log = threading.Semaphore(0), [], saver._log
+    graph = chain(durable_samples.State, listen=durable_samples.listen, b=lambda _: done.release())
+    graph, held, finished = graph.compile(saver), log.held, threading.Event()
+    for name in "abc":
+        graph.invoke({}, {"thread_id": name})
+        graph.signal({"thread_id": name}, "paid")
+
+    def slowly(graphs):
+        looks.append(not looks or finished.wait(60))
+        return held(graphs)
+
+    monkeypatch.setattr(log, "held", slowly)
+    with Worker(graph, concurrency=2, poll=0.01):
+        ran = [done.acquire(timeout=10) for _ in "abc"]
+        finished.set()
+    assert ran == [True] * 3

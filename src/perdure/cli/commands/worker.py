@@ -77,6 +77,7 @@ def worker(
     retention = prune.policy(keep_last, max_age, include) if prunes else None
     project = None if given and not config else project_of(given, config)
     graphs = [] if project else graphs_of(given)
+    db = db or os.environ.get("PERDURE_DB", db)  # the project's .env may have set it
     if once and temporal is not None:
         raise UsageError("--once goes straight to the database. Leave it or --temporal out.")
     via = cluster.temporal_of(db, temporal, temporal_namespace, temporal_task_queue, temporal_tls)
@@ -196,9 +197,7 @@ def _draining(stop: Callable[[], None], timeout: float) -> Iterator[None]:
         with suppress(OSError):
             os.write(2, _DRAINING)
 
-    numbers = [signal.SIGTERM]
-    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is in a background job
-        numbers.append(signal.SIGINT)
+    numbers = (signal.SIGTERM, signal.SIGINT)
     before = {number: signal.signal(number, drain) for number in numbers}
     try:
         yield

@@ -1,0 +1,68 @@
+"""Databases and worker processes, for the soak and the worker's benchmarks."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+ENVIRONMENT = {**os.environ, "LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
+
+
+@contextmanager
+def database(kind, folder):
+    """Its URL, and its server if it has one."""
+    if kind == "sqlite":
+        yield str(Path(folder) / "perdure.db"), None
+        return
+    from tests.postgres import Server
+
+    with Server(fsync=True) as server:
+        yield server.url, server
+
+
+def perdure(*arguments):
+    return [sys.executable, "-m", "perdure", *arguments]
+
+
+class Process:
+    """It counts as ready once its output holds `banner`."""
+
+    def __init__(self, command, log, banner="Serving"):
+        self.log, self._banner = Path(log), banner
+        with self.log.open("w") as output:
+            self.popen = subprocess.Popen(
+                command, cwd=ROOT, env=ENVIRONMENT, stdout=output, stderr=output
+            )
+
+    @property
+    def alive(self):
+        return self.popen.poll() is None
+
+    @property
+    def ready(self):
+        return self.alive and self._banner in self.log.read_text()
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def until(condition, seconds=60, every=0.01):
+    """What `condition` returns once that is true, or else at the deadline."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()) and time.monotonic() < deadline:
+        time.sleep(every)
+    return found
+
+
+def load():
+    return f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
