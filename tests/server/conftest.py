@@ -1,6 +1,9 @@
 """Servers that tests share. A test that kills one, or needs other options, starts its own."""
 
+import json
+import threading
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -24,10 +27,32 @@ def db(request):
         yield where
 
 
+class _Hook(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.got.append((self.path, body))
+        self.send_response(307 if len(self.server.got) == 1 else 200)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="session")
+def hooks():
+    """Lists in `got` the paths and bodies of its calls, and redirects the first of them."""
+    with HTTPServer(("127.0.0.1", 0), _Hook) as receiver:
+        receiver.got, receiver.url = [], f"http://127.0.0.1:{receiver.server_port}"
+        threading.Thread(target=receiver.serve_forever, args=(0.1,), daemon=True).start()
+        yield receiver
+        receiver.shutdown()
+
+
 @pytest.fixture(scope="session", params=DATABASES)
-def server(request):
+def server(request, hooks):
     """Serves project/langgraph.json, with no auth."""
-    options = ("--allow-url", "http://localhost:9/hooks", "--max-body", "1")
+    options = ("--allow-url", f"{hooks.url}/hooks", "--max-body", "1")
     with new_database(request, request.param) as db, Server(db, *options) as started:
         yield started
 

@@ -29,7 +29,7 @@ class Process:
     def __init__(self, *arguments, env=None, cwd=PROJECT):
         self._arguments, self._cwd = [str(argument) for argument in arguments], cwd
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PERDURE_")}
-        self._env = {**inherited, **(env or {})}
+        self._env = {**inherited, "no_proxy": "127.0.0.1", **(env or {})}
         self.start()
 
     def command(self):
@@ -84,7 +84,10 @@ class Server(Process):
 
     def start(self):
         super().start()
-        self.port = int(re.search(r"at http://\S+:(\d+)", self.log)[1])
+        self.locate()
+
+    def locate(self):
+        self.port = int(re.findall(r"at http://\S+:(\d+)", self.log)[-1])
         self.url = f"http://127.0.0.1:{self.port}"
 
     def sdk(self, user=None):

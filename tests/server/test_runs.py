@@ -226,10 +226,10 @@ def test_a_thread_queues_a_hundred_runs(client, http, thread):
     client.threads.delete(thread)
 
 
-def test_wrong_requests_say_what_is_wrong(client, thread):
+def test_wrong_requests_say_what_is_wrong(client, thread, hooks):
     with pytest.raises(NotFoundError, match="steps, nested"):
         client.runs.create(thread, "nobody")
     with pytest.raises(UnprocessableEntityError, match="multitask_strategy"):
         client.runs.create(thread, "steps", multitask_strategy="both")
     with pytest.raises(UnprocessableEntityError, match="--allow-url"):
-        client.runs.create(thread, "steps", webhook="http://localhost:9/other")
+        client.runs.create(thread, "steps", webhook=f"{hooks.url}/other")

@@ -33,11 +33,16 @@ from perdure.server.wire import Json
 if TYPE_CHECKING:
     from perdure.server.backend import Backend
 
+_OUTAGES = 20  # attempts after which a storage error is the run's own
 _RECENT = 200  # checkpoints in which to look for the run's own
 
 
 class AlreadyOver(PerdureError):
     """An earlier attempt took the thread as far as the run goes, and died before it said so."""
+
+
+class FailedEarlier(PerdureError):
+    """And that attempt had failed. This holds the summary of its error."""
 
 
 class CrashesWorkers(PerdureError):
@@ -83,10 +88,24 @@ class Attempt:
                             await publisher.publish(name, wire.dumps(data))
             else:
                 await run.execute(input)
+        except AlreadyOver:
+            return await self._as_logged(graph, publisher)
         finally:
             self.claimed = run.journal is not None and run.journal.claimed
         values = run.step.values if run.shown is None else run.shown
         return with_interrupts(state.read(plan, plan.output, values), run.interrupts)
+
+    async def _as_logged(self, graph: AnyGraph, publisher: Publisher) -> Any:
+        """The outcome of an attempt that ended unheard, whose last events may be lost too."""
+        thread_id, view = self._run.thread_id, graph._plan.output
+        info = await ASYNC.blocking(self._backend.log.thread, thread_id)
+        if info is not None and info.error is not None:
+            raise FailedEarlier(info.error.summary)
+        shot = await graph.aget_state({CONF: {"thread_id": thread_id}})
+        if "values" in self._order.get("stream_mode", ()):
+            await publisher.publish("values", wire.dumps(with_interrupts(shot[0], shot.interrupts)))
+        values = shot.values if view.bare else {k: v for k, v in shot[0].items() if k in view.keys}
+        return with_interrupts(values, shot.interrupts)
 
     async def _drive_traced(self, graph: AnyGraph, config: Json, publisher: Publisher) -> Any:
         """`astream_events` needs a Runnable to listen to, so the run gets one around it."""
@@ -109,7 +128,7 @@ class Attempt:
     async def _admit(self, run: EngineRun, journal: Journal, input: Any) -> Any:
         """The input for the engine: the run's own, or None to go on."""
         standing, mine = journal.writer.standing, self._run
-        current, owner = await ASYNC.blocking(self._look, standing.status is None)
+        current, owner = await ASYNC.blocking(self._look, standing.owner is None)
         if current is None or (current.attempts, current.status) != (mine.attempts, "running"):
             raise StaleRunError(f"Another worker has taken run {mine.run_id}.")
         standing.owner = standing.owner or owner
@@ -124,8 +143,8 @@ class Attempt:
             run.waking = True
         return input
 
-    def _look(self, is_new: bool) -> tuple[Run | None, str | None]:
-        thread = self._backend.threads.get(self._run.thread_id) if is_new else None
+    def _look(self, unowned: bool) -> tuple[Run | None, str | None]:
+        thread = self._backend.threads.get(self._run.thread_id) if unowned else None
         return self._backend.runs.get(self._run.run_id), thread and thread.owner
 
     async def _has_begun(
@@ -152,7 +171,8 @@ class Attempt:
         standing = journal.writer.standing
         if standing.status == "error":
             info = await ASYNC.blocking(self._backend.log.thread, journal.thread_id)
-            if not (info and info.error and info.error.summary.startswith("StorageError(")):
+            outage = info and info.error and info.error.summary.startswith("StorageError(")
+            if not outage or self._run.attempts > _OUTAGES:
                 raise AlreadyOver
         elif standing.status not in ("crashed", "stopped"):
             raise AlreadyOver

@@ -17,7 +17,7 @@ from perdure._model.records import ThreadInfo
 from perdure._storage import live, retention
 from perdure._storage.log import NO_GRAPH, RowLog
 from perdure.server import chores, orders, wire
-from perdure.server.attempt import AlreadyOver, Attempt, CrashesWorkers
+from perdure.server.attempt import Attempt, CrashesWorkers, FailedEarlier
 from perdure.server.auth import logger
 from perdure.server.backend import Backend, Draft
 from perdure.server.errors import Refused
@@ -159,8 +159,9 @@ class QueueRunner(Runner):
         except asyncio.CancelledError:
             if run.run_id not in self._stopping and self.control.drain_requested:
                 raise GraphDrained("the worker is shutting down") from None
-        except AlreadyOver:
-            return await ASYNC.blocking(self._as_logged, run)
+        except FailedEarlier as error:
+            kind = str(error).partition("(")[0]
+            return Ending("error", error={"error": kind, "message": wire.plain(str(error))})
         except NotDue:
             return None
         except GraphDrained:
@@ -182,17 +183,10 @@ class QueueRunner(Runner):
         row = self.log.tables.thread(thread_id)
         return row is not None and row.status == "running" and row.run in live.holders
 
-    def _as_logged(self, run: Run) -> Ending:
-        info = self.log.thread(run.thread_id)
-        if info is None or info.error is None:
-            return Ending("success")
-        kind = info.error.summary.partition("(")[0]
-        return Ending("error", error={"error": kind, "message": info.error.summary})
-
     def _finish(self, run: Run, ending: Ending | None, wrote: bool) -> None:
         backend, thread_id = self._backend, run.thread_id
         current = backend.runs.get(run.run_id)
-        if current is None or current.attempts != run.attempts:
+        if current is None or (current.attempts, current.status) != (run.attempts, "running"):
             return
         if wrote and ending is not None and ending.status == "interrupted":
             self.log.cancel(thread_id)  # or a worker would go on with it
@@ -209,6 +203,8 @@ class QueueRunner(Runner):
             if not wakes and (thread := backend.threads.get(thread_id)) and thread.temporary:
                 with suppress(ThreadBusyError):
                     self.log.delete(thread_id)
+        else:  # a rollback may have been asked for just now
+            self._finish(run, ending, wrote)
 
     # Attending
 

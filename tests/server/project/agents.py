@@ -15,7 +15,6 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
 from perdure.durable import sleep, wait_for
-from perdure.testing import ScriptedModel
 
 
 class State(TypedDict, total=False):
@@ -86,6 +85,8 @@ nested = StateGraph(State).add_node("inner", build().compile()).add_edge(START, 
 
 
 def reply(state):
+    from perdure.testing import ScriptedModel  # slow to import, and most servers never chat
+
     model = ScriptedModel(["Hello there, friend"])
     return {"messages": [model.invoke(state["messages"][-1:])]}
 

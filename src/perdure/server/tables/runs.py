@@ -201,7 +201,7 @@ class Runs:
         self._sql.execute(sql, now(), run.run_id, run.attempts)
 
     def finish(self, run: Run, ending: Ending | None) -> bool:
-        """Without an ending, the run goes as if it had never been. False if it is not held."""
+        """Without an ending, the run is deleted. False if it is not held, or must be deleted."""
         at, held = now(), (run.run_id, run.attempts)
         error, output = (
             None if part is None else self._sql.pack(part)
@@ -212,7 +212,9 @@ class Runs:
             execute(TOUCH, at, at, None, run.thread_id)
             if ending is None:
                 return _delete(execute, HELD, *held)
-            sql = f"{_END}, error = ?, output = ? WHERE {HELD}"
+            sql = (
+                f"{_END}, error = ?, output = ? WHERE {HELD} AND coalesce(cancel, '') <> 'rollback'"
+            )
             if not execute(sql, ending.status, at, at + KEEP_EVENTS, error, output, *held):
                 return False
             # What may hold credentials is kept only for as long as something needs it.

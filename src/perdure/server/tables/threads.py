@@ -33,7 +33,7 @@ _HAS_RUN = (
     "AND r.status IN ('pending', 'running') AND r.due_at <= ?)"
 )
 _ALL = f"""FROM (
-    SELECT c.thread_id, coalesce(c.owner, t.owner) AS owner, c.graph_id, t.graph AS label,
+    SELECT c.thread_id, coalesce(t.owner, c.owner) AS owner, c.graph_id, t.graph AS label,
         c.metadata, c.revision, c.created_at,
         CASE WHEN t.updated_at > c.updated_at THEN t.updated_at ELSE c.updated_at END AS updated_at,
         coalesce(t.updated_at, c.created_at) AS state_updated_at,

@@ -1,0 +1,125 @@
+import socket
+
+import pytest
+
+from tests.server.servers import until
+
+HI = {"messages": [{"role": "user", "content": "hi"}]}
+
+
+def names(parts):
+    return [part.event for part in parts]
+
+
+def test_a_stream_opens_with_metadata_and_closes_with_end(client, thread):
+    made = []
+    modes = ["values", "updates"]
+    parts = list(
+        client.runs.stream(thread, "steps", input={}, stream_mode=modes, on_run_created=made.append)
+    )
+    assert names(parts) == ["metadata", "updates", "values", "updates", "values", "end"]
+    assert made == [{"run_id": parts[0].data["run_id"], "thread_id": thread}]
+    assert parts[-2].data == {"log": ["first", "act"]}
+
+
+def test_a_failed_stream_closes_with_error(client):
+    *_, last = client.runs.stream(None, "steps", input={"do": {"fail": "a\n\nevent: end"}})
+    assert (last.event, last.data["message"]) == ("error", "a\n\nevent: end")
+
+
+def test_tokens_come_as_chunks_and_as_growing_messages(client, thread):
+    modes = ["messages-tuple", "messages"]
+    parts = list(client.runs.stream(thread, "chat", input=HI, stream_mode=modes))
+    chunks = [part.data for part in parts if part.event == "messages"]
+    assert len(chunks) > 1
+    assert "".join(chunk["content"] for chunk, _ in chunks) == "Hello there, friend"
+    assert chunks[0][1]["langgraph_node"] == "reply"
+    whole = [part.data[0] for part in parts if part.event == "messages/partial"][-1]
+    assert (whole["type"], whole["content"]) == ("ai", "Hello there, friend")
+    assert names(parts).count("messages/metadata") == 1
+    asked, answered = client.threads.get_state(thread)["values"]["messages"]
+    assert (asked["type"], bool(asked["id"]), answered["id"]) == ("human", True, whole["id"])
+
+
+def test_subgraph_events_carry_their_namespace(client):
+    parts = client.runs.stream(
+        None, "nested", input={}, stream_mode="updates", stream_subgraphs=True
+    )
+    assert [name.partition(":")[0] for name in names(parts)[1:-1]] == [
+        *["updates|inner"] * 2,
+        "updates",
+    ]
+
+
+def test_the_events_mode_gives_langchains_events(client):
+    parts = list(client.runs.stream(None, "chat", input=HI, stream_mode=["events", "values"]))
+    events = [part.data for part in parts if part.event == "events"]
+    assert (events[0]["event"], events[0]["parent_ids"]) == ("on_chain_start", [])
+    tokens = [e["data"]["chunk"]["content"] for e in events if e["event"] == "on_chat_model_stream"]
+    assert "".join(tokens) == "Hello there, friend"
+    assert "values" in names(parts)
+
+
+def test_a_stream_resumes_after_its_last_event(client, thread, gate):
+    do = {"emit": 3, "gate": gate.path}
+    run = client.runs.create(thread, "steps", input={"do": do}, stream_mode=["custom", "updates"])
+    seen = []
+    for part in client.runs.join_stream(thread, run["run_id"]):
+        seen.append(part)
+        if part.data == "waiting":
+            break
+    gate.open()
+    rest = list(client.runs.join_stream(thread, run["run_id"], last_event_id=seen[-1].id))
+    assert names(rest) == ["updates", "end"]
+    assert list(client.runs.join_stream(thread, run["run_id"], last_event_id="-1")) == seen + rest
+    picked = client.runs.join_stream(thread, run["run_id"], stream_mode="updates")
+    assert names(picked) == ["metadata", "updates", "updates", "end"]
+    assert names(client.runs.join_stream(thread, run["run_id"], last_event_id="?"))[0] == "gap"
+
+
+@pytest.mark.parametrize(("choice", "status"), [("cancel", "interrupted"), ("continue", "success")])
+def test_a_client_chooses_what_its_leaving_does(client, http, thread, gate, choice, status):
+    body = {"assistant_id": "steps", "input": {"do": {"gate": gate.path}}, "on_disconnect": choice}
+    with http.stream("POST", f"/threads/{thread}/runs/stream", json=body) as response:
+        gate.reached()
+    if choice == "continue":
+        gate.open()
+    http.get(response.headers["content-location"] + "/join")
+    assert client.runs.list(thread)[0]["status"] == status
+
+
+def test_a_client_that_reads_nothing_stalls_no_run_and_misses_nothing(server, client, thread, gate):
+    client.runs.create(thread, "steps", input={"do": {"gate": gate.path}})
+    do = {"emit": 300, "pad": 50_000}
+    run = client.runs.create(thread, "steps", input={"do": do}, stream_mode="custom")["run_id"]
+    with socket.create_connection(("127.0.0.1", server.port)) as slow:
+        path = f"/threads/{thread}/runs/{run}/stream"
+        slow.sendall(f"GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n".encode())
+        slow.recv(1)
+        gate.open()
+        until(lambda: client.runs.get(thread, run)["status"] == "success")
+        ids = [int(line[4:]) for line in slow.makefile("rb") if line.startswith(b"id: ")]
+    assert ids == list(range(301))
+
+
+def test_a_threads_stream_follows_one_run_after_another(client, thread):
+    client.runs.wait(thread, "steps", input={})
+    runs = [
+        client.runs.create(thread, "steps", input={"log": []}, after_seconds=1) for _ in range(2)
+    ]
+
+    def told(count, **options):
+        parts = client.threads.join_stream(thread, **options)
+        return [part for _, part in zip(range(count), parts, strict=False)]
+
+    parts = told(10)
+    assert [p.data["run_id"] for p in parts if p.data.get("status") == "run_done"] == [
+        run["run_id"] for run in runs
+    ]
+    assert told(5, last_event_id=parts[4].id) == parts[5:]
+    modes = ["lifecycle", "state_update"]
+    assert names(told(3, last_event_id="-", stream_mode=modes)) == [
+        "metadata",
+        "state_update",
+        "metadata",
+    ]
