@@ -17,6 +17,8 @@ PUSH: Final = "__pregel_push"  # a task started by a Send or a call
 VERSION: Final = "graph_version"  # in a checkpoint's metadata
 MODELS: Final = "models"  # likewise
 
+ANONYMOUS: Final = "<anonymous>"  # in `perdure.agents`, the user of a call that names none
+
 TAG_HIDDEN: Final = "langsmith:hidden"
 TAG_NOSTREAM: Final = "nostream"
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, Generic, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from typing_extensions import TypeVar
+
+if TYPE_CHECKING:
+    from perdure._api.memory.memory import Memory
 
 ContextT = TypeVar("ContextT", default=None)
 StreamWriter = Callable[[Any], None]
@@ -81,6 +84,13 @@ class Runtime(Generic[ContextT]):
     server_info: ServerInfo | None = None
     control: RunControl | None = None
     user_id: str | None = None  # the owner of the thread
+
+    @property
+    def memory(self) -> Memory:
+        """What is remembered about this run's user, and about nobody else."""
+        from perdure._api.memory.memory import memory_of_run
+
+        return memory_of_run(self.store, self.user_id)
 
     def merge(self, other: Runtime[ContextT]) -> Runtime[ContextT]:
         """This runtime, with every field that `other` sets taken from there."""

@@ -47,7 +47,7 @@ def get_run_context() -> RunContext:
 
 def _stored_contexts(scope: Scope | None) -> Iterator[Mapping[str, Any]]:
     while scope is not None:
-        if isinstance(stored := scope.step.values.get(RUN_KEY), Mapping):
+        if isinstance(stored := {**scope.step.values, **dict(scope.writes)}.get(RUN_KEY), Mapping):
             yield stored
         scope = scope.run.caller
 

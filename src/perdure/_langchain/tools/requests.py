@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
 from langchain_core.messages import ToolCall, ToolMessage
 from langchain_core.runnables import RunnableConfig
@@ -13,7 +13,10 @@ from typing_extensions import TypedDict, TypeVar
 
 from perdure._drive.current import emit_tool_delta
 from perdure._model.control import Command
-from perdure._model.runtime import ExecutionInfo, ServerInfo, StreamWriter
+from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, StreamWriter
+
+if TYPE_CHECKING:
+    from perdure._api.memory.memory import Memory
 
 # Pydantic checks a tool's arguments against these, and warns of any that a default excludes.
 ContextT = TypeVar("ContextT", default=Any)
@@ -34,6 +37,11 @@ class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
     execution_info: ExecutionInfo | None = None
     server_info: ServerInfo | None = None
     user_id: str | None = None
+
+    @property
+    def memory(self) -> "Memory":
+        """What is remembered about this run's user, and about nobody else."""
+        return Runtime(store=self.store, user_id=self.user_id).memory
 
     def emit_output_delta(self, delta: Any) -> None:
         """Send part of the tool's output to whoever streams the mode "tools"."""
