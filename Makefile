@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: bench demo test lint lock
+.PHONY: bench demo soak test test-model lint lock studio
 
 demo: $(READY)
 	$(BIN)/perdure demo
 
 test: $(READY)
 	$(BIN)/python tests/postgres_programs.py
+	$(BIN)/python tests/temporal_programs.py
 	$(BIN)/pytest -q -n auto
 
 bench: $(READY)
@@ -16,11 +17,26 @@ bench: $(READY)
 	$(BIN)/python tests/postgres_programs.py
 	$(BIN)/python -m benchmarks.compare --full --chart docs/performance.svg
 
+soak: $(READY)
+	$(BIN)/python tests/postgres_programs.py
+	$(BIN)/python tests/temporal_programs.py
+	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.cluster_soak
+
+test-model: $(READY)
+	$(BIN)/pip install --quiet gguf==0.19.0 huggingface-hub==2.8.0
+	$(BIN)/python -m tests.model.programs
+	$(BIN)/pytest -q tests/model
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Studio's bundle is committed, so only those who change studio/ need Node.js.
+studio:
+	cd studio && npm ci --silent && npm run --silent format && npx tsc && npm run --silent build
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

@@ -1,0 +1,24 @@
+"""Studio: a page that shows what agents did, and answers them.
+
+`bundle/` is built from `studio/` at the repository's root, by `make studio`. The page reads
+through `routes`, which need no graph's code, and changes threads through the server's own API
+and `steering`.
+"""
+
+from __future__ import annotations
+
+from fastapi import FastAPI
+
+from perdure._storage.log import RowLog
+from perdure.server.studio import page, routes, steering
+from perdure.server.studio.briefs import Briefs
+from perdure.server.studio.threads import Threads
+
+
+def mount(app: FastAPI, log: RowLog, acts: bool) -> None:
+    """`app` is a `guarded_app`. Unless Studio `acts`, it needs no backend and writes nothing."""
+    app.state.studio = routes.Studio(log, Threads(log), Briefs(log), acts)
+    app.state.public.append(lambda scope: scope["path"] in page.FILES)
+    app.router.routes += page.routes()
+    for router in (routes.router, steering.router) if acts else (routes.router,):
+        app.include_router(router, prefix="/studio/api", include_in_schema=False)

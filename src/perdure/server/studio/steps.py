@@ -1,0 +1,134 @@
+"""One step in full: its tasks, its state and what it changed; and two steps side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from perdure._drive import namespaces
+from perdure._drive.imported import IMPORTED
+from perdure._drive.sync import SYNC, drive
+from perdure._model.constants import MISSING
+from perdure._model.errors import UnknownCheckpointError
+from perdure._model.ids import task_id
+from perdure._model.records import PATCH, Saved, TaskRecord
+from perdure.cli import inspection
+from perdure.cli.commands.diff import _changes
+from perdure.cli.data import to_data
+from perdure.cli.inspection import Data
+from perdure.server.studio import costs
+from perdure.server.studio.briefs import child_name
+from perdure.server.studio.timeline import OPEN, Timeline
+
+MAX_CHANGES = 500
+
+
+def step(timeline: Timeline, wanted: str | None) -> Data:
+    name = timeline.resolve(wanted)
+    saved = _load(timeline, name)
+    checkpoint, is_open = saved.checkpoint, name.endswith(OPEN)
+    has_parent = not is_open and checkpoint.parent in timeline.links
+    before = _load(timeline, checkpoint.parent or "") if has_parent else None
+    origin = saved if is_open else before if checkpoint.source == "loop" else None
+    records = inspection._records(origin).values() if origin else ()
+    efforts = [record.effort for record in records if record.effort]
+    values, given = _values(saved), checkpoint.frontier.input
+    return {
+        **timeline.row(name, timeline.briefs([timeline.links[checkpoint.id]])),
+        "retries": sum(len(effort.retries) for effort in efforts),
+        "usage": costs.usage((call for one in efforts for call in one.calls), timeline.prices),
+        "checkpoint_id": to_data(checkpoint.id),
+        "newest": checkpoint.id == next(reversed(timeline.links)),
+        "next": to_data([node for _, node in inspection._task_keys(saved)]),
+        "input": None if given is MISSING else to_data(given),
+        "values": values,
+        **_diff(values if is_open else _values(before) if before else {}, values),
+        "tasks": list(_tasks(timeline, origin, is_open)) if origin else [],
+        "callers": to_data([[ns, id + OPEN] for ns, id in checkpoint.lineage.parents.items()]),
+        "metadata": to_data(dict(checkpoint.metadata or {})),
+    }
+
+
+def compare(timeline: Timeline, first: str, second: str) -> Data:
+    """What differs between two steps' states, and the steps since their branches parted."""
+    saved = [_load(timeline, timeline.resolve(name)) for name in (first, second)]
+    lines = [timeline.ancestry(one.checkpoint.id) for one in saved]
+    shared = sum(a == b for a, b in zip(*lines, strict=False))
+    sides = []
+    for line in lines:
+        briefs = timeline.briefs(own := line[shared:])
+        calls = (call for brief in briefs.values() for call in brief.calls)
+        rows = [timeline.row(link.id, briefs) for link in own[-MAX_CHANGES:]]
+        sides.append(
+            {"steps": len(own), "rows": rows, "usage": costs.usage(calls, timeline.prices)}
+        )
+    parted = lines[0][shared - 1 : shared]
+    return {
+        "parted": timeline.row(parted[0].id, timeline.briefs(parted)) if parted else None,
+        "sides": sides,
+        **_diff(*map(_values, saved)),
+    }
+
+
+def _load(timeline: Timeline, name: str) -> Saved:
+    reader, id = timeline.log.reader(timeline.thread_id, None), name.removesuffix(OPEN)
+    if (saved := drive(reader.load(SYNC, timeline.ns, id))) is None:
+        raise UnknownCheckpointError(f"Step {id} of {timeline.thread_id!r} has just been pruned.")
+    return saved
+
+
+def _values(saved: Saved) -> Any:
+    return inspection._values(saved.checkpoint.values)
+
+
+def _diff(before: Any, after: Any) -> Data:
+    changes = _changes([], before, after) if before is not after else iter(())
+    return {"changes": list(islice(changes, MAX_CHANGES)), "more_changes": sum(1 for _ in changes)}
+
+
+def _tasks(timeline: Timeline, saved: Saved, is_open: bool) -> Iterator[Data]:
+    """Each node of the step, with the calls that it made."""
+    records = inspection._records(saved)
+    children: dict[str, list[Data]] = {}
+    for key, record in records.items():
+        if "|" in key and key != IMPORTED:
+            children.setdefault(key.partition("|")[0], []).append(_task(timeline, record, is_open))
+    if (patch := records.get(PATCH)) and patch.writes:
+        yield _task(timeline, TaskRecord("Command", True, patch.writes), is_open)
+    for key, node in inspection._task_keys(saved):
+        ns = namespaces.join(timeline.ns, f"{node}:{task_id(saved.checkpoint.id, key)}")
+        yield {
+            **_task(timeline, records.get(key, TaskRecord(node)), is_open),
+            "name": to_data(node),
+            "children": children.pop(key, []),
+            "subgraphs": to_data(_subgraphs(timeline.namespaces, ns)),
+        }
+    for orphans in children.values():  # the effects of a subgraph that keeps no checkpoints
+        yield from orphans
+
+
+def _task(timeline: Timeline, record: TaskRecord, is_open: bool) -> Data:
+    retries, calls = record.effort or ((), ())
+    return {
+        **inspection._task(record, True, live=is_open),
+        "name": to_data(child_name(record.name)),
+        "kind": "effect" if record.effect else "tool" if "#" in record.name else "task",
+        "begun": record.effect[1] if record.effect else None,
+        "handled": record.handled,
+        "retries": to_data(list(retries)),
+        "usage": costs.usage(calls, timeline.prices),
+        "answers": [
+            to_data({**receipt._asdict(), "at": inspection.moment(receipt.at)})
+            for receipt in record.receipts
+        ],
+        "children": [],
+        "subgraphs": [],
+    }
+
+
+def _subgraphs(known: list[str], ns: str) -> list[str]:
+    """The namespaces of the graphs that the task at `ns` called itself."""
+    under = [one for one in known if one.startswith(ns) or one == namespaces.lasting(ns)]
+    depths = [len(namespaces.node_names(one)) for one in under]
+    return [one for one, depth in zip(under, depths, strict=True) if depth == min(depths)]

@@ -1,0 +1,170 @@
+"""The steps of one namespace as a tree: its branches, a page of its rows, and the path taken.
+
+A step is named by the checkpoint that it led to. One that has not closed, because it runs, waits
+or failed, is named by the checkpoint that it starts from, with `OPEN` appended.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+from perdure._model import ids
+from perdure._model.constants import END, START
+from perdure._model.errors import UnknownCheckpointError
+from perdure._storage.log import RowLog
+from perdure._storage.tables import LAST, Link
+from perdure.cli.data import to_data
+from perdure.cli.inspection import Data
+from perdure.server.studio import costs
+from perdure.server.studio.briefs import Brief, Briefs
+
+OPEN = ".next"
+
+
+@dataclass
+class Branch:
+    """Its rows are those from `first` to `last` that name it."""
+
+    parent: int | None  # the branch that it leaves
+    leaves_at: int  # the row at which it does
+    first: int
+    last: int
+    lane: int
+    tip: str  # its newest checkpoint
+
+
+class Timeline:
+    def __init__(self, log: RowLog, briefs: Briefs, thread_id: str, ns: str) -> None:
+        self.log, self.thread_id, self.ns = log, thread_id, ns
+        self._briefs = briefs
+        outline = log.tables.outline(thread_id)
+        self.namespaces = list(dict.fromkeys(link.ns for link in outline))
+        self.links = {link.id: link for link in outline if link.ns == ns}
+        self.prices = costs.prices_of(log, thread_id)
+
+    def briefs(self, links: list[Link]) -> dict[str, Brief]:
+        return self._briefs.of(self.thread_id, links)
+
+    @cached_property
+    def _open(self) -> set[str]:
+        """The checkpoints whose step has begun or is next, and has not closed."""
+        parents = {link.parent for link in self.links.values()}
+        leaves = self.briefs([link for link in self.links.values() if link.id not in parents])
+        begun = {
+            task.checkpoint for task in self.log.tables.tasks(self.thread_id, self.ns, "", LAST)
+        }
+        return begun & self.links.keys() | {id for id, brief in leaves.items() if brief.next}
+
+    def resolve(self, step: str | None) -> str:
+        """The newest step, or the present name of one that may have closed since it was linked."""
+        id = next(reversed(self.links), "") if step is None else step.removesuffix(OPEN)
+        if id not in self.links:
+            raise UnknownCheckpointError(
+                f"Thread {self.thread_id!r} has no step {id!r:.80}. It may have been pruned."
+                if step is not None
+                else f"Thread {self.thread_id!r} has no steps here."
+            )
+        if step == id:
+            return id
+        if id in self._open:
+            return id + OPEN
+        successor = self.log.tables.successor(self.thread_id, self.ns, id)
+        return successor.id if successor and successor.id in self.links else id
+
+    def _tree(self) -> tuple[list[tuple[str, int]], list[Branch]]:
+        """Each row's step and branch, oldest first. A first child stays on its parent's branch."""
+        rows: list[tuple[str, int]] = []
+        branches: list[Branch] = []
+        place: dict[str | None, int] = {}
+        for id, link in self.links.items():
+            above = place.get(link.parent)
+            number = None if above is None else rows[above][1]
+            if number is None or branches[number].tip != link.parent:
+                leaves_at = len(rows) if above is None else above
+                branches.append(Branch(number, leaves_at, len(rows), 0, 0, id))
+                number = len(branches) - 1
+            place[id] = len(rows)
+            rows += [(id, number), (id + OPEN, number)] if id in self._open else [(id, number)]
+            branches[number].last, branches[number].tip = len(rows) - 1, id
+        _assign_lanes(branches)
+        return rows, branches
+
+    def page(self, offset: int | None, limit: int, step: str | None) -> Data:
+        """Rows from `offset` or, without one, those around `step`."""
+        rows, branches = self._tree()
+        wanted = self.resolve(step) if rows else None
+        index = next((n for n, row in enumerate(rows) if row[0] == wanted), 0)
+        if offset is None:
+            offset = max(0, min(index - limit // 2, len(rows) - limit))
+        shown = rows[offset : offset + limit]
+        wanted_ids = dict.fromkeys(name.removesuffix(OPEN) for name, _ in shown)
+        briefs = self.briefs([self.links[id] for id in wanted_ids])
+        return {
+            "total": len(rows),
+            "offset": offset,
+            "selected": {"index": index, "branch": rows[index][1]} if rows else None,
+            "branches": to_data([asdict(branch) for branch in branches]),
+            "rows": [{**self.row(name, briefs), "branch": branch} for name, branch in shown],
+        }
+
+    def row(self, name: str, briefs: dict[str, Brief]) -> Data:
+        id = name.removesuffix(OPEN)
+        brief = briefs[id]
+        if name != id:
+            step = None if brief.step is None else brief.step + 1
+            brief = Brief("open", brief.at, step, ran=brief.next)
+        began, ended = ids.ticks_of(self.links[id].parent or ""), ids.ticks_of(id)
+        timed = brief.source == "loop" and began and ended
+        return {
+            "id": to_data(name),
+            "source": brief.source,
+            "step": brief.step,
+            "at": brief.at,
+            "seconds": (ended - began) / 1e7 if timed else None,
+            "waited": brief.waited,
+            "nodes": to_data(list(Counter(brief.ran).items())),
+            "children": to_data(list(Counter(brief.children).items())),
+            "retries": brief.retries,
+            "usage": costs.usage(brief.calls, self.prices),
+        }
+
+    def ancestry(self, id: str) -> list[Link]:
+        """From the first checkpoint to `id`."""
+        found: list[Link] = []
+        link = self.links.get(id)
+        while link is not None and len(found) < len(self.links):
+            found.append(link)
+            link = self.links.get(link.parent or "")
+        return found[::-1]
+
+    def path(self, step: str | None) -> Data:
+        """How often each node ran and each edge was taken up to `step`, and what all that used."""
+        links = self.ancestry(self.resolve(step).removesuffix(OPEN))
+        briefs = self.briefs(links).values()
+        visits = Counter(node for brief in briefs if brief.source == "loop" for node in brief.ran)
+        edges = Counter(edge for brief in briefs for edge in set(_edges(brief)))
+        return {
+            "visits": to_data(list(visits.items())),
+            "edges": to_data([[*edge, count] for edge, count in edges.items()]),
+            "usage": costs.usage((call for brief in briefs for call in brief.calls), self.prices),
+        }
+
+
+def _assign_lanes(branches: list[Branch]) -> None:
+    busy_until: list[int] = []
+    for branch in sorted(branches, key=lambda branch: (branch.leaves_at, branch.first)):
+        free = (lane for lane, last in enumerate(busy_until) if last < branch.leaves_at)
+        branch.lane = next(free, len(busy_until))
+        busy_until[branch.lane : branch.lane + 1] = [branch.last]
+
+
+def _edges(brief: Brief) -> Iterator[tuple[str, str]]:
+    """A fixed edge is not stored, so it is taken to leave every node of the step."""
+    if brief.source not in ("loop", "update"):
+        return
+    yield from brief.chosen
+    fixed = {*brief.next} - {target for _, target in brief.chosen} if brief.next else {END}
+    yield from ((node, target) for node in {*brief.ran} for target in fixed - {START})

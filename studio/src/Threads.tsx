@@ -1,0 +1,151 @@
+import { useRef } from "preact/hooks";
+import { studio } from "./api";
+import { nodeName, number, relative, shortId } from "./format";
+import { subjectOf } from "./forms/Question";
+import { useAbout, useKeys, useListKeys, useLoad, useTitle } from "./hooks";
+import { amend, amended, type Route, threadLink } from "./router";
+import type { Page, Thread } from "./types";
+import { Empty, Loading, Pager, Problem, Status, Time } from "./ui/parts";
+
+const STATUSES = {
+  "": "All",
+  running: "Running",
+  paused: "Paused",
+  stuck: "Stuck",
+  error: "Failed",
+  done: "Done",
+};
+
+export const TROUBLES = {
+  crashed: "Its process died, and no worker has taken it up.",
+  overdue: "It is due, but no worker has taken it up. Is one running for its graph?",
+  parked: "Workers died on it again and again, so they leave it alone.",
+  stalled: "It is running, but has finished no step for over ten minutes.",
+  damaged: "Its newest record cannot be read.",
+};
+
+export function Threads({ query, onNew }: { query: Route["query"]; onNew: () => void }) {
+  const { status, graph, user, text, metadata, after } = query;
+  const wanted = { status, graph, user, text, metadata, after };
+  const { data, error } = useLoad<Page<Thread>>(studio("threads", wanted), 2000);
+  useTitle("Threads");
+  useListKeys(".threads a");
+  return (
+    <main class="screen">
+      <h1 class="unseen">Threads</h1>
+      <Filters query={query} seen={data?.items ?? []} />
+      <Problem error={error} />
+      {!data ? (
+        !error && <Loading />
+      ) : data.items.length ? (
+        <Table threads={data.items} />
+      ) : Object.values(wanted).some(Boolean) ? (
+        <Empty title={data.after ? "No match among these threads" : "No thread matches"}>
+          <a href="#/threads">Clear the filters</a>
+        </Empty>
+      ) : (
+        <None onNew={onNew} />
+      )}
+      {data && <Pager page={data} paged={!!after} />}
+    </main>
+  );
+}
+
+function Filters({ query, seen }: { query: Route["query"]; seen: Thread[] }) {
+  const graphs = new Set([...useAbout().graphs, ...seen.map((one) => one.graph_id ?? one.graph)]);
+  const search = useRef<HTMLDivElement>(null);
+  useKeys({ "/": () => search.current!.querySelector("input")!.focus() });
+  const box = (name: string, label: string, placeholder = label) => (
+    <input
+      type="search"
+      aria-label={label}
+      placeholder={placeholder}
+      list={name === "graph" ? "graphs" : undefined}
+      // The address follows a moment later, and must not undo what was typed meanwhile.
+      ref={(input) => {
+        if (input && input !== document.activeElement) input.value = query[name] ?? "";
+      }}
+      onInput={(event) => amend({ [name]: event.currentTarget.value, after: null })}
+    />
+  );
+  return (
+    <div class="filters">
+      <nav class="segments" aria-label="Status">
+        {Object.entries(STATUSES).map(([status, label]) => (
+          <a href={amended({ status, after: null })} aria-current={status === (query.status ?? "")}>
+            {label}
+          </a>
+        ))}
+      </nav>
+      <div class="boxes" ref={search} role="search">
+        {box("text", "Thread id")}
+        {box("graph", "Graph")}
+        {box("user", "User")}
+        {box("metadata", "Metadata", "Metadata: key=value")}
+        <datalist id="graphs">
+          {[...graphs].map((graph) => (
+            <option value={graph} />
+          ))}
+        </datalist>
+      </div>
+    </div>
+  );
+}
+
+function Table({ threads }: { threads: Thread[] }) {
+  return (
+    <table class="threads">
+      <thead>
+        <tr>
+          {["Status", "Thread", "Latest", "Graph", "User", "Step", "Active"].map((name) => (
+            <th class={`of-${name.toLowerCase()}`}>{name}</th>
+          ))}
+        </tr>
+      </thead>
+      <tbody>
+        {threads.map((thread) => (
+          <tr key={thread.thread_id} class={thread.stuck ? "stuck" : ""}>
+            <td class="of-status">
+              <Status thread={thread} />
+            </td>
+            <td class="of-thread">
+              <a href={threadLink(thread.thread_id)} title={thread.thread_id}>
+                {shortId(thread.thread_id)}
+              </a>
+            </td>
+            <td class="of-latest">{latestOf(thread)}</td>
+            <td class="of-graph">{thread.graph_id ?? thread.graph}</td>
+            <td class="of-user">{thread.owner}</td>
+            <td class="of-step">{typeof thread.step === "number" && number(thread.step)}</td>
+            <td class="of-active">
+              <Time at={thread.active_at} />
+            </td>
+          </tr>
+        ))}
+      </tbody>
+    </table>
+  );
+}
+
+function latestOf({ stuck, error, waits: [wait], status, next, gist }: Thread): string {
+  if (stuck) return TROUBLES[stuck];
+  if (error) return error.summary;
+  if (status === "running") return `At ${next?.map(nodeName).join(", ") || "its end"}`;
+  if (wait?.kind === "sleep") return `Wakes ${relative(wait.until!)}`;
+  return wait ? subjectOf(wait) : (gist ?? "");
+}
+
+function None({ onNew }: { onNew: () => void }) {
+  return (
+    <Empty title="No threads yet">
+      <p>Every run of a graph on this database shows up here as it happens.</p>
+      {useAbout().graphs.length ? (
+        <button class="primary" onClick={onNew}>
+          Start a run
+        </button>
+      ) : (
+        <code>perdure run app.py:graph --input '{"{}"}'</code>
+      )}
+    </Empty>
+  );
+}

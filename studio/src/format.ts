@@ -1,0 +1,48 @@
+import type { Counted, Row, Usage } from "./types";
+
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+const UNITS = [
+  [86_400, "d"],
+  [3600, "h"],
+  [60, "min"],
+] as const;
+
+export const number = (value: number) => value.toLocaleString("en");
+export const plural = (count: number, one: string, many = `${one}s`) =>
+  `${number(count)} ${count === 1 ? one : many}`;
+
+export function duration(seconds: number): string {
+  const [size, unit] = UNITS.find(([size]) => seconds >= (size === 60 ? size : 2 * size)) ?? [];
+  if (size) return `${number(Math.round(seconds / size))} ${unit}`;
+  if (seconds >= 1) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  return seconds < 0.001 ? "<1 ms" : `${Math.round(seconds * 1000)} ms`;
+}
+
+export function relative(moment: string): string {
+  const ahead = (Date.parse(moment) - Date.now()) / 1000;
+  if (ahead <= 0 && ahead > -10) return "just now";
+  const span = Math.abs(ahead) < 10 ? `${Math.ceil(ahead)} s` : duration(Math.abs(ahead));
+  return ahead > 0 ? `in ${span}` : `${span} ago`;
+}
+
+export const dollars = (cost: number) =>
+  cost > 0 && cost < 0.0001 ? "<$0.0001" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
+
+export const tokens = (usage: Usage) => `${compact.format(usage.input + usage.output)} tok`;
+
+export const spent = (usage: Usage) =>
+  usage.cost === null ? tokens(usage) : `${tokens(usage)} · ${dollars(usage.cost)}`;
+
+export const nodeName = (name: string) => name.replace(/^__(start|end)__$/, "$1");
+
+export const counted = (names: Counted) =>
+  names.map(([name, count]) => nodeName(name) + (count > 1 ? ` ×${number(count)}` : "")).join(", ");
+
+export function titleOf(row: Row): string {
+  if (row.source === "update") return row.nodes.length ? `Edit as ${counted(row.nodes)}` : "Edit";
+  if (row.source === "loop" || row.source === "open") return counted(row.nodes) || "Command";
+  return { input: "Input", fork: "Fork", damaged: "Damaged record" }[row.source];
+}
+
+/** A UUID is known by its start. Any other id was chosen by someone, and stays whole. */
+export const shortId = (id: string) => (/^[\da-f]{8}-[\da-f-]{27}$/.test(id) ? id.slice(0, 8) : id);

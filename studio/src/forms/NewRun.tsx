@@ -1,0 +1,65 @@
+import { useState } from "preact/hooks";
+import * as actions from "../actions";
+import { path } from "../api";
+import { useAbout, useLoad } from "../hooks";
+import { go, threadLink } from "../router";
+import type { Schemas, Thread } from "../types";
+import { Dialog, Loading, Problem } from "../ui/parts";
+import { Form, Labelled, useFields } from "./Form";
+
+export const useSchemas = (graph: string) => useLoad<Schemas>(path`assistants/${graph}/schemas`);
+
+interface Props {
+  /** Without it, the run gets a new thread. */
+  thread?: Thread;
+  onClose: () => void;
+}
+
+export function NewRun({ thread, onClose }: Props) {
+  const { graphs } = useAbout();
+  const [graph, setGraph] = useState(thread?.graph_id ?? graphs[0]!);
+  const { data, error, fresh } = useSchemas(graph);
+  return (
+    <Dialog title={thread ? "New input" : "New run"} onClose={onClose}>
+      {!thread && (
+        <Labelled label="Graph">
+          <select value={graph} onChange={(event) => setGraph(event.currentTarget.value)}>
+            {graphs.map((id) => (
+              <option value={id}>{id}</option>
+            ))}
+          </select>
+        </Labelled>
+      )}
+      <Problem error={error} />
+      {data && fresh ? (
+        <Inputs key={graph} {...{ graph, thread, onClose }} schemas={data} />
+      ) : (
+        !error && <Loading />
+      )}
+    </Dialog>
+  );
+}
+
+function Inputs({ graph, schemas, thread, onClose }: Props & { graph: string; schemas: Schemas }) {
+  // A state's schema calls every key required, though an input rarely has them all.
+  const input = useFields(schemas.input_schema, "Input", false);
+  const context = useFields(schemas.context_schema, "Context", false);
+  const submit = async (data: FormData) => {
+    const given = schemas.context_schema ? context.read(data) : undefined;
+    const order = { input: input.read(data) ?? {}, ...(given ? { context: given } : {}) };
+    if (thread) await actions.run(thread, order);
+    go(threadLink(thread?.thread_id ?? (await actions.start(graph, order))));
+    onClose();
+  };
+  return (
+    <Form focus onSubmit={submit} buttons={<button class="primary">Start</button>}>
+      {input.view}
+      {schemas.context_schema && (
+        <fieldset>
+          <legend>Context</legend>
+          {context.view}
+        </fieldset>
+      )}
+    </Form>
+  );
+}

@@ -1,0 +1,98 @@
+// The dialogs that change a thread: edit or fork it, and send it a signal.
+import * as actions from "../actions";
+import { nodeName } from "../format";
+import { amend } from "../router";
+import type { Schemas, Step, Thread } from "../types";
+import { Dialog, Loading, Problem } from "../ui/parts";
+import { Form, JsonBox, Labelled, useFields } from "./Form";
+import { useSchemas } from "./NewRun";
+import { jsonIn } from "./schema";
+
+interface RewriteProps {
+  thread: Thread;
+  step: Step;
+  nodes: string[];
+  forks: boolean;
+  onClose: () => void;
+}
+
+export function Rewrite(props: RewriteProps) {
+  const { thread, step, forks, onClose } = props;
+  const { data, error } = useSchemas(thread.graph_id!);
+  const place = `${step.source === "open" ? "before" : "after"} step ${step.step}`;
+  const next = [...new Set(step.next)].map(nodeName).join(", ");
+  return (
+    <Dialog title={forks ? `Fork ${place}` : `Edit the state ${place}`} onClose={onClose}>
+      <p class="muted">
+        {forks
+          ? `A new branch runs from here${next && `, starting with ${next}`}. Its nodes and effects run again. The present branch is kept.`
+          : "The edit becomes a new step, and nothing runs until you continue the thread."}{" "}
+        What you fill in goes through the reducers, as if a node had returned it.
+      </p>
+      <Problem error={error} />
+      {data ? <Update {...props} schemas={data} /> : !error && <Loading />}
+    </Dialog>
+  );
+}
+
+function Update({
+  thread,
+  step,
+  nodes,
+  forks,
+  onClose,
+  schemas,
+}: RewriteProps & { schemas: Schemas }) {
+  const update = useFields(schemas.state_schema, "Update", false);
+  const submit = async (data: FormData) => {
+    const [values, node] = [update.read(data), String(data.get("node") ?? "") || undefined];
+    let checkpoint_id = step.checkpoint_id;
+    if (values !== undefined || node) {
+      checkpoint_id = await actions.edit(thread, checkpoint_id, values ?? null, node);
+    } else if (!forks) throw new Error("Fill in what is to change.");
+    else if (!step.next.length)
+      throw new Error("Nothing runs after this step. Fork an earlier one.");
+    if (forks) await actions.run(thread, values !== undefined || node ? {} : { checkpoint_id });
+    amend({ step: null, ns: null });
+    onClose();
+  };
+  return (
+    <Form
+      focus
+      onSubmit={submit}
+      buttons={<button class="primary">{forks ? "Fork and run" : "Save"}</button>}
+    >
+      {update.view}
+      <Labelled label="As node" hint="its edges decide what runs next">
+        <select name="node">
+          <option value="">the one that ran last</option>
+          {nodes.map((node) => (
+            <option value={node}>{node}</option>
+          ))}
+        </select>
+      </Labelled>
+    </Form>
+  );
+}
+
+export function Signal({ thread, onClose }: { thread: Thread; onClose: () => void }) {
+  const submit = async (data: FormData) => {
+    const payload = jsonIn("Payload", String(data.get("payload")).trim() || "null");
+    await actions.signal(thread, String(data.get("name")), payload);
+    onClose();
+  };
+  const awaited = thread.waits.find((wait) => wait.signal)?.signal ?? "";
+  return (
+    <Dialog title="Send a signal" onClose={onClose}>
+      <p class="muted">It is kept until the thread takes it with wait_for().</p>
+      <Form focus onSubmit={submit} buttons={<button class="primary">Send</button>}>
+        <Labelled label="Name">
+          <input name="name" required maxLength={128} defaultValue={awaited} />
+        </Labelled>
+        <Labelled label="Payload" hint="JSON">
+          <JsonBox name="payload" example="null" />
+        </Labelled>
+      </Form>
+    </Dialog>
+  );
+}

@@ -1,0 +1,69 @@
+// The selected step beside the end of another branch.
+import { studio } from "../api";
+import { duration, plural, spent, titleOf } from "../format";
+import { Labelled } from "../forms/Form";
+import { useLoad } from "../hooks";
+import { amend, amended } from "../router";
+import type { Comparison, Rows, Step } from "../types";
+import { Dialog, Loading, Problem, Some } from "../ui/parts";
+import { Changes } from "../ui/Value";
+
+export function Compare({
+  id,
+  ns,
+  step,
+  other,
+}: {
+  id: string;
+  ns: string;
+  step: Step;
+  other: string;
+}) {
+  const tree = useLoad<Rows>(studio("timeline", { id, ns, step: step.id, limit: 1 })).data;
+  const own = tree?.selected?.branch ?? 0;
+  const usual = tree?.branches.findLast((_, n) => n !== own) ?? tree?.branches[own];
+  const first = other === "other" ? usual?.tip : other;
+  const { data, error } = useLoad<Comparison>(
+    first ? studio("compare", { id, ns, first, second: step.id }) : null,
+  );
+  return (
+    <Dialog title="Compare" wide onClose={() => amend({ compare: null })}>
+      <div class="sides">
+        <Labelled label="From">
+          <select value={first} onChange={(event) => amend({ compare: event.currentTarget.value })}>
+            {tree?.branches.map(({ tip }, n) => (
+              <option value={tip}>The end of branch {n + 1}</option>
+            ))}
+          </select>
+        </Labelled>
+        <Labelled label="To" hint="the selected step">
+          <input readOnly value={`Step ${step.step} of branch ${own + 1}: ${titleOf(step)}`} />
+        </Labelled>
+        {data?.sides.map(({ steps, rows, usage }) => (
+          <div class="since">
+            <p class="facts">
+              <span>
+                {plural(steps, "step")} {data.parted && `after step ${data.parted.step}`}
+              </span>
+              {usage && <span>{spent(usage)}</span>}
+            </p>
+            <Some
+              of={rows}
+              atOnce={8}
+              show={(row) => (
+                <a href={amended({ step: row.id, compare: null })}>
+                  <span class="number">{row.step}</span>
+                  <span class="name">{titleOf(row)}</span>
+                  <small>{row.seconds !== null && duration(row.seconds)}</small>
+                </a>
+              )}
+            />
+          </div>
+        ))}
+      </div>
+      <Problem error={error} />
+      <h3>Differences in the state</h3>
+      {data ? <Changes diff={data} none="The two states are the same." /> : !error && <Loading />}
+    </Dialog>
+  );
+}

@@ -1,0 +1,170 @@
+// The selected step: what it did, the conversation so far, and the state after it.
+import { useMemo } from "preact/hooks";
+import { dollars, duration, nodeName, number, plural, spent, titleOf } from "../format";
+import { type Loaded, useKeys } from "../hooks";
+import { glance } from "../json";
+import { amend, amended, type Route } from "../router";
+import type { Step, Task, Thread } from "../types";
+import { Loading, type Parent, Problem, Some, Time, type Tone, Traceback } from "../ui/parts";
+import { Changes, Value } from "../ui/Value";
+import { Chat } from "./Chat";
+import { conversationIn, type Message } from "./messages";
+
+const TABS = { step: "Step", chat: "Chat", state: "State" };
+
+interface Props extends Parent {
+  thread: Thread;
+  step: Loaded<Step>;
+  query: Route["query"];
+  stream: Message[];
+}
+
+export function Inspector({ thread, step: { data: step, error }, query, stream, children }: Props) {
+  const messages = useMemo(() => conversationIn(step?.values), [step]);
+  useKeys(Object.fromEntries(Object.keys(TABS).map((tab, n) => [n + 1, () => amend({ tab })])));
+  if (!step) {
+    return (
+      <section class="inspector">
+        <div class="body">
+          {error ? <Problem error={error} /> : <Loading />}
+          {error && <a href={amended({ step: null, ns: null })}>Go to the newest step</a>}
+        </div>
+      </section>
+    );
+  }
+  const talks = messages.length + stream.length > 0 && !thread.error;
+  const shown = query.tab ?? (talks && !query.step ? "chat" : "step");
+  const running = thread.status === "running" && step.newest;
+  return (
+    <section class="inspector" aria-label="Step">
+      <header>
+        <h2>
+          <span class="muted">Step {step.step}</span> {titleOf(step)}
+        </h2>
+        <div class="buttons">{children}</div>
+      </header>
+      <nav class="tabs" aria-label="View">
+        {Object.entries(TABS).map(([tab, label]) => (
+          <a href={amended({ tab })} aria-current={tab === shown}>
+            {label}
+          </a>
+        ))}
+      </nav>
+      {shown === "chat" ? (
+        <Chat stored={messages} stream={query.step ? [] : stream} />
+      ) : (
+        <div class="body" tabIndex={0}>
+          {shown === "state" ? (
+            <State step={step} thread={thread} />
+          ) : (
+            <Details key={step.id} step={step} running={running} />
+          )}
+        </div>
+      )}
+    </section>
+  );
+}
+
+function State({ step, thread }: { step: Step; thread: Thread }) {
+  const metadata = step.newest ? { ...thread.metadata, ...step.metadata } : step.metadata;
+  return (
+    <>
+      <h3>{step.source === "open" ? "State before this step" : "State after this step"}</h3>
+      <Value value={step.values} />
+      <h3>Metadata</h3>
+      <Value value={{ checkpoint_id: step.checkpoint_id, ...metadata }} />
+    </>
+  );
+}
+
+function Details({ step, running }: { step: Step; running: boolean }) {
+  const { usage, seconds } = step;
+  const figures = {
+    [step.source === "open" ? "Since" : "Ended"]: <Time at={step.at} />,
+    [step.waited ? "Duration, with its pause" : "Duration"]: seconds !== null && duration(seconds),
+    Tokens: usage && `${number(usage.input)} in · ${number(usage.output)} out`,
+    Cost: usage && (usage.cost === null ? "price unknown" : dollars(usage.cost)),
+    Model: usage?.models.join(", "),
+    Retries: step.retries,
+    Next: step.source !== "open" && ([...new Set(step.next)].map(nodeName).join(", ") || "end"),
+  };
+  return (
+    <>
+      <dl class="figures">
+        {Object.entries(figures).map(
+          ([name, figure]) =>
+            !!figure && (
+              <div>
+                <dt>{name}</dt>
+                <dd>{figure}</dd>
+              </div>
+            ),
+        )}
+      </dl>
+      {step.source === "input" && [<h3>Input</h3>, <Value value={step.input} depth={2} />]}
+      {step.tasks.length > 0 && <h3>Tasks</h3>}
+      <Some
+        of={step.tasks}
+        atOnce={50}
+        show={(task) => <TaskView task={task} running={running} />}
+      />
+      {step.source !== "open" && step.source !== "input" && (
+        <>
+          <h3>Changes to the state</h3>
+          <Changes diff={step} none="None." />
+        </>
+      )}
+    </>
+  );
+}
+
+function standingOf(task: Task, running: boolean): [string, Tone] {
+  if (task.status === "done") return [task.handled ? "error handled" : "done", "ok"];
+  if (task.status === "error") return ["failed", "bad"];
+  if (task.status === "paused") return ["paused", "wait"];
+  if (running) return ["running", "live"];
+  return task.begun ? ["outcome unknown", "wait"] : ["not finished", "idle"];
+}
+
+function TaskView({ task, running, inner }: { task: Task; running: boolean; inner?: boolean }) {
+  const [word, tone] = standingOf(task, running);
+  const returned = task.status === "done" && task.result !== null;
+  return (
+    <div class="task">
+      <header>
+        <code>{nodeName(task.name)}</code>
+        {(inner || task.kind !== "task") && <span class="tag">{task.kind}</span>}
+        {task.begun! > 1 && <span class="tag wait">begun {task.begun} times</span>}
+        {task.subgraphs.map((ns, n) => (
+          <a href={amended({ ns, step: null })}>Open subgraph{n ? ` ${n + 1}` : ""}</a>
+        ))}
+        <span class="spacer" />
+        {task.usage && <span class="muted">{spent(task.usage)}</span>}
+        <span class={`status ${tone}`}>{word}</span>
+      </header>
+      {task.retries.length > 0 && (
+        <details class="notice wait">
+          <summary>
+            {plural(task.retries.length, "retry", "retries")}, the last after {task.retries.at(-1)}
+          </summary>
+          <pre>{task.retries.map((error, n) => `Attempt ${n + 1}: ${error}`).join("\n")}</pre>
+        </details>
+      )}
+      {task.error && <Traceback failure={task.error} open />}
+      {task.answers.map(({ question, answer, by, at, source }) => (
+        <p class="notice">
+          {glance(question)} → <code>{glance(answer, 400)}</code>{" "}
+          <span class="muted">
+            {source === "resume" ? `answered${by ? ` by ${by}` : ""}` : source} <Time at={at} />
+          </span>
+        </p>
+      ))}
+      <Some
+        of={task.children}
+        atOnce={50}
+        show={(child) => <TaskView task={child} running={running} inner />}
+      />
+      {returned && <Value value={{ returned: task.result }} depth={inner ? 0 : 1} />}
+    </div>
+  );
+}

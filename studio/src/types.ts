@@ -1,0 +1,174 @@
+// What the routes under /studio/api answer.
+
+export type Json = null | boolean | number | string | Json[] | JsonObject;
+export type JsonObject = { [key: string]: Json };
+
+export interface About {
+  version: string;
+  read_only: boolean;
+  user: string | null;
+  graphs: string[];
+}
+
+export interface Page<Item> {
+  items: Item[];
+  after: [number, string] | null;
+}
+
+export interface Failure {
+  summary: string;
+  traceback: string;
+}
+
+export interface Wait {
+  id: string;
+  kind: "answer" | "unknown_outcome" | "budget" | "sleep" | "signal";
+  value: Json;
+  response_schema: Schema | null;
+  signal: string | null;
+  since: string | null;
+  until: string | null;
+  over: boolean;
+  allowed: string[] | null;
+}
+
+/** As much of a thread as it takes to answer it. */
+export interface Asker {
+  thread_id: string;
+  graph: string;
+  graph_id: string | null;
+  owner?: string | null;
+  guest?: boolean;
+}
+
+export interface Thread extends Asker {
+  status: "new" | "running" | "paused" | "done" | "error" | "crashed";
+  created_at: string;
+  active_at: string;
+  metadata: JsonObject;
+  waits: Wait[];
+  stuck?: "damaged" | "crashed" | "parked" | "overdue" | "stalled" | null;
+  damage?: string | null;
+  error?: Failure | null;
+  stopped?: boolean;
+  cancelled?: boolean;
+  withheld?: string[];
+  head?: string | null;
+  step?: number | null;
+  next?: string[];
+  gist?: string;
+  /** The server's unfinished runs, oldest first. Only for a single thread. */
+  runs?: string[];
+  /** Why the last of its runs failed, if the thread itself does not say. */
+  refused?: string | null;
+}
+
+export interface Usage {
+  calls: number;
+  input: number;
+  output: number;
+  cost: number | null;
+  models: string[];
+}
+
+export type Counted = [name: string, count: number][];
+
+export interface Row {
+  id: string;
+  source: "input" | "loop" | "update" | "fork" | "open" | "damaged";
+  step: number | null;
+  at: string;
+  seconds: number | null;
+  waited: boolean;
+  nodes: Counted;
+  children: Counted;
+  retries: number;
+  usage: Usage | null;
+}
+
+export interface Branch {
+  parent: number | null;
+  leaves_at: number;
+  first: number;
+  last: number;
+  lane: number;
+  tip: string;
+}
+
+export interface Rows {
+  total: number;
+  offset: number;
+  selected: { index: number; branch: number } | null;
+  branches: Branch[];
+  rows: (Row & { branch: number })[];
+}
+
+export interface Diff {
+  changes: { path: (string | number)[]; before?: Json; after?: Json }[];
+  more_changes: number;
+}
+
+export interface Task {
+  name: string;
+  kind: "task" | "tool" | "effect";
+  status: "done" | "error" | "paused" | "pending";
+  result: Json;
+  error: Failure | null;
+  handled: boolean;
+  begun: number | null;
+  retries: string[];
+  usage: Usage | null;
+  answers: { question: Json; answer: Json; by: string | null; at: string; source: string }[];
+  children: Task[];
+  subgraphs: string[];
+}
+
+export interface Step extends Row, Diff {
+  checkpoint_id: string;
+  newest: boolean;
+  next: string[];
+  input: Json;
+  values: Json;
+  tasks: Task[];
+  callers: [ns: string, step: string][];
+  metadata: JsonObject;
+}
+
+export interface Path {
+  visits: Counted;
+  edges: [from: string, to: string, count: number][];
+  usage: Usage | null;
+}
+
+export interface Comparison extends Diff {
+  parted: Row | null;
+  sides: { steps: number; rows: Row[]; usage: Usage | null }[];
+}
+
+// What the server's own API answers.
+
+export interface Drawing {
+  nodes: { id: string }[];
+  edges: { source: string; target: string; conditional?: boolean }[];
+}
+
+export interface Schema {
+  $ref?: string;
+  $defs?: Record<string, Schema>;
+  type?: string | string[];
+  title?: string;
+  description?: string;
+  default?: Json;
+  enum?: Json[];
+  anyOf?: Schema[];
+  properties?: Record<string, Schema>;
+  required?: string[];
+  minimum?: number;
+  maximum?: number;
+}
+
+export interface Schemas {
+  input_schema: Schema | null;
+  state_schema: Schema | null;
+  context_schema: Schema | null;
+}
