@@ -146,6 +146,13 @@ def test_an_entrypoint_pauses_between_its_tasks(saver):
     assert len(chat.calls) == 4
 
 
+def test_an_entrypoints_tasks_count_as_steps(saver):
+    ran = []
+    work = task(ran.append, name="work")
+    flow = entrypoint(saver)(lambda count: [work(n).result() for n in range(count)])
+    assert (spent(flow.invoke(9, THREAD, budget=Budget(steps=3))), ran) == (("steps", 3), [0, 1, 2])
+
+
 @pytest.mark.parametrize(
     "given", [{"steps": -1}, {"cost": float("nan")}, {"tokens": "5"}, {"prices": {"m": 3}}]
 )

@@ -151,6 +151,31 @@ def test_clients_secrets_and_keyword_spelling_do_not_count_as_other_arguments(sa
     assert calls == [{"a", "b"}]
 
 
+@pytest.mark.parametrize("by_id", [False, True])
+@pytest.mark.parametrize(("edit", "amounts"), [(5, [5]), (6, [5, 6])])
+def test_an_edit_repeats_an_effect_only_with_other_arguments(saver, edit, amounts, by_id):
+    bank = Bank()
+    graph = graph_of(lambda s: {"value": [effect(bank.charge)(s["value"]), interrupt("?")]}, saver)
+    graph.invoke({"value": 5}, THREAD)
+    for _ in range(2):
+        edited = graph.update_state(THREAD, {"value": edit})
+    if by_id:
+        graph.invoke(None, edited)
+    result = graph.invoke(Command(resume="yes"), THREAD)
+    assert result == {"value": [f"charge {len(amounts)}", "yes"]}
+    assert [amount for amount, _ in bank.calls] == amounts and len(set(bank.keys)) == len(amounts)
+
+
+def test_an_edit_keeps_the_key_of_a_call_that_was_cut_short(saver):
+    bank = Bank(Killed())
+    graph = graph_of(lambda _: {"value": effect(bank.charge)(5)}, saver)
+    with pytest.raises(Killed):
+        graph.invoke({}, THREAD)
+    graph.update_state(THREAD, {"value": "edited"})
+    graph.invoke(None, THREAD)
+    assert bank.keys[0] == bank.keys[1]
+
+
 @pytest.fixture
 def in_doubt(saver):
     bank = Bank(Killed())

@@ -178,6 +178,15 @@ def test_a_wait_that_timed_out_stays_timed_out(saver, clock):
     assert graph.invoke(Command(resume=1), THREAD) == {"log": ["nothing", 1]}
 
 
+def test_an_edit_keeps_the_signal_that_a_node_has_taken(saver):
+    graph = chain(Log, a=lambda _: {"log": [wait_for("n"), interrupt("?")]}).compile(saver)
+    graph.signal(THREAD, "n", "taken")
+    graph.invoke({}, THREAD)
+    graph.update_state(THREAD, {"log": ["edited"]})
+    assert graph.invoke(Command(resume="yes"), THREAD) == {"log": ["edited", "taken", "yes"]}
+    assert [one.answer for one in graph.get_answers(THREAD)] == ["taken", "yes"]
+
+
 def test_a_bad_signal_is_refused(saver):
     graph = chain(Log, a=receive("n")).compile(saver)
     with pytest.raises(UnstorableValueError, match="signal 'n'"):

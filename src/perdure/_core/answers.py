@@ -101,6 +101,12 @@ def accept(record: TaskRecord, given: Sequence[tuple[Question, Answer]]) -> Task
     )
 
 
+def given_by_caller(record: TaskRecord) -> bool:
+    """Whether any of its answers came from a resume, and not from time or a signal."""
+    automatic = {receipt.interrupt_id for receipt in record.receipts if receipt.source != "resume"}
+    return not automatic.issuperset(record.answers or ())
+
+
 def unanswered(record: TaskRecord | None) -> list[Question]:
     """What a task waits for, if waiting is all that it has to do."""
     if record is None or (record.error and not record.handled):

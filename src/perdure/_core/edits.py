@@ -89,6 +89,30 @@ def clear(step: Step, values: Values, finished: Sequence[Task]) -> Edited:
     return Edited(state.apply(plan, values, ()), frontier, {})
 
 
+def kept_work(old: Step, dropped: Sequence[Task], new: Step) -> dict[str, TaskRecord]:
+    """What the tasks that an edit triggers again have done to the world, and waited for.
+
+    They start afresh, but find their effects, the signals that they took, and their deadlines.
+    """
+    kept: dict[str, TaskRecord] = {}
+    again = {task.key for task in new.tasks if task.record is None}
+    for task in (task for task in dropped if task.key in again):
+        record = task.record or TaskRecord(task.node.name)
+        seed = record.seed or old.checkpoint.id
+        effects = {
+            key: replace(effect, seed=seed)
+            for key, effect in (old.records or {}).items()
+            if effect.effect and key.startswith(f"{task.key}|")
+        }
+        waits = [question for question in record.pending() if question.until or question.signal]
+        receipts = [receipt for receipt in record.receipts if receipt.source != "resume"]
+        if effects or waits or receipts:
+            answers = {receipt.interrupt_id: receipt.answer for receipt in receipts}
+            own = TaskRecord(record.name, questions=waits, answers=answers, receipts=receipts)
+            kept |= {**effects, task.key: replace(own, seed=seed)}
+    return kept
+
+
 def _keep_released(
     plan: Plan, old: Frontier, new: Frontier, fired: Sequence[frontiers.Fired]
 ) -> Frontier:

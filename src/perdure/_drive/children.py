@@ -132,7 +132,8 @@ async def _run(scope: Scope) -> TaskRecord:
     assert parent is not None
     try:
         run.check_cancelled()
-        work = admit(scope, is_step=False) if run.budget else None
+        is_step = run.plan.eager and not scope.node.hidden  # an entrypoint's tasks are its steps
+        work = admit(scope, is_step) if run.budget else None
         if scope.node.cache is None or run.cache is None:
             record = await retried(scope)
         else:
@@ -140,7 +141,7 @@ async def _run(scope: Scope) -> TaskRecord:
 
             record, from_cache = await cached(scope)
         if run.budget:
-            run.metered().count_run(work)
+            run.metered().count_run(work, is_step)
         if run.journal is not None:
             run.journal.record(scope.step.checkpoint, scope.key, storable(run, record))
             await run.journal.commit(scope.io)

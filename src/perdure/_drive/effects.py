@@ -50,8 +50,9 @@ class _Book:
         while record := host.finished_children.get(k := self.key(len(self._free))) or stored.get(k):
             self._free[len(self._free)] = record
         self._next = len(self._free)
-        # Those that may have happened, and that this attempt has yet to repeat.
-        self._owed = {number for number, record in self._free.items() if not record.error}
+        # Those that may have happened, and that this attempt has yet to repeat. After an edit,
+        # other arguments are what the editor wanted.
+        self._owed = {n for n, record in self._free.items() if not (record.error or record.seed)}
 
     def key(self, number: int) -> str:
         return f"{self._prefix}{number}"
@@ -99,6 +100,7 @@ async def perform(parent: Scope, io: Driver, call: Call) -> Any:
     if record is None or not record.done:
         scope = children.child(parent, io, call.node, (call.args, call.kwargs), number)
         scope.key, scope.base = f"{parent.key}|{name}~{number}", ambient_config()
+        scope.is_effect = True
         running = book.journal.running if book.journal else set()
         running.add(scope)
         try:
@@ -176,5 +178,5 @@ def _changed(parent: Scope, call: Call) -> EffectChangedError:
         f"Node {parent.top.node.name!r} ran again and called effect {call.node.name!r} with other "
         f"arguments than before: {call.shown!r:.300}. The earlier call may have taken place, so "
         "this one was not made. Compute changing values, such as the time or a random id, in an "
-        "effect of their own. To start the step afresh, use update_state."
+        "effect of their own. After update_state, other arguments make a new call."
     )

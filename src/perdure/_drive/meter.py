@@ -59,8 +59,9 @@ class Meter:
             self.spending.steps += 1
             self._store()
 
-    def count_run(self, work: str | None) -> None:
+    def count_run(self, work: str | None, is_step: bool = False) -> None:
         with self._lock:
+            self.spending.steps += is_step
             if work is not None:
                 self.spending.count_run(work)
             self._store()

@@ -221,7 +221,8 @@ def _continue_root(
     step = enter(run, saved)
     answering = command is not None and has_answer(command)
     # A checkpoint that an edit or a fork has just made is already a branch of its own.
-    unused = saved.checkpoint.source in ("update", "fork") and not saved.records and not starts
+    begun = any(record.seed is None for record in saved.records.values())
+    unused = saved.checkpoint.source in ("update", "fork") and not begun and not starts
     forks = rewound or (starts is not None and not answering and not unused)
     changed: dict[str, TaskRecord] = {}
     if command is not None and answering and not _answer(run, step, command.resume, forks, changed):
@@ -269,7 +270,7 @@ def _answer(run: Run, step: Step, resume: Any, forks: bool, changed: dict[str, T
     if given:
         return True
     # Nothing is pending. Only at a breakpoint or after an edit can a question be expected.
-    answered = any(record.answers and not record.done for _, record in asking)
+    answered = any(answers.given_by_caller(record) and not record.done for _, record in asking)
     if run.journal.writer.standing.status == "paused" and (
         not answered or any(r.stops for _, r in asking)
     ):

@@ -128,8 +128,8 @@ def pose(
     for earlier in record.questions if record else ():
         if earlier.address == address and (earlier.until is None) == (until is None):
             since, until = earlier.since or since, earlier.until
-    shown = value(until)
-    id = id_of_question(scope, position, shown) or digest(f"{scope.id}/{position}")
+    shown, asker = value(until), scope.lasting_id if "kind" in terms else scope.id
+    id = id_of_question(scope, position, shown) or digest(f"{asker}/{position}")
     asked = Interrupt(shown, id, response_schema=schema)
     question = Question(asked, address, since=since, until=until, **terms)
     scope.ledger.asked[asked.id] = question

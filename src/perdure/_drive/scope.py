@@ -48,6 +48,7 @@ class Scope:
         None  # for such a child or an effect: the config that its call was made with
     )
     stand_in_for: Scope | None = None  # for an error handler: the task that failed
+    is_effect = False
     attempt = 1
     began: float | None = None
     counters = Counters()
@@ -130,9 +131,16 @@ class Scope:
         return self._id
 
     @property
+    def lasting_id(self) -> str:
+        """`id`, as it was before any edit that the task's effects and waits have outlasted."""
+        record = self.top.task.record
+        return task_id(record.seed, self.key) if record and record.seed else self.id
+
+    @property
     def effect_key(self) -> str:
         """A copy of a thread has the same ids, and must not have the same keys."""
-        return effect_key_of(str(self.run.config[names.CONF].get("thread_id")), self.id)
+        id = self.lasting_id if self.is_effect else self.id
+        return effect_key_of(str(self.run.config[names.CONF].get("thread_id")), id)
 
     @property
     def ns(self) -> str:

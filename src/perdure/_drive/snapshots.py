@@ -117,7 +117,9 @@ async def answers(io: IO, reader: Reader) -> list[Answer]:
     while entries := await reader.page(io, "", before, _PAGE):
         before = entries[-1].id
         found += (a for e in entries for r in e.read().records.values() for a in r.receipts)
-    return sorted(found, key=lambda answer: answer.at)
+    # An edit copies the answers that no person gave.
+    once = {n if a.source == "resume" else a.interrupt_id: a for n, a in enumerate(found)}
+    return sorted(once.values(), key=lambda answer: answer.at)
 
 
 def empty(config: dict[str, Any]) -> StateSnapshot:

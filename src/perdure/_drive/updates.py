@@ -40,7 +40,7 @@ async def update(
             run.lineage = saved.checkpoint.lineage
         for updates in supersteps:
             await _superstep(run, journal, saved, [StateUpdate(*u) for u in updates], rewound)
-            saved, rewound = Saved(run.step.checkpoint, {}), False
+            saved, rewound = Saved(run.step.checkpoint, run.step.records or {}), False
         ending = _ending(run, journal)
     finally:
         await journal.close(run.io, ending)
@@ -134,20 +134,10 @@ async def _act(
             record = replace(acts[-1][1], questions=prior.questions, receipts=prior.receipts)
             journal.record(step.checkpoint, task.key, storable(run, record))
     _follow(run, saved, edits.edit(step, values, finished, acts), rewound)
-    if not rewound:
-        _keep_waits(run, journal, open_tasks)
-
-
-def _keep_waits(run: Run, journal: Journal, dropped: list[Task]) -> None:
-    """A task that the edit triggers again keeps its deadlines, and a worker still wakes it."""
-    old = {task.key: task.record for task in dropped if task.record}
-    for task in run.step.tasks:
-        waits = (
-            [q for q in old[task.key].pending() if q.until or q.signal] if task.key in old else ()
-        )
-        if waits and task.record is None:
-            task.record = TaskRecord(task.node.name, questions=waits)
-            journal.record(run.step.checkpoint, task.key, task.record)
+    if not rewound and (kept := edits.kept_work(step, open_tasks, run.step)):
+        run.step = Step(plan, run.step.checkpoint, kept)
+        for key, record in kept.items():
+            journal.record(run.step.checkpoint, key, record)
 
 
 def _stood_in_for(step: Step, tasks: list[Task], node: Node, id: str | None) -> Task | None:

@@ -40,6 +40,7 @@ _RECORD = {
     "loose": dict,
     "effect": (str, int),
     "effort": ([str], [(str, int, int, int, int)]),
+    "seed": str,
     "version": str,
     "answers": {str: object},
     "stops": [str],
@@ -81,6 +82,8 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
         if record.effort:
             retries, calls = record.effort
             tree["effort"] = freezer.freeze([list(retries), [list(call) for call in calls]])
+        if record.seed:
+            tree["seed"] = record.seed
         if record.version is not None:
             tree["version"] = freezer.freeze(record.version)
         if record.questions or record.answers or record.error or not record.done or record.handled:
@@ -127,6 +130,7 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
         receipts=[Answer(*receipt) for receipt in fields.get("receipts", ())],
         loose=fields.get("loose"),
         effect=tuple(fields["effect"]) if "effect" in fields else None,
+        seed=fields.get("seed"),
         version=fields.get("version"),
         stops=fields.get("stops", ()),
         error=Failure(*fields["error"]) if "error" in fields else None,

@@ -182,7 +182,7 @@ class SqliteDatabase:
         elif {"checkpoints", "writes"} <= present:
             warnings.warn(
                 f"{self.where} holds LangGraph's checkpoints. They stay as they are, but Perdure "
-                "keeps threads in tables of its own and will not see those.",
+                "keeps threads in tables of its own. `perdure import` copies them over.",
                 stacklevel=2,
             )
         if self._path:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from heapq import merge
 from typing import Any
 
+from perdure._drive.imported import IMPORTED
 from perdure._drive.sync import SYNC, drive
 from perdure._model import ids
 from perdure._model.constants import END, MISSING, PREVIOUS, RETURN, ROOT
@@ -137,6 +138,7 @@ def _tasks(saved: Saved, live: bool) -> list[Data]:
     records = _records(saved)
     nodes = [records.pop(key, TaskRecord(node)) for key, node in _task_keys(saved)]
     patch = records.pop(PATCH, None)
+    records.pop(IMPORTED, None)
     given = [TaskRecord("Command", True, patch.writes)] if patch and patch.writes else []
     return [
         *(_task(record, True, live) for record in (*given, *nodes)),
