@@ -7,8 +7,24 @@ from typing import Annotated
 import typer
 
 from perdure import __version__
-from perdure._model.errors import StorageError
-from perdure.cli.commands import demo, draw, python, run, threads
+from perdure._model.errors import StorageError, ThreadBusyError
+from perdure.cli import tracing
+from perdure.cli.commands import (
+    check,
+    demo,
+    diff,
+    draw,
+    moving,
+    prune,
+    python,
+    run,
+    serve,
+    steering,
+    studio,
+    threads,
+    upkeep,
+    worker,
+)
 from perdure.cli.exits import FAILED, WRONG_USAGE, UsageError
 from perdure.cli.terminal import Screen, stderr, stdout
 
@@ -24,11 +40,24 @@ for command in (
     threads.threads,
     threads.show,
     threads.history,
+    serve.serve,
+    studio.studio,
+    worker.worker,
+    steering.cancel,
+    check.check,
+    upkeep.fork,
+    upkeep.delete,
+    prune.prune,
+    upkeep.reencrypt,
+    moving.export,
     draw.draw,
     demo.demo,
     python.python,
 ):
     app.command()(command)
+app.command(context_settings={"ignore_unknown_options": True})(diff.diff)  # a step may be -1
+app.command(context_settings={"ignore_unknown_options": True})(steering.signal)  # or a payload
+app.command("import")(moving.import_)
 
 
 @app.callback(invoke_without_command=True)
@@ -43,6 +72,8 @@ def perdure(
     if context.invoked_subcommand is None:
         stderr().paragraph(context.get_help())
         raise typer.Exit(WRONG_USAGE)
+    if context.invoked_subcommand in ("run", "worker", "serve", "studio"):
+        tracing.enable_if_asked()
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -51,7 +82,7 @@ def dispatch(arguments: list[str]) -> int:
     except UsageError as error:
         stderr().error(str(error))
         return WRONG_USAGE
-    except (StorageError, OSError) as error:
+    except (StorageError, ThreadBusyError, OSError) as error:
         stderr().error(str(error))
         return FAILED
     except Exception as error:

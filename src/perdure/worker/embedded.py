@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import random
-from functools import partial
 from time import monotonic
-from typing import NamedTuple
 
 from perdure._drive.aio import ASYNC
-from perdure._drive.driver import now
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
+from perdure.worker.jobs import Jobs, telling
 from perdure.worker.runner import Runner, logger
 
 _LEAVE_FOR = {"taken": 0.1, "unreachable": 1.0, "refused": 60.0}  # seconds
-# A thread that has been in this many crashes runs beside no other such thread, so that one that
-# kills workers does not get its neighbours parked with it.
-_SUSPECT = 2
-
-
-class _Job(NamedTuple):
-    thread: ThreadInfo
-    task: asyncio.Task[None]
 
 
 class EmbeddedScheduler:
@@ -32,87 +21,87 @@ class EmbeddedScheduler:
         if concurrency < 1 or not poll > 0:
             raise ValueError("concurrency must be at least 1, and poll more than 0 seconds.")
         self._concurrency, self._poll = concurrency, poll
-        self._jobs: dict[str, _Job] = {}
+        self._jobs = Jobs()
         self._left: dict[str, tuple[float, float]] = {}  # until when, unless updated after when
         self._backlog = False  # more was due at the last look than there was room for
         self._unreachable = False
+        self._waiting: list[ThreadInfo] = []  # what was left of it
+        self._stop: asyncio.Event | None = None  # while it serves
 
     async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
-        stopped = asyncio.ensure_future(stop.wait())
+        news = asyncio.Event()
+        stopped, told = asyncio.ensure_future(stop.wait()), asyncio.ensure_future(news.wait())
+        runner.on_queued = telling(news)
+        next_look, self._stop = 0.0, stop
         try:
             while not stop.is_set():
-                await self._look(runner)
-                waits = [stopped, *(self._tasks() if self._backlog else ())]
-                await asyncio.wait(waits, timeout=self._poll, return_when=asyncio.FIRST_COMPLETED)
-            await self._join()
+                if whole := not told.done() or monotonic() >= next_look:
+                    next_look = monotonic() + self._poll
+                if told.done():
+                    news.clear()
+                    told = asyncio.ensure_future(news.wait())
+                await self._look(runner, whole)
+                waits = [stopped, told, *(self._jobs.tasks() if self._backlog else ())]
+                left = max(next_look - monotonic(), self._poll / 10)
+                await asyncio.wait(waits, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            await self._jobs.join()
         finally:
+            runner.on_queued = self._stop = None
             stopped.cancel()
-            for task in self._tasks():
-                task.cancel()
-            await self._join()
+            told.cancel()
+            await self._jobs.cancel()
 
     async def catch_up(self, runner: Runner) -> int:
         """Go on with threads until none is due. Returns how many runs that took."""
         started = 0
         while count := self._start(runner, await ASYNC.blocking(self._find, runner)):
             started += count
-            await self._join()
+            await self._jobs.join()
+            if runner.control.drain_reason:  # a drained run is due again at once
+                break
         return started
 
-    def _tasks(self) -> list[asyncio.Task[None]]:
-        return [job.task for job in self._jobs.values()]
-
-    async def _join(self) -> None:
-        if self._jobs:
-            await asyncio.wait(self._tasks())
-
-    async def _look(self, runner: Runner) -> None:
+    async def _look(self, runner: Runner, whole: bool) -> None:
         try:
-            found = await ASYNC.blocking(self._find, runner)
+            found = await ASYNC.blocking(self._find, runner, whole)
         except StorageError as error:
             if not self._unreachable:
                 logger.error("The worker waits for its database. %s", error)
             self._unreachable, self._backlog = True, False
         else:
             self._unreachable = False
-            self._start(runner, found)
+            self._start(runner, found, whole)
 
-    def _find(self, runner: Runner) -> list[ThreadInfo]:
-        """The threads that runs hold or have crashed in, and then the due ones."""
-        limit = 2 * self._concurrency + len(self._left)
-        due = [thread for label in runner.graphs for thread in runner.log.due(label, now(), limit)]
-        random.shuffle(due)  # so that workers seldom reach for the same thread
-        return runner.log.held(runner.graphs) + due
+    def _find(self, runner: Runner, whole: bool = True) -> list[ThreadInfo]:
+        return (runner.due if whole else runner.queued)(2 * self._concurrency + len(self._left))
 
-    def _start(self, runner: Runner, found: list[ThreadInfo]) -> int:
+    def _start(self, runner: Runner, found: list[ThreadInfo], whole: bool = True) -> int:
         self._backlog, started, moment = False, 0, monotonic()
-        listed = {thread.thread_id for thread in found}
-        self._left = {id: left for id, left in self._left.items() if id in listed}
+        listed, self._waiting = {thread.thread_id for thread in found}, []
+        if whole:
+            self._left = {id: left for id, left in self._left.items() if id in listed}
         for thread in found:
             until, updated_at = self._left.get(thread.thread_id, (0.0, 0.0))
-            if (job := self._jobs.get(thread.thread_id)) is not None:
-                if thread.status == "running" and not thread.crashes:  # it is above suspicion now
-                    self._jobs[thread.thread_id] = job._replace(thread=thread)
-                if thread.cancelling and not job.task.cancelling():
-                    job.task.cancel()
+            if thread.thread_id in self._jobs:
+                self._jobs.heed(thread)
             elif thread.status == "running" or (moment < until and thread.updated_at == updated_at):
                 continue
-            elif len(self._jobs) >= self._concurrency or self._must_wait(thread):
+            elif len(self._jobs) >= self._concurrency or self._jobs.must_wait(
+                thread, runner.max_crashes
+            ):
                 self._backlog = True
+                self._waiting.append(thread)
             else:
-                task = asyncio.create_task(self._advance(runner, thread))
-                self._jobs[thread.thread_id] = _Job(thread, task)
-                task.add_done_callback(partial(self._forget, thread.thread_id))
+                job = self._jobs.start(thread, self._advance(runner, thread))
+                job.add_done_callback(lambda _: self._start_next(runner))
                 started += 1
         return started
 
-    def _must_wait(self, thread: ThreadInfo) -> bool:
-        suspects = (job.thread.crashes >= _SUSPECT for job in self._jobs.values())
-        return thread.crashes >= _SUSPECT and any(suspects)
+    def _start_next(self, runner: Runner) -> None:
+        """Without a new look, which takes long when many threads have crashed."""
+        if self._waiting and self._stop is not None and not self._stop.is_set():
+            self._start(runner, self._waiting, whole=False)
 
     async def _advance(self, runner: Runner, thread: ThreadInfo) -> None:
         if pause := _LEAVE_FOR.get(await runner.advance(thread)):
             self._left[thread.thread_id] = (monotonic() + pause, thread.updated_at)
-
-    def _forget(self, thread_id: str, _task: object) -> None:
-        del self._jobs[thread_id]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
@@ -11,6 +12,7 @@ from perdure._api import calls
 from perdure._api.graph import AnyGraph
 from perdure._drive.aio import ASYNC
 from perdure._drive.config import merge
+from perdure._drive.driver import now
 from perdure._drive.waking import ConfigWithheld, NotDue
 from perdure._model.constants import CONF
 from perdure._model.errors import (
@@ -60,13 +62,29 @@ class Runner:
     ) -> None:
         self.log = log
         self.graphs = _by_label(graphs)
+        self.labels = set(self.graphs)  # of the threads that it goes on with
+        self.on_queued: Callable[[], None] | None = None  # a scheduler's; any thread may call it
         self.control = RunControl()  # drains every run
-        self._context, self._config, self._max_crashes = context, config, max_crashes
+        self._context, self._config, self.max_crashes = context, config, max_crashes
+
+    def due(self, limit: int) -> list[ThreadInfo]:
+        """The threads that runs hold or have crashed in, and then the due ones. It blocks."""
+        due = [thread for label in self.labels for thread in self.log.due(label, now(), limit)]
+        random.shuffle(due)  # so that workers seldom reach for the same thread
+        return self.log.held(self.labels) + due
+
+    def queued(self, limit: int) -> list[ThreadInfo]:
+        """Those of `due` that `on_queued` tells of, which cost little to find. It blocks."""
+        return []
+
+    async def attend(self) -> None:
+        """Do what belongs to no one thread, until cancelled."""
+        await asyncio.Event().wait()
 
     async def advance(self, thread: ThreadInfo) -> Outcome:
         """If the thread is still due, run it from its last checkpoint to a pause or the end."""
         try:
-            if thread.status == "crashed" and thread.crashes >= self._max_crashes:
+            if thread.status == "crashed" and thread.crashes >= self.max_crashes:
                 await self._park(thread, _KILLS_WORKERS.format(thread.crashes))
             else:
                 await self._run(thread)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
 from perdure._api.graph import AnyGraph, Pregel
+from perdure._api.wrappers import unwrapped
 from perdure._drive.aio import ASYNC, cleaned_up
 from perdure._model.errors import StorageError
 from perdure._storage.log import RowLog
@@ -45,11 +46,13 @@ class Worker:
         max_crashes: int = 5,
         drain_timeout: float = 30.0,
         scheduler: Scheduler | None = None,
+        runner: Callable[..., Runner] = Runner,
     ) -> None:
         compiled = [_compiled(one, checkpointer) for given in graphs for one in _each(given)]
-        self._saver = _shared_saver(compiled)
+        self._saver = _shared_saver(compiled) if compiled or runner is Runner else checkpointer
         self._arguments = (self._saver._as_log(), compiled, context, config, max_crashes)
-        self._runner = Runner(*self._arguments)
+        self._new_runner = runner
+        self._runner = runner(*self._arguments)
         self._embedded = EmbeddedScheduler(concurrency, poll)
         self._scheduler = scheduler or self._embedded
         self._retention, self._drain_timeout = retention, drain_timeout
@@ -67,15 +70,18 @@ class Worker:
             stop.set()
         serving = asyncio.create_task(self._scheduler.serve(runner, stop))
         pruning = asyncio.create_task(self._keep_pruned(stop))
+        attending = asyncio.create_task(runner.attend())
         try:
-            await asyncio.wait([serving, pruning], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([serving, pruning, attending], return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait([serving], timeout=self._drain_timeout if stop.is_set() else 0)
         finally:
             self.stop()
             for task in (serving, pruning):
                 task.cancel()
             outcomes = await asyncio.gather(serving, pruning, return_exceptions=True)
-            self._serving, self._runner = None, Runner(*self._arguments)
+            attending.cancel()  # last, since runs need it until they end
+            outcomes = (*outcomes, *await asyncio.gather(attending, return_exceptions=True))  # type: ignore[assignment]
+            self._serving, self._runner = None, self._new_runner(*self._arguments)
             self._stopping = threading.Event()
         for outcome in outcomes:
             if isinstance(outcome, Exception):
@@ -100,7 +106,13 @@ class Worker:
                 await asyncio.wait_for(stop.wait(), _RETENTION_EVERY)
 
     def _prune(self) -> None:
-        self._saver.apply_retention(self._retention)
+        stopped, graphs = self._stopping.is_set, frozenset(self._runner.graphs)
+        report = self._saver.apply_retention(self._retention, stop=stopped, graphs=graphs)
+        if report.threads_deleted or report.checkpoints_deleted:
+            counts = (report.threads_deleted, report.checkpoints_deleted)
+            logger.info("Retention deleted threads: %d, checkpoints: %d.", *counts)
+        for thread_id, why in report.unreadable.items():
+            logger.error("Retention skips thread %r: %s", thread_id, why)
 
     async def arun_once(self) -> int:
         """Go on with threads until none is due, and return how many runs that took."""
@@ -111,6 +123,10 @@ class Worker:
 
     def run_once(self) -> int:
         return _on_own_loop(self.arun_once()).result()
+
+    def run_until_stopped(self) -> None:
+        """`run`, for a caller without an event loop."""
+        _on_own_loop(self.run()).result()
 
     def __enter__(self) -> Self:
         self._background = _on_own_loop(self.run())
@@ -156,9 +172,10 @@ def _each(given: Any) -> Iterable[Any]:
 
 
 def _compiled(given: Any, checkpointer: Any) -> AnyGraph:
+    given = unwrapped(given)
     graph = given.compile() if hasattr(given, "add_node") else given
     if not isinstance(graph, Pregel):
-        raise TypeError(f"A worker takes compiled graphs and entrypoints, not {given!r:.100}.")
+        raise TypeError(f"A worker takes graphs, entrypoints and agents, not {given!r:.100}.")
     return graph if checkpointer is None else graph.copy({"checkpointer": checkpointer})
 
 

@@ -1,0 +1,97 @@
+"""The `--temporal` flags of `serve` and `worker`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from perdure._model.records import ThreadInfo
+from perdure.cli.exits import UsageError
+
+if TYPE_CHECKING:
+    from perdure.server.backend import Backend
+    from perdure.server.tables.runs import Run
+    from perdure.worker.runner import Scheduler
+    from perdure.worker.temporal import Temporal
+
+
+def _option(name: str, metavar: str, variable: str, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, envvar=variable, help=help)
+
+
+Address = Annotated[
+    str | None,
+    _option("--temporal", "HOST:PORT", "PERDURE_TEMPORAL", "Have Temporal schedule the runs."),
+]
+# Temporal's own loader reads the variables of these two, and TEMPORAL_API_KEY.
+Namespace = Annotated[
+    str | None,
+    typer.Option("--temporal-namespace", metavar="NAME", help="Or TEMPORAL_NAMESPACE."),
+]
+Tls = Annotated[
+    bool, typer.Option("--temporal-tls", help="Or TEMPORAL_TLS. TEMPORAL_API_KEY implies it.")
+]
+TaskQueue = Annotated[
+    str, _option("--temporal-task-queue", "NAME", "TEMPORAL_TASK_QUEUE", "One for each database.")
+]
+DEFAULT_QUEUE = "perdure"
+
+
+def temporal_of(
+    db: str | None, address: str | None, namespace: str | None, task_queue: str, tls: bool
+) -> Temporal | None:
+    """Checks all that it can before a database is opened."""
+    if address is None:
+        if namespace is not None or tls:
+            raise UsageError("The --temporal-... flags need --temporal HOST:PORT.")
+        return None
+    import asyncio
+
+    try:
+        from perdure.worker.temporal.connection import Temporal
+        from perdure.worker.temporal.scheduler import NEEDS_POSTGRES
+    except ImportError:
+        raise UsageError("--temporal needs `pip install 'perdure[temporal]'`.") from None
+    if not re.match(r"(?i)postgres[\w+]*://", db or ""):
+        raise UsageError(f"{NEEDS_POSTGRES} Give --db postgresql://..., or leave --temporal out.")
+    given = {name: value for name, value in (("namespace", namespace), ("tls", tls)) if value}
+    try:
+        temporal = Temporal(address, task_queue, **given)
+        asyncio.run(temporal.check())
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return temporal
+
+
+def scheduler_on(temporal: Temporal | None, concurrency: int) -> Scheduler | None:
+    if temporal is None:
+        return None
+    from perdure.worker.temporal import TemporalScheduler
+
+    return TemporalScheduler(temporal, concurrency)
+
+
+@contextmanager
+def announcing_runs(temporal: Temporal | None, backend: Backend) -> Iterator[None]:
+    """Tell Temporal of each run that the API accepts. A delayed one becomes a timer there."""
+    if temporal is None:
+        yield
+        return
+    from perdure.worker.temporal.dispatch import announcing
+
+    def listen(run: Run) -> None:
+        if run.cancel is None:
+            times = (run.created_at, run.updated_at)
+            thread = ThreadInfo(run.thread_id, "stopped", run.graph_id, *times)
+            announce(thread._replace(wake_at=run.due_at or None))
+
+    with announcing(temporal) as announce:
+        backend.listeners.append(listen)
+        try:
+            yield
+        finally:
+            backend.listeners.remove(listen)

@@ -1,0 +1,159 @@
+"""A worker's side of Temporal: the pass over the database, and the activity."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+from time import monotonic
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.worker import Worker
+
+from perdure._drive.aio import ASYNC
+from perdure._drive.driver import now
+from perdure._model.errors import StorageError
+from perdure._model.records import ThreadInfo
+from perdure._storage.postgres.tables import PostgresTables
+from perdure.worker.jobs import Jobs, telling
+from perdure.worker.runner import Outcome, Runner, logger
+from perdure.worker.temporal.connection import Temporal
+from perdure.worker.temporal.dispatch import Dispatcher
+from perdure.worker.temporal.workflow import ACTIVITY, HEARTBEAT, Advance
+
+NEEDS_POSTGRES = (
+    "Temporal needs Postgres as the database. Its workers may be on any machine, and a SQLite "
+    "file and its locks are safe on only one."
+)
+
+_BATCH = 500  # due threads of each graph in one pass
+_AHEAD = 10.0  # seconds before its time that a sleep becomes a timer of Temporal's
+_TRIES = 15  # at a thread that is held, after its worker fell silent: about 40 s, past any lease
+_AGAIN = 1.0  # seconds between tries to reach Temporal
+_GOODBYE = 2.0  # seconds for telling Temporal of the last runs
+
+
+class TemporalScheduler:
+    """Workers on one task queue share one database, and should serve the same graphs.
+
+    Every `poll` seconds each looks there for due threads that Temporal has not been told of.
+    """
+
+    def __init__(self, temporal: Temporal, concurrency: int = 32, poll: float = 0.5) -> None:
+        if concurrency < 1 or not poll > 0:
+            raise ValueError("concurrency must be at least 1, and poll more than 0 seconds.")
+        self._temporal, self._concurrency, self._poll = temporal, concurrency, poll
+
+    async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
+        if not isinstance(runner.log.tables, PostgresTables):
+            raise ValueError(NEEDS_POSTGRES)
+        jobs = Jobs()
+        polling = asyncio.create_task(self._take_tasks(_Activity(runner, jobs, stop)))
+        looking = asyncio.create_task(self._keep_reconciled(runner, jobs))
+        stopped = asyncio.create_task(stop.wait())
+        try:
+            done, _ = await asyncio.wait(
+                [polling, looking, stopped], return_when=asyncio.FIRST_COMPLETED
+            )
+            for task in done:
+                task.result()
+            polling.cancel()
+            await jobs.join()
+        finally:
+            for task in (polling, looking, stopped):
+                if not task.cancelling():  # a second time would cut Temporal's shutdown short
+                    task.cancel()
+            await jobs.cancel()
+            await asyncio.wait([polling, looking], timeout=_GOODBYE)
+
+    async def _take_tasks(self, advance: _Activity) -> None:
+        failing = False
+        while not advance.stop.is_set():
+            try:
+                await Worker(
+                    await self._temporal.connect(),
+                    task_queue=self._temporal.task_queue,
+                    workflows=[Advance],
+                    activities=[advance.perform],
+                    max_concurrent_activities=self._concurrency,
+                    max_cached_workflows=0,  # or a workflow would wait for its dead worker
+                    max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT),
+                ).run()
+            except Exception as error:
+                if not failing:
+                    said = str(error) or "It does not answer."
+                    logger.error("The worker waits for Temporal. %s", said)
+                failing = True
+                await asyncio.sleep(_AGAIN)
+
+    async def _keep_reconciled(self, runner: Runner, jobs: Jobs) -> None:
+        dispatcher, news, next_pass = Dispatcher(self._temporal), asyncio.Event(), 0.0
+        runner.on_queued = telling(news)
+        try:
+            while True:
+                news.clear()
+                if whole := monotonic() >= next_pass:
+                    next_pass = monotonic() + self._poll
+                with suppress(StorageError):  # the runs that it holds up say so
+                    found = await ASYNC.blocking(_find, runner, _BATCH + dispatcher.stuck, whole)
+                    if not await dispatcher.reconcile(_unattended(found, jobs), whole):
+                        next_pass = min(next_pass, monotonic() + _AGAIN)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(next_pass - monotonic()):
+                        await news.wait()
+        finally:
+            runner.on_queued = None
+
+
+def _find(runner: Runner, limit: int, whole: bool) -> list[ThreadInfo]:
+    if not whole:
+        return runner.queued(limit)
+    soon = (runner.log.due(label, now() + _AHEAD, limit) for label in runner.labels)
+    return [*runner.due(limit), *(thread for threads in soon for thread in threads)]
+
+
+def _unattended(found: list[ThreadInfo], jobs: Jobs) -> list[ThreadInfo]:
+    for thread in found:
+        if thread.thread_id in jobs:
+            jobs.heed(thread)
+    held = {thread.thread_id for thread in found if thread.status == "running"}
+    return [one for one in found if one.thread_id not in held and one.thread_id not in jobs]
+
+
+class _Activity:
+    def __init__(self, runner: Runner, jobs: Jobs, stop: asyncio.Event) -> None:
+        self._runner, self._jobs, self.stop = runner, jobs, stop
+
+    @activity.defn(name=ACTIVITY)
+    async def perform(self, thread_id: str) -> str:
+        work = asyncio.create_task(self._advance(thread_id, activity.info().attempt))
+        while not work.done():
+            activity.heartbeat()
+            # Temporal cancels what it has given up on, but only the database ends a live run.
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([work], timeout=HEARTBEAT)
+        if work.cancelled() or (error := work.exception()) is not None:
+            if not work.cancelled() and not isinstance(error, StorageError):
+                logger.error("Thread %r cannot go on here.", thread_id, exc_info=error)
+        elif (outcome := work.result()) is not None:
+            return outcome
+        # Never the error itself, whose text would go into the workflow's history.
+        raise ApplicationError("not now", category=ApplicationErrorCategory.BENIGN)
+
+    async def _advance(self, thread_id: str, attempt: int) -> Outcome | None:
+        """None if Temporal should try again."""
+        runner, jobs = self._runner, self._jobs
+        thread = await ASYNC.blocking(runner.log.thread, thread_id)
+        thread = thread or ThreadInfo(thread_id, "stopped", "", 0.0, 0.0)  # a run may be queued
+        if (early := (thread.wake_at or 0.0) - now()) > HEARTBEAT:
+            thread = thread._replace(wake_at=None)  # so it is here for a queued run, if anything
+        elif early > 0:  # Temporal's clock is ahead of ours
+            await asyncio.sleep(early)
+        if self.stop.is_set() or jobs.must_wait(thread, runner.max_crashes):
+            return None
+        if thread.status == "running" or thread_id in jobs:
+            # After a worker has fallen silent, its lease has yet to run out.
+            return None if 1 < attempt <= _TRIES else "taken"
+        outcome = await jobs.start(thread, runner.advance(thread))
+        return None if outcome == "unreachable" or self.stop.is_set() else outcome
