@@ -78,5 +78,14 @@ def _pinned(all: Sequence[Group]) -> set[int]:
 
 
 def spoken(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
-    """The conversation without its tool calls, for a model that does not have those tools."""
-    return [m for m in messages if not isinstance(m, ToolMessage) and not _call_ids(m)]
+    """With tool calls and results put into words, for a model that does not have those tools."""
+    return [_in_words(group) if len(group) > 1 else group[0] for group in groups(messages)]
+
+
+def _in_words(group: Group) -> AIMessage:
+    results = {getattr(result, "tool_call_id", None): result.text for result in group[1:]}
+    lines = [
+        f"(I called {call['name']} with {call['args']}, which gave: {results.get(call['id'])})"
+        for call in getattr(group[0], "tool_calls", ())
+    ]
+    return AIMessage("\n".join([group[0].text, *lines]).strip() or "(I made a malformed call.)")

@@ -16,11 +16,12 @@ from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
 from perdure._drive.sync import drive
 from perdure._langchain import pair
-from perdure._langchain.usage import _list_price
+from perdure._langchain.usage import _call
 from perdure._plan.actions import is_runnable
 from perdure.agents import providers
 from perdure.agents.events import EventKind, emit, is_heard
 from perdure.agents.loops import Logic
+from perdure.agents.spending import prices_in, usage_of
 from perdure.agents.state import charge
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0  # seconds
@@ -92,18 +93,8 @@ class Model:
         about, budget = reply.response_metadata, current_scope("An agent").run.budget
         asked_for = getattr(self.chat, "model_name", None) or getattr(self.chat, "model", None)
         name = str(about.get("model_name") or about.get("model") or asked_for)
-        prices = (budget and budget.prices) or {}
-        if price := prices.get(str(asked_for)) or prices.get(name):
-            cost: Any = (used["input_tokens"] * price[0] + used["output_tokens"] * price[1]) / 1e6
-        else:
-            cost = _list_price(name, used)
-        return {
-            "model_calls": 1,
-            "input_tokens": used["input_tokens"],
-            "output_tokens": used["output_tokens"],
-            "cached_input_tokens": (used.get("input_token_details") or {}).get("cache_read") or 0,
-            **({"unpriced_calls": 1} if cost is None else {"cost": round(cost, 10)}),
-        }
+        priced = str(asked_for) if asked_for in prices_in(budget) else name
+        return usage_of(_call(priced, used), budget)
 
 
 async def recorded(io: Driver, name: str, logic: Logic[Any]) -> Any:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from langchain_core.messages import AIMessage
@@ -46,6 +47,11 @@ class OutputSchema:
             ) from error
         is_class = isinstance(given, type)
         self._where = f"{given.__module__}:{given.__qualname__}" if is_class else repr(given)
+
+    @classmethod
+    def of(cls, given: Any) -> OutputSchema:
+        """Remembers those of classes, since making one takes longer than a step."""
+        return _of_class(given) if isinstance(given, type) else cls(given)
 
     def stored(self) -> dict[str, str]:
         """What another process needs to go on with it."""
@@ -112,6 +118,9 @@ class OutputSchema:
         if problems := misfits(self.json, data):
             raise ValueError(problems)
         return data
+
+
+_of_class = lru_cache(maxsize=256)(OutputSchema)
 
 
 def json_in(text: str) -> Iterator[Any]:

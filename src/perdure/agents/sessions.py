@@ -25,6 +25,7 @@ from perdure.agents.context import RUN_KEY, speaker
 from perdure.agents.events import LISTENING, Event, EventKind
 from perdure.agents.outputs import OutputSchema
 from perdure.agents.results import RunResult, Usage
+from perdure.agents.spending import with_open_step
 from perdure.agents.state import USAGE_KEY, charge
 
 Prompt = str | BaseMessage | list[Any]
@@ -139,7 +140,7 @@ class Sessions:
                 async for _, chunk in chunks:
                     ours = isinstance(chunk, Event)
                     yield chunk if ours else _like(base, EventKind.CUSTOM, data=chunk)
-            result = self._result(run)
+            result = await self._outcome(run)
         except GraphBubbleUp:
             raise
         except Exception as error:
@@ -200,8 +201,11 @@ class Sessions:
     def _new_run(
         self, io: Driver, session_id: str | None, user_id: str | None, budget: Budget | None
     ) -> Run:
-        graph, nested = self.graph, session_id is None and running_scope() is not None
-        config = None if nested else _config(uuid4().hex if session_id is None else session_id)
+        graph, scope = self.graph, running_scope()
+        nested = session_id is None and scope is not None
+        config = {} if nested else _config(uuid4().hex if session_id is None else session_id)
+        if scope is not None:  # inside a tool, LangChain's default of 25 would take its place
+            config["recursion_limit"] = scope.run.limit
         run = calls.new_run(graph, io, config, graph._plan.state, None)
         inherits = nested and user_id is None
         calls.configure(run, user_id=None if inherits else speaker(user_id), budget=budget)
@@ -211,10 +215,18 @@ class Sessions:
         if run.caller is not None:
             calls.listen(run, None)
         await run.execute(input)
-        return self._result(run)
+        return await self._outcome(run)
+
+    async def _outcome(self, run: Run) -> RunResult:
+        result = self._result(run)
+        if run.interrupts and run.caller is None:
+            return replace(result, usage=await with_open_step(run, result.usage))
+        return result
 
     def _result(self, run: Run) -> RunResult:
         values = run.output() or {}
+        if run.step.checkpoint.source == "input" or values.get("run_options") is not None:
+            values = {"messages": values.get("messages", ())}  # the rest is the last run's
         context, reason = values.get(RUN_KEY, {}), values.get("stop_reason")
         shape = context.get("output_schema")
         schema = OutputSchema.restored(shape) if shape else self.output_schema
@@ -254,7 +266,7 @@ def _input(prompt: Any, metadata: Any, schema: Any, retries: int | None) -> dict
         raise TypeError(f"metadata must be a dict, not {metadata!r:.100}.")
     options = {
         "metadata": dict(metadata or {}),
-        "output_schema": None if schema is None else OutputSchema(schema).stored(),
+        "output_schema": None if schema is None else OutputSchema.of(schema).stored(),
         "output_retries": None if retries is None else count("output_retries", retries, 0),
     }
     return {"messages": _messages(prompt), "run_options": options}

@@ -112,7 +112,8 @@ class Toolbox:
 
     def __init__(self, given: Iterable[Any]) -> None:
         self.given = [
-            server_in(one) or (one if isinstance(one, BaseTool) else tool(one)) for one in given
+            server_in(one) or (one if isinstance(one, BaseTool) else _of_function(one))
+            for one in given
         ]
         self.local = _distinct([one for one in self.given if isinstance(one, BaseTool)])
         self.servers = [one for one in self.given if isinstance(one, MCPServer)]
@@ -140,7 +141,8 @@ class GuardedTools(ToolNode):
 
     def _blocks(self, tool: BaseTool | None) -> bool:
         rules = approvals.RULES.get()  # async ones belong on the caller's event loop
-        return super()._blocks(tool) and not any(map(is_async, (rules.handler, *rules.policies)))
+        is_sync = getattr(tool, "coroutine", True) is None
+        return is_sync and not any(map(is_async, (rules.handler, *rules.policies)))
 
     async def _execute(
         self, io: Driver, shape: Shape, config: RunnableConfig, request: ToolCallRequest

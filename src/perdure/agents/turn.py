@@ -97,7 +97,7 @@ class Turn:
 
         Returns the reply's text or, given a schema, the validated value.
         """
-        shape = None if schema is None else OutputSchema(schema)
+        shape = None if schema is None else OutputSchema.of(schema)
         prompt = f"{prompt}\n\n{shape.request}" if shape else prompt
         asked = [*history.spoken(await self.context()), HumanMessage(prompt)]
         text = str((await self.reply(asked, shape=shape)).text)
