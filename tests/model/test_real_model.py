@@ -1,0 +1,80 @@
+"""A real model, served by llama.cpp on loopback. Run by `make test-model`."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from perdure.agents import Agent, tool
+from tests.agents.scripts import events_of, text_in
+from tests.model.weather import local_model
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    log = tmp_path_factory.mktemp("model") / "server.log"
+    command = [sys.executable, "-m", "tests.model.local_model", str(port)]
+    with pytest.MonkeyPatch.context() as patch, log.open("w") as output:
+        patch.setenv("no_proxy", "127.0.0.1")
+        with subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as server:
+            try:
+                while not is_up(f"http://127.0.0.1:{port}/health"):
+                    assert server.poll() is None, log.read_text()
+                    time.sleep(0.2)
+                yield f"http://127.0.0.1:{port}/v1"
+            finally:
+                server.kill()
+
+
+def is_up(health):
+    with suppress(OSError), urllib.request.urlopen(health, timeout=5):
+        return True
+    return False
+
+
+def test_a_react_agent_streams_and_calls_a_tool_across_a_pause_and_a_new_process(url, tmp_path):
+    def process(action):
+        command = [sys.executable, "-m", "tests.model.weather", url, tmp_path / "t.db", action]
+        return json.loads(subprocess.check_output(command, cwd=ROOT))
+
+    assert process("start")["questions"] == ["Look up Oslo?"]
+    ended = process("approve")
+    *_, looked_up, (speaker, answer) = ended["messages"]
+    assert looked_up == ["tool", "It is 17 degrees and sunny in Oslo."]
+    assert (speaker, ended["questions"]) == ("ai", []) and "17" in answer
+    assert len(ended["tokens"]) > 3 and "".join(ended["tokens"]) == answer
+
+
+def test_an_agent_asks_for_approval_and_streams_its_answer(url, tmp_path):
+    cities = []
+
+    @tool(destructive=True)
+    def get_weather(city: str) -> str:
+        """Get the weather in a city."""
+        cities.append(city)
+        return f"It is 17 degrees and sunny in {city}."
+
+    def agent():
+        return Agent(model=local_model(url), tools=[get_weather], db=tmp_path / "a.db", max_turns=3)
+
+    with agent() as first:
+        paused = first.run_sync("Call get_weather for Oslo.", session_id="s", user_id="al")
+    assert (paused.pending[0].value["args"], cities) == ({"city": "Oslo"}, [])
+    with agent() as second:
+        events = events_of(second.stream(session_id="s", user_id="al", answer=True))
+    result = events[-1].payload["result"]
+    assert (cities, result.stop_reason, result.usage.model_calls) == (["Oslo"], "completed", 2)
+    assert len(text_in(events)) > 3 and "".join(text_in(events)) == result.output
+    assert "17" in result.output and result.usage.output_tokens > 3
