@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import InjectedToolArg, tool
 from pydantic import BaseModel
 
+from perdure.checkpoint.memory import InMemorySaver
 from perdure.graph import START, MessagesState, StateGraph, add_messages
 from perdure.prebuilt import (
     InjectedState,
@@ -250,3 +251,20 @@ def test_validation_node_checks_calls_and_runs_nothing(run):
     checked = run(ValidationNode([Pick, divide]), calls)["messages"]
     assert [m.content for m in checked[:2]] == ['{"n":3}', '{"a":1,"b":0}']
     assert [bool(m.additional_kwargs) for m in checked] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(("routed", "writes"), [(False, 2), (True, 3)])
+def test_a_lone_call_shares_its_steps_commit_unless_a_router_follows(routed, writes):
+    def ping() -> str:
+        """Ping."""
+        return "pong"
+
+    saver, batches = InMemorySaver(), []
+    write = saver._log.tables.write
+    saver._log.tables.write = lambda batch: write(batch) or batches.append(batch)
+    builder = chain(MessagesState, tools=ToolNode([ping]))
+    if routed:
+        builder.add_conditional_edges("tools", lambda _: "__end__")
+    call = AIMessage("", tool_calls=[{"name": "ping", "args": {}, "id": "1"}])
+    builder.compile(saver).invoke({"messages": [call]}, THREAD)
+    assert len(batches) == writes

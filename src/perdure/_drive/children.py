@@ -72,6 +72,7 @@ async def gather(
     for n, (name, action) in enumerate(calls):
         scope = child(parent, io, child_node(name, action, hidden=True), ((), {}), first + n)
         scope.slot, scope.base, scope.span = (*parent.slot, slot + n), config, parent.span
+        scope.shares_commit = len(calls) == 1 and _ends_step(parent)
         scopes.append(scope)
     if len(scopes) == 1 and (not io.is_async or calls[0][1].afunc is not None):
         return [await _perform(scopes[0])]
@@ -92,6 +93,13 @@ async def gather(
     if raised:
         raise GraphInterrupt(merged([pause.args[0] for pause in raised]))
     return [outcomes[scope][0] for scope in scopes]
+
+
+def _ends_step(parent: Scope) -> bool:
+    """Whether the step closes as soon as this task's calls return, with no user code between."""
+    node, alone = parent.node, len(parent.step.tasks) == 1 and parent.parent is None
+    is_thin = node.action is not None and "_only_makes_calls" in vars(type(node.action.source))
+    return alone and is_thin and node.plain and not node.routers and parent.run.audience is None
 
 
 async def _collect(keep: Callable[[Scope, Any], None], scope: Scope) -> None:
@@ -144,7 +152,8 @@ async def _run(scope: Scope) -> TaskRecord:
             run.metered().count_run(work, is_step)
         if run.journal is not None:
             run.journal.record(scope.step.checkpoint, scope.key, storable(run, record))
-            await run.journal.commit(scope.io)
+            if not scope.shares_commit:
+                await run.journal.commit(scope.io)
     except Exception as error:
         if scope.effort:  # it has no record of its own to keep that in
             parent.tally().retries.extend(scope.effort.retries)

@@ -49,6 +49,7 @@ class Scope:
     )
     stand_in_for: Scope | None = None  # for an error handler: the task that failed
     is_effect = False
+    shares_commit = False  # a child whose record can wait for the checkpoint that follows it
     attempt = 1
     began: float | None = None
     counters = Counters()

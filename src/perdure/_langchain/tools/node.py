@@ -41,6 +41,8 @@ class ToolNode(pair.FunctionPair):
     arguments. A wrapper is called as `wrapper(request, execute)` in place of each call.
     """
 
+    _only_makes_calls = True  # which a subclass may not
+
     def __init__(
         self,
         tools: Sequence[BaseTool | Callable[..., Any]],

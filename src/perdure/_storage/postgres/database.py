@@ -120,7 +120,7 @@ class PostgresDatabase:
         if "checkpoint_blobs" in present and "perdure_meta" not in present:
             warnings.warn(
                 f"{self.where} holds LangGraph's checkpoints. They stay as they are, but Perdure "
-                "keeps threads in tables of its own and will not see those.",
+                "keeps threads in tables of its own. `perdure import` copies them over.",
                 stacklevel=2,
             )
         wire.run([*self._begin(), (SETUP_LOCK.encode(), ())])
