@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,8 @@ class Process:
         self._arguments, self._cwd = [str(argument) for argument in arguments], cwd
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PERDURE_")}
         self._env = {**inherited, "no_proxy": "127.0.0.1", **(env or {})}
+        for argument in arguments:
+            self._env |= getattr(argument, "variables", {})  # see tests.temporal.Scheduled
         self.start()
 
     def command(self):
@@ -39,11 +42,16 @@ class Process:
         descriptor, self._log = tempfile.mkstemp(prefix="perdure-server-")
         command = [sys.executable, "-m", "perdure", *self.command()]
         self.process = subprocess.Popen(
-            command, cwd=self._cwd, env=self._env, stdout=descriptor, stderr=descriptor
+            command,
+            cwd=self._cwd,
+            env=self._env,
+            stdout=descriptor,
+            stderr=descriptor,
+            process_group=0,
         )
         os.close(descriptor)
         try:
-            until(lambda: "Serving" in self.log or self.process.poll() is not None)
+            until(lambda: "Serving" in self.log or self.process.poll() is not None, 100)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.kill()
@@ -54,7 +62,8 @@ class Process:
         return Path(self._log).read_text()
 
     def kill(self):
-        self.process.kill()
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)  # with its child, under --reload
         self.process.wait()
         Path(self._log).unlink(missing_ok=True)
 

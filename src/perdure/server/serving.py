@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import signal
 import socket
-import subprocess
-import sys
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import uvicorn
 
 from perdure.cli.exits import FAILED, UsageError
-from perdure.server.auth import logger
 from perdure.worker import Worker
 
 _GRACE = 2  # seconds for open requests. Streams are then cut, and their clients reconnect.
@@ -75,33 +70,3 @@ class Server(uvicorn.Server):
         self.should_exit = True
         if self._worker is not None:
             self._worker.stop()
-
-
-def reloading(arguments: Sequence[str], folder: str) -> int:
-    """Run `perdure` with these arguments, and again whenever the code under `folder` changes."""
-    from watchfiles import DefaultFilter, watch
-
-    def matters(change: Any, path: str) -> bool:
-        return path.endswith((".py", "langgraph.json", ".env")) and DefaultFilter()(change, path)
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    command = [sys.executable, "-m", "perdure", *arguments]
-    process = subprocess.Popen(command)
-    try:
-        with suppress(KeyboardInterrupt):
-            for _ in watch(folder, watch_filter=matters, ignore_permission_denied=True):
-                logger.info("The code has changed. Restarting.")
-                _end(process)
-                process = subprocess.Popen(command)
-    finally:
-        _end(process)
-    return 0
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
-    try:
-        process.wait(2 * _GRACE)
-    except subprocess.TimeoutExpired:  # its runs go on in the next one
-        process.kill()
-        process.wait()

@@ -78,6 +78,8 @@ def serve(
     """
     if not math.isfinite(drain_timeout):
         raise UsageError("--drain-timeout must be a finite number of seconds.")
+    if reload:
+        return _reloading(os.path.dirname(config or "") or ".")
     with working.needing_the_extra():
         from perdure.server import project as projects
         from perdure.server import serving
@@ -85,9 +87,6 @@ def serve(
         from perdure.server.backend import Backend
 
     with logging_to_stderr():
-        if reload:
-            arguments = [argument for argument in sys.argv[1:] if argument != "--reload"]
-            return serving.reloading(arguments, os.path.dirname(config or "") or ".")
         if loop_only and given:
             raise UsageError("--loop-only serves no graphs. Leave out the targets, or the option.")
         bare = loop_only and config is None  # a --config still brings its auth and CORS
@@ -117,6 +116,14 @@ def serve(
                 logger.info("Serving %s at %s on %s.", *about, saver._log.tables.where)
                 server.serve_on(listener)
     return 0
+
+
+def _reloading(folder: str) -> int:
+    with working.needing_the_extra():
+        from perdure.server.reloading import reloading
+
+    with logging_to_stderr():
+        return reloading([one for one in sys.argv[1:] if one != "--reload"], folder)
 
 
 def _serve_loop(settings: Settings, port: int, drain_timeout: float) -> int:

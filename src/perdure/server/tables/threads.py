@@ -32,18 +32,26 @@ _HAS_RUN = (
     "OR EXISTS (SELECT 1 FROM perdure_runs r WHERE r.thread_id = c.thread_id "
     "AND r.status IN ('pending', 'running') AND r.due_at <= ?)"
 )
-_ALL = f"""FROM (
+_CARDS = f"""
     SELECT c.thread_id, coalesce(t.owner, c.owner) AS owner, c.graph_id, t.graph AS label,
         c.metadata, c.revision, c.created_at,
         CASE WHEN t.updated_at > c.updated_at THEN t.updated_at ELSE c.updated_at END AS updated_at,
         coalesce(t.updated_at, c.created_at) AS state_updated_at,
         {_STATUS.format(_HAS_RUN)} AS status, c.temporary, c.ttl, c.expiry, c.expires_at
-    FROM perdure_cards c LEFT JOIN perdure_threads t ON t.thread_id = c.thread_id
-    UNION ALL
+    FROM perdure_cards c LEFT JOIN perdure_threads t ON t.thread_id = c.thread_id"""
+_OTHERS = f"""
     SELECT t.thread_id, t.owner, NULL, t.graph, NULL, 0, t.created_at, t.updated_at, t.updated_at,
         {_STATUS.format("")}, 0, NULL, NULL, NULL
     FROM perdure_threads t
-    WHERE NOT EXISTS (SELECT 1 FROM perdure_cards c WHERE c.thread_id = t.thread_id)) x"""
+    WHERE NOT EXISTS (SELECT 1 FROM perdure_cards c WHERE c.thread_id = t.thread_id)"""
+_OWNED = (
+    "SELECT thread_id FROM perdure_cards WHERE owner = ? "
+    "UNION ALL SELECT thread_id FROM perdure_threads WHERE owner = ?"
+)
+_LABELLED = (
+    "SELECT thread_id FROM perdure_labels WHERE label IN ({}) "
+    "GROUP BY thread_id HAVING count(*) = ?"
+)
 _INSERT = (
     "INSERT INTO perdure_cards VALUES (?, ?, ?, ?, 1, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 )
@@ -80,23 +88,34 @@ class Search:
     status: str | None = None
     graphs: Sequence[str] | None = None  # ids and labels
 
-    def where(self) -> tuple[str, list[Any]]:
+    def source(self) -> tuple[str, list[Any]]:
+        """FROM and WHERE, and their arguments after the first, which is the time."""
+        inner, narrowing = self._indexed()
         clauses, arguments = ["temporary = 0", *["owner = ?"] * len(self.owners)], [*self.owners]
         if self.status is not None:
             clauses.append("status = ?")
             arguments.append(self.status)
-        for column, values in (("thread_id", self.ids), ("coalesce(graph_id, label)", self.graphs)):
-            if values is not None:
-                arguments += (values := padded(values) if values else [])
-                clauses.append(f"{column} IN ({marks(len(values))})" if values else "1 = 0")
+        if self.graphs is not None:
+            clauses.append(f"coalesce(graph_id, label) IN ({marks(len(self.graphs))})")
+            arguments += self.graphs
+        sql = _all(inner.format("c"), inner.format("t"))
+        return f"{sql} WHERE {' AND '.join(clauses)}", [*narrowing, *narrowing, *arguments]
+
+    def _indexed(self) -> tuple[str, list[Any]]:
+        """What goes inside each half of the union, where SQLite can use an index for it."""
+        sets: list[tuple[str, Sequence[Any]]] = [(_OWNED, (one, one)) for one in self.owners]
+        if self.ids is not None:
+            ids = padded(self.ids or [None])
+            sets.append((marks(len(ids)), ids))
         if self.labels:
             wanted = padded(sorted(self.labels))
-            clauses.append(
-                "thread_id IN (SELECT thread_id FROM perdure_labels WHERE label IN "
-                f"({marks(len(wanted))}) GROUP BY thread_id HAVING count(*) = ?)"
-            )
-            return " AND ".join(clauses), [*arguments, *wanted, len(self.labels)]
-        return " AND ".join(clauses), arguments
+            sets.append((_LABELLED.format(marks(len(wanted))), [*wanted, len(self.labels)]))
+        clause = " AND ".join(f"{{0}}.thread_id IN ({sql})" for sql, _ in sets)
+        return clause or "1 = 1", [value for _, values in sets for value in values]
+
+
+def _all(of_cards: str = "1 = 1", of_others: str = "1 = 1") -> str:
+    return f"FROM ({_CARDS} WHERE {of_cards} UNION ALL {_OTHERS} AND {of_others}) x"
 
 
 class Threads:
@@ -105,23 +124,21 @@ class Threads:
         sql.ensure("perdure_labels", _SCHEMA)
 
     def _select(self, clause: str, *arguments: Any) -> list[Thread]:
-        rows = map(Thread._make, self._sql.query(f"SELECT * {_ALL} {clause}", now(), *arguments))
+        rows = map(Thread._make, self._sql.query(f"SELECT * {clause}", now(), *arguments))
         return [row._replace(metadata=self._sql.unpack(row[4]) or {}) for row in rows]  # type: ignore[arg-type]
 
     def get(self, thread_id: str) -> Thread | None:
-        return next(iter(self._select("WHERE thread_id = ?", thread_id)), None)
+        return next(iter(self._select(f"{_all()} WHERE thread_id = ?", thread_id)), None)
 
     def search(self, search: Search, order: str, limit: int, offset: int) -> list[Thread]:
         """`order` is SQL, and never a client's text."""
-        where, arguments = search.where()
-        clause = f"WHERE {where} ORDER BY {order}, thread_id LIMIT ? OFFSET ?"
+        source, arguments = search.source()
+        clause = f"{source} ORDER BY {order}, thread_id LIMIT ? OFFSET ?"
         return self._select(clause, *arguments, limit, offset)
 
     def count(self, search: Search) -> int:
-        where, arguments = search.where()
-        return int(
-            self._sql.query(f"SELECT count(*) {_ALL} WHERE {where}", now(), *arguments)[0][0]
-        )
+        source, arguments = search.source()
+        return int(self._sql.query(f"SELECT count(*) {source}", now(), *arguments)[0][0])
 
     def create(self, thread: Thread) -> bool:
         """False if it has a card already."""
@@ -168,6 +185,7 @@ class Threads:
     def expired(self, limit: int) -> list[Thread]:
         """Those whose time is up, and that have no work ahead of them."""
         clause = (
+            f"FROM ({_CARDS}) x "
             "WHERE expires_at <= ? AND status <> 'busy' AND NOT EXISTS (SELECT 1 FROM perdure_runs "
             "r WHERE r.thread_id = x.thread_id AND r.status = 'pending') AND NOT EXISTS (SELECT 1 "
             "FROM perdure_threads w WHERE w.thread_id = x.thread_id AND w.wake_at IS NOT NULL) "

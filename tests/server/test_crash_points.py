@@ -1,0 +1,96 @@
+"""A worker dies before and after each of its writes, and the next one finishes its runs."""
+
+import asyncio
+import operator
+from contextlib import contextmanager
+from itertools import count
+from typing import Annotated, TypedDict
+
+import pytest
+
+from perdure._model.errors import StorageError
+from perdure._storage import live
+from perdure.checkpoint import connect
+from perdure.graph import START, StateGraph
+from perdure.server.backend import Backend
+from perdure.server.graphs import Served
+from perdure.server.project import Project
+from perdure.server.tables.assistants import id_of_graph
+from perdure.types import interrupt
+
+
+class State(TypedDict):
+    log: Annotated[list, operator.add]
+
+
+async def ask(state):
+    return {"log": [interrupt("one?"), interrupt("two?")]}
+
+
+GRAPH = StateGraph(State).add_node(ask).add_edge(START, "ask").compile()
+ORDERS = [
+    {"input": {"log": ["a"]}},
+    {"command": {"resume": "x", "update": {"log": ["u"]}}},
+    {"command": {"resume": "y"}},
+    {"input": {"log": ["b"]}},
+]
+
+
+@contextmanager
+def dying(saver, at):
+    """Nothing is written after moment `at`. Each write has a moment before it, and one after."""
+    database, moments, dead = saver._database, count(), []
+    execute, transaction = database.execute, database.transaction
+
+    def moment():
+        if dead or next(moments) == at:
+            dead.append(True)
+            raise StorageError("dead")
+
+    def executing(*arguments):
+        moment()
+        changed = execute(*arguments)
+        moment()
+        return changed
+
+    @contextmanager
+    def transacting():
+        moment()
+        with transaction() as run:
+            yield run
+        moment()
+
+    database.execute, database.transaction = executing, transacting
+    try:
+        yield dead
+    finally:
+        del database.execute, database.transaction
+
+
+async def work(backend, dead=()):
+    runner = backend.worker()._runner
+    while not dead and (due := runner.due(10)):
+        await runner.advance(due[0])
+    if runner._token is not None:
+        live.leave(backend.log.tables, runner._token)
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_each_input_and_answer_is_applied_once_wherever_the_worker_dies(durability):
+    with connect(":memory:") as saver, asyncio.Runner() as loop:
+        backend = Backend(saver, Project({"g": Served("g", GRAPH)}))
+        assistant = backend.assistants.get(id_of_graph("g"))
+        for at in count():
+            backend.threads.create(thread := backend.new_thread(None, None, {}))
+            orders = [{**order, "durability": durability} for order in ORDERS]
+            drafts = [backend.draft(assistant, order, thread.thread_id) for order in orders]
+            backend.enqueue(drafts)
+            with dying(saver, at) as dead:
+                loop.run(work(backend, dead))
+            loop.run(work(backend))
+            outputs = [backend.runs.parts(draft.run.run_id, "output")[0] for draft in drafts]
+            logs = [output and output["log"] for output in outputs]
+            assert logs == [["a"], ["a", "u"], ["a", "u", "x", "y"], ["a", "u", "x", "y", "b"]], at
+            if not dead:
+                break
+    assert at > 30
