@@ -78,7 +78,6 @@ def test_what_perdure_lacks_is_an_error_and_never_the_real_thing():
             "import langgraph._api",
             "import langgraph.checkpoint.nowhere",
             "from langgraph.types import Nothing",
-            "from langgraph.pregel.remote import RemoteGraph; RemoteGraph('agent')",
             "from langgraph.stream import StreamTransformer; StreamTransformer()",
         ):
             try:
@@ -86,8 +85,8 @@ def test_what_perdure_lacks_is_an_error_and_never_the_real_thing():
             except (ImportError, NotImplementedError) as error:
                 print(error)
     """)
-    expected = ["private to", "private to", "No module", "perdure/types", "no Remote", "version 3"]
-    assert [part in line for part, line in zip(expected, lines, strict=True)] == [True] * 6
+    expected = ["private to", "private to", "No module", "perdure/types", "version 3"]
+    assert [part in line for part, line in zip(expected, lines, strict=True)] == [True] * 5
 
 
 def test_added_names_all_resolve_and_hide_none_of_perdures():

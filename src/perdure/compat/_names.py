@@ -23,7 +23,6 @@ ADDED: dict[str, dict[str, str]] = {
     "langgraph.prebuilt.chat_agent_executor": {
         "_should_bind_tools": "perdure._langchain.react.models:should_bind_tools"
     },
-    "langgraph.pregel.remote": {"RemoteGraph": _HERE},
     "langgraph.stream": dict.fromkeys(
         ["ProtocolEvent", "StreamChannel", "StreamTransformer"], _STREAMS
     ),

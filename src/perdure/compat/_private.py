@@ -24,15 +24,6 @@ class _DeltaSnapshot(NamedTuple):
     value: Any
 
 
-class RemoteGraph:
-    """Libraries ask whether an agent is one."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(
-            "Perdure has no RemoteGraph. Call the server from a node, with langgraph_sdk."
-        )
-
-
 def patch_configurable(config: Mapping[str, Any] | None, patch: Mapping[str, Any]) -> Any:
     config = config or {}
     return {**config, CONF: {**config.get(CONF, {}), **patch}}

@@ -1,0 +1,1 @@
+"""`RemoteGraph`: a graph on a server, used as if it were here."""
