@@ -110,7 +110,7 @@ class RemoteGraph(Runnable[Any, Any]):
             **options,
         }
 
-    def stream(
+    def stream(  # type: ignore[override]
         self,
         input: Any,
         config: Any = None,
@@ -131,7 +131,7 @@ class RemoteGraph(Runnable[Any, Any]):
         for part in self._sdk(SYNC).runs.stream(**self._request(input, config, call, options)):
             yield from call.take(part.event, part.data)
 
-    async def astream(
+    async def astream(  # type: ignore[override]
         self,
         input: Any,
         config: Any = None,
