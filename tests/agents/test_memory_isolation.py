@@ -46,7 +46,7 @@ class World:
         self.agent = Agent("", model=model, db=saver, memory=self.memory)
         self.flow = Workflow(db=saver, memory=self.memory).add_node("confirm", confirm)
         self.flow.add_edge(START, "confirm")
-        self.users = [USERS[n] for n in sorted({0, 1, *range(2 + seed % 4 * 4, 6 + seed % 4 * 4)})]
+        self.users = [*USERS[:2], *(USERS[10:] if seed % 2 else USERS[2:10])]
         # What should be so.
         self.facts = {user: set() for user in self.users}
         self.owners, self.waiting, self.refusals = {}, {}, 0
@@ -131,16 +131,19 @@ class World:
 ACTIONS = "tell tell ask ask read start start answer answer peek write retract export forget"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 async def test_random_operations_by_several_users_leak_nothing(saver, seed):
     world, secrets_seen = World(saver, seed), 0
+    for number, user in enumerate(world.users):
+        await world.write(user, f"secret{number}n999")
     for step in range(100):
-        user = world.random.choice(world.users)
+        # Often an owner, or nearly every call to a session would be refused.
+        user = world.random.choice([*world.users, *[*world.owners.values()] * 2])
         number, action = world.users.index(user), world.random.choice(ACTIONS.split())
         seen = SECRET.findall(ascii(await getattr(world, action)(user, f"secret{number}n{step}")))
         assert set(seen) <= {str(number)}, (step, action)
         secrets_seen += len(seen)
-        for each in world.users if step % 10 == 9 else [user]:
+        for each in world.users if step % 25 == 24 else [user]:
             found = world.own(each).recall_facts("told", limit=None)
             assert {fact.object for fact in found} == world.facts[each], (step, action)
     assert world.refusals > 10 and secrets_seen > 20

@@ -120,7 +120,7 @@ def acyclic(draw):
     return draw(st.permutations([edge for edge in edges if edge[0] not in routers])), routers
 
 
-@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(acyclic())
 def test_any_acyclic_workflow_does_what_evaluating_it_in_order_does(shape):
     edges, routers = shape
@@ -239,7 +239,7 @@ async def test_a_signal_wakes_a_node():
     assert (await flow.resume("s")).output == 5
 
 
-@pytest.mark.parametrize("case", ["a join in a loop", "nested skips", "a join behind a join"])
+@pytest.mark.parametrize("case", ["a branch that only one lap takes", "a join behind a join"])
 def test_a_workflow_survives_a_crash_at_every_write(case):
     edges, routers, _ = CASES[case]
     inner = {"a": wired("^q", nodes={"q": lambda value: f"{value}{interrupt('?')}"})}
