@@ -201,11 +201,8 @@ class Sessions:
     def _new_run(
         self, io: Driver, session_id: str | None, user_id: str | None, budget: Budget | None
     ) -> Run:
-        graph, scope = self.graph, running_scope()
-        nested = session_id is None and scope is not None
-        config = {} if nested else _config(uuid4().hex if session_id is None else session_id)
-        if scope is not None:  # inside a tool, LangChain's default of 25 would take its place
-            config["recursion_limit"] = scope.run.limit
+        graph, nested = self.graph, session_id is None and running_scope() is not None
+        config = None if nested else _config(uuid4().hex if session_id is None else session_id)
         run = calls.new_run(graph, io, config, graph._plan.state, None)
         inherits = nested and user_id is None
         calls.configure(run, user_id=None if inherits else speaker(user_id), budget=budget)
