@@ -1,0 +1,125 @@
+"""Reading langgraph.json and .env."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.server.servers import Server, until
+
+GRAPH = """
+import os
+from langgraph.graph import START, StateGraph
+from helpers import WORD
+
+graph = StateGraph(dict).add_node("say", lambda _: {"said": [WORD, os.environ.get("GREETING")]})
+graph.add_edge(START, "say")
+
+def embed(texts):
+    return [[text.count("a"), text.count("b")] for text in texts]
+"""
+APP = """
+from contextlib import asynccontextmanager
+from fastapi import FastAPI, Request
+
+@asynccontextmanager
+async def lifespan(app):
+    yield {"word": "started"}
+
+app = FastAPI(lifespan=lifespan)
+
+@app.get("/own")
+def own(request: Request):
+    return request.state.word
+"""
+BASE = {"dependencies": [".", "./lib", "requests"], "graphs": {"agent": "./my agent.py:graph"}}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "helpers.py").write_text("WORD = 'one'\n")
+    (tmp_path / "my agent.py").write_text(GRAPH)
+    (tmp_path / "web.py").write_text(APP)
+    (tmp_path / "langgraph.json").write_text(json.dumps(BASE))
+    return tmp_path
+
+
+def read_each(folder, files):
+    """What reading each file gives, in a process that cannot import FastAPI."""
+    script = """
+import os, sys
+sys.modules["fastapi"] = sys.modules["starlette"] = None
+from perdure.cli.exits import UsageError
+from perdure.server import project, runner
+for file in sys.argv[1:]:
+    try:
+        print(project.read(file).notes, os.environ.pop("GREETING", None))
+    except UsageError as error:
+        print(error)
+"""
+    command = [sys.executable, "-X", "utf8", "-c", script, *files]
+    ran = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
+    assert not ran.returncode, ran.stderr
+    return ran.stdout.splitlines()
+
+
+def test_files_read_the_same_however_they_were_saved(folder):
+    encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]
+    for name in encodings:
+        (folder / f"{name}.env").write_text('export GREETING="grüß" # hi\n', name, newline="\r\n")
+        config = {**BASE, "graphs": {"agent": ".\\my agent.py:graph"}, "env": f".\\{name}.env"}
+        (folder / f"{name}.json").write_text(json.dumps(config, indent=2), name, newline="\r\n")
+    assert read_each(folder, [f"{name}.json" for name in encodings]) == ["[] grüß"] * 4
+
+
+def test_what_cannot_be_honoured_is_said(folder):
+    (folder / "half.py").write_text("from langgraph_sdk import Auth\nauth = Auth()\n")
+    cases = [
+        ({"auth": {"path": "./missing.py:auth"}}, "nothing is served: There is no file"),
+        ({"auth": {"path": "./half.py:auth"}}, "no @auth.authenticate"),
+        ({"auth": {"path": "./my agent.py:graph"}}, "not a langgraph_sdk.Auth"),
+        ({"auth": {}}, 'no "path"'),
+        ({"auth": "./half.py:auth"}, "auth must be an object"),
+        ({"Auth": {"path": "./half.py:auth"}}, "bears on security"),
+        ({"http": {"disable_store": True}}, "bears on security"),
+        ({"ui": {"agent": "ui.tsx"}}, "does not honour 'ui'"),
+        ({"graphs": {"agent": "./agent.ts:graph"}}, "only Python"),
+        ({"graphs": {"agent": "./my agent.py:WORD"}}, "neither a graph nor a function"),
+        ({"graphs": {}}, "names no graph"),
+        ({"store": {"ttl": {"default_ttl": "1h"}}}, "store.ttl.default_ttl must be a number"),
+        ({"env": "gone.env"}, "no variables are read"),
+        ({"python_version": "3.12", "env": {"GREETING": 1}, "store": None}, "[] 1"),
+    ]
+    for n, (change, _) in enumerate(cases):
+        (folder / f"{n}.json").write_text(json.dumps(BASE | change))
+    said = read_each(folder, [f"{n}.json" for n in range(len(cases))])
+    assert [line for line, (_, part) in zip(said, cases, strict=True) if part not in line] == []
+
+
+def test_a_project_is_served_as_it_is_and_reloaded_when_it_changes(folder):
+    more = {
+        "env": {"GREETING": "hi"},
+        "store": {"index": {"embed": "./my agent.py:embed", "dims": 2, "fields": ["text"]}},
+        "checkpointer": {"ttl": {"strategy": "delete", "default_ttl": 60}},
+        "http": {"app": "./web.py:app"},
+    }
+    (folder / "langgraph.json").write_text(json.dumps(BASE | more))
+    with Server(None, "--reload", cwd=folder) as server:
+        try:
+            client = server.sdk()
+            assert client.runs.wait(None, "agent", input={}) == {"said": ["one", "hi"]}
+            assert server.http().get("/own").json() == "started"
+            assert client.threads.create()["ttl"]["ttl_minutes"] == 60
+            for text in ("aaa", "bbb"):
+                client.store.put_item(["n"], text, {"text": text})
+            assert client.store.search_items(["n"], query="b")["items"][0]["key"] == "bbb"
+            (folder / "lib" / "helpers.py").write_text("WORD = 'another'\n")
+            until(lambda: server.log.count("Serving") == 2)
+            server.locate()
+            assert server.sdk().runs.wait(None, "agent", input={})["said"][0] == "another"
+            assert server.sdk().threads.count() == 1
+        finally:
+            server.process.terminate()  # which ends its child too
+            server.process.wait()
