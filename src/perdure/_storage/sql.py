@@ -183,6 +183,9 @@ class SqlRows:
         with self._db.transaction() as execute:
             return work(execute)
 
+    def announce(self, run: int) -> None:
+        """Make `alive` true of a held token that claims no thread."""
+
     def thread(self, thread_id: str) -> ThreadRow | None:
         return next(iter(self._threads("WHERE thread_id = ?", escape(thread_id))), None)
 

@@ -61,6 +61,11 @@ class PostgresTables(SqlRows):
     def hold(self, run: int) -> None:
         self._presence.hold(run)
 
+    def announce(self, run: int) -> None:
+        self._database.open()
+        with self._database.explaining():
+            self._presence.claiming(run)
+
     def drop(self, run: int) -> None:
         self._presence.drop(run)
 
