@@ -7,9 +7,19 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from tests import temporal
 from tests.server.servers import Gate, Server
 
-DATABASES = ["sqlite", "postgres"]
+DATABASES = ["sqlite", "postgres", "temporal"]  # the last is Postgres, with the other scheduler
+UNSCHEDULED = {"test_guard.py", "test_loop.py", "test_schema_fuzzing.py"}  # they await no run
+
+
+def pytest_collection_modifyitems(items):
+    def is_needless(item):
+        given = getattr(item, "callspec", None)
+        return item.path.name in UNSCHEDULED and given and given.params.get("server") == "temporal"
+
+    items[:] = [item for item in items if not is_needless(item)]
 
 
 @contextmanager
@@ -18,7 +28,7 @@ def new_database(request, kind):
         yield request.getfixturevalue("tmp_path_factory").mktemp("server") / "perdure.db"
     else:
         with request.getfixturevalue("postgres_server").schema() as url:
-            yield url
+            yield temporal.Scheduled(url) if kind == "temporal" else url
 
 
 @pytest.fixture(params=DATABASES)

@@ -1,0 +1,205 @@
+"""What is particular to Temporal. tests/test_schedulers.py has what it shares with the other."""
+
+import asyncio
+import ssl
+import subprocess
+import threading
+from contextlib import suppress
+
+import pytest
+import trustme
+
+from benchmarks.processes import ROOT, perdure, until
+from perdure.checkpoint import connect
+from perdure.durable import sleep, wait_for
+from perdure.errors import StorageError
+from perdure.worker import Runner, Worker
+from perdure.worker.temporal import Temporal, TemporalScheduler
+from perdure.worker.temporal.dispatch import Dispatcher
+from tests import temporal
+from tests.graphs import THREAD, Log, chain, say
+from tests.postgres import free_port
+from tests.test_schedulers import gate, log_of, reaches, saver, waiting  # noqa: F401
+from tests.test_worker import dies_once, info
+
+# ruff: noqa: F811 (the fixture `saver`)
+
+
+@pytest.fixture
+def server():
+    return temporal.shared_server()
+
+
+@pytest.fixture
+def via(server):
+    return Temporal(server.address, temporal.new_queue())
+
+
+def worker(graph, via, poll=0.05, **options):
+    return Worker(graph, scheduler=TemporalScheduler(via, poll=poll), **options)
+
+
+def histories(server, via, at_least):
+    """Temporal lists workflows a little after they start."""
+    until(lambda: len(server.histories(via.task_queue)) >= at_least, every=0.1)
+    return server.histories(via.task_queue)
+
+
+def test_histories_hold_no_state_key_or_error_text(server, via, saver):
+    troubles = [RuntimeError("CANARY of a fault"), StorageError("CANARY of the database")]
+
+    class Troubled(Runner):
+        async def advance(self, thread):
+            if troubles:
+                raise troubles.pop()
+            return await super().advance(thread)
+
+    def fails(state):
+        raise ValueError(state)
+
+    graph = chain(Log, a=lambda _: {"log": [wait_for("go")]}, fails=fails).compile(saver)
+    graph.invoke({"log": ["CANARY"]}, {"thread_id": "order-7", "api_key": "CANARY"})
+    graph.signal({"thread_id": "order-7"}, "go", "CANARY")
+    with worker(graph, via, 1000, runner=Troubled, config=lambda _: {"api_key": "CANARY"}):
+        assert reaches("error", graph, "order-7")
+    assert "CANARY" in info(graph, "order-7").error.summary
+    (history,) = histories(server, via, 1)
+    stored = b"".join(event.SerializeToString() for event in history.events)
+    assert history.workflow_id.startswith("order-7/")
+    assert (b"order-7" in stored, b"not now" in stored, b"CANARY" in stored) == (True, True, False)
+
+
+def test_asking_again_starts_nothing_and_steps_do_not_pass_through_temporal(server, via, saver):
+    builder = chain(Log, gate=gate, step=say(1))
+    builder.add_conditional_edges("step", lambda s: "step" if len(s["log"]) < 20 else "__end__")
+    waiting(graph := builder.compile(saver))
+    for _ in range(3):  # as three processes would that know nothing of each other
+        assert asyncio.run(Dispatcher(via).start([info(graph)]))
+    with worker(graph, via, poll=1000):
+        assert reaches("done", graph)
+    (history,) = histories(server, via, 1)
+    assert sum(e.HasField("activity_task_scheduled_event_attributes") for e in history.events) == 1
+    assert log_of(graph) == [1] * 20
+
+
+def test_temporals_timer_wakes_a_sleeper_without_another_pass(via, saver):
+    graph = chain(Log, nap=lambda _: sleep(2) and None).compile(saver)
+    graph.invoke({}, THREAD)
+    with worker(graph, via, poll=1000):
+        assert reaches("done", graph)
+
+
+def test_temporal_retries_a_run_that_died_without_another_pass(via, saver):
+    graph = chain(Log, gate=gate, b=dies_once(saver, lambda *_: {"log": ["b"]})).compile(saver)
+    waiting(graph)
+    with worker(graph, via, poll=1000):
+        assert reaches("done", graph)
+    assert log_of(graph) == ["b"]
+
+
+def test_a_live_run_goes_on_when_temporal_gives_up_on_it(server, via, saver):
+    entered, leave, starts = threading.Event(), threading.Event(), []
+
+    async def slow(_):
+        starts.append(1)
+        entered.set()
+        await asyncio.to_thread(leave.wait, 60)
+
+    waiting(graph := chain(Log, gate=gate, slow=slow).compile(saver))
+    with worker(graph, via, poll=1000):
+        assert entered.wait(40)
+        (history,) = histories(server, via, 1)
+        server.ask(lambda client: client.get_workflow_handle(history.workflow_id).terminate())
+        leave.wait(2.5)  # heartbeats, of which the first learns of it
+        leave.set()
+        assert reaches("done", graph)
+    assert starts == [1]
+
+
+def test_work_waits_for_a_temporal_that_is_down_and_survives_one_that_forgets(saver, caplog):
+    temporal.require()
+    graph = chain(Log, gate=gate).compile(saver)
+    with temporal.Server() as server, worker(graph, Temporal(server.address)):
+        for id in ("before it starts", "after it has died"):
+            caplog.clear()
+            waiting(graph, id)
+            assert until(lambda: "Runs wait for Temporal" in caplog.text)
+            assert info(graph, id).status == "paused"
+            server.start()
+            assert reaches("done", graph, id)
+            server.stop()
+
+
+@pytest.fixture
+def behind_tls(server, tmp_path, monkeypatch):
+    """The address of a relay to the server, which wants TLS and a client's certificate."""
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("temporal.test").configure_cert(context)
+    authority.configure_trust(context)
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.set_alpn_protocols(["h2"])
+    own = authority.issue_cert("worker.test")
+    pems = {"SERVER_CA_CERT": authority.cert_pem, "CLIENT_KEY": own.private_key_pem}
+    for name, pem in {**pems, "CLIENT_CERT": own.cert_chain_pems[0]}.items():
+        pem.write_to_path(tmp_path / name)
+        monkeypatch.setenv(f"TEMPORAL_TLS_{name}_PATH", str(tmp_path / name))
+    monkeypatch.setenv("TEMPORAL_TLS_SERVER_NAME", "temporal.test")
+
+    async def pour(reader, writer):
+        with suppress(OSError):
+            while data := await reader.read(2**16):
+                writer.write(data)
+        writer.close()
+
+    async def relay(reader, writer):
+        replies, requests = await asyncio.open_connection("127.0.0.1", server.port)
+        await asyncio.gather(pour(reader, requests), pour(replies, writer))
+
+    async def serve():
+        async with await asyncio.start_server(relay, "127.0.0.1", port, ssl=context):
+            listening.set()
+            await asyncio.to_thread(stop.wait)
+
+    port, listening, stop = free_port(), threading.Event(), threading.Event()
+    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
+    listening.wait()
+    yield f"127.0.0.1:{port}"
+    stop.set()
+
+
+def test_tls_and_an_api_key_come_from_temporals_own_variables(behind_tls, saver, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_API_KEY", "sesame")
+    via = Temporal(behind_tls, temporal.new_queue(), tls=True)
+    assert asyncio.run(via.connect()).api_key == "sesame"
+    waiting(graph := chain(Log, gate=gate).compile(saver))
+    with worker(graph, via):
+        assert reaches("done", graph)
+
+
+@pytest.mark.parametrize("address", ["host", "host:0", "host:99999", "https://u:pw@host:7233", ""])
+def test_a_malformed_address_is_refused_without_being_quoted(address):
+    with pytest.raises(ValueError, match="as HOST:PORT") as refused:
+        Temporal(address)
+    assert "pw" not in str(refused.value)
+
+
+def test_a_worker_on_sqlite_is_refused(via, tmp_path):
+    with connect(tmp_path / "t.db") as file, pytest.raises(ValueError, match="needs Postgres"):
+        worker(chain(Log, gate=gate).compile(file), via).run_until_stopped()
+
+
+def refusal(folder, command, *flags):
+    given = perdure(command, f"{ROOT}/examples/refund.py:graph", *flags)
+    done = subprocess.run(given, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 2, done.stderr
+    return " ".join(done.stderr.split())
+
+
+def test_the_flag_is_refused_with_sqlite_before_a_file_is_made(server, tmp_path):
+    assert "Temporal needs Postgres" in refusal(tmp_path, "serve", "--temporal", server.address)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_unknown_namespace_is_refused(server, postgres_url, tmp_path):
+    flags = ("--db", postgres_url, "--temporal", server.address, "--temporal-namespace", "nowhere")
+    assert "refuses the namespace 'nowhere'" in refusal(tmp_path, "worker", *flags)
