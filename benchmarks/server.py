@@ -83,7 +83,7 @@ async def hold_streams(port, pid, streams, tokens):
     flowing, memory = set(), []
 
     async def whole(number):
-        body = {"input": {"tokens": tokens, "pause": 0.5}, "stream_mode": "custom"}
+        body = {"input": {"tokens": tokens, "pause": 1.0}, "stream_mode": "custom"}
         numbers, last = [], b""
         async for line in post(port, "/runs/stream", body):
             if line.startswith(b'data: {"n"'):
