@@ -181,7 +181,10 @@ def torment(settings, cluster, fleet, blows, orders, port):
 
 def audit_storage(database):
     """A stale worker that got a write in would leave a checkpoint too many."""
-    counted = database.sql("SELECT thread_id, count(*) FROM perdure_checkpoints GROUP BY 1")
+    counted = database.sql(
+        "SELECT thread_id, count(*) FROM perdure_threads JOIN perdure_checkpoints ON thread = key "
+        "GROUP BY thread_id"
+    )
     unsuccessful = "SELECT thread_id FROM perdure_runs WHERE status <> 'success'"
     until(lambda: not database.sql(unsuccessful), 20, 0.2)
     return {
