@@ -14,7 +14,7 @@ const { outputFiles } = await build({
   bundle: true,
   minify: true,
   format: "esm",
-  target: ["chrome123", "firefox120", "safari17.5"],
+  target: ["chrome123", "firefox128", "safari17.5"],
   legalComments: "none",
   write: false,
 });

@@ -1,5 +1,5 @@
 import { shortId } from "./format";
-import { Question } from "./forms/Question";
+import { Question, useOpen } from "./forms/Question";
 import { type Loaded, useListKeys, useTitle } from "./hooks";
 import { threadLink } from "./router";
 import type { Asker, Page, Wait } from "./types";
@@ -18,13 +18,13 @@ export function Inbox({
   useListKeys(".question");
   // Among those without a deadline the oldest come first, so that a new one moves no button.
   const order = (wait: Wait) => (wait.until && !wait.over ? `0${wait.until}` : `1${wait.since}`);
-  const urgentFirst = data?.items.toSorted((a, b) => (order(a) < order(b) ? -1 : 1));
+  const urgentFirst = useOpen(data?.items).toSorted((a, b) => (order(a) < order(b) ? -1 : 1));
   return (
     <main class="screen inbox">
       <h1 class="unseen">Inbox</h1>
       <Problem error={error} />
       {!data && !error && <Loading />}
-      {urgentFirst?.map(({ thread, ...wait }) => (
+      {urgentFirst.map(({ thread, ...wait }) => (
         <Question key={`${wait.id} ${thread.thread_id}`} wait={wait} thread={thread}>
           <p class="facts">
             {!thread.guest && (
@@ -42,7 +42,7 @@ export function Inbox({
           </p>
         </Question>
       ))}
-      {data && !data.items.length && (
+      {data && !urgentFirst.length && (
         <Empty
           title={data.after ? "No question among the newest threads" : "Nothing is waiting for you"}
         >

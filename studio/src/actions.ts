@@ -12,7 +12,7 @@ async function change<T>(url: string, body?: unknown): Promise<T> {
 
 type Target = Pick<Asker, "thread_id" | "graph_id" | "guest">;
 
-const VERDICT = 5000; // milliseconds within which a graph usually refuses an answer
+const VERDICT = 10_000; // milliseconds within which a graph usually refuses an answer
 
 /** A run that streams its messages, with the options of the thread's last. */
 async function orderFor(thread: Target, order: JsonObject) {
@@ -34,20 +34,23 @@ export async function start(graph_id: string, order: JsonObject): Promise<string
   return thread_id;
 }
 
+/** The ids of the questions whose answers the graph may yet refuse. */
+export const answering = new Set<string>();
+
 /** Only the graph can tell whether an answer fits, so this waits for a while to hear from it. */
 export async function answer(thread: Target, question: string, value: Json) {
   const order = await orderFor(thread, { command: { resume: { [question]: value } } });
-  const [url, patience] = [
-    path`threads/${thread.thread_id}/runs/wait`,
-    AbortSignal.timeout(VERDICT),
-  ];
+  const url = path`threads/${thread.thread_id}/runs/wait`;
+  const patience = AbortSignal.timeout(VERDICT);
+  answering.add(question);
   setTimeout(refresh, 200);
   const outcome = await post<Json>(url, order, patience).catch((error) => {
     if (!patience.aborted) throw error;
   });
+  const refusal = isObject(outcome) && isObject(outcome.__error__) && outcome.__error__;
+  if (!refusal) answering.delete(question);
   refresh();
-  if (isObject(outcome) && isObject(outcome.__error__))
-    throw new Error(`${outcome.__error__.message}`);
+  if (refusal) throw new Error(`${refusal.message}`);
 }
 
 export async function raise(thread: Target, limit: string, amount: number) {

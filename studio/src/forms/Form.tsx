@@ -1,7 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { useAction } from "../hooks";
-import { glance, pretty } from "../json";
+import { clip, glance, pretty } from "../json";
 import type { Json, Schema } from "../types";
 import { type Parent, Problem } from "../ui/parts";
 import { type Control, controlOf, jsonIn, valueOf } from "./schema";
@@ -134,12 +134,13 @@ function Input({ control }: { control: Control }) {
 function Box({ control }: { control: Control }) {
   const { name, required, schema } = control;
   const shown = (value: Json) => (typeof value === "string" ? value : glance(value));
-  const placeholder = (schema.default ?? null) === null ? undefined : shown(schema.default!);
+  const placeholder =
+    (schema.default ?? null) === null ? undefined : clip(shown(schema.default!), 60);
   switch (control.kind) {
     case "choice":
       return (
         <select name={name} required={required}>
-          <option value="">{placeholder && `${placeholder} (default)`}</option>
+          <option value="">{placeholder && `(${placeholder})`}</option>
           {control.choices.map((choice, index) => (
             <option value={index}>{shown(choice)}</option>
           ))}

@@ -1,8 +1,8 @@
 // One thing that a thread waits for, with the form that ends the wait.
-import { useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import * as actions from "../actions";
 import { dollars, number } from "../format";
-import { useAbout } from "../hooks";
+import { useAbout, useEvent } from "../hooks";
 import { glance, isObject } from "../json";
 import type { Asker, Json, JsonObject, Schema, Wait } from "../types";
 import { Long, type Parent, Time } from "../ui/parts";
@@ -14,16 +14,26 @@ import { jsonIn } from "./schema";
 type Reply = (answer: Json) => Promise<unknown>;
 
 /** In a few words. */
-export function subjectOf({ kind, value, signal }: Wait): string {
+export function subjectOf(wait: Wait): string {
+  const { kind, value, signal } = wait;
   const fields = isObject(value) ? value : {};
   if (kind === "sleep") return "Sleeps";
   if (kind === "signal") return `Waits for signal ${signal}`;
   if (kind === "budget") return `Budget of ${fields.limit} is spent`;
   if (kind === "unknown_outcome") return `Did ${fields.effect} take place?`;
-  const calls = approvalIn(value)?.calls;
+  const calls = approvalIn(wait)?.calls;
   if (calls) return `Approve ${calls.map((call) => call.tool).join(", ")}?`;
   const said = [value, fields.question, fields.message].find((one) => typeof one === "string");
   return (said as string | undefined) ?? glance(value);
+}
+
+/** `waits`, and those that have gone while their answer is tried or its refusal is shown. */
+export function useOpen<W extends Wait>(waits: W[] = []): W[] {
+  const shown = useRef<W[]>([]);
+  const [, redraw] = useState({});
+  useEvent("refresh", () => redraw({}));
+  const isKept = ({ id }: W) => actions.answering.has(id) && !waits.some((one) => one.id === id);
+  return (shown.current = [...waits, ...shown.current.filter(isKept)]);
 }
 
 export function Question({ wait, thread, children }: Parent & { wait: Wait; thread: Asker }) {
@@ -53,7 +63,8 @@ export function Question({ wait, thread, children }: Parent & { wait: Wait; thre
   );
 }
 
-function Particulars({ wait: { kind, value } }: { wait: Wait }) {
+function Particulars({ wait }: { wait: Wait }) {
+  const { kind, value } = wait;
   if (typeof value === "string") return null;
   const { limit, used, args, key, question, message } = isObject(value)
     ? value
@@ -69,7 +80,7 @@ function Particulars({ wait: { kind, value } }: { wait: Wait }) {
       </>
     );
   }
-  const calls = approvalIn(value)?.calls;
+  const calls = approvalIn(wait)?.calls;
   if (calls) {
     return (
       <>
@@ -91,7 +102,7 @@ function Particulars({ wait: { kind, value } }: { wait: Wait }) {
 
 function Answer({ wait, thread }: { wait: Wait; thread: Asker }) {
   const reply: Reply = (answer) => actions.answer(thread, wait.id, answer);
-  const approval = approvalIn(wait.value);
+  const approval = approvalIn(wait);
   if (wait.kind === "budget") return <Raise thread={thread} spent={wait.value as JsonObject} />;
   if (wait.kind === "unknown_outcome") return <Outcome reply={reply} />;
   if (approval) return <Review approval={approval} reply={reply} />;

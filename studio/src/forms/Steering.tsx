@@ -1,8 +1,9 @@
 // The dialogs that change a thread: edit or fork it, and send it a signal.
 import * as actions from "../actions";
 import { nodeName } from "../format";
+import { isObject } from "../json";
 import { amend } from "../router";
-import type { Schemas, Step, Thread } from "../types";
+import type { Json, Schema, Schemas, Step, Thread } from "../types";
 import { Dialog, Loading, Problem } from "../ui/parts";
 import { Form, JsonBox, Labelled, useFields } from "./Form";
 import { useSchemas } from "./NewRun";
@@ -43,7 +44,7 @@ function Update({
   onClose,
   schemas,
 }: RewriteProps & { schemas: Schemas }) {
-  const update = useFields(schemas.state_schema, "Update", false);
+  const update = useFields(showing(step.values, schemas.state_schema), "Update", false);
   const submit = async (data: FormData) => {
     const [values, node] = [update.read(data), String(data.get("node") ?? "") || undefined];
     let checkpoint_id = step.checkpoint_id;
@@ -73,6 +74,16 @@ function Update({
       </Labelled>
     </Form>
   );
+}
+
+/** A field that is left empty keeps its value, so that value is its default. */
+function showing(values: Json, schema: Schema | null): Schema | null {
+  if (!schema?.properties || !isObject(values)) return schema;
+  const fields = Object.entries(schema.properties).map(([key, field]) => [
+    key,
+    { ...field, default: key === "messages" ? null : values[key] },
+  ]);
+  return { ...schema, properties: Object.fromEntries(fields) };
 }
 
 export function Signal({ thread, onClose }: { thread: Thread; onClose: () => void }) {

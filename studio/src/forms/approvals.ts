@@ -1,6 +1,6 @@
 // The conventional shapes in which agents ask about tool calls, and the answers that each takes.
 import { isObject } from "../json";
-import type { Json, JsonObject } from "../types";
+import type { Json, JsonObject, Wait } from "../types";
 
 export interface Approval {
   calls: { tool: string; args: Json; description?: string }[];
@@ -10,7 +10,7 @@ export interface Approval {
   refuse?: (reason: string) => Json;
 }
 
-export function approvalIn(value: Json): Approval | undefined {
+export function approvalIn({ value, response_schema }: Wait): Approval | undefined {
   const items = Array.isArray(value) ? value : [value];
   if (!items.length || !items.every(isObject)) return undefined;
   if (items.every((item) => isObject(item.action_request))) {
@@ -18,10 +18,16 @@ export function approvalIn(value: Json): Approval | undefined {
   }
   if (!isObject(value)) return undefined;
   if (value.kind === "approval" && typeof value.tool === "string") return agentApproval(value);
-  const requests = value.action_requests;
-  return Array.isArray(requests) && requests.every(isObject)
-    ? middleware(value, requests)
-    : undefined;
+  if (value.type === "tool_approval") {
+    const allows = (what: string) => JSON.stringify(response_schema).includes(`"const":"${what}"`);
+    return middleware([value], allows, ([decision]) => decision!);
+  }
+  const { action_requests: requests, review_configs: configs } = value;
+  if (!Array.isArray(requests) || !requests.every(isObject) || !Array.isArray(configs))
+    return undefined;
+  const allows = (what: string) =>
+    configs.every((one) => isObject(one) && [one.allowed_decisions].flat().includes(what));
+  return middleware(requests, allows, (decisions) => ({ decisions }));
 }
 
 const text = (value: Json | undefined) => (typeof value === "string" ? value : "");
@@ -66,22 +72,23 @@ function humanInterrupts(items: JsonObject[], listed: boolean): Approval {
   };
 }
 
-/** LangChain's `HumanInTheLoopMiddleware`. */
-function middleware(value: JsonObject, requests: JsonObject[]): Approval {
-  const configs = Array.isArray(value.review_configs) ? value.review_configs.filter(isObject) : [];
-  const allows = (what: string) =>
-    configs.every(({ allowed_decisions: all }) => !Array.isArray(all) || all.includes(what));
+/** LangChain's `HumanInTheLoopMiddleware`, which asks about a batch of calls or about each. */
+function middleware(
+  requests: JsonObject[],
+  allows: (what: string) => boolean,
+  wrap: (decisions: Json[]) => Json,
+): Approval {
   const calls = requests.map(({ name, args = {} }) => ({ tool: text(name), args }));
-  const approve = (edited?: Json[]) => ({
-    decisions: calls.map(({ tool }, n): Json =>
-      edited
-        ? { type: "edit", edited_action: { name: tool, args: edited[n]! } }
-        : { type: "approve" },
-    ),
-  });
-  const refuse = (message: string) => ({
-    decisions: calls.map((): Json => (message ? { type: "reject", message } : { type: "reject" })),
-  });
+  const approve = (edited?: Json[]) =>
+    wrap(
+      calls.map(({ tool }, n): Json =>
+        edited
+          ? { type: "edit", edited_action: { name: tool, args: edited[n]! } }
+          : { type: "approve" },
+      ),
+    );
+  const refuse = (message: string) =>
+    wrap(calls.map((): Json => (message ? { type: "reject", message } : { type: "reject" })));
   return {
     calls,
     editable: allows("edit"),

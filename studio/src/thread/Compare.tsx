@@ -32,7 +32,7 @@ export function Compare({
         <Labelled label="From">
           <select value={first} onChange={(event) => amend({ compare: event.currentTarget.value })}>
             {tree?.branches.map(({ tip }, n) => (
-              <option value={tip}>The end of branch {n + 1}</option>
+              <option value={tip}>Branch {n + 1}, its end</option>
             ))}
           </select>
         </Labelled>

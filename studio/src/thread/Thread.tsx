@@ -4,7 +4,7 @@ import * as actions from "../actions";
 import { path as pathOf, studio } from "../api";
 import { spent } from "../format";
 import { NewRun } from "../forms/NewRun";
-import { Question, subjectOf } from "../forms/Question";
+import { Question, subjectOf, useOpen } from "../forms/Question";
 import { Rewrite, Signal } from "../forms/Steering";
 import { useAction, useKeys, useLoad, useTitle } from "../hooks";
 import { amend, type Route } from "../router";
@@ -133,7 +133,9 @@ function Heading(props: { thread: Thread; path?: Path; open: (kind: string) => (
       {thread.graph_id && (
         <div class="buttons">
           {(live || wakes || thread.status === "crashed") && (
-            <button onClick={() => perform(() => actions.cancel(thread))}>Cancel run</button>
+            <button onClick={() => perform(() => actions.cancel(thread))}>
+              {live ? "Cancel run" : "Cancel"}
+            </button>
           )}
           <button onClick={open("signal")}>Signal</button>
           <button onClick={open("input")}>New input</button>
@@ -168,9 +170,10 @@ function Notices({ thread, offline }: { thread: Thread; offline?: string }) {
 }
 
 function Waits({ thread }: { thread: Thread }) {
+  const waits = useOpen(thread.waits);
   return (
     <div class="waits">
-      {thread.waits.map((wait) =>
+      {waits.map((wait) =>
         wait.kind === "sleep" || wait.kind === "signal" ? (
           <p class="notice">
             {subjectOf(wait)}

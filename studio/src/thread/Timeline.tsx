@@ -85,7 +85,7 @@ export function Timeline({ id, ns, step, version, thread, callers }: Props) {
                 ? []
                 : index === data.total - 1
                   ? standingOf(thread)
-                  : ["left", "idle"];
+                  : ["unfinished", "idle"];
             const isSelected = index === selected?.index;
             return (
               <li key={row.id} style={{ top: `${index * ROW}px` }}>

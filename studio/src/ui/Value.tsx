@@ -1,7 +1,7 @@
 // Any JSON as a tree. What is folded is not rendered, so a large state opens at once.
 import { useState } from "preact/hooks";
 import { number, plural } from "../format";
-import { classOf, fieldsOf, glance, isObject } from "../json";
+import { classOf, clip, fieldsOf, glance, isObject } from "../json";
 import type { Diff, Json } from "../types";
 import { Long, Some } from "./parts";
 
@@ -61,7 +61,9 @@ function Field({ name, value, depth }: { name?: string | number; value: Json; de
 function preview(value: Json): string {
   if (Array.isArray(value)) return value.length && classOf(value[0]) ? "" : glance(value);
   if (!isObject(value) || !classOf(value)?.endsWith("Message")) return glance(value);
-  return glance(value.content || (value.tool_calls ?? ""));
+  const calls = Array.isArray(value.tool_calls) ? value.tool_calls.filter(isObject) : [];
+  const said = typeof value.content === "string" ? clip(value.content, 200) : glance(value.content);
+  return said || calls.map(({ name, args }) => `${name}(${glance(args).slice(1, -1)})`).join(", ");
 }
 
 function Leaf({ value }: { value: Json }) {

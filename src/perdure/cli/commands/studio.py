@@ -25,7 +25,9 @@ def studio(
     Set PERDURE_API_KEY to require that key.
     """
     if given:
-        return serve.serve(given, None, host, port, no_auth, allow_host, db=db)
+        return serve.serve(
+            given, host=host, port=port, no_auth=no_auth, allow_host=allow_host, db=db
+        )
     with worker.needing_the_extra():
         from perdure.server import serving
         from perdure.server.app import guarded_app

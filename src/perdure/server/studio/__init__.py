@@ -18,7 +18,7 @@ from perdure.server.studio.threads import Threads
 def mount(app: FastAPI, log: RowLog, acts: bool) -> None:
     """`app` is a `guarded_app`. Unless Studio `acts`, it needs no backend and writes nothing."""
     app.state.studio = routes.Studio(log, Threads(log), Briefs(log), acts)
-    app.state.public.append(lambda scope: scope["path"] in page.FILES)
+    app.state.public.append(lambda scope: page.is_asked_for(scope, app.state.settings.app))
     app.router.routes += page.routes()
     for router in (routes.router, steering.router) if acts else (routes.router,):
         app.include_router(router, prefix="/studio/api", include_in_schema=False)

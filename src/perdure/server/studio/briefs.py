@@ -54,7 +54,7 @@ class Briefs:
             self._known.update(((thread_id, link), brief) for link, brief in read.items())
             while len(self._known) > _KEPT:
                 self._known.popitem(last=False)
-        return found | {link.id: brief for link, brief in read.items()}
+        return {link.id: found.get(link.id) or read[link] for link in links}
 
     def _read(self, thread_id: str, links: list[Link]) -> Iterator[tuple[Link, Brief]]:
         reader = self._log.reader(thread_id, None)

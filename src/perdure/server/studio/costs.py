@@ -19,11 +19,11 @@ def prices_of(log: RowLog, thread_id: str) -> Prices:
     return (diagnosis.spending(log, thread_id).get("budget") or {}).get("prices") or {}
 
 
-def usage(calls: Iterable[ModelCall], prices: Prices) -> Data | None:
-    """`cost` is None if any model's price is unknown, since a part would pass for the whole."""
+def usage(calls: Iterable[ModelCall], prices: Prices | None) -> Data | None:
+    """`cost` is None without `prices`, or if any is unknown: a part would pass for the whole."""
     if not (calls := list(calls)):
         return None
-    costs = [_cost(call, prices) for call in calls]
+    costs = [None] if prices is None else [_cost(call, prices) for call in calls]
     return {
         "calls": len(calls),
         "input": sum(call.read for call in calls),

@@ -9,7 +9,8 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import Scope
 
 # With trusted types and no policy, the browser itself refuses to turn any text into markup.
 POLICY = (
@@ -33,6 +34,13 @@ FILES = {
     "/": ("index.html", "text/html"),
     **{f"/studio/assets/{name}": (name, kind) for name, kind in _ASSETS.items()},
 }
+
+
+def is_asked_for(scope: Scope, own: Any) -> bool:
+    """The routes of a project's `own` app come first, and must not lose their guard to the page."""
+    if scope["path"] not in FILES:
+        return False
+    return not own or all(one.matches(dict(scope))[0] is not Match.FULL for one in own.routes)
 
 
 def routes() -> list[Route]:

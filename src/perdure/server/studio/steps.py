@@ -30,7 +30,9 @@ def step(timeline: Timeline, wanted: str | None) -> Data:
     checkpoint, is_open = saved.checkpoint, name.endswith(OPEN)
     has_parent = not is_open and checkpoint.parent in timeline.links
     before = _load(timeline, checkpoint.parent or "") if has_parent else None
-    origin = saved if is_open else before if checkpoint.source == "loop" else None
+    # Under durability="exit", the parent may be many steps back.
+    follows = before is not None and before.checkpoint.step + 1 == checkpoint.step
+    origin = saved if is_open else before if follows and checkpoint.source == "loop" else None
     records = inspection._records(origin).values() if origin else ()
     efforts = [record.effort for record in records if record.effort]
     values, given = _values(saved), checkpoint.frontier.input
@@ -100,6 +102,7 @@ def _tasks(timeline: Timeline, saved: Saved, is_open: bool) -> Iterator[Data]:
         ns = namespaces.join(timeline.ns, f"{node}:{task_id(saved.checkpoint.id, key)}")
         yield {
             **_task(timeline, records.get(key, TaskRecord(node)), is_open),
+            **({} if is_open else {"status": "done"}),
             "name": to_data(node),
             "children": children.pop(key, []),
             "subgraphs": to_data(_subgraphs(timeline.namespaces, ns)),

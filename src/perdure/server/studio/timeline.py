@@ -51,12 +51,15 @@ class Timeline:
     @cached_property
     def _open(self) -> set[str]:
         """The checkpoints whose step has begun or is next, and has not closed."""
-        parents = {link.parent for link in self.links.values()}
-        leaves = self.briefs([link for link in self.links.values() if link.id not in parents])
-        begun = {
-            task.checkpoint for task in self.log.tables.tasks(self.thread_id, self.ns, "", LAST)
-        }
-        return begun & self.links.keys() | {id for id, brief in leaves.items() if brief.next}
+        links = self.links.values()
+        parents = {link.parent for link in links}
+        leaves = self.briefs([link for link in links if link.id not in parents])
+        tasks = self.log.tables.tasks(self.thread_id, self.ns, "", LAST)
+        begun = {task.checkpoint for task in tasks} & self.links.keys()
+        # Under durability="exit", a step's records outlast it.
+        later = self.briefs([link for link in links if link.parent in begun])
+        closed = {self.links[id].parent for id, brief in later.items() if brief.source == "loop"}
+        return begun - closed | {id for id, brief in leaves.items() if brief.next}
 
     def resolve(self, step: str | None) -> str:
         """The newest step, or the present name of one that may have closed since it was linked."""
@@ -128,7 +131,7 @@ class Timeline:
             "nodes": to_data(list(Counter(brief.ran).items())),
             "children": to_data(list(Counter(brief.children).items())),
             "retries": brief.retries,
-            "usage": costs.usage(brief.calls, self.prices),
+            "usage": costs.usage(brief.calls, None),  # list prices are slow to load
         }
 
     def ancestry(self, id: str) -> list[Link]:

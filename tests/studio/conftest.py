@@ -1,0 +1,93 @@
+"""Real Studio processes, a script that writes to their database, and real Chromium."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from perdure.checkpoint import connect
+from perdure.graph import StateGraph
+from tests.server.servers import Server
+from tests.studio import graphs
+
+TARGETS = [f"{name}=graphs.py:{name}" for name in graphs.NAMES]
+
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+_numbers = count()
+
+expect.set_options(timeout=30_000)
+
+
+class Studio(Server):
+    """`perdure studio`. Without targets it is read-only."""
+
+    def __init__(self, db, *arguments, **options):
+        super().__init__(db, *arguments, cwd=Path(__file__).parent, **options)
+
+    def command(self):
+        return ["studio", *super().command()[1:]]
+
+
+class Script:
+    """A plain program that knows nothing of any server."""
+
+    def __init__(self, saver):
+        self.saver = saver
+
+    def graph(self, name):
+        graph = getattr(graphs, name)
+        if isinstance(graph, StateGraph):
+            return graph.compile(self.saver, name=name)
+        return graph.copy({"checkpointer": self.saver})
+
+    def run(self, name, input, thread=None, config=(), **options):
+        """Returns the thread's id, however the run ends."""
+        thread, config = thread or f"{name}-{next(_numbers)}", dict(config)
+        config["configurable"] = {**config.get("configurable", {}), "thread_id": thread}
+        with suppress(ConnectionError, TimeoutError):
+            self.graph(name).invoke(input, config, **options)
+        return thread
+
+    def state(self, name, thread):
+        return self.graph(name).get_state({"configurable": {"thread_id": thread}})
+
+
+@pytest.fixture(scope="package")
+def script(tmp_path_factory):
+    with connect(tmp_path_factory.mktemp("studio") / "perdure.db") as saver:
+        yield Script(saver)
+
+
+@pytest.fixture(scope="package")
+def studio(script):
+    with Studio(script.saver._log.tables.where, *TARGETS) as started:
+        yield started
+
+
+# Playwright keeps an event loop on this thread, which other modules' tests must not find there.
+@pytest.fixture(scope="module")
+def browser():
+    found = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+    if found is None and not os.environ.get("CI"):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=found, args=_QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """It fails its test on a script error, a breach of the policy, or a request to elsewhere."""
+    context = browser.new_context(viewport={"width": 1400, "height": 900}, reduced_motion="reduce")
+    page, faults, requested = context.new_page(), [], set()
+    page.on("pageerror", lambda error: faults.append(error.message))
+    page.on("dialog", lambda dialog: faults.append(dialog.message))
+    page.on("console", lambda said: re.search("Policy|Trusted", said.text) and faults.append(said))
+    page.on("request", lambda request: requested.add(request.url.split("/")[2].split(":")[0]))
+    yield page
+    context.close()
+    assert (faults, requested) == ([], {"127.0.0.1"})

@@ -1,0 +1,169 @@
+"""What Studio makes of a log, without a server or the graph's code."""
+
+import pytest
+
+from perdure._model.errors import UnknownCheckpointError
+from perdure.checkpoint import connect
+from perdure.checkpoint.memory import InMemorySaver
+from perdure.durable import Budget
+from perdure.func import entrypoint, task
+from perdure.server.studio import steps, threads
+from perdure.server.studio.briefs import Briefs
+from perdure.server.studio.threads import Card, Filter, Threads
+from perdure.server.studio.timeline import Timeline
+from perdure.testing import FakeClock
+from perdure.types import Command
+from tests.studio.conftest import Script
+
+REFUND = {"messages": [("user", "I want a refund.")]}
+ACCEPT = Command(resume=[{"type": "accept", "args": None}])
+
+
+@pytest.fixture
+def script():
+    return Script(InMemorySaver())
+
+
+def timeline(script, thread, ns=""):
+    return Timeline(script.saver._log, Briefs(script.saver._log), thread, ns)
+
+
+def rows(script, thread):
+    return timeline(script, thread).page(0, 100, None)["rows"]
+
+
+def listed(script, after=None, **wanted):
+    return Threads(script.saver._log).page(lambda _: Card({}), Filter(**wanted), after)
+
+
+def ids(page):
+    return [one["thread_id"] for one in page["items"]]
+
+
+def test_a_step_has_its_calls_answers_and_changes(saver):
+    script = Script(saver)
+    thread = script.run("support", REFUND)
+    waiting = rows(script, thread)[-1]
+    assert (waiting["source"], waiting["step"], waiting["nodes"]) == ("open", 5, [["tools", 1]])
+
+    script.run("support", ACCEPT, thread)
+    step = steps.step(timeline(script, thread), waiting["id"])  # the link outlasts the pause
+    assert (step["source"], step["step"], step["waited"]) == ("loop", 5, True)
+    [tools] = step["tasks"]
+    assert {(c["name"], c["kind"]) for c in tools["children"]} == {
+        ("refund", "tool"),
+        ("pay", "effect"),
+    }
+    assert [answer["answer"] for answer in tools["answers"]] == [ACCEPT.resume]
+    [change] = step["changes"]
+    assert (change["path"], change["after"]["content"]) == (["messages", 4], "Refunded 49.0")
+
+
+def test_tokens_are_those_of_the_messages_and_cost_follows_a_budgets_prices(script):
+    thread = script.run("support", REFUND, budget=Budget(prices={"gpt-4o": (1e6, 2e6)}))
+    messages = script.state("support", thread).values["messages"]
+    used = [message.usage_metadata for message in messages if message.type == "ai"]
+    read, written = (sum(one[key] for one in used) for key in ("input_tokens", "output_tokens"))
+    assert timeline(script, thread).path(None)["usage"] == {
+        "calls": 2,
+        "input": read,
+        "output": written,
+        "cost": read + 2 * written,
+        "models": ["gpt-4o"],
+    }
+
+
+def test_the_path_has_only_the_edges_that_were_taken(script):
+    path = timeline(script, script.run("research", {"topic": "tides"})).path(None)
+    assert dict(path["visits"]) == {"__start__": 1, "plan": 1, "search": 2, "write": 1}
+    assert [edge[:2] for edge in path["edges"]] == [
+        ["__start__", "plan"],
+        ["plan", "search"],
+        ["search", "write"],
+        ["write", "__end__"],
+    ]
+
+
+def test_branches_leave_where_they_were_forked_and_get_lanes_of_their_own(script):
+    thread = script.run("counter", {"n": 0, "until": 3})
+    first = rows(script, thread)
+    for row in (first[2], first[1]):
+        script.run("counter", None, thread, {"configurable": {"checkpoint_id": row["id"]}})
+    branches = timeline(script, thread).page(0, 1, None)["branches"]
+    assert [(one["parent"], one["leaves_at"]) for one in branches] == [(None, 0), (0, 2), (0, 1)]
+    assert {one["lane"] for one in branches} == {0, 1, 2}
+    compared = steps.compare(timeline(script, thread), first[3]["id"], branches[1]["tip"])
+    assert compared["parted"]["id"] == first[2]["id"]
+    assert compared["changes"] == [{"path": ["n"], "change": "changed", "before": 2, "after": 3}]
+
+
+def test_a_finished_thread_has_no_open_step_under_any_durability(script, durability):
+    thread = script.run("support", REFUND, durability=durability)
+    script.run("support", ACCEPT, thread, durability=durability)
+    for row in rows(script, thread):
+        step = steps.step(timeline(script, thread), row["id"])
+        assert step["source"] != "open"
+        assert [(t["name"], t["status"]) for t in step["tasks"]] in (
+            [],
+            [(name, "done") for name, _ in row["nodes"]],
+        )
+
+
+def test_an_entrypoints_tasks_are_its_children(script):
+    @task
+    def double(n):
+        return 2 * n
+
+    @entrypoint(checkpointer=script.saver)
+    def main(n):
+        return double(n).result() + 1
+
+    main.invoke(3, {"configurable": {"thread_id": "t"}})
+    step = steps.step(timeline(script, "t"), None)
+    assert step["values"] == 7
+    assert [(c["name"], c["result"]) for c in step["tasks"][0]["children"]] == [("double", 6)]
+    with pytest.raises(UnknownCheckpointError, match="no steps here"):
+        steps.step(timeline(script, "t", "elsewhere"), None)
+
+
+def test_a_damaged_row_spoils_neither_the_list_nor_the_timeline(tmp_path):
+    with connect(tmp_path / "t.db") as saver:
+        thread = Script(saver).run("counter", {"n": 0, "until": 2})
+        saver.conn.execute(
+            "UPDATE perdure_checkpoints SET body = x'00' "
+            "WHERE id = (SELECT max(id) FROM perdure_checkpoints)"
+        )
+    with connect(tmp_path / "t.db") as saver:
+        script = Script(saver)
+        [row] = listed(script)["items"]
+        assert row["stuck"] == "damaged"
+        assert str(tmp_path) not in row["damage"]
+        *sound, damaged = rows(script, thread)
+        assert damaged["source"] == "damaged"
+        assert steps.step(timeline(script, thread), sound[-1]["id"])["values"]["n"] == 1
+
+
+def test_threads_are_filtered(script):
+    done = script.run("counter", {"n": 0, "until": 1}, config={"metadata": {"tier": 2}})
+    failed = script.run("research", {"topic": "outage"}, user_id="ada")
+    with FakeClock() as clock:
+        overdue = script.run("waits", {"kind": "sleep", "given": 60})
+        assert ids(listed(script, status="stuck")) == []
+        clock.advance(3600)
+        assert ids(listed(script, status="stuck")) == [overdue]
+    assert ids(listed(script, status="error")) == ids(listed(script, user="ada")) == [failed]
+    assert ids(listed(script, graph="counter")) == ids(listed(script, text="COUNT")) == [done]
+    for metadata, found in [({"tier": "2"}, [done]), ({"tier": None}, [done]), ({"tier": "3"}, [])]:
+        assert ids(listed(script, metadata=metadata)) == found
+
+
+@pytest.mark.parametrize("patience", [60, -1])
+def test_pages_hold_every_thread_once_however_slow_the_search(script, monkeypatch, patience):
+    monkeypatch.setattr(threads, "PAGE", 3)
+    monkeypatch.setattr(threads, "_SEARCH", patience)
+    made = [script.run("counter", {"n": 0, "until": 1}) for _ in range(8)]
+    page = listed(script)
+    found = ids(page)
+    while page["after"]:
+        found += ids(page := listed(script, page["after"]))
+    assert found == made[::-1]
