@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BASE := .venv/.base
 READY := .venv/.ready
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
 .PHONY: bench demo soak test test-model lint lock studio
 
-demo: $(READY)
+demo: $(BASE)
 	$(BIN)/perdure demo
 
 test: $(READY)
@@ -13,7 +15,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n auto
 
 bench: $(READY)
-	$(BIN)/pip install --quiet dbos
+	$(INSTALL) dbos
 	$(BIN)/python tests/postgres_programs.py
 	$(BIN)/python -m benchmarks.compare --full --chart docs/performance.svg
 
@@ -24,7 +26,7 @@ soak: $(READY)
 	$(BIN)/python -m benchmarks.cluster_soak
 
 test-model: $(READY)
-	$(BIN)/pip install --quiet gguf==0.19.0 huggingface-hub==2.8.0
+	$(INSTALL) gguf==0.19.0 huggingface-hub==2.8.0
 	$(BIN)/python -m tests.model.programs
 	$(BIN)/pytest -q tests/model
 
@@ -38,14 +40,20 @@ lint: $(READY)
 studio:
 	cd studio && npm ci --silent && npm run --silent format && npx tsc && npm run --silent build
 
-lock:
-	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group dev pyproject.toml -o requirements.lock
 
-$(READY): pyproject.toml requirements.lock
+$(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Perdure needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements.lock
-	$(BIN)/pip install --quiet --no-deps -e .
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+$(BASE): pyproject.toml requirements.lock | $(BIN)/uv
+	$(INSTALL) --constraints requirements.lock -e .
 	$(BIN)/python -m compileall -q src
+	touch $@
+
+$(READY): $(BASE)
+	$(INSTALL) -r requirements.lock
 	touch $@
