@@ -23,7 +23,7 @@ from perdure._storage import bodies
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.interop import base, tuples
 from perdure._storage.interop.base import WRITES_IDX_MAP, CheckpointTuple, PendingWrite
-from perdure._storage.log import RowLog
+from perdure._storage.log import NO_GRAPH, RowLog
 from perdure._storage.reader import RowReader, Stored
 
 _PAGE = 100
@@ -37,7 +37,7 @@ def _place(config: Config) -> tuple[str, str, str | None]:
 
 def get_tuple(log: RowLog, config: Config) -> CheckpointTuple | None:
     thread_id, ns, id = _place(config)
-    reader = log.reader(thread_id, None)
+    reader = log.reader(thread_id, NO_GRAPH)
     stored = reader.stored(ns, id or None)
     return None if stored is None else _tuple(log, reader, stored)
 
@@ -50,7 +50,7 @@ def listed(
     older_than = before[CONF].get("checkpoint_id") if before else None
     named = located.get("thread_id")
     for thread_id in [t.thread_id for t in log.threads()] if named is None else [str(named)]:
-        reader, ns = log.reader(thread_id, None), located.get("checkpoint_ns")
+        reader, ns = log.reader(thread_id, NO_GRAPH), located.get("checkpoint_ns")
         spaces = log.tables.namespaces(thread_id) if ns is None else [ns]
         each = (_rows(reader, ns, located.get("checkpoint_id"), older_than) for ns in spaces)
         for stored in merge(*each, key=lambda stored: stored.row.id, reverse=True):
