@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 BASE := .venv/.base
 READY := .venv/.ready
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
+# uv is many times quicker, but only pip knows of a mirror or a proxy that is set up for pip.
+install = $(BIN)/uv pip install -q -p $(BIN)/python --compile-bytecode $(1) || $(BIN)/pip install -q $(1)
 
 .PHONY: bench demo soak test test-model lint lock studio
 
@@ -15,7 +16,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n auto
 
 bench: $(READY)
-	$(INSTALL) dbos
+	$(call install,dbos)
 	$(BIN)/python tests/postgres_programs.py
 	$(BIN)/python -m benchmarks.compare --full --chart docs/performance.svg
 
@@ -26,7 +27,7 @@ soak: $(READY)
 	$(BIN)/python -m benchmarks.cluster_soak
 
 test-model: $(READY)
-	$(INSTALL) gguf==0.19.0 huggingface-hub==2.8.0
+	$(call install,gguf==0.19.0 huggingface-hub==2.8.0)
 	$(BIN)/python -m tests.model.programs
 	$(BIN)/pytest -q tests/model
 
@@ -50,10 +51,10 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
 
 $(BASE): pyproject.toml requirements.lock | $(BIN)/uv
-	$(INSTALL) --constraints requirements.lock -e .
+	$(call install,-c requirements.lock -e .)
 	$(BIN)/python -m compileall -q src
 	touch $@
 
 $(READY): $(BASE)
-	$(INSTALL) -r requirements.lock
+	$(call install,-r requirements.lock)
 	touch $@
