@@ -11,6 +11,7 @@ import pytest
 from perdure.server.loop import outbound
 from perdure.server.loop.keys import keys_of
 from perdure.server.loop.routes import allowed_urls
+from perdure.server.loop.schemas import Schemas
 from perdure.server.loop.shapes import PROVIDER_URLS, Http
 from perdure.server.settings import Settings
 from perdure.server.urls import AllowList
@@ -250,6 +251,7 @@ def result(id):
         ({"limits": {"step": 3}}, "limits.step"),
         ({"limits": {"seconds": 0}}, "limits.seconds"),
         ({"output_schema": {"type": "thing"}}, "no valid JSON Schema"),
+        ({"output_schema": {"pattern": "("}}, "is not a 'regex'"),
     ],
 )
 def test_a_bad_request_is_a_422_and_calls_nothing(caller, changes, problem):
@@ -372,9 +374,50 @@ def test_output_is_validated_and_a_misfit_goes_back_to_the_model(each):
     assert reply["usage"]["steps"] == 3
 
 
-def test_a_schema_fetches_nothing(caller, mocks):
+def test_a_schema_fetches_nothing(caller, mocks, tmp_path):
     reply = caller.run(Says("{}"), output_schema={"$ref": f"{mocks[1].url}/schema"})
     assert reply["status"] == "failed" and "cannot be used" in reply["error"]["message"]
+    (file := tmp_path / "schema.json").write_text("{}")
+    base = {"$schema": f"{mocks[1].url}/draft", "$id": f"{mocks[1].url}/root"}
+    for schema in ({"$ref": file.as_uri()}, {**base, "$ref": "a"}, {**base, "$dynamicRef": "b"}):
+        assert caller.run(Says("{}"), output_schema=schema)["status"] == "failed"
+    assert not mocks[1].seen
+
+
+BACKTRACKS, LONG = "^(a+)+$", "a" * 60 + "!"
+DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)}
+
+
+@pytest.mark.parametrize(
+    ("schema", "output", "problem"),
+    [
+        ({"pattern": BACKTRACKS}, LONG, "2 seconds"),
+        ({"patternProperties": {BACKTRACKS: {}}}, {LONG: 1}, "2 seconds"),
+        ({"$defs": {**DOUBLING, "d60": {}}, "$ref": "#/$defs/d0"}, 1, "2 seconds"),
+        ({"$ref": "#"}, 1, "in a circle"),
+    ],
+)
+def test_a_schema_without_end_fails_its_own_run_and_no_other(caller, schema, output, problem):
+    reply = caller.run(Says(json.dumps(output)), output_schema=schema)
+    assert reply["error"]["code"] == "invalid_output" and problem in reply["error"]["message"]
+    assert caller.run(Says('"ab"'), output_schema={"pattern": "^(?!b)a"})["output"] == "ab"
+
+
+def test_a_slow_check_holds_up_no_other_and_ends_with_its_run():
+    async def both():
+        schemas = Schemas()
+        await asyncio.gather(schemas.check({}), schemas.check({}))
+        quick, stuck = schemas._idle
+        slow = asyncio.create_task(schemas.find({"pattern": BACKTRACKS}, json.dumps(LONG)))
+        await asyncio.sleep(0)
+        assert await schemas.find({"type": "integer"}, "1") == 1 and not slow.done()
+        slow.cancel()
+        await asyncio.wait([slow])
+        assert stuck.returncode is not None and quick.returncode is None
+        await schemas.close()
+        assert quick.returncode is not None
+
+    asyncio.run(both())
 
 
 @pytest.mark.parametrize("streams", [False, True])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -15,8 +15,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from perdure._model.errors import PerdureError
 from perdure._model.ids import digest
+from perdure._model.json_schemas import checked, last_fitting, located, misfits, request_for
 
-_MOST_TRIES = 200  # places in one reply where JSON might begin
 _seen: dict[tuple[str, str], OutputSchema] = {}  # also the types that have no importable name
 
 
@@ -35,7 +35,7 @@ class OutputSchema:
         self._adapter: TypeAdapter[Any] | None = None
         self._where = ""
         if isinstance(given, Mapping):
-            self.json = _checked(dict(given))
+            self.json = checked(dict(given))
             return
         try:
             self._adapter = TypeAdapter(given)
@@ -76,9 +76,7 @@ class OutputSchema:
 
     @property
     def request(self) -> str:
-        return (
-            f"Give your final answer as JSON alone, fitting this schema:\n{json.dumps(self.json)}"
-        )
+        return request_for(self.json)
 
     @property
     def _title(self) -> str:
@@ -102,15 +100,16 @@ class OutputSchema:
 
     def find(self, text: str) -> Any:
         """The last JSON in `text` that fits, as data. Raises `ValueError` with what is wrong."""
-        problems = []
-        for data in reversed(list(json_in(text))):
-            try:
-                self.parse(data)
-            except ValueError as error:
-                problems.append((len(json.dumps(data)), _problem(error)))
-            else:
-                return data
-        raise ValueError(max(problems)[1] if problems else "The reply holds no valid JSON.")
+        return last_fitting(text, self._problem_of)
+
+    def _problem_of(self, data: Any) -> str:
+        try:
+            self.parse(data)
+        except ValidationError as error:
+            return "\n".join(located(fault["loc"], fault["msg"]) for fault in error.errors())
+        except ValueError as error:
+            return str(error) or repr(error)
+        return ""
 
     def parse(self, data: Any) -> Any:
         if self._adapter is not None:
@@ -121,52 +120,3 @@ class OutputSchema:
 
 
 _of_class = lru_cache(maxsize=256)(OutputSchema)
-
-
-def json_in(text: str) -> Iterator[Any]:
-    """The whole text if it is JSON, and otherwise each object and array among its words."""
-    with suppress(ValueError, RecursionError):
-        yield json.loads(re.sub(r"\A\s*```\w*\s|```\s*\Z", "", text))
-        return
-    decoder, opening, at = json.JSONDecoder(), re.compile(r"[{\[]"), 0
-    for _ in range(_MOST_TRIES):
-        if (found := opening.search(text, at)) is None:
-            return
-        try:
-            data, at = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            at = max(error.pos, found.end())  # a part of broken JSON is not the answer
-        except (ValueError, RecursionError):
-            return
-        else:
-            yield data
-
-
-def _problem(error: ValueError) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error)
-    return "\n".join(_line(fault["loc"], fault["msg"]) for fault in error.errors())
-
-
-def _line(path: Any, message: str) -> str:
-    return f"{'.'.join(map(str, path))}: {message}" if path else message
-
-
-def misfits(schema: dict[str, Any], data: Any) -> str:
-    """How `data` differs from a JSON Schema. Empty if it fits."""
-    from jsonschema.validators import validator_for
-    from referencing import Registry
-
-    validator = validator_for(schema)(schema, registry=Registry())  # which fetches no $ref
-    return "\n".join(_line(e.absolute_path, e.message) for e in validator.iter_errors(data))
-
-
-def _checked(schema: dict[str, Any]) -> dict[str, Any]:
-    from jsonschema import SchemaError
-    from jsonschema.validators import validator_for
-
-    try:
-        validator_for(schema).check_schema(schema)
-    except SchemaError as error:
-        raise ValueError(f"output_schema is no valid JSON Schema: {error.message}") from None
-    return schema

@@ -21,11 +21,11 @@ from perdure._langchain.tools.node import ToolNode
 from perdure._langchain.tools.requests import ToolCallRequest
 from perdure._langchain.tools.results import Shape
 from perdure._model.errors import EffectChangedError, StaleRunError, StorageError, UnknownPriceError
+from perdure._model.json_schemas import misfits
 from perdure._plan.actions import is_async, name_of
 from perdure.agents import approvals, loops
 from perdure.agents.events import EventKind, emit
 from perdure.agents.mcp_servers import MCPServer, server_in
-from perdure.agents.outputs import misfits
 from perdure.agents.permissions import ToolCall
 
 TEAMWORK = "perdure_teamwork"  # in a tool's metadata: it is part of an architecture

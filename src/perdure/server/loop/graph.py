@@ -9,11 +9,12 @@ from typing import Annotated, Any, TypedDict
 
 from perdure._api.builder import StateGraph
 from perdure._model.constants import END, START
+from perdure._model.json_schemas import request_for
 from perdure._model.runtime import Runtime
-from perdure.agents.outputs import OutputSchema
 from perdure.server.loop.keys import arguments_of, keys_of
 from perdure.server.loop.models import Chat
 from perdure.server.loop.outbound import Outbound
+from perdure.server.loop.schemas import Schemas, Unusable
 from perdure.server.loop.shapes import Json, LoopRequest, Status
 
 _OUTPUT_RETRIES = 2
@@ -25,6 +26,7 @@ class Job:
     request: LoopRequest
     chat: Chat
     outbound: Outbound
+    schemas: Schemas
 
 
 class State(TypedDict, total=False):
@@ -48,8 +50,7 @@ async def model(state: State, runtime: Runtime[Job]) -> State:
         return limit_reached("steps", limits.steps)
     if left is not None and left <= 0:
         return limit_reached("tokens", limits.tokens)
-    schema = None if request.output_schema is None else OutputSchema(request.output_schema)
-    asked = [*_opening(request, schema), *state["messages"], *state["drafts"]]
+    asked = [*_opening(request), *state["messages"], *state["drafts"]]
     said = await runtime.context.chat.say(asked, left, runtime.stream_writer)
     used: State = {"input_tokens": said.input_tokens, "output_tokens": said.output_tokens}
     used["steps"] = 1
@@ -59,28 +60,30 @@ async def model(state: State, runtime: Runtime[Job]) -> State:
         return {**used, "messages": text, "status": "limit_reached", "error": problem}
     if "tool_calls" in said.message:
         return {**used, "messages": [said.message]}
-    return {**used, **_final(said.message, schema, len(state["drafts"]) // 2)}
+    return {**used, **await _final(runtime.context, said.message, len(state["drafts"]) // 2)}
 
 
-def _opening(request: LoopRequest, schema: OutputSchema | None) -> list[Json]:
+def _opening(request: LoopRequest) -> list[Json]:
+    schema = request.output_schema
     history = [message.to_json() for message in request.history]
-    system = [request.prompt, schema.request if schema else None]
+    system = [request.prompt, None if schema is None else request_for(schema)]
     if request.prompt and all(message["role"] != "user" for message in history):
         history.insert(0, {"role": "user", "content": system.pop(0)})
     text = "\n\n".join(filter(None, system))
     return [{"role": "system", "content": text}, *history] if text else history
 
 
-def _final(message: Json, schema: OutputSchema | None, failures: int) -> State:
+async def _final(job: Job, message: Json, failures: int) -> State:
+    schema, text = job.request.output_schema, message["content"]
     try:
-        output = schema.find(message["content"]) if schema else message["content"]
+        output = text if schema is None else await job.schemas.find(schema, text or "")
     except ValueError as misfit:
         if failures < _OUTPUT_RETRIES:
             again = f"That does not fit the schema:\n{misfit}\nAnswer again, with JSON alone."
             return {"drafts": [message, {"role": "user", "content": again}]}
         return failed("invalid_output", f"No reply fitted output_schema. The last: {misfit}")
-    except Exception as error:  # a $ref that leads nowhere, or in a circle
-        return failed("invalid_output", f"output_schema cannot be used: {error}")
+    except Unusable as error:
+        return failed("invalid_output", str(error))
     return {"messages": [message], "status": "completed", "output": output}
 
 

@@ -18,6 +18,7 @@ from perdure.server.errors import Refused
 from perdure.server.loop import runs
 from perdure.server.loop.models import model_class
 from perdure.server.loop.outbound import Outbound, scrubbed
+from perdure.server.loop.schemas import Schemas, Unusable
 from perdure.server.loop.shapes import PROVIDER_URLS, Json, LoopReply, LoopRequest
 from perdure.server.routes.common import Problem, _StrictRoute, reply
 from perdure.server.settings import HEARTBEAT, Settings
@@ -80,6 +81,10 @@ class _Loops:
     def outbound(self) -> Outbound:
         return Outbound(self._allowed)
 
+    @cached_property
+    def schemas(self) -> Schemas:
+        return Schemas()
+
     @asynccontextmanager
     async def lifespan(self, _app: FastAPI) -> AsyncIterator[None]:
         yield
@@ -88,9 +93,12 @@ class _Loops:
         await asyncio.gather(*self._running, return_exceptions=True)
         if outbound := self.__dict__.pop("outbound", None):
             await outbound.close()
+        if schemas := self.__dict__.pop("schemas", None):
+            await schemas.close()
 
     async def answer(self, body: LoopRequest, request: Request) -> Response:
         self._check_urls(body)
+        await self._check_schema(body)
         await asyncio.to_thread(model_class, body.model.provider)  # its import takes seconds
         if len(self._running) >= MAX_RUNS:
             full = f"This server is running its limit of {MAX_RUNS} loops. Try again shortly."
@@ -104,7 +112,7 @@ class _Loops:
 
         run_id = str(uuid4())
         emit("started", {"run_id": run_id})
-        task = self._start(runs.run(run_id, body, self.outbound, emit), request)
+        task = self._start(runs.run(run_id, body, self.outbound, self.schemas, emit), request)
         task.add_done_callback(lambda _: events.put_nowait(None))
         if body.stream:
             return StreamingResponse(_stream(task, events), 200, _NOT_KEPT, "text/event-stream")
@@ -122,6 +130,13 @@ class _Loops:
                     f"body.{field}{default} is no URL that this server may call. "
                     "Its operator can allow one with --allow-url.",
                 )
+
+    async def _check_schema(self, body: LoopRequest) -> None:
+        try:
+            if body.output_schema is not None:
+                await self.schemas.check(body.output_schema)
+        except (ValueError, Unusable) as error:
+            raise Refused(422, scrubbed(f"body.{error!s:.500}", body.model.api_key)) from None
 
     def _start(self, run: Coroutine[Any, Any, Json], request: Request) -> asyncio.Task[Json]:
         task = asyncio.create_task(run)

@@ -13,17 +13,20 @@ from perdure.server.loop import graph
 from perdure.server.loop.graph import State
 from perdure.server.loop.models import Chat
 from perdure.server.loop.outbound import Blocked, Outbound, scrubbed
+from perdure.server.loop.schemas import Schemas
 from perdure.server.loop.shapes import Json, LoopRequest, Usage
 
 Emit = Callable[[str, Json], None]
 
 
-async def run(run_id: str, request: LoopRequest, outbound: Outbound, emit: Emit) -> Json:
+async def run(
+    run_id: str, request: LoopRequest, outbound: Outbound, schemas: Schemas, emit: Emit
+) -> Json:
     """Raises only if it is cancelled."""
     state: State = {"messages": []}
     deadline, told = asyncio.timeout(request.limits.seconds), 0
     try:
-        job = graph.Job(request, Chat(request, outbound), outbound)
+        job = graph.Job(request, Chat(request, outbound), outbound, schemas)
         chunks: Any = graph.LOOP.astream(state, context=job, stream_mode=["values", "custom"])
         with tracing_context(enabled=False):
             async with deadline, aclosing(chunks):

@@ -8,8 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
-from perdure.agents.outputs import OutputSchema
-
 Json = dict[str, Any]
 Status = Literal["completed", "deferred", "limit_reached", "failed"]
 
@@ -178,11 +176,10 @@ class LoopRequest(_Exact):
 
     @field_validator("output_schema")
     @classmethod
-    def _is_a_schema(cls, schema: Json | None) -> Json | None:
-        if schema is not None:
-            if not isinstance(schema.get("$schema", ""), str):
-                raise ValueError("$schema must be text")
-            OutputSchema(schema)
+    def _names_its_draft(cls, schema: Json | None) -> Json | None:
+        """The rest of its check may take long, and is left to `schemas`."""
+        if schema is not None and not isinstance(schema.get("$schema", ""), str):
+            raise ValueError("$schema must be text")
         return schema
 
     @model_validator(mode="after")
