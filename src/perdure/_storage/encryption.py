@@ -16,6 +16,7 @@ from perdure._storage.blobs import CIPHER, Damaged, seal, serialized, unseal
 from perdure._storage.interop.encrypted import EncryptedSerializer
 from perdure._storage.log import RowLog
 from perdure._storage.retention import STORED, kind_of, thread_rows
+from perdure._storage.served import ServerRows
 from perdure._storage.tables import LAST, SEALED, ThreadRow, Upkeep, busy
 
 VARIABLE = "PERDURE_ENCRYPTION_KEY"
@@ -138,7 +139,8 @@ class ReencryptionReport:
 
     records: int = 0  # that were encrypted anew
     left: dict[str, str] = field(default_factory=dict)  # why, by the id of each unfinished thread
-    complete: bool = True  # False if any thread is left, or `stop` ended the pass
+    complete: bool = True  # False if anything is left, or `stop` ended the pass
+    server_left: dict[str, str] = field(default_factory=dict)  # why, by a name like "cron 'abc'"
 
 
 def reencrypt(log: RowLog, stop: Callable[[], bool] | None = None) -> ReencryptionReport:
@@ -161,9 +163,34 @@ def reencrypt(log: RowLog, stop: Callable[[], bool] | None = None) -> Reencrypti
                     report.records += len(parts)
         except (ThreadBusyError, StorageError, Damaged) as error:
             log.tables.thread(thread_id)  # raises if the trouble is the database's
-            why = f"A record is damaged: {error}." if isinstance(error, Damaged) else str(error)
-            report.left[thread_id], report.complete = why, False
+            report.left[thread_id], report.complete = _why(error), False
+    if (served := log.tables.served) is not None:
+        _reencrypt_served(served, resealer, report, stop or bool)
     return report
+
+
+def _reencrypt_served(
+    served: ServerRows, resealer: _Resealer, report: ReencryptionReport, stop: Callable[[], bool]
+) -> None:
+    for cells in served.sealed(_BATCH):
+        if stop():
+            report.complete = False
+            return
+        changes = []
+        for cell in cells:
+            try:
+                if resealer.is_stale(cell.blob):
+                    changes.append((cell, resealer.anew(cell.blob)))
+            except (StorageError, Damaged) as error:
+                report.server_left[cell.owner], report.complete = _why(error), False
+        if changes:
+            served.replace(changes)
+            # Also any that the server changed first: its key is unknown, so another pass is due.
+            report.records += len(changes)
+
+
+def _why(error: Exception) -> str:
+    return f"A record is damaged: {error}." if isinstance(error, Damaged) else str(error)
 
 
 class _Resealer:
@@ -176,7 +203,7 @@ class _Resealer:
         if (row := self._tables.thread(thread_id)) is not None:
             yield from self._of_thread(row)
         signals = self._tables.signals(thread_id, None, 2**31 - 1)
-        stale = [s._replace(body=self._anew(s.body)) for s in signals if self._is_stale(s.body)]
+        stale = [s._replace(body=self.anew(s.body)) for s in signals if self.is_stale(s.body)]
         yield Upkeep(thread_id, None, signals=stale)
         if row is not None and kind_of(self._log, row) == "running":
             raise busy(thread_id)  # its process may still write with an old key
@@ -184,25 +211,23 @@ class _Resealer:
     def _of_thread(self, thread: ThreadRow) -> Iterator[Upkeep]:
         name, run = thread.thread_id, thread.run
         blobs = {column: getattr(thread, column) for column in SEALED}
-        fields = {key: (b, self._anew(b)) for key, b in blobs.items() if self._is_stale(b)}
+        fields = {key: (b, self.anew(b)) for key, b in blobs.items() if self.is_stale(b)}
         yield Upkeep(name, run, fields=fields)
         for ns in self._tables.namespaces(name):
             before = None
             while rows := self._tables.newest(name, ns, before, _BATCH):
-                before, rows = rows[-1].id, [row for row in rows if self._is_stale(row.body)]
-                yield Upkeep(name, run, [(r, r._replace(body=self._anew(r.body))) for r in rows])
-            tasks = [t for t in self._tables.tasks(name, ns, "", LAST) if self._is_stale(t.body)]
+                before, rows = rows[-1].id, [row for row in rows if self.is_stale(row.body)]
+                yield Upkeep(name, run, [(r, r._replace(body=self.anew(r.body))) for r in rows])
+            tasks = [t for t in self._tables.tasks(name, ns, "", LAST) if self.is_stale(t.body)]
             for start in range(0, len(tasks), _BATCH):
                 some = tasks[start : start + _BATCH]
-                yield Upkeep(
-                    name, run, [], [(t, t._replace(body=self._anew(t.body))) for t in some]
-                )
+                yield Upkeep(name, run, [], [(t, t._replace(body=self.anew(t.body))) for t in some])
 
-    def _is_stale(self, blob: bytes | None) -> bool:
+    def is_stale(self, blob: bytes | None) -> bool:
         if not blob:
             return False
         kind, secret = serialized(blob) or ("", b"")
         return not (kind.endswith(CIPHER) and secret.startswith(self._serde.cipher.newest))
 
-    def _anew(self, blob: bytes) -> bytes:
+    def anew(self, blob: bytes) -> bytes:
         return seal(unseal(blob, self._serde), self._serde)

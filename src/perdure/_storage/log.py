@@ -20,7 +20,7 @@ from perdure._storage.codec.thaw import Thawer
 from perdure._storage.reader import RowReader
 from perdure._storage.recent import Recent
 from perdure._storage.steady import SteadyReader
-from perdure._storage.tables import Batch, Claim, Cursor, Release, Tables, ThreadRow, busy
+from perdure._storage.tables import Batch, Claim, Cursor, Reach, Release, Tables, ThreadRow, busy
 from perdure._storage.writer import RowWriter
 
 _PAGE = 100
@@ -109,9 +109,9 @@ class RowLog:
             self._cancelling = await io.blocking(look) if self.tables.blocks else look()
         return run in self._cancelling
 
-    def delete(self, thread_id: str) -> None:
+    def delete(self, thread_id: str, reach: Reach = "all") -> None:
         with self.editing(thread_id) as writer:
-            writer.delete()
+            writer.delete(reach)
         self.recent.forget(thread_id)
 
     async def _free_thread(self, io: IO, thread_id: str) -> tuple[ThreadRow | None, Holder | None]:

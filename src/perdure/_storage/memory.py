@@ -19,6 +19,7 @@ from perdure._storage.tables import (
     Batch,
     Cursor,
     Link,
+    Reach,
     Row,
     SignalRow,
     TaskRow,
@@ -59,6 +60,7 @@ def _updated(row: ThreadRow, batch: Batch) -> ThreadRow:
 class MemoryTables:
     blocks = False
     where = "memory"
+    served = None
 
     def __init__(self) -> None:
         self._threads: dict[str, _Thread] = {}
@@ -229,7 +231,7 @@ class MemoryTables:
             raise stale(thread_id)
         return thread
 
-    def delete(self, thread_id: str, after: int | None) -> None:
+    def delete(self, thread_id: str, after: int | None, reach: Reach = "all") -> None:
         with self._lock:
             thread = self._threads.get(thread_id)
             if thread is not None and thread.row.run != after:

@@ -33,7 +33,8 @@ class Retention:
 
     `keep_last` is the number of checkpoints that a thread keeps. `max_age`, a timedelta or
     seconds, is how long an idle thread lives. Paused, sleeping, crashed and running threads are
-    spared, except for those kinds that `include` names.
+    spared, except for those kinds that `include` names. A thread with a run in the server's
+    queue is never deleted.
     """
 
     keep_last: int | None = None
@@ -78,7 +79,7 @@ class RetentionReport:
     threads_trimmed: int = 0
     checkpoints_deleted: int = 0
     bytes_deleted: int = 0  # of those checkpoints
-    threads_spared: int = 0  # of those looked at: paused, sleeping, crashed or running
+    threads_spared: int = 0  # of those looked at: paused, sleeping, crashed, running or queued
     threads_busy: int = 0  # they were used meanwhile, and are left for the next pass
     unreadable: dict[str, str] = field(default_factory=dict)  # the error, by thread id
     complete: bool = True  # False if `stop` ended the pass
@@ -174,6 +175,9 @@ class Pass:
         if kind == "running":  # however long ago it began, it is not idle
             self._trim(row, kind)
             return
+        if (served := self._log.tables.served) and served.has_queue(row.thread_id):
+            self._report.threads_spared += 1
+            return
         thread = Trimmer(self._log, row.thread_id)
         left = set(thread.links)
         if len(left) > 10 * BATCH:  # too much for one transaction
@@ -181,7 +185,7 @@ class Pass:
                 self._remove(thread, row, doomed := thread.beyond(1))
                 left -= doomed
         if not self._dry_run:
-            self._log.tables.delete(row.thread_id, row.run)
+            self._log.tables.delete(row.thread_id, row.run, "idle")
             self._log.recent.forget(row.thread_id)
         self._count(thread, left)
         self._report.threads_deleted += 1
@@ -255,7 +259,7 @@ def _delete_runs(log: RowLog, thread_id: str, run_ids: set[str]) -> None:
         thread = Trimmer(log, thread_id)
         doomed = thread.written_by(run_ids)
         if len(doomed) == len(thread.links):
-            writer.delete()
+            writer.delete("log")  # the thread is empty, and not deleted
             return
         writer.stage_removal(list(thread.mends(writer.run, doomed)), doomed)
         roots = [link[:2] for link in thread.spaces.get("", ())]

@@ -5,17 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from hashlib import sha256
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from perdure._model.records import Status
-from perdure._storage.live import new_token
+from perdure._storage.live import is_alive, new_token
 from perdure._storage.tables import (
     Batch,
     Cursor,
     Link,
+    Reach,
     Row,
     SignalRow,
+    Tables,
     TaskRow,
     ThreadRow,
     Upkeep,
@@ -23,6 +26,9 @@ from perdure._storage.tables import (
     pruned,
     stale,
 )
+
+if TYPE_CHECKING:
+    from perdure._storage.served import ServerRows
 
 T = TypeVar("T")
 
@@ -39,6 +45,9 @@ class Database(Protocol):
 
     def ensure(self, table: str, schema: Sequence[str]) -> None:
         """Run `schema` before the next statement, unless `table` exists."""
+
+    def tables(self) -> set[str]:
+        """Those that exist now. Another process may add some at any time."""
 
     def query(self, sql: str, arguments: Sequence[Any] = ()) -> list[Any]: ...
 
@@ -183,6 +192,12 @@ class SqlRows:
         with self._db.transaction() as execute:
             return work(execute)
 
+    @property
+    def served(self) -> ServerRows:
+        from perdure._storage.served import ServerRows
+
+        return ServerRows(self._db, self._atomically, partial(is_alive, cast(Tables, self)))
+
     def announce(self, run: int) -> None:
         """Make `alive` true of a held token that claims no thread."""
 
@@ -266,10 +281,11 @@ class SqlRows:
         found = self._db.query("SELECT DISTINCT thread_id FROM perdure_signals")
         return [unescape(thread_id) for (thread_id,) in found]
 
-    def delete(self, thread_id: str, after: int | None) -> None:
-        name = escape(thread_id)
+    def delete(self, thread_id: str, after: int | None, reach: Reach = "all") -> None:
+        name, delete_served = escape(thread_id), self.served.deleting(thread_id, reach)
 
         def work(execute: Execute) -> None:
+            delete_served(execute)
             if after is not None:
                 lock = "UPDATE perdure_threads SET run = 0 WHERE thread_id = ? AND run = ?"
                 if not execute(lock, (name, after)):

@@ -111,6 +111,10 @@ class SqliteDatabase:
         with self._lock:
             self._needed[table], self._ready = schema, False
 
+    def tables(self) -> set[str]:
+        sql = "SELECT name FROM sqlite_master WHERE type = 'table'"
+        return {name for (name,) in self.query(sql)}
+
     def query(self, sql: str, arguments: Sequence[Any] = ()) -> list[Any]:
         with self._using() as connection:
             return _plain(connection).execute(sql, arguments).fetchall()

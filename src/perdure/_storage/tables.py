@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from perdure._model.errors import StaleRunError, ThreadBusyError, UnknownCheckpointError
 from perdure._model.records import Status
 
+if TYPE_CHECKING:
+    from perdure._storage.served import ServerRows
+
 FORMAT = 1
 
 Cursor = tuple[float, str]  # a place in a list of threads: (updated_at, thread_id)
+# What a deletion takes: "all" the server's rows too, "idle" those too but only if no run is
+# queued, and "log" none of them.
+Reach = Literal["all", "idle", "log"]
 
 
 class ThreadRow(NamedTuple):
@@ -148,6 +154,10 @@ class Tables(Protocol):
     blocks: bool  # whether calls wait for a disk or a network
     where: str  # for messages
 
+    @property
+    def served(self) -> ServerRows | None:
+        """None if no server can use these tables."""
+
     def thread(self, thread_id: str) -> ThreadRow | None: ...
 
     def threads(self, status: Status, after: Cursor | None, limit: int) -> list[ThreadRow]:
@@ -184,7 +194,7 @@ class Tables(Protocol):
     def signalled(self) -> list[str]:
         """The threads that have signals waiting, whether or not they exist."""
 
-    def delete(self, thread_id: str, after: int | None) -> None:
+    def delete(self, thread_id: str, after: int | None, reach: Reach = "all") -> None:
         """Remove a thread and its signals. Raises `busy` unless its token is still `after`."""
 
     def send(self, thread_id: str, name: str, body: bytes) -> None:

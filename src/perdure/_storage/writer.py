@@ -21,6 +21,7 @@ from perdure._storage.steady import SteadyReader
 from perdure._storage.tables import (
     Batch,
     Claim,
+    Reach,
     Release,
     Row,
     Submit,
@@ -388,8 +389,8 @@ class RowWriter(SteadyReader):
                 self._closed = True
                 live.leave(self._tables, self.run)
 
-    def delete(self) -> None:
-        self._tables.delete(self.thread_id, self._found.run if self._found else None)
+    def delete(self, reach: Reach = "all") -> None:
+        self._tables.delete(self.thread_id, self._found.run if self._found else None, reach)
         self._closed = True
 
     def _remember_head(self) -> None:

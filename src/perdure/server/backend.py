@@ -138,11 +138,6 @@ class Backend:
         shown = self.runs.parts(run.run_id, "shown")[0]
         return describe(run, shown or {"metadata": {}, "kwargs": {}})
 
-    def delete_thread(self, thread_id: str) -> bool:
-        """False, or `ThreadBusyError`, if it has a run."""
-        self.log.delete(thread_id)
-        return self.threads.delete(thread_id)
-
     def close(self) -> None:
         self.store.close()
 

@@ -64,7 +64,7 @@ def sweep(backend: Backend) -> None:
                 backend.saver.prune([thread.thread_id])
                 backend.threads.spare(thread)
             else:
-                backend.delete_thread(thread.thread_id)
+                backend.log.delete(thread.thread_id, "idle")
 
 
 async def _call_hooks(

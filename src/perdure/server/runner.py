@@ -202,7 +202,7 @@ class QueueRunner(Runner):
             backend.streams.ended(run.run_id)
             if not wakes and (thread := backend.threads.get(thread_id)) and thread.temporary:
                 with suppress(ThreadBusyError):
-                    self.log.delete(thread_id)
+                    self.log.delete(thread_id, "log")  # its client is yet to read the output
         else:  # a rollback may have been asked for just now
             self._finish(run, ending, wrote)
 

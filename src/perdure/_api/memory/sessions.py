@@ -52,15 +52,20 @@ def delete(savers: Iterable[Any], user_id: str, spared: str | None) -> tuple[int
     """How many threads are gone, and the ids of those that a live run kept."""
     deleted, busy = 0, []
     for log in map(_log, savers):
-        for info in (info for info in log.owned(user_id) if info.thread_id != spared):
+        # The server also knows threads that are yet to run, and those whose log is gone already.
+        served = log.tables.served.owned(user_id) if log.tables.served else []
+        owners = dict.fromkeys((info.thread_id for info in log.owned(user_id)), (user_id,))
+        for thread_id, theirs in (owners | dict.fromkeys(served, (user_id, None))).items():
+            if thread_id == spared:
+                continue
             try:
-                with log.editing(info.thread_id, touch=False) as writer:
-                    if writer.standing.owner == user_id:  # asked again, now that it is held
+                with log.editing(thread_id, touch=False) as writer:
+                    if writer.standing.owner in theirs:  # asked again, now that it is held
                         writer.delete()
                         deleted += 1
             except ThreadBusyError:
-                busy.append(info.thread_id)
-            log.recent.forget(info.thread_id)
+                busy.append(thread_id)
+            log.recent.forget(thread_id)
     return deleted, busy
 
 

@@ -79,7 +79,7 @@ class Saver(BaseCheckpointSaver):
         methods.put_writes(self._log, config, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
-        """Raises `ThreadBusyError` if the thread has a live run."""
+        """With what a server keeps of it. Raises `ThreadBusyError` if it has a live run."""
         self._log.delete(str(thread_id))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:

@@ -101,6 +101,11 @@ class PostgresDatabase:
     def ensure(self, table: str, schema: Sequence[str]) -> None:
         self._needed[table], self._ready = schema, False
 
+    def tables(self) -> set[str]:
+        self.open()
+        sql = "SELECT tablename::text FROM pg_catalog.pg_tables WHERE schemaname = ?"
+        return {name for (name,) in self.query(sql, (self.schema,))}
+
     def open(self) -> None:
         if not self._ready:
             with self.explaining():

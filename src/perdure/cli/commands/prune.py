@@ -83,7 +83,9 @@ def _pruned(report: RetentionReport, dry_run: bool) -> list[str]:
     ]
     if report.threads_spared:
         spared = counted(report.threads_spared, "thread")
-        lines.append(f"Spared {spared}: paused, sleeping, crashed or running. See --include.")
+        lines.append(
+            f"Spared {spared}: paused, sleeping, crashed, running or queued. See --include."
+        )
     if report.threads_busy:
         lines.append(f"Left {counted(report.threads_busy, 'thread')} in use for the next pass.")
     return lines

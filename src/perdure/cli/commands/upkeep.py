@@ -12,6 +12,7 @@ import typer
 from perdure._drive.config import thread_id_of
 from perdure._model.constants import CONF
 from perdure._storage import copies
+from perdure._storage.log import RowLog
 from perdure._storage.tables import busy
 from perdure.cli import options
 from perdure.cli.commands.diff import checkpoint_named
@@ -53,11 +54,11 @@ def delete(
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:
-    """Delete threads, with their history and signals, for good."""
+    """Delete threads for good, with their history, signals, runs and crons."""
     thread_ids = list(dict.fromkeys(thread_ids))
     with options.reading(db) as log:
         for thread_id in thread_ids:  # so that a slip in one id deletes nothing
-            if options.known_thread(log, thread_id).status == "running":
+            if _is_running(log, thread_id):
                 raise busy(thread_id)
         for thread_id in thread_ids:
             log.delete(thread_id)
@@ -65,6 +66,15 @@ def delete(
                 stdout().say(f"Deleted thread {thread_id}.")
     if json:
         stdout().json(to_data({"deleted": thread_ids}))
+
+
+def _is_running(log: RowLog, thread_id: str) -> bool:
+    if (served := log.tables.served) and served.knows(thread_id):
+        if served.is_running(thread_id):
+            return True
+        if log.thread(thread_id) is None:  # it is yet to run
+            return False
+    return options.known_thread(log, thread_id).status == "running"
 
 
 def reencrypt(db: options.Db = None, json: options.Json = False) -> None:
@@ -78,7 +88,8 @@ def reencrypt(db: options.Db = None, json: options.Json = False) -> None:
         stdout().json(to_data(asdict(report)))
     else:
         stdout().say(f"Encrypted {counted(report.records, 'record')} with the newest key.")
-    name_failures({f"thread {name!r}": why for name, why in report.left.items()})
+    threads = {f"thread {name!r}": why for name, why in report.left.items()}
+    name_failures(report.server_left | threads)
 
 
 def counted(number: int, noun: str) -> str:

@@ -119,7 +119,7 @@ async def create_thread(api: Api, given: NewThread | None = None) -> Response:
         try:
             await state.edit(api, thread, {}, [step.state_updates() for step in given.supersteps])
         except Refused:
-            await to_thread(api.backend.delete_thread, id)
+            await to_thread(api.backend.log.delete, id)
             raise
     return await _as_it_is_now(api, thread)
 
@@ -243,7 +243,8 @@ async def remove(api: Access, thread: Thread) -> None:
             if run.cancel is None:
                 await to_thread(backend.cancel, run, "interrupt")
         with suppress(ThreadBusyError):
-            if not runs and await to_thread(backend.delete_thread, id):
+            if not runs:
+                await to_thread(backend.log.delete, id)
                 return
         await asyncio.sleep(0.05)
     raise busy(id)
@@ -275,6 +276,6 @@ async def copy_thread(api: Api, thread_id: Id) -> Response:
     try:
         await to_thread(copy)
     except ThreadBusyError:
-        await to_thread(backend.delete_thread, thread.thread_id)
+        await to_thread(backend.log.delete, thread.thread_id)
         raise
     return await _as_it_is_now(api, thread)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from perdure._storage.served import OPEN
 from perdure.server.tables.base import Sql, marks, padded
-from perdure.server.tables.runs import HELD, OPEN, Run
+from perdure.server.tables.runs import HELD, Run
 
 _APPEND = (
     "INSERT INTO perdure_events SELECT run_id, ?, ? FROM perdure_runs "

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from perdure._drive.driver import now
+from perdure._storage.served import OPEN
 from perdure.server.errors import Refused, not_found
 from perdure.server.settings import KEEP_EVENTS, MAX_THREAD_QUEUE
 from perdure.server.tables.base import Sql
 from perdure.server.tables.threads import TOUCH
 from perdure.server.wire import Json
 
-OPEN = "status IN ('pending', 'running')"
 HELD = "run_id = ? AND attempts = ? AND status = 'running'"
 
 _SCHEMA = (

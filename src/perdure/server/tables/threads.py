@@ -198,24 +198,6 @@ class Threads:
         sql = "UPDATE perdure_cards SET expires_at = NULL WHERE thread_id = ? AND expires_at = ?"
         self._sql.execute(sql, thread.thread_id, thread.expires_at)
 
-    def delete(self, thread_id: str) -> bool:
-        """Its card, runs, events and crons. False if a run has begun meanwhile."""
-        idle = "NOT EXISTS (SELECT 1 FROM perdure_runs WHERE thread_id = ? AND status = 'running')"
-        runs = "SELECT run_id FROM perdure_runs WHERE thread_id = ?"
-
-        def work(execute: Callable[..., int]) -> bool:
-            if not execute(TOUCH, now(), now(), None, thread_id):
-                return True
-            sql = f"DELETE FROM perdure_cards WHERE thread_id = ? AND {idle}"
-            if not execute(sql, thread_id, thread_id):
-                return False
-            execute(f"DELETE FROM perdure_events WHERE run_id IN ({runs})", thread_id)
-            for table in ("perdure_labels", "perdure_runs", "perdure_crons"):
-                execute(f"DELETE FROM {table} WHERE thread_id = ?", thread_id)
-            return True
-
-        return self._sql.atomically(work)
-
 
 def _label(execute: Callable[..., int], thread_id: str, found: Labels) -> None:
     ordered = sorted(found)

@@ -1,0 +1,215 @@
+"""Deletion, retention and key rotation reach the server's rows, with no server up."""
+
+import asyncio
+import re
+from typing import TypedDict
+
+import pytest
+
+from perdure._model.errors import ThreadBusyError
+from perdure._storage import live, served
+from perdure._storage.encryption import Encryption
+from perdure.agents import Memory
+from perdure.checkpoint import connect
+from perdure.durable import Retention
+from perdure.graph import START, StateGraph
+from perdure.server.backend import Backend
+from perdure.server.graphs import Served
+from perdure.server.project import Project
+from perdure.server.tables import assistants, crons, runs, threads
+from perdure.server.tables.assistants import id_of_graph
+from perdure.server.tables.crons import Cron
+from perdure.server.tables.events import Event
+from perdure.server.tables.runs import Ending
+from tests.cli.conftest import folder, here  # noqa: F401
+from tests.server.conftest import new_database
+from tests.server.test_crash_points import work
+
+
+class State(TypedDict):
+    n: int
+
+
+BUILDER = StateGraph(State).add_node("add", lambda s: {"n": s["n"] + 1}).add_edge(START, "add")
+TABLES = ("threads", "cards", "labels", "runs", "events", "crons")
+OLD, NEW = Encryption.new_key(), Encryption.new_key()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db(request):
+    with new_database(request, request.param) as where:
+        yield where
+
+
+@pytest.fixture
+def backend(db):
+    with connect(db) as saver:
+        yield serving(saver)
+
+
+def serving(saver):
+    return Backend(saver, Project({"g": Served("g", BUILDER.compile())}))
+
+
+def queue(backend, id, **order):
+    assistant = backend.assistants.get(id_of_graph("g"))
+    backend.enqueue([draft := backend.draft(assistant, {"input": {"n": 1}, **order}, id)])
+    return draft.run
+
+
+def fill(backend, id, owner="alice"):
+    """A thread with rows in every table. Returns its run, which has every sealed column."""
+    backend.threads.create(backend.new_thread(id, owner, {"topic": id}))
+    config = {"configurable": {"thread_id": id}}
+    BUILDER.compile(backend.saver).invoke({"n": 1}, config)
+    run = backend.runs.claim(queue(backend, id, webhook="http://127.0.0.1/hook"), 7)
+    backend.events.append([(run, [Event(n, "values", b"{}")]) for n in (1, 2, 3)])
+    backend.runs.finish(run, Ending("success", {"n": 2}, {"why": "none"}, wakes=True))
+    backend.crons.create(Cron(f"of {id}", owner, id, id_of_graph("g"), 0, 0, None, {"of": id}))
+    return run
+
+
+def counts(backend):
+    return {t: backend.sql.query(f"SELECT count(*) FROM perdure_{t}")[0][0] for t in TABLES}
+
+
+@pytest.fixture
+def command(request, db):
+    return lambda *arguments: request.getfixturevalue("here")(*arguments, "--db", str(db))
+
+
+def forget(db):
+    with Memory(db) as memory:
+        assert memory.forget(user_id="alice").sessions == 1
+
+
+@pytest.mark.parametrize("way", ["saver", "command", "forget"])
+def test_a_deleted_thread_takes_its_rows_and_no_others(db, backend, command, way):
+    fill(backend, "kept", "bob")
+    before = counts(backend)
+    assert all(before.values())
+    fill(backend, "doomed\x1b")
+    queue(backend, "doomed\x1b")
+    with connect(db) as saver:
+        delete = {
+            "saver": saver.delete_thread,
+            "command": lambda id: command("delete", id),
+            "forget": lambda _: forget(db),
+        }[way]
+        delete("doomed\x1b")
+        assert counts(backend) == before and backend.threads.get("kept").metadata
+
+        backend.threads.create(backend.new_thread("yet to run", "alice", {"a": 1}))
+        queue(backend, "yet to run")
+        delete("yet to run")
+        assert counts(backend) == before
+
+
+def test_a_thread_ages_out_with_its_rows_unless_a_run_is_queued(backend, monkeypatch):
+    fill(backend, "queued")
+    queue(backend, "queued", after_seconds=3600)
+    before = counts(backend)
+    fill(backend, "idle")
+    for dry_run in (True, False):
+        report = backend.saver.apply_retention(Retention(max_age=0), dry_run=dry_run)
+        assert (report.threads_deleted, report.threads_spared) == (1, 1)
+    assert counts(backend) == before
+
+    # As if the run were queued just after the pass had looked.
+    monkeypatch.setattr(served.ServerRows, "has_queue", lambda *_: False)
+    assert backend.saver.apply_retention(Retention(max_age=0)).threads_busy == 1
+    assert counts(backend) == before
+
+
+def test_a_claimed_run_keeps_its_thread_for_as_long_as_its_worker_lives(backend, command):
+    fill(backend, "other")
+    fill(backend, "t")
+    tables = backend.log.tables
+    live.enter(tables, token := tables.new_run(), object())
+    try:
+        backend.runs.claim(queue(backend, "t"), token)
+        before = counts(backend)
+        with pytest.raises(ThreadBusyError):
+            backend.saver.delete_thread("t")
+        assert "is busy" in command("delete", "other", "t").err
+        assert counts(backend) == before
+    finally:
+        live.leave(tables, token)
+    backend.saver.prune(["t", "other"], strategy="delete")
+    assert not any(counts(backend).values())
+
+
+def test_emptying_a_history_keeps_the_thread_and_the_output(backend):
+    backend.threads.create(backend.new_thread("t", None, {"a": 1}))
+    run, stateless = queue(backend, "t"), queue(backend, None)
+    asyncio.run(work(backend))
+    backend.saver.delete_for_runs([run.run_id])
+    assert counts(backend)["threads"] == 0 and backend.threads.get("t").metadata == {"a": 1}
+    assert backend.runs.parts(stateless.run_id, "output") == [{"n": 2}]
+
+
+def test_upkeep_adds_no_table_and_notices_a_server_that_comes_later(db):
+    with connect(db, serde=Encryption(NEW)) as saver:
+        BUILDER.compile(saver).invoke({"n": 1}, {"configurable": {"thread_id": "t"}})
+        assert saver.reencrypt().complete
+        assert saver.apply_retention(Retention(max_age=0)).threads_deleted == 1
+        assert not saver._database.tables() & served.SEALED.keys()
+        with connect(db) as other:
+            fill(backend := serving(other), "t")
+            saver.delete_thread("t")
+            assert not any(counts(backend).values())
+
+
+def everything(backend, run):
+    parts = backend.runs.parts(run.run_id, "shown", "work", "error", "output", "hook")
+    lists = backend.events.after(run.run_id, 0), backend.crons.all(None)
+    assistant = backend.assistants.versions(id_of_graph("g"))
+    return [*parts, *lists, assistant, backend.threads.get(run.thread_id).metadata]
+
+
+@pytest.mark.parametrize("old", [[], [OLD]], ids=["plain", "rotated"])
+def test_the_old_key_can_be_dropped_after_reencrypt(db, old, monkeypatch):
+    monkeypatch.setattr("perdure._storage.encryption._BATCH", 2)
+    with connect(db, serde=Encryption(*old) if old else None) as saver:
+        backend = serving(saver)
+        made = [fill(backend, id) for id in ("a", "b\x00", "c")]
+        before = [everything(backend, run) for run in made]
+        assert all(map(all, before))
+    with connect(db, serde=Encryption(NEW, *old)) as saver:
+        first, second = saver.reencrypt(), saver.reencrypt()
+        assert first.complete and second.complete and second.records == 0
+    with connect(db, serde=Encryption(NEW, require_encrypted=True)) as saver:
+        backend = serving(saver)
+        assert [everything(backend, run) for run in made] == before
+
+
+def test_reencrypt_names_a_row_that_it_cannot_read_and_does_the_rest(db, command, monkeypatch):
+    with connect(db, serde=Encryption(OLD)) as saver:
+        fill(backend := serving(saver), "t")
+        backend.sql.execute("UPDATE perdure_crons SET body = ?", b"\x00damaged")
+    monkeypatch.setenv("PERDURE_ENCRYPTION_KEY", f"{NEW},{OLD}")
+    result = command("reencrypt")
+    assert result.code == 1 and "cron 'of t': A record is damaged" in result.err
+    with connect(db, serde=Encryption(NEW)) as saver:
+        assert serving(saver).assistants.all(None)
+        report = saver.reencrypt()
+        assert (report.complete, list(report.server_left)) == (False, ["cron 'of t'"])
+
+
+def test_reencrypt_undoes_no_change_of_the_servers(backend):
+    fill(backend, "t")
+    rows = backend.log.tables.served
+    (card,) = next(rows.sealed(10))
+    backend.threads.update(backend.threads.get("t"), {"topic": "new"})
+    rows.replace([(card, card.blob)])
+    assert backend.threads.get("t").metadata == {"topic": "new"}
+
+
+def test_every_sealed_column_of_the_servers_is_listed():
+    found = {
+        sql.split()[5]: columns
+        for module in (assistants, crons, runs, threads)
+        for sql in module._SCHEMA
+        if (columns := tuple(re.findall(r"(\w+) \{blob\}", sql)))
+    }
+    assert found == {table: columns for table, (_, columns) in served.SEALED.items()}
