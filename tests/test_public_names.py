@@ -1,6 +1,7 @@
-"""Every public name and keyword of LangGraph is here, or in the docs' list of exceptions."""
+"""Our public names stay, and each of LangGraph's is here or in the docs' list of exceptions."""
 
 import inspect
+import pkgutil
 import re
 import warnings
 from fnmatch import fnmatchcase
@@ -10,11 +11,14 @@ from pathlib import Path
 import langgraph
 import pytest
 
+import perdure
+
 PAGE = Path(__file__).parent.parent / "docs" / "from-langgraph.md"
+PINNED = Path(__file__).with_name("public_names.txt")
 
 
-def peer_modules():
-    root = Path(langgraph.__path__[0])
+def modules(package):
+    root = Path(package.__path__[0])
     for file in sorted(root.rglob("*.py")):
         parts = [p for p in file.relative_to(root).with_suffix("").parts if p != "__init__"]
         if not any(part.startswith("_") or part == "conformance" for part in parts):
@@ -57,7 +61,7 @@ def missing_from(theirs, ours, path):
 @pytest.fixture(scope="module")
 def missing():
     found = []
-    for name in peer_modules():
+    for name in modules(langgraph):
         with warnings.catch_warnings(action="ignore"):
             theirs = import_module(f"langgraph.{name}")
         try:
@@ -92,3 +96,57 @@ def test_what_is_missing_is_documented(missing):
 
 def test_what_is_documented_is_missing(missing):
     assert [one for one in exceptions() if not any(covers(one, path) for path in missing)] == []
+
+
+def our_names():
+    """A line for each export, and for each keyword and method where the export is first met."""
+    seen = set()
+    for name in modules(perdure):
+        if name.startswith(("cli", "server.", "compat.", "worker.", "agents.", "tracing.")):
+            continue  # their parts are not public
+        module = import_module(f"perdure.{name}".rstrip("."))
+        for member in getattr(module, "__all__", ()):
+            value, path = getattr(module, member), f"{module.__name__}.{member}"
+            yield path
+            if is_code(value) and value not in seen:
+                seen.add(value)
+                yield from our_members(value, path)
+
+
+def our_members(value, path):
+    yield from (f"{path}({keyword}=)" for keyword in keywords(value))
+    ours = [vars(c) for c in getattr(value, "__mro__", ()) if c.__module__.startswith("perdure")]
+    for name in {name for members in ours for name in members if not name.startswith("_")}:
+        if is_code(member := getattr(value, name, None)):
+            yield f"{path}.{name}"
+            yield from (f"{path}.{name}({keyword}=)" for keyword in keywords(member))
+
+
+def grouped(names):
+    """`f(a=)` and `f(b=)` share a line."""
+    lines = {}
+    for name in sorted(names):
+        path, _, keyword = name.removesuffix("=)").partition("(")
+        lines.setdefault(path, []).extend([keyword] if keyword else [])
+    return [" ".join([path, *found]) for path, found in lines.items()]
+
+
+def test_no_pinned_name_or_keyword_has_gone():
+    gone = []
+    for path, *pinned in map(str.split, PINNED.read_text().splitlines()):
+        try:
+            gone += [f"{path}({k}=)" for k in set(pinned) - keywords(pkgutil.resolve_name(path))]
+        except (AttributeError, ImportError):
+            gone.append(path)
+    assert gone == []
+
+
+def test_every_export_is_pinned():
+    pinned = {line.split()[0] for line in PINNED.read_text().splitlines()}
+    assert sorted(name for name in our_names() if "(" not in name and name not in pinned) == []
+
+
+if __name__ == "__main__":
+    old = map(str.split, PINNED.read_text().splitlines() if PINNED.exists() else ())
+    kept = [f"{path}({k}=)" if k else path for path, *pinned in old for k in ["", *pinned]]
+    PINNED.write_text("\n".join(grouped({*kept, *our_names()})) + "\n")

@@ -126,7 +126,6 @@ def test_record_that_compresses_very_well_is_still_read():
         [trees.MODEL, "tests.storage.samples:Open", VAST, [], {}, None],
         [trees.MODEL, "tests.storage.samples:Parcel", {}, [], None, VAST],
     ],
-    ids=lambda tree: str(tree[1]),
 )
 def test_small_tree_cannot_ask_for_a_vast_value(tree, little_memory):
     with pytest.raises(MALFORMED):
