@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from perdure.server.project import _dotenv
 from tests.server.servers import Server, until
 
 GRAPH = """
@@ -72,6 +73,27 @@ def test_files_read_the_same_however_they_were_saved(folder):
         config = {**BASE, "graphs": {"agent": ".\\my agent.py:graph"}, "env": f".\\{name}.env"}
         (folder / f"{name}.json").write_text(json.dumps(config, indent=2), name, newline="\r\n")
     assert read_each(folder, [f"{name}.json" for name in encodings]) == ["[] grüß"] * 4
+
+
+def test_a_line_of_env_that_would_be_misread_is_named_without_its_value(tmp_path):
+    cases = {
+        "set KEY=s3cret": "write NAME=value",
+        '$env:KEY="s3cret"': "write NAME=value",
+        "KEY: s3cret": "write NAME=value",
+        'KEY="s3cret': "write NAME=value",
+        "\ufeffKEY=s3cret": "write NAME=value",
+        r'KEY="C:\Users\new\s3cret"': "a backslash in KEY",
+        "KEY=\u201cs3cret\u201d": "curly quotes are part of KEY",
+        r"KEY=C:\Users\new": None,
+        r'KEY="-----BEGIN\nkey"': None,
+    }
+    for line, said in cases.items():
+        (tmp_path / ".env").write_text(f"# keys\nA=1\n\n{line}\n", "utf-8", newline="\r\n")
+        notes = []
+        assert _dotenv(tmp_path / ".env", notes)["A"] == "1"
+        assert len(notes) == bool(said), line
+        for note in notes:
+            assert ".env, line 4: " in note and said in note and "s3cret" not in note
 
 
 def test_what_cannot_be_honoured_is_said(folder):

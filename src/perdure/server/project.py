@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 import json
 import os
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -160,7 +161,22 @@ def _dotenv(path: Path, notes: list[str]) -> dict[str, Any]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise UsageError(f"Byte {error.start} of {path} is not UTF-8. Save it as UTF-8.") from None
+    notes += (f"{path}, line {line}: {doubt}" for line, doubt in _doubts(text))
     return dotenv_values(stream=io.StringIO(text, newline=None))
+
+
+def _doubts(text: str) -> Iterator[tuple[int, str]]:
+    """Lines of a .env that do not mean what they seem to. Their values may be secrets."""
+    from dotenv.parser import parse_stream
+
+    for name, value, (written, line), failed in parse_stream(io.StringIO(text, newline=None)):
+        line += written[: len(written) - len(written.lstrip())].count("\n")
+        if failed or (name and not re.fullmatch(r"[\w.-]+", name)):
+            yield line, "write NAME=value, and close any quote. This line has no effect as it is."
+        elif value and re.match(r"[A-Za-z]:(?!/).*[\a-\r]", value, re.DOTALL):
+            yield line, f"a backslash in {name} is read as an escape. Write the path unquoted."
+        elif value and value[0] in "\u201c\u201e\u2018":
+            yield line, f"the curly quotes are part of {name}. Use straight ones."
 
 
 def _find(folder: Path, target: str) -> Any:
