@@ -79,7 +79,7 @@ def here(capfd, monkeypatch, folder):
             return Result(dispatch(list(arguments)), *capfd.readouterr())
         finally:
             for name, module in list(sys.modules.items()):
-                if str(vars(module).get("__file__")).startswith(str(folder)):
+                if module and str(vars(module).get("__file__")).startswith(str(folder)):
                     del sys.modules[name]
 
     return here

@@ -44,6 +44,13 @@ def create_error_message(*, message: str, error_code: ErrorCode) -> str:
     return f"{message} [{error_code.value}]"
 
 
+# Setting up
+
+
+class SetupError(PerdureError):
+    """The environment lacks something. The message says what to do; a traceback adds nothing."""
+
+
 # Starting a run
 
 

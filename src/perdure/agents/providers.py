@@ -7,10 +7,10 @@ import re
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from perdure._model.errors import PerdureError
+from perdure._model.errors import SetupError
 
 
-class ModelConfigError(PerdureError, ValueError):
+class ModelConfigError(SetupError, ValueError):
     """A model's name, package or key is wrong or missing."""
 
 

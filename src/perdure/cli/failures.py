@@ -8,6 +8,7 @@ import sysconfig
 import traceback
 
 import perdure
+from perdure._model.errors import SetupError
 
 _PLUMBING = ("asyncio", "concurrent", "importlib")
 _OURS = (
@@ -41,6 +42,8 @@ def without_our_frames(trace: str) -> str:
 
 
 def trace_of(error: BaseException) -> str:
+    if isinstance(error, SetupError):
+        return f"{type(error).__name__}: {error}\n"
     whole = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = whole
     while link is not None:

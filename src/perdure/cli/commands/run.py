@@ -97,6 +97,7 @@ def run(
     screen = terminal.private_stdout() if json else terminal.stdout()
     graph = targets.load(target)
     with options.open_saver(db, create=input is not None) as saver:
+        options.warn_of_own_savers([graph], saver, db)
         if input is None:
             options.known_thread(saver._log, thread_id)
         session = _Session(graph.copy({"checkpointer": saver}), saver._log, thread_id, user, quiet)

@@ -105,6 +105,8 @@ def serve(
             closing(Backend(saver, project, max_queue)) as backend,
             cluster.announcing_runs(via if no_worker else None, backend),
         ):
+            compiled = (one.graph for one in project.graphs.values() if one.graph is not None)
+            options.warn_of_own_savers(compiled, saver, db)
             for note in project.notes:
                 logger.warning("%s", note)
             running = {"concurrency": concurrency, "drain_timeout": drain_timeout}
