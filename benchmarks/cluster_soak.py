@@ -175,6 +175,7 @@ def torment(settings, cluster, fleet, blows, orders, port):
             if blow is not None:
                 fell[blow] += getattr(blows, blow)()
             placing.result()
+            print(f"{number + 1} of {len(plan)}: {blow}. {blows.takeovers}", file=sys.stderr)
     cluster.mend()
     return dict(fell)
 
