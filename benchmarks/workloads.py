@@ -10,7 +10,6 @@ import json
 import operator
 import os
 import random
-import resource
 import sqlite3
 import subprocess
 import sys
@@ -391,6 +390,12 @@ WORKLOADS: dict[str, Callable[[Options], Figures]] = {
 }
 
 
+def peak_megabytes() -> int:
+    """From Linux, and 0 elsewhere. `getrusage` would count the parent's memory before `exec`."""
+    status = Path("/proc/self/status")
+    return int(status.read_text().split("VmHWM:")[1].split()[0]) // 1024 if status.exists() else 0
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
@@ -404,7 +409,7 @@ def main() -> None:
         parser.error(f"{opts.workload} needs --postgres")
     os.environ.update(LANGSMITH_TRACING="false", LANGSMITH_TRACING_V2="false")
     figures = {name: round(value, 2) for name, value in WORKLOADS[opts.workload](opts).items()}
-    figures["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    figures["peak_mb"] = peak_megabytes()
     print(json.dumps({"package": opts.package, "workload": opts.workload, **figures}))
 
 

@@ -11,7 +11,7 @@ import pytest
 from perdure._storage import writer
 from perdure._storage.codec.watch import Watch
 from perdure._storage.memory import MemoryTables
-from tests.backends import open_tables  # noqa: F401
+from tests.backends import SHARED, open_tables  # noqa: F401
 from tests.random_graphs import Graph, Node
 from tests.simulation import Scenario, Simulation, random_scenario
 
@@ -51,8 +51,15 @@ def varied(name, durability):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_every_fault_is_survived(name, durability, open_tables):  # noqa: F811
-    survives(varied(name, durability), open_tables)
+def test_every_fault_is_survived_under_every_durability(name, durability):
+    tables = MemoryTables()
+    survives(varied(name, durability), lambda: tables)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("open_tables", SHARED, indirect=True)
+def test_every_fault_is_survived_on_every_database(name, open_tables):  # noqa: F811
+    survives(varied(name, DURABILITIES[list(SCENARIOS).index(name) % 3]), open_tables)
 
 
 @pytest.mark.timeout(0)

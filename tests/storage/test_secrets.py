@@ -45,7 +45,7 @@ def test_secret_in_the_config_reaches_the_node_but_not_the_file(tmp_path):
             "thread_id": "t",
             "api_key": SECRET,
             "model": "visible",
-            "x": {"a": SECRET},
+            "x": {"a": [{"token": SECRET}]},
         },
         "metadata": {"Authorization": SECRET},
         "db_password": SECRET,

@@ -44,9 +44,7 @@ class Scope:
     # Most tasks never use these, so the defaults live on the class and cost nothing.
     parent: Scope | None = None  # the calling task, if this is a child of it
     slot: tuple[int, ...] = ()  # for a child in its parent's namespace: its place among the calls
-    base: Config | None = (
-        None  # for such a child or an effect: the config that its call was made with
-    )
+    base: Config | None = None  # for such a child or an effect: the config of its call
     stand_in_for: Scope | None = None  # for an error handler: the task that failed
     is_effect = False
     shares_commit = False  # a child whose record can wait for the checkpoint that follows it

@@ -36,7 +36,7 @@ def share(tree: Tree, state: Document | None) -> Tree:
     for key, value in state.items():
         for path, source in _big_parts([key], value, _SOURCE_DEPTH if size > _LARGE else 0):
             sources.setdefault(type(source), []).append((path, source))
-    return _shared(tree, sources, _DEPTH) if sources else tree
+    return _shared(tree, {list: [], dict: [], **sources}, _DEPTH) if sources else tree
 
 
 def _big_parts(path: list[str | int], tree: Tree, room: int) -> list[_Source]:
@@ -62,18 +62,20 @@ def _is_big(tree: Tree) -> bool:
 
 def _shared(tree: Tree, sources: dict[type, list[_Source]], room: int) -> Tree:
     kind = type(tree)
-    if not tree or (kind is str and len(tree) < _HEAD):
-        return tree
     for path, source in sources.get(kind, ()):
         # Far longer sources are skipped, so that the work follows the size of `tree`.
         if 4 * len(tree) >= len(source) and _resembles(tree, source):
             delta = diff(source, tree)
             if 2 * len(pack(delta)) + _HEAD < len(pack(tree)):
                 return [REF, path, delta]
+    # Most parts are scalars or empty, and are passed over without a call.
     if room and kind is list:
-        return [_shared(item, sources, room - 1) for item in tree]
+        return [_shared(v, sources, room - 1) if type(v) in sources and v else v for v in tree]
     if room and kind is dict:
-        return {key: _shared(item, sources, room - 1) for key, item in tree.items()}
+        return {
+            key: _shared(v, sources, room - 1) if type(v) in sources and v else v
+            for key, v in tree.items()
+        }
     return tree
 
 
