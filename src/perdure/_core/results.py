@@ -124,8 +124,8 @@ def targets(plan: Plan, source: str, given: Any) -> list[Target]:
 
 
 def routed(plan: Plan, node: Node, router: Router, choice: Any) -> list[Target]:
-    if router.ends and type(choice) is str:
-        choice = _mapped(node, router, choice)
+    if type(choice) is str:
+        choice = _mapped(node, router, choice) if router.ends else choice
     elif router.ends:
         choices = choice if isinstance(choice, list | tuple) else (choice,)
         choice = [c if isinstance(c, Send) else _mapped(node, router, c) for c in choices]

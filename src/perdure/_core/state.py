@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -69,9 +69,14 @@ def _through_channels(plan: Plan, values: Values) -> Values:
     return shown
 
 
-def apply(plan: Plan, values: Values, writes: Iterable[Write], closing: bool = True) -> Values:
+def apply(plan: Plan, values: Values, writes: Sequence[Write], closing: bool = True) -> Values:
     """New values after `writes`. Unless `closing`, channels that got no write stay as they are."""
     values = values.copy()
+    if len(writes) == 1 and not plan.channels:  # the usual step, which has nothing to group
+        ((key, value),) = writes
+        if type(value) in _NEVER_OVERWRITE and key not in plan.reducers:
+            values[key] = value
+            return values
     by_key: dict[str, list[Any]] = {}
     for key, value in writes:
         if key in by_key:

@@ -57,7 +57,10 @@ async def _attempt(scope: Scope, arg: Any, final: bool) -> TaskRecord:
         scope.outcome = (dict(prior.loose or ()), goto)
     else:
         try:
-            returned = arg if node.action is None else await _call(scope, node.action, arg)
+            if scope.direct and node.function is not None and scope.task.send is None:
+                returned = scope.context().run(node.function, arg)
+            else:
+                returned = arg if node.action is None else await _call(scope, node.action, arg)
         except BaseException as error:
             returned = await _after_error(scope, error)
         if scope.unsettled:
@@ -154,7 +157,9 @@ async def route(scope: Scope, writes: Sequence[Write], final: bool = False) -> l
         seen = state.node_input(run.plan, router.view, values, step.checkpoint.step + 1, run.stop)
         if type(returned) is dict and router.open and type(seen) is dict:
             seen = {**returned, **seen}
-        if scope.span is None:
+        if scope.direct and router.action.plain is not None:
+            choice = scope.context().run(router.action.plain, seen)
+        elif scope.span is None:
             choice = await scope.call(router.action, (seen,))
         else:
             choice = await _traced_router(scope, router, seen)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING, Any
 
 from perdure._core import state
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 CURRENT: ContextVar[Scope | None] = ContextVar("perdure_scope", default=None)
 _counting = threading.Lock()
+_NO_CALLS = Counters()
 
 
 class Ledger:
@@ -50,13 +51,10 @@ class Scope:
     shares_commit = False  # a child whose record can wait for the checkpoint that follows it
     attempt = 1
     began: float | None = None
-    counters = Counters()
-    writes: Sequence[Write] = ()  # sent through the config, ahead of the return value
     groups: Mapping[Driver, Group] = NOTHING  # where its children run
     pauses: Sequence[Sequence[Interrupt[Any]]] = ()  # what its paused children asked
     paused = False  # a pause has been raised into its code
     answered: Question | None = None  # the last question that it got an answer to
-    effort: Effort | None = None
     span: bridge.Span | None = None
     error: NodeError | None = None  # for an error handler
     outcome: tuple[Any, Sequence[Target]] = (None, ())  # what the node returned, and its goto
@@ -73,6 +71,11 @@ class Scope:
         self.node = node
         self.io = io
         self.key = task.key
+        self.writes: Sequence[Write] = ()  # sent through the config, ahead of the return value
+        self.counters = _NO_CALLS
+        self.effort: Effort | None = None
+        # Whether a plain function can be called on the spot, with no driver between.
+        self.direct = not io.is_async and run.span is None
         self.unsettled = False  # it has children, or a pause has been raised into its code
 
     def restart(self) -> None:
@@ -184,6 +187,14 @@ class Scope:
 
     # Calling users' code
 
+    def context(self) -> Context:
+        """For one call, so that what it sets does not leak."""
+        context = copy_context()
+        context.run(CURRENT.set, self)
+        if bridge.installed is not None:
+            context.run(bridge.installed.config.set, _LazyConfig(self))
+        return context
+
     def call(
         self,
         action: Action,
@@ -191,12 +202,9 @@ class Scope:
         kwargs: Mapping[str, Any] = NOTHING,
         persist: bool = False,
     ) -> Awaitable[Any]:
-        context = copy_context()
-        context.run(CURRENT.set, self)
-        if bridge.installed is not None:
-            context.run(bridge.installed.config.set, _LazyConfig(self))
-            if self.span is not None:
-                action = self.span.prepare(action, context)
+        context = self.context()
+        if self.span is not None:
+            action = self.span.prepare(action, context)
         if action.wants:
             kwargs = {**self._injected(action, len(args)), **kwargs}
         return self.io.call(action, context, args, kwargs, persist)

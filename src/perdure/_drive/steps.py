@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 def perform(run: Run, passive: bool) -> Awaitable[None]:
     """Returns with every task done, or raises the step's error or pause."""
     todo = run.step.tasks
-    if len(todo) == 1 and not todo[0].done and (passive or _runs_inline(run, todo[0])):
-        return tasks.perform(run, todo[0], lone=True)
+    if len(todo) == 1 and ((task := todo[0]).record is None or not task.done):
+        unhindered = run.audience is None and not (run.step_timeout or run.io.is_async)
+        if unhindered or passive or _runs_inline(run, task):
+            return tasks.perform(run, task, True)
     return _Parallel(run, [task for task in run.step.listed() if not task.done]).perform()
 
 

@@ -145,7 +145,8 @@ class ThreadGroup:
 
 
 class _SyncDriver:
-    is_async = False
+    def __init__(self) -> None:
+        self.is_async = False  # on the instance, where Python reads it quickest
 
     async def call(
         self,

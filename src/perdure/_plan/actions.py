@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -39,6 +39,10 @@ class Action:
     func: Callable[..., Any] | None
     afunc: Callable[..., Any] | None
     wants: tuple[Want, ...] = ()
+    plain: Callable[[Any], Any] | None = field(init=False)  # `func`, if it wants nothing filled in
+
+    def __post_init__(self) -> None:
+        self.plain = None if self.wants else self.func
 
 
 def is_runnable(candidate: object) -> bool:

@@ -30,7 +30,8 @@ class View:
 _NO_VIEW = View(())
 
 
-class Router(NamedTuple):
+@dataclass(slots=True, eq=False, repr=False)
+class Router:
     name: str
     action: Action
     view: View
@@ -67,6 +68,8 @@ class Node:
 
     def __post_init__(self) -> None:
         self.plain = not (self.retry or self.handler or self.cache)  # one attempt is all of it
+        is_bare = not (self.unpacks or self.timeout)
+        self.function = self.action.plain if self.action and is_bare else None  # of its input alone
         self.passive = self.action is None and not self.routers  # none of the user's code runs
 
     @cached_property
