@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from perdure._core import results, state
-from perdure._drive.driver import CLOCK
+from perdure._drive.driver import CLOCK, now
 from perdure._drive.scope import Scope
 from perdure._model.constants import MISSING
 from perdure._model.control import Interrupt
@@ -171,7 +171,7 @@ async def route(scope: Scope, writes: Sequence[Write], final: bool = False) -> l
 
 async def retried(scope: Scope) -> TaskRecord:
     """`attempt`, again and again while the node's retry policies ask for it."""
-    scope.began = CLOCK.get().time_ns() / 1e9
+    scope.began = now()
     while True:
         try:
             return await attempt(scope)

@@ -10,7 +10,7 @@ from perdure._core import state
 from perdure._drive import snapshots
 from perdure._drive.attempt import input_of
 from perdure._drive.config import user_metadata
-from perdure._drive.driver import CLOCK
+from perdure._drive.driver import now
 from perdure._drive.scope import Scope
 from perdure._model.constants import CONF, INTERRUPT, PUSH, RETURN, TAG_HIDDEN
 from perdure._model.control import Interrupt
@@ -133,8 +133,8 @@ def _result(
 def _describe(run: Run, mode: str, kind: str, step: int, payload: Any, later: bool) -> None:
     run.emit(mode, payload, later)
     if "debug" in run.modes:
-        now = datetime.fromtimestamp(CLOCK.get().time_ns() / 1e9, UTC).isoformat()
-        run.emit("debug", {"step": step, "timestamp": now, "type": kind, "payload": payload}, later)
+        at = datetime.fromtimestamp(now(), UTC).isoformat()
+        run.emit("debug", {"step": step, "timestamp": at, "type": kind, "payload": payload}, later)
 
 
 def _describes_tasks(run: Run) -> bool:

@@ -11,7 +11,7 @@ from perdure._core import state
 from perdure._core.step import Task
 from perdure._drive import bridge, namespaces
 from perdure._drive.config import traced_metadata
-from perdure._drive.driver import CLOCK, Driver, Group
+from perdure._drive.driver import Driver, Group, now
 from perdure._model import constants as names
 from perdure._model.control import Interrupt
 from perdure._model.errors import NodeError
@@ -235,7 +235,7 @@ class Scope:
     def runtime(self) -> Runtime[Any]:
         run = self.run
         given, run_id = run.config[names.CONF], run.run_id
-        self.began = self.began or CLOCK.get().time_ns() / 1e9
+        self.began = self.began or now()
         return Runtime(
             context=run.context,
             store=run.store,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from perdure._core.step import Task
 from perdure._drive import tasks
 from perdure._drive.attempt import merged
-from perdure._drive.driver import CLOCK, Stopped
+from perdure._drive.driver import Stopped, now
 from perdure._model.errors import GraphBubbleUp, GraphDrained, GraphInterrupt, is_invalid_resume
 
 if TYPE_CHECKING:
@@ -48,9 +48,9 @@ class _Parallel:
             run.audience.own.group = group
         for task in self.todo:
             group.start(self._perform_one, task)
-        deadline = run.step_timeout and CLOCK.get().time_ns() / 1e9 + run.step_timeout
+        deadline = run.step_timeout and now() + run.step_timeout
         while group.busy:
-            left = deadline - CLOCK.get().time_ns() / 1e9 if deadline else None
+            left = deadline - now() if deadline else None
             if left is not None and left <= 0:
                 raise TimeoutError(f"A step took longer than step_timeout={run.step_timeout}s.")
             await group.changed(left)
