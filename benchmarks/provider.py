@@ -1,7 +1,8 @@
 """A fake payment provider on loopback. It prints its port, and serves until its input closes.
 
 POST /charges books a charge at once and replies a little later, as a real one may. A key that it
-has seen gets the first reply again. GET /ledger lists what was booked.
+has seen gets the first reply again. GET /ledger lists what was booked. No charge gets its reply
+between GET /hold and GET /release.
 """
 
 import json
@@ -16,7 +17,8 @@ LATENCY = (0.1, 0.4)  # seconds
 
 ledger = {}  # charges by idempotency key
 counts = {"requests": 0, "replayed": 0, "conflicts": 0}
-lock = threading.Lock()
+lock, replying = threading.Lock(), threading.Event()
+replying.set()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -33,9 +35,12 @@ class Handler(BaseHTTPRequestHandler):
             counts["replayed"] += replayed
             counts["conflicts"] += conflict
         time.sleep(random.uniform(*LATENCY))
+        replying.wait()
         self.reply(409 if conflict else 200, charge)
 
     def do_GET(self):
+        if switch := {"/hold": replying.clear, "/release": replying.set}.get(self.path):
+            switch()
         with lock:
             found = list(ledger.values()) if self.path == "/ledger" else dict(counts)
         self.reply(200, found)

@@ -89,16 +89,19 @@ def torment(settings, deployment, fleet, server, port, orders):
     for number in range(rounds):
         if not (ready := until(fleet.ready)):
             raise RuntimeError("No worker comes up.")
-        before = payments.call(port, "/counts")["requests"]
-        for order in list(orders)[number::rounds]:
-            deployment.check_out(order, orders[order])
-        until(lambda before=before: payments.call(port, "/counts")["requests"] > before, 5)
         # Half of the blows fall while the provider has a charge in hand, and the rest anywhere.
-        time.sleep(chance.uniform(0, 0.8) * (number % 2))
+        share, aimed = list(orders)[number::rounds], number % 2 == 0
+        before = payments.call(port, "/hold" if aimed else "/counts")["requests"]
+        for order in share:
+            deployment.check_out(order, orders[order])
+        if share:
+            until(lambda before=before: payments.call(port, "/counts")["requests"] > before, 40)
+        time.sleep(0 if aimed else chance.uniform(0, 0.8))
         if number in restarts:
             server.restart(crash=restarts.index(number) % 2 == 0)
         else:
             chance.choice(ready).kill()
+        payments.call(port, "/release")
     for order in () if rounds else orders:
         deployment.check_out(order, orders[order])
 

@@ -37,6 +37,19 @@ class Server:
         self._flags = ["--db-filename", "temporal.db"] if lasting else []
 
     def start(self):
+        deadline = time.monotonic() + 90
+        while time.monotonic() < deadline:
+            # It picks more ports by itself, and exits if another process gets to one first.
+            if self._process is None or self._process.poll() is not None:
+                self._launch()
+            with suppress(RuntimeError, RPCError):
+                self.ask(_describe)
+                return self
+            time.sleep(0.05)
+        self.stop()
+        raise RuntimeError(f"Temporal did not start:\n{(self.folder / 'log').read_text()[-2000:]}")
+
+    def _launch(self):
         command = [find(), "server", "start-dev", "--headless", "--ip", "127.0.0.1", *self._flags]
         # Or it would ask its makers for news of later versions.
         environment = {**os.environ, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
@@ -48,14 +61,6 @@ class Server:
                 stdout=log,
                 stderr=log,
             )
-        deadline = time.monotonic() + 60
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with suppress(RuntimeError, RPCError):
-                self.ask(_describe)
-                return self
-            time.sleep(0.05)
-        self.stop()
-        raise RuntimeError(f"Temporal did not start:\n{(self.folder / 'log').read_text()[-2000:]}")
 
     def ask(self, question):
         """The result of an async function of a client."""
@@ -65,12 +70,13 @@ class Server:
 
         return asyncio.run(main())
 
-    def histories(self, task_queue):
-        async def fetch(client):
-            found = client.list_workflows(f"TaskQueue = '{task_queue}'")
-            return [history async for history in found.map_histories()]
+    def workflows(self, task_queue):
+        """Oldest first. Temporal lists a workflow a little after it starts."""
 
-        return self.ask(fetch)
+        async def fetch(client):
+            return [found async for found in client.list_workflows(f"TaskQueue = '{task_queue}'")]
+
+        return sorted(self.ask(fetch), key=lambda found: found.start_time)
 
     def stop(self):
         if self._process is not None:

@@ -4,7 +4,6 @@ import asyncio
 import threading
 import time
 from collections import Counter
-from datetime import datetime
 
 import pytest
 
@@ -42,9 +41,8 @@ def worker(request):
 
 
 def reaches(status, graph, *thread_ids):
-    return until(
-        lambda: all(info(graph, id).status == status for id in thread_ids or "t"), 40, 0.05
-    )
+    ids = thread_ids or "t"
+    return until(lambda: all(info(graph, id).status == status for id in ids), every=0.05)
 
 
 def waiting(graph, *thread_ids):
@@ -79,12 +77,13 @@ def test_timers_deadlines_and_signals_wake_a_thread_and_never_early(worker, save
     graph = chain(Log, naps=naps, asks=asks, waits=lambda _: {"log": [wait_for("go")]})
     graph = graph.compile(saver)
     with worker(graph):
-        (nap,) = graph.invoke({}, THREAD)["__interrupt__"]
+        began = time.time()
+        graph.invoke({}, THREAD)
         assert until(lambda: graph.get_state(THREAD).next == ("waits",))
         graph.signal(THREAD, "go", "sent")
         assert reaches("done", graph)
     woke, *rest = log_of(graph)
-    assert woke >= datetime.fromisoformat(nap.value["until"]).timestamp()
+    assert woke >= began + 0.5
     assert rest == ["nobody", "sent"]
 
 
@@ -180,5 +179,5 @@ def test_a_stuck_async_node_is_cancelled(worker, saver, ended_by):
         if ended_by == "cancel":
             assert graph.cancel(THREAD)
             assert left.wait(40)
-    assert (left.is_set(), info(graph).status) == (True, "stopped")
+    assert left.wait(40) and reaches("stopped", graph)
     assert info(graph).wake_at == (None if ended_by == "cancel" else 0)

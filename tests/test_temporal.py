@@ -8,9 +8,12 @@ from contextlib import suppress
 
 import pytest
 import trustme
+from temporalio import activity
 
 from benchmarks.processes import ROOT, perdure, until
 from perdure.checkpoint import connect
+from perdure.cli.cluster import temporal_of
+from perdure.cli.exits import UsageError
 from perdure.durable import sleep, wait_for
 from perdure.errors import StorageError
 from perdure.worker import Runner, Worker
@@ -31,6 +34,12 @@ def server():
 
 
 @pytest.fixture
+def patient(monkeypatch):
+    """For a test that would take a slow Temporal for one that is down."""
+    monkeypatch.setattr("perdure.worker.temporal.connection.PATIENCE", 60)
+
+
+@pytest.fixture
 def via(server):
     return Temporal(server.address, temporal.new_queue())
 
@@ -39,10 +48,20 @@ def worker(graph, via, poll=0.05, **options):
     return Worker(graph, scheduler=TemporalScheduler(via, poll=poll), **options)
 
 
-def histories(server, via, at_least):
-    """Temporal lists workflows a little after they start."""
-    until(lambda: len(server.histories(via.task_queue)) >= at_least, every=0.1)
-    return server.histories(via.task_queue)
+def closed(server, workflow):
+    """Its whole history. It needs a worker to close, and holds no failure until its end."""
+
+    async def fetch(client):
+        handle = client.get_workflow_handle(workflow.id, run_id=workflow.run_id)
+        await handle.result()
+        return (await handle.fetch_history()).events
+
+    return server.ask(fetch)
+
+
+def attributes(events, kind):
+    name = f"{kind}_event_attributes"
+    return [getattr(event, name) for event in events if event.HasField(name)]
 
 
 def test_histories_hold_no_state_key_or_error_text(server, via, saver):
@@ -62,23 +81,27 @@ def test_histories_hold_no_state_key_or_error_text(server, via, saver):
     graph.signal({"thread_id": "order-7"}, "go", "CANARY")
     with worker(graph, via, 1000, runner=Troubled, config=lambda _: {"api_key": "CANARY"}):
         assert reaches("error", graph, "order-7")
+        workflow, *_ = until(lambda: server.workflows(via.task_queue), every=0.1)
+        events = closed(server, workflow)
     assert "CANARY" in info(graph, "order-7").error.summary
-    (history,) = histories(server, via, 1)
-    stored = b"".join(event.SerializeToString() for event in history.events)
-    assert history.workflow_id.startswith("order-7/")
-    assert (b"order-7" in stored, b"not now" in stored, b"CANARY" in stored) == (True, True, False)
+    (started,) = attributes(events, "activity_task_started")
+    assert workflow.id.startswith("order-7/") and started.HasField("last_failure")
+    stored = b"".join(event.SerializeToString() for event in events)
+    assert (b"order-7" in stored, b"CANARY" in stored) == (True, False)
 
 
 def test_asking_again_starts_nothing_and_steps_do_not_pass_through_temporal(server, via, saver):
     builder = chain(Log, gate=gate, step=say(1))
     builder.add_conditional_edges("step", lambda s: "step" if len(s["log"]) < 20 else "__end__")
     waiting(graph := builder.compile(saver))
+    id, found = Dispatcher(via)._id_of(info(graph)), []
     for _ in range(3):  # as three processes would that know nothing of each other
-        assert asyncio.run(Dispatcher(via).start([info(graph)]))
+        assert until(lambda: asyncio.run(Dispatcher(via).start([info(graph)])))
+        found.append(server.ask(lambda client: client.get_workflow_handle(id).describe()))
+    assert len({workflow.run_id for workflow in found}) == 1
     with worker(graph, via, poll=1000):
         assert reaches("done", graph)
-    (history,) = histories(server, via, 1)
-    assert sum(e.HasField("activity_task_scheduled_event_attributes") for e in history.events) == 1
+        assert len(attributes(closed(server, found[0]), "activity_task_scheduled")) == 1
     assert log_of(graph) == [1] * 20
 
 
@@ -97,37 +120,43 @@ def test_temporal_retries_a_run_that_died_without_another_pass(via, saver):
     assert log_of(graph) == ["b"]
 
 
-def test_a_live_run_goes_on_when_temporal_gives_up_on_it(server, via, saver):
-    entered, leave, starts = threading.Event(), threading.Event(), []
+def test_a_live_run_goes_on_when_temporal_gives_up_on_it(via, saver):
+    starts = []
 
-    async def slow(_):
+    async def outlives(_):
         starts.append(1)
-        entered.set()
-        await asyncio.to_thread(leave.wait, 60)
+        await activity.client().get_workflow_handle(activity.info().workflow_id).terminate()
+        await activity.wait_for_cancelled()
+        await asyncio.sleep(0.05)  # in which a cancellation would reach it
+        return {"log": ["on"]}
 
-    waiting(graph := chain(Log, gate=gate, slow=slow).compile(saver))
+    waiting(graph := chain(Log, gate=gate, outlives=outlives).compile(saver))
     with worker(graph, via, poll=1000):
-        assert entered.wait(40)
-        (history,) = histories(server, via, 1)
-        server.ask(lambda client: client.get_workflow_handle(history.workflow_id).terminate())
-        leave.wait(2.5)  # heartbeats, of which the first learns of it
-        leave.set()
         assert reaches("done", graph)
-    assert starts == [1]
+    assert (starts, log_of(graph)) == ([1], ["on"])
 
 
-def test_work_waits_for_a_temporal_that_is_down_and_survives_one_that_forgets(saver, caplog):
+def test_work_waits_for_a_temporal_that_is_down_and_survives_one_that_forgets(
+    saver, caplog, monkeypatch
+):
     temporal.require()
-    graph = chain(Log, gate=gate).compile(saver)
+    graph, unheard, start = chain(Log, gate=gate).compile(saver), set(), Dispatcher.start
+
+    async def noting(self, threads):
+        if not (taken := await start(self, threads)):
+            unheard.update(thread.thread_id for thread in threads)
+        return taken
+
+    monkeypatch.setattr(Dispatcher, "start", noting)
     with temporal.Server() as server, worker(graph, Temporal(server.address)):
         for id in ("before it starts", "after it has died"):
-            caplog.clear()
             waiting(graph, id)
-            assert until(lambda: "Runs wait for Temporal" in caplog.text)
+            assert until(lambda id=id: id in unheard)
             assert info(graph, id).status == "paused"
             server.start()
             assert reaches("done", graph, id)
             server.stop()
+    assert "Runs wait for Temporal" in caplog.text
 
 
 @pytest.fixture
@@ -167,6 +196,7 @@ def behind_tls(server, tmp_path, monkeypatch):
     stop.set()
 
 
+@pytest.mark.usefixtures("patient")
 def test_tls_and_an_api_key_come_from_temporals_own_variables(behind_tls, saver, monkeypatch):
     monkeypatch.setenv("TEMPORAL_API_KEY", "sesame")
     via = Temporal(behind_tls, temporal.new_queue(), tls=True)
@@ -188,18 +218,14 @@ def test_a_worker_on_sqlite_is_refused(via, tmp_path):
         worker(chain(Log, gate=gate).compile(file), via).run_until_stopped()
 
 
-def refusal(folder, command, *flags):
-    given = perdure(command, f"{ROOT}/examples/refund.py:graph", *flags)
-    done = subprocess.run(given, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 2, done.stderr
-    return " ".join(done.stderr.split())
-
-
 def test_the_flag_is_refused_with_sqlite_before_a_file_is_made(server, tmp_path):
-    assert "Temporal needs Postgres" in refusal(tmp_path, "serve", "--temporal", server.address)
-    assert list(tmp_path.iterdir()) == []
+    command = perdure("serve", f"{ROOT}/examples/refund.py:graph", "--temporal", server.address)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "Temporal needs Postgres" in " ".join(done.stderr.split())
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
 
 
-def test_an_unknown_namespace_is_refused(server, postgres_url, tmp_path):
-    flags = ("--db", postgres_url, "--temporal", server.address, "--temporal-namespace", "nowhere")
-    assert "refuses the namespace 'nowhere'" in refusal(tmp_path, "worker", *flags)
+@pytest.mark.usefixtures("patient")
+def test_an_unknown_namespace_is_refused(server, postgres_url):
+    with pytest.raises(UsageError, match="refuses the namespace 'nowhere'"):
+        temporal_of(postgres_url, server.address, "nowhere", "perdure", tls=False)

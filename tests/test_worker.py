@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from benchmarks.processes import until
+from perdure._drive.aio import cleaned_up
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import sleep, wait_for
 from perdure.errors import GraphDrained
@@ -161,7 +163,7 @@ def advance_once(graph):
         try:
             await Worker(graph, max_crashes=3)._runner.advance(info(graph))
         except Died:
-            await asyncio.sleep(0.01)
+            await cleaned_up()
 
     asyncio.run(advance())
 
@@ -179,12 +181,12 @@ def test_a_live_node_is_not_started_again(saver):
     def slow(_):
         starts.append(1)
         entered.set()
-        leave.wait(10)
+        leave.wait(100)
 
     graph = chain(Log, slow=slow).compile(saver)
     caller = threading.Thread(target=graph.invoke, args=({}, THREAD))
     caller.start()
-    entered.wait(10)
+    assert entered.wait(60)
     graph.signal(THREAD, "poke")
     assert Worker(graph).run_once() == 0
     leave.set()
@@ -198,15 +200,14 @@ def test_a_drained_run_is_taken_up_by_the_next_worker(saver):
     def first(_, runtime):
         wait_for("go")
         entered.set()
-        while not runtime.drain_requested:
-            entered.wait(0.01)
+        until(lambda: runtime.drain_requested)
         return {"log": ["first"]}
 
     graph = chain(Log, first=first, second=say("second")).compile(saver)
     graph.invoke({}, THREAD)
     with Worker(graph, poll=0.01):
         graph.signal(THREAD, "go")
-        assert entered.wait(10)
+        assert entered.wait(60)
     assert graph.get_state(THREAD).values == {"log": ["first"]}
     Worker(graph).run_once()
     assert graph.get_state(THREAD).values == {"log": ["first", "second"]}
@@ -228,15 +229,13 @@ async def test_a_stuck_async_node_is_cancelled(saver, ended_by):
     graph = chain(Log, stuck=stuck).compile(saver)
     await graph.ainvoke({}, THREAD)
     await graph.asignal(THREAD, "go")
-    async with Worker(graph, poll=0.01, drain_timeout=0.01 if ended_by == "timeout" else 10):
+    async with Worker(graph, poll=0.01, drain_timeout=0.01 if ended_by == "timeout" else 60):
         await entered.wait()
         if ended_by == "cancel":
             assert await graph.acancel(THREAD)
             await left.wait()
-    assert (info(graph).status, info(graph).wake_at) == (
-        "stopped",
-        None if ended_by == "cancel" else 0,
-    )
+    assert await asyncio.to_thread(until, lambda: info(graph).status == "stopped")
+    assert info(graph).wake_at == (None if ended_by == "cancel" else 0)
 
 
 def test_cancel_stops_a_plain_run_between_steps_and_keeps_its_work(saver):

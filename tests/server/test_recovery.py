@@ -75,8 +75,9 @@ def test_a_cron_fires_once_per_tick_with_two_servers_and_a_crash(server, client,
         until(lambda: len(client.runs.list(thread)) >= 4)
         client.crons.delete(cron["cron_id"])
         log, runs = finished(client, thread), client.runs.list(thread, limit=1000)
-    seconds = [int(datetime.fromisoformat(run["created_at"]).timestamp()) for run in runs]
-    assert len(set(seconds)) == len(seconds)
+    made = sorted(int(datetime.fromisoformat(x["created_at"]).timestamp()) for x in (cron, *runs))
+    # A late run may share a second with the next, but the nth cannot come before the nth tick.
+    assert all(second >= made[0] + number for number, second in enumerate(made))
     assert log == ["first", "act"] * len(runs)
     assert {run["metadata"]["cron_id"] for run in runs} == {cron["cron_id"]}
 
