@@ -33,7 +33,7 @@ graph.invoke({})
 
 
 def test_a_plain_graph_loads_nothing_heavy():
-    heavy = "{'langchain_core', 'pydantic', 'asyncio', 'msgspec', 'sqlite3'} & sys.modules.keys()"
+    heavy = "{'langchain_core', 'pydantic', 'asyncio', 'sqlite3'} & sys.modules.keys()"
     assert python(f"{GRAPH}print({heavy})").stdout == "set()\n"
 
 

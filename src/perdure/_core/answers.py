@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from perdure._model.errors import UnknownInterruptError
 from perdure._model.ids import is_interrupt_id

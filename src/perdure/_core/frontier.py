@@ -16,16 +16,13 @@ from perdure._plan.plan import Node, Plan
 Fired = tuple[Node | None, Sequence[Target]]  # a node whose edges fire, and its own choices
 
 
-def after(plan: Plan, old: Frontier, finished: Sequence[Fired]) -> Frontier:
-    """The frontier once the tasks of `old` have `finished`."""
-    node, goto = finished[0]
-    is_simple = len(finished) == 1 and not (old.joins or old.deferred) and len(goto) < 2
-    if not is_simple or node is None or (goto and type(goto[0]) is not str):
-        return advance(plan, spent(plan, old), finished)
-    # Nothing else bears on the outcome, so it is worked out once per node and choice.
+def after(plan: Plan, node: Node, goto: Sequence[Target]) -> Frontier:
+    """The frontier after a lone task, if no join or deferred node was waiting."""
     choice = goto[0] if goto else None
+    if goto and (len(goto) > 1 or type(choice) is not str):
+        return advance(plan, EMPTY, [(node, goto)])
     if choice not in node.successors:
-        node.successors[choice] = advance(plan, EMPTY, finished)
+        node.successors[choice] = advance(plan, EMPTY, [(node, goto)])
     return node.successors[choice]
 
 

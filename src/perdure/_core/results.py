@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from perdure._model.constants import END, INTERRUPT, ROOT, START
@@ -105,14 +105,13 @@ def _point_out(plan: Plan, node: Node, key: Any) -> None:
 
 def targets(plan: Plan, source: str, given: Any) -> list[Target]:
     """The nodes and Sends in `given`, checked against the graph."""
-    if type(given) is str and given in plan.nodes and given != plan.entry:
-        return [given]
     found: list[Target] = []
-    for target in given if isinstance(given, list | tuple | set | frozenset) else (given,):
-        name = target.node if isinstance(target, Send) else target
+    for target in given if isinstance(given, (list, tuple, set, frozenset)) else (given,):
+        is_send = isinstance(target, Send)
+        name = target.node if is_send else target
         if isinstance(name, str) and name in plan.nodes and name != plan.entry:
-            found.append(target if isinstance(target, Send) else plan.nodes[name].name)
-        elif isinstance(target, Send) and name == END:
+            found.append(target if is_send else plan.nodes[name].name)
+        elif is_send and name == END:
             raise InvalidUpdateError(f"{source!r} cannot Send to END. Return END itself instead.")
         elif name != END:
             known = [*(n for n in plan.nodes if n != plan.entry), END]
@@ -123,10 +122,13 @@ def targets(plan: Plan, source: str, given: Any) -> list[Target]:
     return found
 
 
-def routed(plan: Plan, node: Node, router: Router, choice: Any) -> list[Target]:
+def routed(plan: Plan, node: Node, router: Router, choice: Any) -> Sequence[Target]:
     if type(choice) is str:
-        choice = _mapped(node, router, choice) if router.ends else choice
-    elif router.ends:
+        if choice not in router.chosen:
+            name = _mapped(node, router, choice) if router.ends else choice
+            router.chosen[choice] = targets(plan, node.name, name)
+        return router.chosen[choice]
+    if router.ends:
         choices = choice if isinstance(choice, list | tuple) else (choice,)
         choice = [c if isinstance(c, Send) else _mapped(node, router, c) for c in choices]
     return targets(plan, node.name, choice)

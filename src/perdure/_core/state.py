@@ -6,8 +6,9 @@ import operator
 from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from perdure._model.channels import only_write, reduced
 from perdure._model.constants import MISSING
@@ -52,11 +53,11 @@ def read(plan: Plan, view: View, values: Values) -> Any:
     return shown
 
 
-def node_input(plan: Plan, view: View, values: Values, step: int, stop: int) -> Any:
-    state = read(plan, view, values)
+def completed(view: View, shown: Any, progress: Progress) -> Any:
+    """What `read` gave, as a node takes it: with managed values, and as its schema's type."""
     for key, manager in view.managed:
-        state[key] = manager.get(Progress(step, stop))
-    return state if view.construct is None else view.construct(state)
+        shown[key] = manager.get(progress)
+    return shown if view.construct is None else view.construct(shown)
 
 
 def _through_channels(plan: Plan, values: Values) -> Values:

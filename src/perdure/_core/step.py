@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from perdure._core import frontier as frontiers
@@ -19,23 +19,19 @@ from perdure._model.records import (
     Write,
     send_key,
 )
+from perdure._model.structs import Working
 from perdure._plan.plan import Node, Plan
 
 
-class Task:
+class Task(Working):
     """One run of one node. `arg` is its input, unless that is the state."""
 
-    __slots__ = ("arg", "index", "key", "node", "record", "send")
-
-    def __init__(
-        self, node: Node, arg: Any = MISSING, send: Send | None = None, index: int = 0
-    ) -> None:
-        self.node = node
-        self.arg = arg
-        self.send = send
-        self.index = index
-        self.key = node.name if send is None else send_key(node.name, index)
-        self.record: TaskRecord | None = None
+    node: Node
+    key: str
+    arg: Any = MISSING
+    send: Send | None = None
+    index: int = 0
+    record: TaskRecord | None = None
 
     @property
     def path(self) -> tuple[Any, ...]:
@@ -46,44 +42,21 @@ class Task:
         return self.record is not None and self.record.done
 
 
-class Step:
+class Step(Working):
     """`values` and `frontier` are the checkpoint's, amended by any Command given as input."""
 
-    __slots__ = ("applied", "checkpoint", "frontier", "plan", "records", "tasks", "values")
+    plan: Plan
+    checkpoint: Checkpoint
+    values: Values
+    frontier: Frontier
+    tasks: list[Task]  # in the order in which their writes apply
+    records: dict[str, TaskRecord] | None  # what earlier runs recorded; None if the step is new
+    applied: Values | None = None
 
-    def __init__(
-        self, plan: Plan, checkpoint: Checkpoint, records: dict[str, TaskRecord] | None = None
-    ) -> None:
-        self.plan = plan
-        self.checkpoint = checkpoint
-        self.records = records  # what earlier runs recorded; None if the step is new
-        self.values = checkpoint.values
-        self.frontier = checkpoint.frontier
-        self.applied: Values | None = None
-        if records and PATCH in records:
-            self._amend(records[PATCH])
-        # In the order in which their writes apply.
-        tasks: list[Task] = []
-        self.tasks, frontier = tasks, self.frontier
-        for name in frontier.nodes:
-            node = plan.nodes.get(name) or plan.node(name)
-            tasks.append(Task(node, frontier.input if name == plan.entry else MISSING))
-        if frontier.sends:
-            tasks += (Task(plan.node(s.node), s.arg, s, n) for n, s in enumerate(frontier.sends))
-        if checkpoint.former:
-            for task in tasks:
-                name = task.node.name
-                task.key = checkpoint.former.get(name, name) + task.key[len(name) :]
-        if records or checkpoint.carried:
-            known = {**(checkpoint.carried or {}), **(records or {})}
-            for task in tasks:
-                task.record = known.get(task.key)
-
-    def _amend(self, patch: TaskRecord) -> None:
-        for write in patch.writes:
-            self.values = state.preview(self.plan, self.values, [write])
-        if patch.goto:
-            self.frontier = frontiers.redirect(self.plan, self.frontier, patch.goto)
+    @property
+    def passive(self) -> bool:
+        """Whether none of the user's code runs in it."""
+        return self.tasks[0].node.passive and len(self.tasks) == 1
 
     def listed(self) -> list[Task]:
         """The tasks in the order in which users see them: Sends first."""
@@ -101,21 +74,62 @@ class Step:
         """The writes of the nodes that have returned, whether or not the step can close."""
         return [write for task in self.tasks if task.record for write in task.record.writes]
 
-    def close(self) -> tuple[Values, Frontier, list[Write]]:
+    def close(self) -> tuple[Values, Frontier, Sequence[Write]]:
         """The next checkpoint's values and frontier, and the writes. Every task must be done."""
-        plan, old = self.plan, self.frontier
-        writes: list[Write] = []
-        fired: list[frontiers.Fired] = []
-        for task in self.tasks:
-            record = task.record
-            assert record is not None
-            writes += record.writes
-            fired.append(fires(task.node, record))
+        plan, old, first = self.plan, self.frontier, self.tasks[0].record
+        assert first is not None
+        if len(self.tasks) == 1 and not (first.handled or old.joins or old.deferred):
+            writes, frontier = first.writes, frontiers.after(plan, self.tasks[0].node, first.goto)
+        else:
+            writes = self.finished_writes()
+            fired = [fires(task.node, task.record) for task in self.tasks if task.record]
+            frontier = frontiers.advance(plan, frontiers.spent(plan, old), fired)
         values = self.applied or state.apply(plan, self.values, writes)
-        frontier = frontiers.after(plan, old, fired)
         if plan.channels and not frontier.nodes:
             state.finish(plan, values)
         return values, frontier, writes
+
+
+def open_step(
+    plan: Plan, checkpoint: Checkpoint, records: dict[str, TaskRecord] | None = None
+) -> Step:
+    values, frontier = checkpoint.values, checkpoint.frontier
+    if records and PATCH in records:
+        values, frontier = _amended(plan, values, frontier, records[PATCH])
+    tasks = []
+    for name in frontier.nodes:
+        node = plan.nodes.get(name) or plan.node(name)
+        tasks.append(Task(node, node.name, frontier.input if name == plan.entry else MISSING))
+    if frontier.sends:
+        tasks += _sent(plan, frontier.sends)
+    if records or checkpoint.carried or checkpoint.former:
+        _find_records(tasks, checkpoint, records or {})
+    return Step(plan, checkpoint, values, frontier, tasks, records)
+
+
+def _amended(
+    plan: Plan, values: Values, frontier: Frontier, patch: TaskRecord
+) -> tuple[Values, Frontier]:
+    for write in patch.writes:
+        values = state.preview(plan, values, [write])
+    return values, frontiers.redirect(plan, frontier, patch.goto) if patch.goto else frontier
+
+
+def _sent(plan: Plan, sends: Sequence[Send]) -> Iterator[Task]:
+    for index, send in enumerate(sends):
+        node = plan.node(send.node)
+        yield Task(node, send_key(node.name, index), send.arg, send, index)
+
+
+def _find_records(
+    tasks: list[Task], checkpoint: Checkpoint, records: dict[str, TaskRecord]
+) -> None:
+    known = {**(checkpoint.carried or {}), **records}
+    for task in tasks:
+        if checkpoint.former:
+            name = task.node.name
+            task.key = checkpoint.former.get(name, name) + task.key[len(name) :]
+        task.record = known.get(task.key)
 
 
 def fires(node: Node, record: TaskRecord) -> tuple[Node | None, Sequence[Target]]:

@@ -37,30 +37,30 @@ class RouterFailed(BaseException):
 def input_of(scope: Scope) -> Any:
     if scope.task.arg is not MISSING:
         return scope.task.arg
-    run, step = scope.run, scope.step
-    return state.node_input(
-        run.plan, scope.node.view, step.values, step.checkpoint.step + 1, run.stop
-    )
+    view = scope.node.view
+    shown = state.read(scope.run.plan, view, scope.step.values)
+    return shown if view.plain else scope.completed(view, shown)
 
 
-def attempt(scope: Scope, final: bool = False) -> Awaitable[TaskRecord]:
-    """`final` promises that this attempt's writes are the only ones that the step will see."""
-    if scope.run.span is not None and scope.base is None and not scope.node.passive:
-        return _traced(scope, final)
-    return _attempt(scope, input_of(scope), final)
+async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> TaskRecord:
+    """`final` promises that this attempt's writes are the only ones that the step will see.
 
-
-async def _attempt(scope: Scope, arg: Any, final: bool) -> TaskRecord:
+    `arg` is the task's input, once a tracer has been shown it.
+    """
     node, prior = scope.node, scope.task.record
+    if arg is MISSING:
+        if scope.run.span is not None and scope.base is None and not node.passive:
+            return await _traced(scope, final)
+        arg = input_of(scope)
     if prior is not None and prior.unrouted is not None and not prior.handled:
         writes, goto, scope.counters = list(prior.writes), list(prior.goto), prior.unrouted
         scope.outcome = (dict(prior.loose or ()), goto)
     else:
         try:
-            if scope.direct and node.function is not None and scope.task.send is None:
-                returned = scope.context().run(node.function, arg)
-            else:
+            if node.function is None or scope.io.is_async or scope.span or scope.task.send:
                 returned = arg if node.action is None else await _call(scope, node.action, arg)
+            else:
+                returned = scope.context().run(node.function, arg)
         except BaseException as error:
             returned = await _after_error(scope, error)
         if scope.unsettled:
@@ -82,9 +82,7 @@ async def _attempt(scope: Scope, arg: Any, final: bool) -> TaskRecord:
             if type(returned := scope.outcome[0]) is dict:
                 record.loose = {k: returned[k] for k in returned.keys() - dict(writes).keys()}
             raise RouterFailed(error, record) from None
-    record = TaskRecord(node.name, True, writes, goto)
-    record.effort = scope.effort
-    return record
+    return TaskRecord(node.name, True, writes, goto, scope.effort)
 
 
 def _call(scope: Scope, action: Action, arg: Any) -> Awaitable[Any]:
@@ -150,20 +148,22 @@ def merged(pauses: Sequence[Sequence[Interrupt[Any]]]) -> tuple[Interrupt[Any], 
 
 async def route(scope: Scope, writes: Sequence[Write], final: bool = False) -> list[Target]:
     """Ask the node's routers, which see the state with this task's writes."""
-    run, step = scope.run, scope.step
-    values, returned = step.seen_by(writes, final), scope.outcome[0]
+    plan, returned = scope.run.plan, scope.outcome[0]
+    values = scope.step.seen_by(writes, final)
     goto: list[Target] = []
     for router in scope.node.routers:
-        seen = state.node_input(run.plan, router.view, values, step.checkpoint.step + 1, run.stop)
-        if type(returned) is dict and router.open and type(seen) is dict:
-            seen = {**returned, **seen}
-        if scope.direct and router.action.plain is not None:
-            choice = scope.context().run(router.action.plain, seen)
-        elif scope.span is None:
+        seen = state.read(plan, router.view, values)
+        if not router.view.plain:
+            seen = scope.completed(router.view, seen)
+        if router.open and type(returned) is dict and type(seen) is dict:
+            seen = returned | seen
+        if scope.span is not None:
+            choice = await _traced_router(scope, router, seen)
+        elif router.action.plain is None or scope.io.is_async:
             choice = await scope.call(router.action, (seen,))
         else:
-            choice = await _traced_router(scope, router, seen)
-        goto += results.routed(run.plan, scope.node, router, choice)
+            choice = scope.context().run(router.action.plain, seen)
+        goto += results.routed(plan, scope.node, router, choice)
     if scope.unsettled:
         await _after_return(scope)
     return goto
@@ -203,7 +203,7 @@ async def _traced(scope: Scope, final: bool) -> TaskRecord:
     span = await outer.task(scope, arg)
     scope.trace(span)
     try:
-        record = await _attempt(scope, arg, final)
+        record = await attempt(scope, final, arg)
     except BaseException as error:
         await span.fail(error.error if isinstance(error, RouterFailed) else error)
         raise

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from perdure._core.step import Task
 from perdure._drive import events
@@ -22,9 +23,7 @@ from perdure._plan.actions import Action
 from perdure._plan.plan import Node
 
 
-class _Call(Task):
-    __slots__ = ("caller",)
-
+class _Call(Task, kw_only=True):
     caller: Task
 
     @property
@@ -42,12 +41,9 @@ def child_node(name: str, action: Action, **policies: Any) -> Node:
 
 
 def child(parent: Scope, io: Driver, node: Node, arg: Any, position: int) -> Scope:
-    call = _Call(node, arg, index=position)
-    call.caller = parent.task
-    scope = Scope(parent.run, call, node, io)
-    scope.step, scope.parent = parent.step, parent
-    scope.key = key_of_child(parent, position) or child_key(parent.key, position, node.name)
-    return scope
+    call = _Call(node, node.name, arg, index=position, caller=parent.task)
+    key = key_of_child(parent, position) or child_key(parent.key, position, node.name)
+    return Scope(parent.run, parent.step, call, node, io, key, parent)
 
 
 def spawn(parent: Scope, io: Driver, node: Node, args: tuple[Any, ...], kwargs: Any) -> Any:

@@ -40,7 +40,7 @@ async def end(run: Run, status: Status | None, error: BaseException | None = Non
 def _ending(run: Run, status: Status, error: BaseException | None) -> Ending:
     if run.meter is not None and run.budget is not None:
         run.meter.store()
-    wake_at = waking.next_time(run, status, error) if hasattr(run, "step") else None
+    wake_at = waking.next_time(run, status, error) if run.step else None
     return Ending(status, failure_of(error) if error else None, wake_at)
 
 

@@ -52,7 +52,7 @@ def _checkpoint_task(task: PregelTask) -> dict[str, Any]:
 
 def step_begins(run: Run) -> None:
     """Announce the step's tasks, and repeat the updates of those that an earlier run finished."""
-    scopes = [Scope(run, task, task.node, run.io) for task in run.step.listed()]
+    scopes = [Scope(run, run.step, t, t.node, run.io, t.key) for t in run.step.listed()]
     for scope in scopes:
         started(scope, later=True)
     for scope in scopes:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
+
+from msgspec.structs import replace
 
 from perdure._drive.driver import Driver
 from perdure._drive.sync import SYNC, ThreadGroup

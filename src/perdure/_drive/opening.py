@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure._core import answers, frontier, results, state
-from perdure._core.step import Step
+from perdure._core.step import Step, open_step
 from perdure._drive import waking
 from perdure._drive.bridge import TRACE
 from perdure._drive.driver import now
@@ -54,8 +54,8 @@ def open_unsaved(run: Run, input: Any) -> None:
     # Nothing stores or watches the step in which START passes the input on, so it is done here.
     writes, goto = results.interpret(plan, entry, input)
     values = state.apply(plan, state.seed(plan), writes)
-    first = frontier.after(plan, frontier.EMPTY, [(entry, goto)])
-    run.step, run.stop = Step(plan, Checkpoint("", "", None, 0, "loop", values, first)), run.limit
+    first = Checkpoint("", "", None, 0, "loop", values, frontier.after(plan, entry, goto))
+    run.step, run.stop = open_step(plan, first), run.limit
     run.show_if_written(values, writes)
 
 
@@ -236,7 +236,7 @@ def _continue_root(
     if patch is not None:
         changed[PATCH] = patch
     if changed:
-        run.step = Step(run.plan, step.checkpoint, {**(step.records or {}), **changed})
+        run.step = open_step(run.plan, step.checkpoint, {**(step.records or {}), **changed})
     for key, record in changed.items():
         journal.record(step.checkpoint, key, record, now=True)
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec import field
+
 from perdure._core import state
 from perdure._core.state import Values
-from perdure._core.step import Step, hits
-from perdure._drive import bridge, ending, events, nesting, opening, steps
+from perdure._core.step import Step, hits, open_step
+from perdure._drive import bridge, ending, events, nesting, opening, steps, tasks
 from perdure._drive.config import stored_metadata, thread_id_of
 from perdure._drive.driver import CLOCK, Driver, Group, Stopped
 from perdure._drive.journal import Journal
@@ -28,6 +29,7 @@ from perdure._model.ids import derived_id
 from perdure._model.ports import Log
 from perdure._model.records import (
     NO_LINEAGE,
+    NOTHING,
     Checkpoint,
     Durability,
     Frontier,
@@ -36,6 +38,7 @@ from perdure._model.records import (
     Write,
 )
 from perdure._model.runtime import RunControl
+from perdure._model.structs import Working
 from perdure._plan.plan import Plan, View
 
 if TYPE_CHECKING:
@@ -44,11 +47,11 @@ if TYPE_CHECKING:
     from perdure._model.snapshots import Config
 
 _BREATH = 16  # steps that an async run may take before other tasks get a turn
+_UNOPENED: Any = None
 _making = threading.Lock()
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Run:
+class Run(Working):
     plan: Plan
     io: Driver
     config: dict[str, Any]
@@ -78,12 +81,12 @@ class Run:
     # Chooses the input once the thread is read, so that the run's claim fences that choice.
     admit: Callable[[Run, Journal, Any], Awaitable[Any]] | None = None
     defaults: Config | None = None  # the graph's own config
-    options: Mapping[str, Any] = field(default_factory=dict)  # the call's, for a worker to repeat
+    options: Mapping[str, Any] = NOTHING  # the call's, for a worker to repeat
     audience: Audience | None = None
     modes: frozenset[str] = frozenset()  # those that anyone listens to
 
     # Where the run stands.
-    step: Step = field(init=False)
+    step: Step = _UNOPENED
     stop: int = 0  # the last step number that the recursion limit allows
     ns: str = ""
     lineage: Lineage = NO_LINEAGE
@@ -218,6 +221,7 @@ class Run:
 
     async def _loop(self) -> None:
         io, journal, audience = self.io, self.journal, self.audience
+        unhindered = audience is None and not (self.step_timeout or io.is_async)
         while True:
             step = self.step
             if audience is not None:
@@ -233,23 +237,32 @@ class Run:
                 return
             if self.control is not None:
                 self._check_wanted(self.control)
-            if audience is not None:
-                events.step_begins(self)
-            # Nothing of the user's runs in a plain START step, so it shares the next commit.
-            passive = step.tasks[0].node.passive and len(step.tasks) == 1
-            if journal is not None and (not passive or (audience and audience.unsent)):
-                await journal.commit(io)
-                if journal.cancelled:
-                    self.check_cancelled()
-            if audience is not None:
-                audience.publish()
-                await self.deliver()
-                if self.abandoned and journal is not None:
-                    raise journal.stale()
+            if journal is not None or audience is not None:
+                await self._announce(journal, audience)
             if io.is_async and step.checkpoint.step % _BREATH == _BREATH - 1:
                 await io.sleep(0)
-            await steps.perform(self, passive)
+            task = step.tasks[0]
+            lone = len(step.tasks) == 1 and (task.record is None or not task.done)
+            if lone and (unhindered or task.node.passive or steps.runs_inline(self, task)):
+                await tasks.perform(self, task, True)
+            else:
+                await steps.side_by_side(self)
             self._close_step()
+
+    async def _announce(self, journal: Journal | None, audience: Audience | None) -> None:
+        """Before a step runs: commit its checkpoint, and only then show it."""
+        if audience is not None:
+            events.step_begins(self)
+        # Nothing of the user's runs in a plain START step, so it shares the next commit.
+        if journal is not None and (not self.step.passive or (audience and audience.unsent)):
+            await journal.commit(self.io)
+            if journal.cancelled:
+                self.check_cancelled()
+        if audience is not None:
+            audience.publish()
+            await self.deliver()
+            if self.abandoned and journal is not None:
+                raise journal.stale()
 
     def _pause_at_breakpoint(self) -> None:
         if self.caller is None:
@@ -286,9 +299,11 @@ class Run:
         old, self.offers = step.checkpoint, None
         writers = step.frontier.nodes or old.writers
         new = Checkpoint("", self.ns, old.id, old.step + 1, "loop", values, frontier, writers)
-        if old.untouched and self.audience is None and step.tasks[0].node.passive:
-            new.untouched = len(step.tasks) == 1 and state.leaves_intact(plan, writes)
-        self._enter(new)
+        if old.untouched and self.audience is None and step.passive:
+            new.untouched = state.leaves_intact(plan, writes)
+        if self.journal is not None:
+            self._record(self.journal, new)
+        self.step = open_step(plan, new)
         self.show_if_written(values, writes)
 
     def show_if_written(self, values: Values, writes: Iterable[Write]) -> None:
@@ -330,23 +345,21 @@ class Run:
         )
 
     def branch(self, checkpoint: Checkpoint, rewound: bool) -> None:
-        if rewound and self.journal is not None and not self.ns:
-            gap = (checkpoint.parent or "", self.journal.next_id())
-            self.lineage = self.lineage._replace(gaps=(*self.lineage.gaps, gap))
-        self._enter(checkpoint)
-
-    def _enter(self, checkpoint: Checkpoint) -> None:
-        checkpoint.breakpoint = self.at_breakpoint
         if (journal := self.journal) is not None:
-            if self._metadata is None:
-                version = {} if self.plan.version is None else {VERSION: self.plan.version}
-                self._metadata = {**stored_metadata(self.config), **version}
-            models = self.meter and self.meter.spending.models
-            if models and self._metadata.get(MODELS) is not models:
-                self._metadata = {**self._metadata, MODELS: models}
-            checkpoint.id = journal.next_id()
-            checkpoint.lineage, checkpoint.metadata = self.lineage, self._metadata
-            journal.checkpoint(
-                state.tracked(self.plan, checkpoint) if self.plan.untracked else checkpoint
-            )
-        self.step = Step(self.plan, checkpoint)
+            if rewound and not self.ns:
+                gap = (checkpoint.parent or "", journal.next_id())
+                self.lineage = self.lineage._replace(gaps=(*self.lineage.gaps, gap))
+            self._record(journal, checkpoint)
+        self.step = open_step(self.plan, checkpoint)
+
+    def _record(self, journal: Journal, checkpoint: Checkpoint) -> None:
+        plan = self.plan
+        if self._metadata is None:
+            version = {} if plan.version is None else {VERSION: plan.version}
+            self._metadata = {**stored_metadata(self.config), **version}
+        models = self.meter and self.meter.spending.models
+        if models and self._metadata.get(MODELS) is not models:
+            self._metadata = {**self._metadata, MODELS: models}
+        checkpoint.id, checkpoint.breakpoint = journal.next_id(), self.at_breakpoint
+        checkpoint.lineage, checkpoint.metadata = self.lineage, self._metadata
+        journal.checkpoint(state.tracked(plan, checkpoint) if plan.untracked else checkpoint)

@@ -8,7 +8,7 @@ from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING, Any
 
 from perdure._core import state
-from perdure._core.step import Task
+from perdure._core.step import Step, Task
 from perdure._drive import bridge, namespaces
 from perdure._drive.config import traced_metadata
 from perdure._drive.driver import Driver, Group, now
@@ -16,9 +16,11 @@ from perdure._model import constants as names
 from perdure._model.control import Interrupt
 from perdure._model.errors import NodeError
 from perdure._model.ids import effect_key_of, task_id
+from perdure._model.managed import Progress
 from perdure._model.records import NOTHING, Counters, Effort, Question, Target, TaskRecord, Write
 from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, discard
 from perdure._model.snapshots import Config
+from perdure._model.structs import Working
 from perdure._plan.actions import Action
 from perdure._plan.plan import Node, View
 
@@ -26,8 +28,7 @@ if TYPE_CHECKING:
     from perdure._drive.run import Run
 
 CURRENT: ContextVar[Scope | None] = ContextVar("perdure_scope", default=None)
-_counting = threading.Lock()
-_NO_CALLS = Counters()
+_counting = threading.RLock()
 
 
 class Ledger:
@@ -41,54 +42,58 @@ class Ledger:
         self.stops: list[str] = []
 
 
-class Scope:
-    # Most tasks never use these, so the defaults live on the class and cost nothing.
+class Scope(Working):
+    run: Run
+    step: Step
+    task: Task
+    node: Node
+    io: Driver
+    key: str
     parent: Scope | None = None  # the calling task, if this is a child of it
     slot: tuple[int, ...] = ()  # for a child in its parent's namespace: its place among the calls
     base: Config | None = None  # for such a child or an effect: the config of its call
     stand_in_for: Scope | None = None  # for an error handler: the task that failed
-    is_effect = False
-    shares_commit = False  # a child whose record can wait for the checkpoint that follows it
-    attempt = 1
+    error: NodeError | None = None  # for an error handler
+    is_effect: bool = False
+    shares_commit: bool = False  # a child whose record can wait for the checkpoint that follows it
+
+    # What has happened in this attempt.
+    attempt: int = 1
     began: float | None = None
+    counters: Counters = Counters()
+    writes: Sequence[Write] = ()  # sent through the config, ahead of the return value
     groups: Mapping[Driver, Group] = NOTHING  # where its children run
     pauses: Sequence[Sequence[Interrupt[Any]]] = ()  # what its paused children asked
-    paused = False  # a pause has been raised into its code
+    paused: bool = False  # a pause has been raised into its code
+    unsettled: bool = False  # it has children, or a pause has been raised into its code
     answered: Question | None = None  # the last question that it got an answer to
-    span: bridge.Span | None = None
-    error: NodeError | None = None  # for an error handler
     outcome: tuple[Any, Sequence[Target]] = (None, ())  # what the node returned, and its goto
-    relays = False  # its outcome is a Command that a subgraph sent up
-    heartbeat: Callable[[], None] | None = None  # set while a timeout watches it
-    beats_on_progress = False
-    _id = ""
-    _config: dict[str, Any] | None = None
+    relays: bool = False  # its outcome is a Command that a subgraph sent up
+    effort: Effort | None = None
 
-    def __init__(self, run: Run, task: Task, node: Node, io: Driver) -> None:
-        self.run = run
-        self.step = run.step
-        self.task = task
-        self.node = node
-        self.io = io
-        self.key = task.key
-        self.writes: Sequence[Write] = ()  # sent through the config, ahead of the return value
-        self.counters = _NO_CALLS
-        self.effort: Effort | None = None
-        # Whether a plain function can be called on the spot, with no driver between.
-        self.direct = not io.is_async and run.span is None
-        self.unsettled = False  # it has children, or a pause has been raised into its code
+    # Who watches it.
+    span: bridge.Span | None = None
+    heartbeat: Callable[[], None] | None = None  # set while a timeout watches it
+    beats_on_progress: bool = False
+    model_counter: Any = None
+
+    # Made on demand.
+    _id: str = ""
+    _config: dict[str, Any] | None = None
+    _books: dict[str, Any] | None = None
+    _finished: dict[str, TaskRecord] | None = None
+    _ledger: Ledger | None = None
 
     def restart(self) -> None:
         """Begin the next attempt, whose calls match the records of this one by position."""
         self.attempt += 1
         self.counters, self.writes, self.groups, self.pauses = Counters(), (), NOTHING, ()
-        self.paused, self._config = False, None
-        self.__dict__.pop("_books", None)
+        self.paused, self._config, self._books = False, None, None
 
     def book(self, name: str, make: Callable[[Scope, str], Any]) -> Any:
         """This attempt's account of its calls of one effect."""
         with _counting:
-            books = self.__dict__.setdefault("_books", {})
+            books = self._books = self._books or {}
             return books.get(name) or books.setdefault(name, make(self, name))
 
     def count(self, kind: str, by: int = 1) -> int:
@@ -122,8 +127,11 @@ class Scope:
     @property
     def finished_children(self) -> dict[str, TaskRecord]:
         """By key, at any depth: what the next attempt must not run again."""
-        finished: dict[str, TaskRecord] = self.top.__dict__.setdefault("_finished", {})
-        return finished
+        top = self.top
+        with _counting:
+            if top._finished is None:
+                top._finished = {}
+            return top._finished
 
     # Identity
 
@@ -169,8 +177,10 @@ class Scope:
 
     @property
     def ledger(self) -> Ledger:
-        ledger: Ledger = self.root.__dict__.setdefault("_ledger", Ledger())
-        return ledger
+        root = self.root
+        with _counting:
+            root._ledger = root._ledger or Ledger()
+            return root._ledger
 
     @property
     def repeats(self) -> bool:
@@ -186,6 +196,9 @@ class Scope:
         return scope is other
 
     # Calling users' code
+
+    def completed(self, view: View, shown: Any) -> Any:
+        return state.completed(view, shown, Progress(self.step.checkpoint.step + 1, self.run.stop))
 
     def context(self) -> Context:
         """For one call, so that what it sets does not leak."""
@@ -335,8 +348,8 @@ class Scope:
             values = state.preview(plan, values, self._sent())
         keys = (select,) if isinstance(select, str) else tuple(select)
         managed = tuple(pair for pair in self.top.node.view.managed if pair[0] in keys)
-        number = self.step.checkpoint.step + 1
-        found = state.node_input(plan, View(keys, managed=managed), values, number, self.run.stop)
+        view = View(keys, managed=managed)
+        found = self.completed(view, state.read(plan, view, values))
         return found.get(select) if isinstance(select, str) else found
 
     def _sent(self) -> list[Write]:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from perdure._core import state
-from perdure._core.step import Step, Task
+from perdure._core.step import Step, Task, open_step
 from perdure._drive import namespaces
 from perdure._model.constants import CONF
 from perdure._model.errors import UnknownCheckpointError
@@ -53,7 +53,7 @@ def step_of(plan: Plan, saved: Saved) -> Step:
 
         saved = upgrade(plan, saved)
     state.complete(plan, saved.checkpoint.values)
-    return Step(plan, saved.checkpoint, saved.records)
+    return open_step(plan, saved.checkpoint, saved.records)
 
 
 async def get_state(

@@ -1,4 +1,4 @@
-"""Runs the tasks of one step: inline if there is one, side by side if there are more."""
+"""Runs the tasks of one step side by side, unless there is one that can run inline."""
 
 from __future__ import annotations
 
@@ -15,17 +15,13 @@ if TYPE_CHECKING:
     from perdure._drive.run import Run
 
 
-def perform(run: Run, passive: bool) -> Awaitable[None]:
+def side_by_side(run: Run) -> Awaitable[None]:
     """Returns with every task done, or raises the step's error or pause."""
-    todo = run.step.tasks
-    if len(todo) == 1 and ((task := todo[0]).record is None or not task.done):
-        unhindered = run.audience is None and not (run.step_timeout or run.io.is_async)
-        if unhindered or passive or _runs_inline(run, task):
-            return tasks.perform(run, task, True)
     return _Parallel(run, [task for task in run.step.listed() if not task.done]).perform()
 
 
-def _runs_inline(run: Run, task: Task) -> bool:
+def runs_inline(run: Run, task: Task) -> bool:
+    """Whether the only task of a step can do without a thread or an asyncio task of its own."""
     if run.step_timeout or (run.audience and run.audience.own and run.audience.own.live):
         return False
     # A thread outlasts a cancellation, and needs a task of its own to record its result.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from perdure._core import state
 from perdure._core.step import Task
@@ -32,12 +34,8 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
 
     A `lone` task is the last of its step, so its record is committed with the next checkpoint.
     """
-    scope, journal, prior, cached = (
-        Scope(run, task, task.node, run.io),
-        run.journal,
-        task.record,
-        False,
-    )
+    scope = Scope(run, run.step, task, task.node, run.io, task.key)
+    journal, prior, cached = run.journal, task.record, False
     if run.waking and prior is not None:
         await waking.leave_if_idle(run, prior)
     try:
@@ -129,8 +127,8 @@ async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
 
 async def _handle(failed: Scope, error: BaseException) -> TaskRecord:
     assert failed.node.handler is not None
-    scope = Scope(failed.run, failed.task, failed.node.handler, failed.io)
-    scope.key = f"{failed.key}|handler"
+    key = f"{failed.key}|handler"
+    scope = Scope(failed.run, failed.step, failed.task, failed.node.handler, failed.io, key)
     scope.stand_in_for = failed
     scope.error = NodeError(failed.node.name, error)
     failed.answered = None
@@ -189,7 +187,7 @@ def _handed_off(
     if command.graph != Command.PARENT:
         return ParentCommand(command), record
     caller = scope.run.caller
-    addressed = replace(command, graph=caller.top.ns if caller else "")
+    addressed = dataclasses.replace(command, graph=caller.top.ns if caller else "")
     return ParentCommand(addressed), record if record.handoff else replace(record, handoff=command)
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import replace
+
 from perdure._core import answers, edits, results, state
-from perdure._core.step import Step, Task
+from perdure._core.step import Step, Task, open_step
 from perdure._drive import opening, snapshots
 from perdure._drive.attempt import route
 from perdure._drive.journal import Journal
@@ -86,7 +87,7 @@ def _step(run: Run, saved: Saved | None, given: Any) -> Step:
     if saved is not None:
         return opening.step_to_write_on(run, saved)
     blank = Checkpoint("", run.ns, None, -1, "input", state.seed(run.plan, given), Frontier())
-    return Step(run.plan, blank)
+    return open_step(run.plan, blank)
 
 
 def _follow(run: Run, saved: Saved | None, edited: edits.Edited, rewound: bool) -> None:
@@ -116,14 +117,14 @@ async def _act(
     finished: list[Task] = []
     if not rewound:  # an old checkpoint's results belong to the branch that it already has
         values, finished = edits.settle(step, [node.name for node in nodes])
-    run.step = Step(plan, replace(step.checkpoint, values=values))
+    run.step = open_step(plan, replace(step.checkpoint, values=values))
     run.stop = step.checkpoint.step + run.limit + 2
     acts: list[tuple[Node, TaskRecord]] = []
     open_tasks = [task for task in step.listed() if not task.done]
     for node, (writes, goto), update in zip(nodes, parsed, updates, strict=True):
         writes = state.stamp(plan, writes)
         if node.routers:
-            scope = Scope(run, Task(node), node, run.io)
+            scope = Scope(run, run.step, Task(node, node.name), node, run.io, node.name)
             scope.outcome = (update.values, ())
             goto += await route(scope, writes)
         acts.append((node, TaskRecord(node.name, True, writes, goto)))
@@ -135,7 +136,7 @@ async def _act(
             journal.record(step.checkpoint, task.key, storable(run, record))
     _follow(run, saved, edits.edit(step, values, finished, acts), rewound)
     if not rewound and (kept := edits.kept_work(step, open_tasks, run.step)):
-        run.step = Step(plan, run.step.checkpoint, kept)
+        run.step = open_step(plan, run.step.checkpoint, kept)
         for key, record in kept.items():
             journal.record(run.step.checkpoint, key, record)
 

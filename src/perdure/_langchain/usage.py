@@ -24,8 +24,8 @@ class UsageHook:
         scope = CURRENT.get()
         if scope is None or not (scope.run.budget or scope.run.root.journal):
             return None
-        counter: _Counter = scope.__dict__.get("_counter") or _Counter(scope)
-        scope.__dict__["_counter"] = counter
+        counter: _Counter = scope.model_counter or _Counter(scope)
+        scope.model_counter = counter
         return counter
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Final, Literal, NamedTuple
+
+from msgspec import Struct
 
 from perdure._model.constants import MISSING
 from perdure._model.control import Command, Interrupt, Send
@@ -50,8 +51,7 @@ class Lineage(NamedTuple):
 NO_LINEAGE: Final = Lineage()
 
 
-@dataclass(slots=True)
-class Checkpoint:
+class Checkpoint(Struct):
     """The state and position of one graph before a step. `id` is empty if nothing is saved."""
 
     id: str
@@ -135,8 +135,7 @@ def total_effort(first: Effort | None, second: Effort | None) -> Effort | None:
     return Effort(first.retries + second.retries, first.calls + second.calls)
 
 
-@dataclass(slots=True)
-class TaskRecord:
+class TaskRecord(Struct):
     """What is known about one task. Records are replaced, never edited.
 
     All questions and answers under a task of the root graph, however deeply they were asked,
@@ -147,6 +146,7 @@ class TaskRecord:
     done: bool = False
     writes: Sequence[Write] = ()
     goto: Sequence[Target] = ()
+    effort: Effort | None = None
     questions: Sequence[Question] = ()
     answers: Mapping[str, Any] | None = None  # by interrupt id
     receipts: Sequence[Answer] = ()  # of those answers, and of any that they replaced
@@ -160,7 +160,6 @@ class TaskRecord:
     # If an edit carried it over: the checkpoint that its effects and waits take their ids from.
     seed: str | None = None
     version: str | None = None  # of the graph that made the writes
-    effort: Effort | None = None
 
     def pending(self) -> list[Question]:
         """The questions that take an answer. One that the task failed on takes another."""
@@ -199,8 +198,7 @@ class Ending(NamedTuple):
     wake_at: float | None = None  # when a worker should go on with it
 
 
-@dataclass(slots=True)
-class Standing:
+class Standing(Struct):
     """What a thread knows beside its checkpoints. A run changes it before its first flush."""
 
     status: Status | None = None  # None if the thread is new

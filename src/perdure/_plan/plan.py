@@ -12,7 +12,7 @@ from perdure._model.fingerprints import fingerprint
 from perdure._model.ids import digest
 from perdure._model.managed import ManagedValueSpec
 from perdure._model.policies import CachePolicy, RetryPolicy, TimeoutPolicy, TracePolicy
-from perdure._model.records import Frontier, Write
+from perdure._model.records import Frontier, Target, Write
 from perdure._plan.actions import Action, hints_of
 from perdure._plan.discovery import classes_in, subgraph_in
 
@@ -25,6 +25,10 @@ class View:
     bare: bool = False  # the value of its one key, not a dict
     managed: tuple[tuple[str, ManagedValueSpec], ...] = ()
     construct: Callable[[dict[str, Any]], Any] | None = None
+    plain: bool = field(init=False)  # nothing is added to the values, or made of them
+
+    def __post_init__(self) -> None:
+        self.plain = not self.managed and self.construct is None
 
 
 _NO_VIEW = View(())
@@ -37,6 +41,7 @@ class Router:
     view: View
     ends: Mapping[Hashable, str] | None
     open: bool  # it names no schema, so it also sees what its node returned outside the state
+    chosen: dict[str, list[Target]] = field(default_factory=dict)  # see `results.routed`
 
 
 class Join(NamedTuple):

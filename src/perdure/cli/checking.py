@@ -15,6 +15,7 @@ from perdure._drive.sync import SYNC, drive
 from perdure._model.constants import DEFAULT_RECURSION_LIMIT, MISSING, START
 from perdure._model.errors import DamagedRecordError, GraphChangedError, StorageError
 from perdure._model.ids import task_id
+from perdure._model.managed import Progress
 from perdure._model.records import Saved, Status, ThreadInfo
 from perdure._plan.discovery import subgraphs_in
 from perdure._plan.plan import Plan
@@ -217,9 +218,9 @@ def _read_state(step: Step) -> None:
         waiting = [plan.nodes[name] for name in ahead.nodes]
     else:
         state.preview(plan, values, step.finished_writes())
+    progress = Progress(at := step.checkpoint.step + 1, at + DEFAULT_RECURSION_LIMIT)
     for node in waiting:
-        at = step.checkpoint.step + 1
-        state.node_input(plan, node.view, values, at, at + DEFAULT_RECURSION_LIMIT)
+        state.completed(node.view, state.read(plan, node.view, values), progress)
 
 
 def _misfits(value: Any, what: str, path: str) -> Iterator[Problem]:

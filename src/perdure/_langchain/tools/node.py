@@ -178,9 +178,8 @@ def _graph_state(config: dict[str, Any]) -> Any:
     """What the node would have been given, had a Send not brought it bare tool calls."""
     if (scope := scope_of(config)) is None:
         return {}
-    run, step = scope.run, scope.step
     view = scope.top.node.view
-    return states.node_input(run.plan, view, step.values, step.checkpoint.step + 1, run.stop)
+    return scope.completed(view, states.read(scope.run.plan, view, scope.step.values))
 
 
 def messages_in(state: Any, key: str) -> Sequence[Any]:

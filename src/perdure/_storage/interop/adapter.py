@@ -10,9 +10,10 @@ import json
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
+
+from msgspec.structs import replace
 
 from perdure._model.constants import CONF, MISSING
 from perdure._model.ids import task_id

@@ -22,10 +22,11 @@ _ONE_PIECE = 2048  # bytes that, with the longest names and SQL, stay within lib
 _LARGE = 2**20  # bytes from which a batch goes alone, so that nobody waits behind it
 
 _OPEN = b"SELECT pg_advisory_xact_lock_shared($1), set_config('lock_timeout', '500', true)"
-# Notes which batches were accepted, in case the answer is lost.
+# Notes which batches were accepted, in case the answer is lost. A planner that saw the array's
+# length would plan the statement anew each time, so it is in a subquery.
 _CLOSE = RECEIPT.format(
     runs="ARRAY(SELECT (SELECT run FROM perdure_threads WHERE thread_id = name) "
-    "FROM unnest(?::text[]) AS name)"
+    "FROM unnest((SELECT ?::text[])) AS name)"
 )
 _ACCEPTED = "SELECT unnest(runs) FROM perdure_receipts WHERE book = ?"
 

@@ -6,9 +6,9 @@ LangGraph keeps them with the task that asked, and repeats the open one in each 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import replace
 from xxhash import xxh3_128_hexdigest
 
 from perdure._drive.imported import UNPLACED

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
 from heapq import merge
 from time import monotonic
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from perdure._drive.driver import now
 from perdure._model import ids
