@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage
 from pydantic import SecretStr
 
+from perdure._inspect.data import to_data
 from perdure.cli import render
-from perdure.cli.data import to_data
 
 
 class Level(IntEnum):

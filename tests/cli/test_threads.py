@@ -1,6 +1,4 @@
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -50,7 +48,7 @@ def test_show_reads_a_value_as_data_with_its_type_name(here, saver):
 
 
 def test_history_agrees_with_the_graphs_own(here, saver, monkeypatch):
-    monkeypatch.setattr("perdure.cli.inspection._PAGE", 2)
+    monkeypatch.setattr("perdure._inspect.inspection._PAGE", 2)
     graph = asking.compile(saver)
     graph.invoke({"value": 1}, config("t"))
     paused = graph.get_state(config("t")).config
@@ -75,7 +73,7 @@ def test_an_unknown_thread_exits_2(here, saver, command):
 
 
 def test_a_damaged_history_exits_1_and_prints_no_partial_json(here, saver, monkeypatch):
-    monkeypatch.setattr("perdure.cli.inspection._PAGE", 1)
+    monkeypatch.setattr("perdure._inspect.inspection._PAGE", 1)
     builder.compile(saver).invoke({}, config("t"))
     with closing(sqlite3.connect("runs.db")) as connection, connection:
         connection.execute("UPDATE perdure_checkpoints SET body = x'00' WHERE source = 'input'")
@@ -100,8 +98,3 @@ def test_reading_what_is_no_database_exits_2_and_changes_nothing(here, folder, c
 def test_a_folder_where_nothing_has_run_has_no_threads(here, folder):
     assert here("threads", "--json").json == []
     assert not (folder / ".perdure").exists()
-
-
-def test_a_server_can_read_threads_without_typer_or_rich():
-    check = "import sys, perdure.cli.inspection; sys.exit(len({'typer', 'rich'} & {*sys.modules}))"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

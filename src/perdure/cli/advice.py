@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from perdure._drive.driver import now
+from perdure._inspect.inspection import Data
 from perdure.cli import render
-from perdure.cli.inspection import Data
 from perdure.cli.terminal import Line
 
 ANSWERED = ("answer", "unknown_outcome")  # the kinds of wait that a person ends

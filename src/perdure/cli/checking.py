@@ -12,6 +12,9 @@ from perdure._drive import namespaces
 from perdure._drive.opening import coerce_context
 from perdure._drive.snapshots import step_of
 from perdure._drive.sync import SYNC, drive
+from perdure._inspect import inspection
+from perdure._inspect.data import to_data
+from perdure._inspect.inspection import Data
 from perdure._model.constants import DEFAULT_RECURSION_LIMIT, MISSING, START
 from perdure._model.errors import DamagedRecordError, GraphChangedError, StorageError
 from perdure._model.ids import task_id
@@ -21,9 +24,6 @@ from perdure._plan.discovery import subgraphs_in
 from perdure._plan.plan import Plan
 from perdure._storage import contexts
 from perdure._storage.log import RowLog
-from perdure.cli import inspection
-from perdure.cli.data import to_data
-from perdure.cli.inspection import Data
 from perdure.cli.misfits import misfits, rejection
 
 # "running" comes first and last, so that a thread that changes its status meanwhile is still seen.
@@ -75,7 +75,7 @@ def _problems(log: RowLog, info: ThreadInfo, by_label: dict[str, Plan]) -> list[
 
 def _likeliest(log: RowLog, thread_id: str, plans: list[Plan]) -> Plan | None:
     """Any unnamed graph may have changed past recognition. A named one must share a node."""
-    saved = drive(log.reader(thread_id, None).load(SYNC, ""))
+    saved = inspection.newest(log, thread_id)
     if saved is None:
         return None
     known = saved.checkpoint

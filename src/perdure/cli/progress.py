@@ -11,8 +11,9 @@ from typing import Any, Self
 from rich.live import Live
 from rich.spinner import Spinner
 
-from perdure.cli import inspection, render
-from perdure.cli.data import to_data
+from perdure._inspect import inspection
+from perdure._inspect.data import to_data
+from perdure.cli import render
 from perdure.cli.terminal import Screen, styled
 
 

@@ -12,7 +12,6 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
-from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from perdure import __version__
@@ -28,6 +27,7 @@ from perdure.server.backend import Backend
 from perdure.server.errors import Refused
 from perdure.server.loop.routes import loop_router
 from perdure.server.routes import assistants, crons, meta, runs, state, store, threads
+from perdure.server.routes.common import faults_of
 from perdure.server.settings import Settings
 
 _THREADS = 32  # that wait for the database
@@ -67,7 +67,7 @@ def guarded_app(settings: Settings, routers: Sequence[APIRouter]) -> FastAPI:
     app.state.settings, app.state.metrics = settings, meta.Metrics()
     app.state.public = [lambda scope: scope["path"] == "/ok"]
     if settings.app and not settings.guards_app:
-        app.state.public.append(lambda scope: _is_for(settings.app, scope))
+        app.state.public.append(lambda scope: guard.is_for(settings.app, scope))
     for router in routers:
         app.include_router(router)
     for kind in (Refused, RequestValidationError, StorageError, *_STATUSES):
@@ -102,16 +102,10 @@ class _Dispatch:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
-        elif self._own and _is_for(self._own, scope):
+        elif guard.is_for(self._own, scope):
             await self._own(scope, receive, send)
         else:
             await self._app(guard.with_whole_ids(scope), receive, send)
-
-
-def _is_for(own: Any, scope: Scope) -> bool:
-    if scope["path"] == "/openapi.json":  # which every FastAPI app has
-        return False
-    return any(route.matches(dict(scope))[0] is Match.FULL for route in own.routes)
 
 
 _STATUSES = {ThreadBusyError: 409, StaleRunError: 409, UnknownCheckpointError: 404}
@@ -119,9 +113,7 @@ _STATUSES = {ThreadBusyError: 409, StaleRunError: 409, UnknownCheckpointError: 4
 
 async def _explain(_request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        # Without the input that pydantic quotes, which may be a key.
-        faults = [f"{'.'.join(map(str, e['loc'])):.200}: {e['msg']:.300}" for e in error.errors()]
-        error = Refused(422, "; ".join(faults[:5]))
+        error = Refused(422, faults_of(error))
     elif isinstance(error, StorageError):
         logger.error("A request failed. %s", error)
         error = Refused(503, "The database cannot be used. The server's log says why.")

@@ -12,7 +12,7 @@ from perdure._model.constants import CONF
 
 def engine_modes(asked: Sequence[str]) -> list[str]:
     modes = ("messages" if mode == "messages-tuple" else mode for mode in asked)
-    return [mode for mode in dict.fromkeys(modes) if mode not in ("events", "lifecycle")]
+    return [mode for mode in dict.fromkeys(modes) if mode != "events"]
 
 
 def mode_of(name: str) -> str:

@@ -157,6 +157,13 @@ class Gate:
         return {}
 
 
+def is_for(own: Any, scope: Scope) -> bool:
+    """Whether the project has an app of its `own`, with a route for this request."""
+    if not own or scope["path"] == "/openapi.json":  # which every FastAPI app has
+        return False
+    return any(route.matches(dict(scope))[0] is Match.FULL for route in own.routes)
+
+
 def with_whole_ids(scope: Scope) -> Scope:
     """Keeps a slash in an id from being taken for the path's own. `routes.common.Id` undoes it."""
     raw = (scope.get("raw_path") or b"").decode("latin-1")

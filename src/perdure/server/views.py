@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from asyncio import to_thread
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from itertools import islice
 from typing import Any
@@ -12,19 +12,17 @@ from perdure._api.graph import AnyGraph
 from perdure._drive import snapshots
 from perdure._drive.config import COORDINATES
 from perdure._drive.sync import SYNC, drive
+from perdure._inspect import inspection
 from perdure._model import ids
 from perdure._model.constants import CONF, END, ROOT
 from perdure._model.records import Saved, TaskRecord, matches, public_metadata
 from perdure._model.snapshots import PregelTask, StateSnapshot
-from perdure.cli import inspection
 from perdure.server import orders, wire
 from perdure.server.auth import User
 from perdure.server.backend import Backend
 from perdure.server.tables.assistants import id_of_graph
 from perdure.server.tables.threads import Thread
 from perdure.server.wire import Json
-
-_PAGE = 100
 
 
 class View:
@@ -60,14 +58,10 @@ class View:
             return [*self.graph.get_state_history(config, filter=wanted, before=older, limit=limit)]
         if "checkpoint_id" in at:
             return [self.state(at)]
-        return list(islice(self._stored(at.get("checkpoint_ns", ""), wanted, before), limit))
-
-    def _stored(self, ns: str, wanted: Json | None, before: str | None) -> Iterator[StateSnapshot]:
-        reader = self._log.reader(thread_id := self.thread.thread_id, None)
-        while entries := drive(reader.page(SYNC, ns, before, _PAGE)):
-            before = entries[-1].id
-            kept = (entry for entry in entries if matches(entry.metadata, wanted))
-            yield from (_as_stored(thread_id, entry.read(), live=False) for entry in kept)
+        thread_id = self.thread.thread_id
+        entries = inspection.entries(self._log, thread_id, at.get("checkpoint_ns", ""), before)
+        kept = islice((entry for entry in entries if matches(entry.metadata, wanted)), limit)
+        return [_as_stored(thread_id, entry.read(), live=False) for entry in kept]
 
 
 @asynccontextmanager
@@ -97,8 +91,8 @@ def last_order(backend: Backend, thread: Thread) -> Json:
 
 def _as_stored(thread_id: str, saved: Saved, live: bool) -> StateSnapshot:
     """Without the reducers, its values lack the writes of a step that is still open."""
-    at, records, tasks, waiting = saved.checkpoint, inspection._records(saved), [], []
-    for key, node in inspection._task_keys(saved):
+    at, records, tasks, waiting = saved.checkpoint, inspection.records_of(saved), [], []
+    for key, node in inspection.tasks_due(saved):
         record = records.get(key) or TaskRecord(node)
         asked = tuple(q.interrupt for q in (record.pending() if live else record.questions))
         error, result = record.error and record.error.summary, inspection.result_of(record.writes)

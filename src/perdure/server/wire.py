@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
 from enum import Enum
 from typing import Any
 
 import msgspec
 
+from perdure._inspect import inspection
+from perdure._inspect.data import to_data
 from perdure._model.control import Interrupt, Send
 from perdure._model.secrets import holds_password, looks_secret
-from perdure.cli.data import to_data
 from perdure.server.auth import User
 from perdure.server.errors import Refused
 from perdure.server.settings import MAX_DEPTH
@@ -108,9 +108,7 @@ def without_secrets(value: Any) -> Any:
 
 
 def moment(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
+    return None if seconds is None else inspection.moment(seconds)
 
 
 def selected(item: Json, fields: Iterable[str] | None) -> Json:

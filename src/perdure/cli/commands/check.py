@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from perdure._inspect.inspection import Data
 from perdure.cli import options, render, terminal
 from perdure.cli.commands.upkeep import counted
 from perdure.cli.commands.worker import graphs_of
 from perdure.cli.exits import FAILED
-from perdure.cli.inspection import Data
 from perdure.cli.terminal import Line
 
 

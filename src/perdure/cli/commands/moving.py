@@ -15,11 +15,12 @@ from uuid import uuid4
 
 import typer
 
+from perdure._inspect import inspection
+from perdure._inspect.data import to_data
 from perdure._model.errors import StorageError
 from perdure._storage.encryption import VARIABLE
-from perdure.cli import inspection, json_input, options, targets, terminal
+from perdure.cli import json_input, options, targets, terminal
 from perdure.cli.commands.upkeep import counted, name_failures
-from perdure.cli.data import to_data
 from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stderr, stdout
 
@@ -41,7 +42,8 @@ def export(
     from perdure.compat.importer import export_thread
 
     with options.open_saver(db, create=False) as saver:
-        shown = inspection.detail(saver._log, options.known_thread(saver._log, thread_id))
+        info = options.known_thread(saver._log, thread_id)
+        shown = inspection.detail(info, inspection.newest(saver._log, thread_id))
         document = export_thread(saver, thread_id)
     records = {key: document.pop(key) for key in ("checkpoints", "tasks")}
     document |= {key: shown[key] for key in ("values", "next", "interrupts")} | records

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from perdure._inspect.data import to_data
 from perdure._storage.retention import Retention, RetentionReport
 from perdure.cli import options
 from perdure.cli.commands.upkeep import counted, name_failures
-from perdure.cli.data import to_data
 from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stdout
 

@@ -12,6 +12,9 @@ import typer
 from perdure._api.calls import MAX_USER_ID
 from perdure._api.graph import AnyGraph
 from perdure._drive.config import thread_id_of
+from perdure._inspect import diagnosis, inspection
+from perdure._inspect.data import to_data
+from perdure._inspect.inspection import Data
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command
@@ -30,19 +33,15 @@ from perdure.cli import (
     advice,
     asking,
     budgeting,
-    diagnosis,
     driving,
-    inspection,
     json_input,
     options,
     render,
     targets,
     terminal,
 )
-from perdure.cli.data import to_data
 from perdure.cli.exits import FAILED, INTERRUPTED, UsageError
 from perdure.cli.failures import cause_of, trace_of
-from perdure.cli.inspection import Data
 from perdure.cli.progress import Progress
 from perdure.cli.terminal import Line, stderr
 
@@ -241,7 +240,7 @@ class _Session:
     def _standing(self) -> Data:
         if (info := self.log.thread(self.thread_id)) is None:
             return _UNREAD
-        return diagnosis.standing(self.log, info, diagnosis.newest(self.log, self.thread_id))
+        return diagnosis.standing(self.log, info, inspection.newest(self.log, self.thread_id))
 
     def _state(self) -> dict[str, Any]:
         shot, view = self.graph.get_state(self.config), self.graph._plan.output

@@ -8,12 +8,13 @@ import typer
 
 from perdure._drive.config import thread_id_of
 from perdure._drive.waiting import checked_name
+from perdure._inspect import diagnosis, inspection
+from perdure._inspect.data import to_data
 from perdure._model.constants import CONF
 from perdure._model.errors import UnstorableValueError
 from perdure._model.records import ThreadInfo
 from perdure._storage.log import RowLog
-from perdure.cli import diagnosis, inspection, json_input, options
-from perdure.cli.data import to_data
+from perdure.cli import json_input, options
 from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stderr, stdout
 
@@ -58,7 +59,7 @@ def _doubt(log: RowLog, info: ThreadInfo, name: str) -> str | None:
     """Why the signal will not wake the thread, if that is plain already."""
     if info.status in ("done", "error"):
         return f"the thread has {'finished' if info.status == 'done' else 'failed'}."
-    found = diagnosis.standing(log, info, diagnosis.newest(log, info.thread_id))
+    found = diagnosis.standing(log, info, inspection.newest(log, info.thread_id))
     names = sorted({wait["signal"] for wait in found["waits"] if wait["kind"] == "signal"})
     if names and to_data(name) not in names:
         return f"the thread waits for {', '.join(names)}, and not for {name}."

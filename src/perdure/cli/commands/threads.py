@@ -10,10 +10,11 @@ from typing import Annotated
 
 import typer
 
+from perdure._inspect import diagnosis, inspection
+from perdure._inspect.inspection import Data
 from perdure._model.constants import START
-from perdure.cli import advice, diagnosis, inspection, options, render
+from perdure.cli import advice, options, render
 from perdure.cli.failures import without_our_frames
-from perdure.cli.inspection import Data
 from perdure.cli.terminal import Line, lines_of, stdout
 
 

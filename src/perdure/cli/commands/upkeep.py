@@ -10,13 +10,14 @@ from uuid import uuid4
 import typer
 
 from perdure._drive.config import thread_id_of
+from perdure._inspect import inspection
+from perdure._inspect.data import to_data
 from perdure._model.constants import CONF
 from perdure._storage import copies
 from perdure._storage.log import RowLog
 from perdure._storage.tables import busy
 from perdure.cli import options
 from perdure.cli.commands.diff import checkpoint_named
-from perdure.cli.data import to_data
 from perdure.cli.exits import FAILED, UsageError
 from perdure.cli.terminal import stderr, stdout
 
@@ -41,10 +42,9 @@ def fork(
             copies.fork(log, thread_id, new_id, end)
         except ValueError as error:
             raise UsageError(str(error)) from None
-        status = options.known_thread(log, new_id).status
+        status = inspection.status_of(options.known_thread(log, new_id))
     if json:
-        shown = "paused" if status == "stopped" else status
-        stdout().json(to_data({"thread_id": new_id, "status": shown}))
+        stdout().json(to_data({"thread_id": new_id, "status": status}))
     else:
         stdout().say(new_id)
 

@@ -20,13 +20,12 @@ from perdure.server.loop.models import model_class
 from perdure.server.loop.outbound import Outbound, scrubbed
 from perdure.server.loop.schemas import Schemas, Unusable
 from perdure.server.loop.shapes import PROVIDER_URLS, Json, LoopReply, LoopRequest
-from perdure.server.routes.common import Problem, _StrictRoute, reply
+from perdure.server.routes.common import Problem, StrictRoute, faults_of, reply
+from perdure.server.routes.following import NOT_KEPT, frame, left
 from perdure.server.settings import HEARTBEAT, Settings
 from perdure.server.urls import AllowList
 
 MAX_RUNS = 1000  # at once, in one process
-
-_NOT_KEPT = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
 def allowed_urls(settings: Settings) -> AllowList:
@@ -50,7 +49,7 @@ def loop_router(path: str, settings: Settings) -> APIRouter:
     return router
 
 
-class _DiscreetRoute(_StrictRoute):
+class _DiscreetRoute(StrictRoute):
     """A refusal may quote a name or an id from the request, and the key may have slipped in."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -63,11 +62,7 @@ class _DiscreetRoute(_StrictRoute):
                 key = ""
                 with suppress(KeyError, TypeError):
                     key = str(error.body["model"]["api_key"])[:16_384]
-                faults = [
-                    f"{'.'.join(map(str, fault['loc'])):.200}: {fault['msg']:.500}"
-                    for fault in error.errors()[:5]
-                ]
-                raise Refused(422, scrubbed("; ".join(faults), key)) from None
+                raise Refused(422, scrubbed(faults_of(error), key)) from None
 
         return discreetly
 
@@ -108,16 +103,16 @@ class _Loops:
 
         def emit(name: str, data: Json) -> None:
             if body.stream:
-                events.put_nowait(_frame(name, data))
+                events.put_nowait(frame(name, wire.dumps(data)))
 
         run_id = str(uuid4())
         emit("started", {"run_id": run_id})
         task = self._start(runs.run(run_id, body, self.outbound, self.schemas, emit), request)
         task.add_done_callback(lambda _: events.put_nowait(None))
         if body.stream:
-            return StreamingResponse(_stream(task, events), 200, _NOT_KEPT, "text/event-stream")
+            return StreamingResponse(_stream(task, events), 200, NOT_KEPT, "text/event-stream")
         await events.get()
-        return Response(status_code=499) if task.cancelled() else reply(task.result(), _NOT_KEPT)
+        return Response(status_code=499) if task.cancelled() else reply(task.result(), NOT_KEPT)
 
     def _check_urls(self, body: LoopRequest) -> None:
         urls = {"model.base_url": body.model.url}
@@ -142,8 +137,7 @@ class _Loops:
         task = asyncio.create_task(run)
 
         async def stop_on_disconnect() -> None:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
+            await left(request.receive)
             task.cancel()
 
         watcher = asyncio.create_task(stop_on_disconnect())
@@ -159,15 +153,11 @@ async def _stream(
     while True:
         try:
             async with asyncio.timeout(HEARTBEAT):
-                frame = await events.get()
+                chunk = await events.get()
         except TimeoutError:
-            frame = b": waiting\n\n"
-        if frame is None:
+            chunk = b": waiting\n\n"
+        if chunk is None:
             break
-        yield frame
+        yield chunk
     if not task.cancelled():
-        yield _frame("done", task.result())
-
-
-def _frame(name: str, data: Json) -> bytes:
-    return b"event: %s\ndata: %s\n\n" % (name.encode(), wire.dumps(data))
+        yield frame("done", wire.dumps(task.result()))

@@ -214,7 +214,7 @@ class Usage(BaseModel):
     tool_calls: int = 0
 
 
-class Problem(BaseModel):
+class LoopError(BaseModel):
     code: str
     message: str
 
@@ -226,4 +226,4 @@ class LoopReply(BaseModel):
     messages: list[Json]
     deferred: list[Deferred]
     usage: Usage
-    error: Problem | None
+    error: LoopError | None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote, unquote
 
 from fastapi import APIRouter, Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
@@ -66,7 +67,7 @@ class Page(Body):
     select: list[str] | None = None
 
 
-class _StrictRoute(APIRoute):
+class StrictRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -85,9 +86,15 @@ class Problem(BaseModel):
     detail: str
 
 
+def faults_of(error: RequestValidationError) -> str:
+    """Without the input that pydantic quotes, which may be a key."""
+    faults = error.errors()[:5]
+    return "; ".join(f"{'.'.join(map(str, one['loc'])):.200}: {one['msg']:.500}" for one in faults)
+
+
 def new_router(tag: str) -> APIRouter:
     """Its routes take only JSON that is within the limits."""
-    return APIRouter(tags=[tag], route_class=_StrictRoute, responses={"4XX": {"model": Problem}})
+    return APIRouter(tags=[tag], route_class=StrictRoute, responses={"4XX": {"model": Problem}})
 
 
 def reply(data: Any, headers: dict[str, str] | None = None) -> Response:

@@ -23,6 +23,8 @@ from perdure.server.tables.threads import Thread
 
 Chunks = AsyncGenerator[bytes, None]
 
+NOT_KEPT = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
 _END = 2**62  # beyond every event
 _BEAT = b": heartbeat\n\n"
 _LOOK = 0.1  # seconds between looks for a thread's next run
@@ -40,20 +42,16 @@ class Lasting(Response):
     ) -> None:
         self._chunks, self._on_disconnect = chunks, on_disconnect
         self.status_code, self.media_type, self.background = 200, media_type, None
-        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no", **headers})
+        self.init_headers(NOT_KEPT | headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        sending, leaving = (
-            asyncio.create_task(self._send(send)),
-            asyncio.create_task(_left(receive)),
-        )
+        sending = asyncio.create_task(self._send(send))
+        leaving = asyncio.create_task(left(receive))
         try:
             done, _ = await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-        except (
-            asyncio.CancelledError
-        ):  # the server stops; a cut response tells clients to come back
-            return
+        except asyncio.CancelledError:
+            return  # the server stops; a cut response tells clients to come back
         finally:
             sending.cancel()
             leaving.cancel()
@@ -69,12 +67,12 @@ class Lasting(Response):
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
 
 
-async def _left(receive: Receive) -> None:
+async def left(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-def _frame(name: str, data: bytes, id: str | None = None) -> bytes:
+def frame(name: str, data: bytes, id: str | None = None) -> bytes:
     name = name.replace("\r", " ").replace("\n", " ")  # a node's name is in it
     return b"event: %b\ndata: %b\n%b\n" % (
         name.encode(),
@@ -106,13 +104,13 @@ def events(
     async def chunks() -> Chunks:
         known = re.fullmatch(r"-1?|\d{1,18}", last_id or "-1", re.ASCII)
         if not known:
-            yield _frame("gap", b'{"reason":"unknown_id"}')
+            yield frame("gap", b'{"reason":"unknown_id"}')
         after = int(known[0]) if known and known[0] != "-" else -1
-        async with aclosing(_events(api, run, after, modes, "")) as frames:
-            async for frame in frames:
-                yield frame
+        async with aclosing(_events(api, run, after, modes, "")) as some:
+            async for chunk in some:
+                yield chunk
         error = (await to_thread(api.backend.runs.parts, run.run_id, "error"))[0]
-        yield _frame("error" if error else "end", wire.dumps(_told(error, withheld)))
+        yield frame("error" if error else "end", wire.dumps(_told(error, withheld)))
 
     again = "stream" + (f"?stream_mode={','.join(modes)}" if modes else "")
     return _lasting(api, run, chunks(), "text/event-stream", again, cancels)
@@ -123,14 +121,14 @@ async def _events(
 ) -> Chunks:
     if after < 0:
         about = {"run_id": run.run_id, "thread_id": run.thread_id, "attempt": 1}
-        yield _frame("metadata", wire.dumps(about), f"{prefix}0")
+        yield frame("metadata", wire.dumps(about), f"{prefix}0")
     if run.over and run.forget_at is None:
-        yield _frame("gap", b'{"reason":"expired"}')
+        yield frame("gap", b'{"reason":"expired"}')
         return
     async with aclosing(api.backend.streams.follow(run.run_id, max(after, 0))) as chunks:
         async for chunk in chunks:
             kept = (one for one in chunk if not modes or frames.mode_of(one.name) in modes)
-            yield b"".join(_frame(name, data, f"{prefix}{id}") for id, name, data in kept) or _BEAT
+            yield b"".join(frame(name, data, f"{prefix}{id}") for id, name, data in kept) or _BEAT
 
 
 async def until_over(api: Access, run: Run) -> Chunks:
@@ -203,7 +201,7 @@ async def thread_events(
             if monotonic() > beat_at:
                 beat_at = monotonic() + HEARTBEAT
                 yield _BEAT
-        yield _frame("end", b"null")
+        yield frame("end", b"null")
 
     location = f"/threads/{quote(thread_id, safe='')}/stream"
     headers = {"Location": f"{location}?stream_mode={','.join(modes)}"}
@@ -228,7 +226,7 @@ async def _of_run(api: Access, run: Run, after: int, modes: Sequence[str]) -> Ch
     error = (await to_thread(api.backend.runs.parts, run.run_id, "error"))[0]
     if "state_update" in modes:
         values = await _values(api, run.thread_id)
-        yield _frame("state_update", wire.dumps({"values": values}))
+        yield frame("state_update", wire.dumps({"values": values}))
     done = {"status": "run_done", "run_id": run.run_id, **({"error": error} if error else {})}
     id = f"{run.number}-{_END}"
-    yield _frame("metadata", wire.dumps(done), id) if tells else f"id: {id}\n\n".encode()
+    yield frame("metadata", wire.dumps(done), id) if tells else f"id: {id}\n\n".encode()

@@ -9,7 +9,7 @@ from uuid import uuid4
 from pydantic import Field
 
 from perdure._core import answers
-from perdure._drive.sync import SYNC, drive
+from perdure._inspect import inspection
 from perdure._model.constants import CONF
 from perdure.server import views, wire
 from perdure.server.auth import Grant, as_uuid
@@ -153,7 +153,7 @@ async def _as_guest(api: Access, order: Json, thread_id: str) -> Draft | None:
     thread = await to_thread(backend.threads.get, thread_id)
     if thread is None or thread.owner == caller.identity:
         return None
-    saved = await to_thread(lambda: drive(backend.log.reader(thread_id, None).load(SYNC, "")))
+    saved = await to_thread(inspection.newest, backend.log, thread_id)
     pending = [q for record in (saved.records.values() if saved else ()) for q in record.pending()]
     last = await to_thread(backend.runs.of_thread, thread_id, None, 1, 0)
     served = backend.served_for(thread)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
+from perdure._inspect import diagnosis
+from perdure._inspect.data import to_data
+from perdure._inspect.inspection import Data
 from perdure._model.records import ModelCall
 from perdure._storage.log import RowLog
-from perdure.cli import diagnosis
-from perdure.cli.data import to_data
-from perdure.cli.inspection import Data
 
 Prices = Mapping[str, Sequence[float]]
 

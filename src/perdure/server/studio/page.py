@@ -9,8 +9,10 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Match, Route
+from starlette.routing import Route
 from starlette.types import Scope
+
+from perdure.server import guard
 
 # With trusted types and no policy, the browser itself refuses to turn any text into markup.
 POLICY = (
@@ -38,9 +40,7 @@ FILES = {
 
 def is_asked_for(scope: Scope, own: Any) -> bool:
     """The routes of a project's `own` app come first, and must not lose their guard to the page."""
-    if scope["path"] not in FILES:
-        return False
-    return not own or all(one.matches(dict(scope))[0] is not Match.FULL for one in own.routes)
+    return scope["path"] in FILES and not guard.is_for(own, scope)
 
 
 def routes() -> list[Route]:

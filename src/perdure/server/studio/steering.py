@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from asyncio import to_thread
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any, Literal
 
 from fastapi import Response
 from pydantic import Field
 
+from perdure._inspect import diagnosis
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF
-from perdure.cli import budgeting, diagnosis
 from perdure.server import views, wire
 from perdure.server.errors import Refused
 from perdure.server.routes.common import Api, Body, new_router, nothing, reply
@@ -32,7 +32,7 @@ async def get_options(api: Api, id: str) -> Response:
     """Those of the thread's last run, for the next to repeat: a breakpoint must not lapse."""
     thread, log = await api.thread(id), api.backend.log
     row = await to_thread(log.tables.thread, id)
-    stored = diagnosis._read(log, row and row.settings) or {}
+    stored = diagnosis.stored(log, row and row.settings) or {}
     options = {key: stored[key] for key in _OF_RUN if key in stored}
     options["config"] = {key: stored[key] for key in _OF_CONFIG if key in stored}
     assistant = thread.metadata.get("assistant_id")
@@ -74,7 +74,7 @@ async def raise_budget(api: Api, id: str, given: NewLimit) -> Response:
             if given.amount <= used:
                 raise Refused(422, f"It has used {used:g} already, so choose a higher limit.")
             old = Budget(**spent["budget"]) if spent.get("budget") else compiled
-            writer.stage_spending({**spent, "budget": asdict(budgeting.over(old, Budget(**limit)))})
+            writer.stage_spending({**spent, "budget": asdict(replace(old or Budget(), **limit))})
 
     await to_thread(work)
     return nothing()

@@ -9,14 +9,14 @@ from typing import Any
 from perdure._drive import namespaces
 from perdure._drive.imported import IMPORTED
 from perdure._drive.sync import SYNC, drive
+from perdure._inspect import inspection
+from perdure._inspect.changes import changes_in
+from perdure._inspect.data import to_data
+from perdure._inspect.inspection import Data
 from perdure._model.constants import MISSING
 from perdure._model.errors import UnknownCheckpointError
 from perdure._model.ids import task_id
 from perdure._model.records import PATCH, Saved, TaskRecord
-from perdure.cli import inspection
-from perdure.cli.commands.diff import _changes
-from perdure.cli.data import to_data
-from perdure.cli.inspection import Data
 from perdure.server.studio import costs
 from perdure.server.studio.briefs import child_name
 from perdure.server.studio.timeline import OPEN, Timeline
@@ -33,7 +33,7 @@ def step(timeline: Timeline, wanted: str | None) -> Data:
     # Under durability="exit", the parent may be many steps back.
     follows = before is not None and before.checkpoint.step + 1 == checkpoint.step
     origin = saved if is_open else before if follows and checkpoint.source == "loop" else None
-    records = inspection._records(origin).values() if origin else ()
+    records = inspection.records_of(origin).values() if origin else ()
     efforts = [record.effort for record in records if record.effort]
     values, given = _values(saved), checkpoint.frontier.input
     return {
@@ -42,7 +42,7 @@ def step(timeline: Timeline, wanted: str | None) -> Data:
         "usage": costs.usage((call for one in efforts for call in one.calls), timeline.prices),
         "checkpoint_id": to_data(checkpoint.id),
         "newest": checkpoint.id == next(reversed(timeline.links)),
-        "next": to_data([node for _, node in inspection._task_keys(saved)]),
+        "next": to_data([node for _, node in inspection.tasks_due(saved)]),
         "input": None if given is MISSING else to_data(given),
         "values": values,
         **_diff(values if is_open else _values(before) if before else {}, values),
@@ -81,24 +81,24 @@ def _load(timeline: Timeline, name: str) -> Saved:
 
 
 def _values(saved: Saved) -> Any:
-    return inspection._values(saved.checkpoint.values)
+    return inspection.values_of(saved.checkpoint.values)
 
 
 def _diff(before: Any, after: Any) -> Data:
-    changes = _changes([], before, after) if before is not after else iter(())
+    changes = changes_in([], before, after) if before is not after else iter(())
     return {"changes": list(islice(changes, MAX_CHANGES)), "more_changes": sum(1 for _ in changes)}
 
 
 def _tasks(timeline: Timeline, saved: Saved, is_open: bool) -> Iterator[Data]:
     """Each node of the step, with the calls that it made."""
-    records = inspection._records(saved)
+    records = inspection.records_of(saved)
     children: dict[str, list[Data]] = {}
     for key, record in records.items():
         if "|" in key and key != IMPORTED:
             children.setdefault(key.partition("|")[0], []).append(_task(timeline, record, is_open))
     if (patch := records.get(PATCH)) and patch.writes:
         yield _task(timeline, TaskRecord("Command", True, patch.writes), is_open)
-    for key, node in inspection._task_keys(saved):
+    for key, node in inspection.tasks_due(saved):
         ns = namespaces.join(timeline.ns, f"{node}:{task_id(saved.checkpoint.id, key)}")
         yield {
             **_task(timeline, records.get(key, TaskRecord(node)), is_open),
@@ -114,7 +114,7 @@ def _tasks(timeline: Timeline, saved: Saved, is_open: bool) -> Iterator[Data]:
 def _task(timeline: Timeline, record: TaskRecord, is_open: bool) -> Data:
     retries, calls = record.effort or ((), ())
     return {
-        **inspection._task(record, True, live=is_open),
+        **inspection.task_of(record, True, live=is_open),
         "name": to_data(child_name(record.name)),
         "kind": "effect" if record.effect else "tool" if "#" in record.name else "task",
         "begun": record.effect[1] if record.effect else None,

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from perdure._drive.driver import now
+from perdure._inspect import diagnosis, inspection
+from perdure._inspect.data import to_data
+from perdure._inspect.inspection import Data
 from perdure._model import ids
 from perdure._model.errors import DamagedRecordError
 from perdure._model.records import Saved, Status, ThreadInfo
 from perdure._storage.log import RowLog
 from perdure._storage.tables import LAST, Cursor
-from perdure.cli import diagnosis, inspection
-from perdure.cli.data import to_data
-from perdure.cli.inspection import Data
 
 PAGE = 50
 STALLED = 600.0  # seconds in which a running thread has closed no step
@@ -141,7 +141,7 @@ class Threads:
             "active_at": inspection.moment(active),
             "head": to_data(checkpoint and checkpoint.id),
             "step": checkpoint and checkpoint.step,
-            "next": to_data([*{n: 0 for _, n in inspection._task_keys(saved)}] if saved else []),
+            "next": to_data([*{n: 0 for _, n in inspection.tasks_due(saved)}] if saved else []),
             "gist": gist,
         }
 
@@ -153,7 +153,7 @@ class Threads:
 
     def _read_head(self, info: ThreadInfo) -> Head:
         try:
-            saved = diagnosis.newest(self._log, info.thread_id)
+            saved = inspection.newest(self._log, info.thread_id)
         except DamagedRecordError as error:
             return Head(None, damage=damage_of(self._log, error))
         if saved is None:

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
+from perdure._inspect.data import to_data
+from perdure._inspect.inspection import Data
 from perdure._model import ids
 from perdure._model.constants import END, START
 from perdure._model.errors import UnknownCheckpointError
 from perdure._storage.log import RowLog
 from perdure._storage.tables import LAST, Link
-from perdure.cli.data import to_data
-from perdure.cli.inspection import Data
 from perdure.server.studio import costs
 from perdure.server.studio.briefs import Brief, Briefs
 

@@ -179,9 +179,6 @@ class Threads:
 
         return self._sql.atomically(work)
 
-    def touch(self, thread_id: str, graph_id: str | None = None) -> None:
-        self._sql.execute(TOUCH, now(), now(), graph_id, thread_id)
-
     def expired(self, limit: int) -> list[Thread]:
         """Those whose time is up, and that have no work ahead of them."""
         clause = (

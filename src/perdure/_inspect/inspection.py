@@ -9,12 +9,13 @@ from typing import Any
 
 from perdure._drive.imported import IMPORTED
 from perdure._drive.sync import SYNC, drive
+from perdure._inspect.data import to_data
 from perdure._model import ids
 from perdure._model.constants import END, MISSING, PREVIOUS, RETURN, ROOT
 from perdure._model.control import Interrupt
+from perdure._model.ports import Entry
 from perdure._model.records import PATCH, Failure, Saved, TaskRecord, ThreadInfo, task_keys
 from perdure._storage.log import RowLog
-from perdure.cli.data import to_data
 
 Data = dict[str, Any]
 
@@ -54,24 +55,24 @@ def question(asked: Interrupt[Any]) -> Data:
     return to_data(fields)  # type: ignore[no-any-return]
 
 
-def detail(log: RowLog, info: ThreadInfo) -> Data:
+def newest(log: RowLog, thread_id: str) -> Saved | None:
+    return drive(log.reader(thread_id, None).load(SYNC, ""))
+
+
+def detail(info: ThreadInfo, saved: Saved | None) -> Data:
     """The thread as it is now. Without the reducers, `values` lacks the writes of an open step."""
-    return detail_of(info, drive(log.reader(info.thread_id, None).load(SYNC, "")))
-
-
-def detail_of(info: ThreadInfo, saved: Saved | None) -> Data:
     found = {**summary(info), "context_withheld": info.context_withheld}
     if saved is None:
         nothing: Data = {"values": {}, "next": [], "tasks": [], "interrupts": []}
         return {**found, "checkpoint_id": None, "step": None, **nothing}
     tasks = _tasks(saved, live=True)
-    finished = {key for key, record in _records(saved).items() if record.done}
-    keys = _task_keys(saved)
+    finished = {key for key, record in records_of(saved).items() if record.done}
+    keys = tasks_due(saved)
     return {
         **found,
         "checkpoint_id": saved.checkpoint.id,
         "step": saved.checkpoint.step,
-        "values": _values(saved.checkpoint.values),
+        "values": values_of(saved.checkpoint.values),
         # A step that has yet to close must not pass for a finished thread.
         "next": to_data([n for k, n in keys if k not in finished] or [n for _, n in keys]),
         "tasks": tasks,
@@ -79,33 +80,40 @@ def detail_of(info: ThreadInfo, saved: Saved | None) -> Data:
     }
 
 
+def entries(
+    log: RowLog, thread_id: str, ns: str = "", before: str | None = None
+) -> Iterator[Entry]:
+    """The checkpoints of all branches, newest first, read a page at a time."""
+    reader = log.reader(thread_id, None)
+    while page := drive(reader.page(SYNC, ns, before, _PAGE)):
+        before = page[-1].id
+        yield from page
+
+
 def history(log: RowLog, thread_id: str, with_values: bool = True) -> Iterator[Data]:
-    """The checkpoints of all branches, newest first, each with the tasks that started from it."""
-    reader, before = log.reader(thread_id, None), None
-    while entries := drive(reader.page(SYNC, "", before, _PAGE)):
-        before = entries[-1].id
-        for entry in entries:
-            saved = entry.read()
-            checkpoint, given = saved.checkpoint, saved.checkpoint.frontier.input
-            yield {
-                "checkpoint_id": checkpoint.id,
-                "parent_checkpoint_id": checkpoint.parent,
-                "step": checkpoint.step,
-                "source": checkpoint.source,
-                "created_at": checkpoint.created_at or ids.created_at(checkpoint.id),
-                "metadata": to_data(entry.metadata),
-                "input": None if given is MISSING else to_data(given),
-                **({"values": _values(checkpoint.values)} if with_values else {}),
-                "next": to_data([node for _, node in _task_keys(saved)]),
-                "tasks": _tasks(saved, live=False),
-            }
+    """Each of `entries`, with the tasks that started from it."""
+    for entry in entries(log, thread_id):
+        saved = entry.read()
+        checkpoint, given = saved.checkpoint, saved.checkpoint.frontier.input
+        yield {
+            "checkpoint_id": checkpoint.id,
+            "parent_checkpoint_id": checkpoint.parent,
+            "step": checkpoint.step,
+            "source": checkpoint.source,
+            "created_at": checkpoint.created_at or ids.created_at(checkpoint.id),
+            "metadata": to_data(entry.metadata),
+            "input": None if given is MISSING else to_data(given),
+            **({"values": values_of(checkpoint.values)} if with_values else {}),
+            "next": to_data([node for _, node in tasks_due(saved)]),
+            "tasks": _tasks(saved, live=False),
+        }
 
 
 def moment(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
 
 
-def _values(stored: dict[str, Any]) -> Any:
+def values_of(stored: dict[str, Any]) -> Any:
     """An entrypoint's result, and a state that has no fields, are stored under reserved keys."""
     for key in (ROOT, END):
         if key in stored:
@@ -113,11 +121,11 @@ def _values(stored: dict[str, Any]) -> Any:
     return to_data(stored)
 
 
-def _records(saved: Saved) -> dict[str, TaskRecord]:
+def records_of(saved: Saved) -> dict[str, TaskRecord]:
     return {**(saved.checkpoint.carried or {}), **saved.records}
 
 
-def _task_keys(saved: Saved) -> list[tuple[str, str]]:
+def tasks_due(saved: Saved) -> list[tuple[str, str]]:
     """The (key, node) of the step's tasks, those that a `Command` given as input added too."""
     frontier = saved.checkpoint.frontier
     if patch := saved.records.get(PATCH):
@@ -129,24 +137,24 @@ def _task_keys(saved: Saved) -> list[tuple[str, str]]:
 
 def node_records(saved: Saved) -> list[TaskRecord]:
     """Those of the step's nodes, which hold every question that was asked beneath them."""
-    records = _records(saved)
-    return [records[key] for key, _ in _task_keys(saved) if key in records]
+    records = records_of(saved)
+    return [records[key] for key, _ in tasks_due(saved) if key in records]
 
 
 def _tasks(saved: Saved, live: bool) -> list[Data]:
     """The step's nodes, then the recorded calls that they made."""
-    records = _records(saved)
-    nodes = [records.pop(key, TaskRecord(node)) for key, node in _task_keys(saved)]
+    records = records_of(saved)
+    nodes = [records.pop(key, TaskRecord(node)) for key, node in tasks_due(saved)]
     patch = records.pop(PATCH, None)
     records.pop(IMPORTED, None)
     given = [TaskRecord("Command", True, patch.writes)] if patch and patch.writes else []
     return [
-        *(_task(record, True, live) for record in (*given, *nodes)),
-        *(_task(record, False, live) for record in records.values()),
+        *(task_of(record, True, live) for record in (*given, *nodes)),
+        *(task_of(record, False, live) for record in records.values()),
     ]
 
 
-def _task(record: TaskRecord, top: bool, live: bool) -> Data:
+def task_of(record: TaskRecord, top: bool, live: bool) -> Data:
     pending = record.pending()
     status = "error" if record.error else "paused" if pending else "pending"
     return {

@@ -8,7 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from perdure._drive.driver import now
-from perdure._drive.sync import SYNC, drive
+from perdure._inspect import inspection
+from perdure._inspect.data import to_data
+from perdure._inspect.inspection import Data, moment
 from perdure._model.constants import MODELS, VERSION
 from perdure._model.errors import DamagedRecordError
 from perdure._model.records import NEVER, Answer, Question, Saved, ThreadInfo
@@ -16,9 +18,6 @@ from perdure._storage import contexts
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.log import RowLog
 from perdure._storage.tables import ThreadRow
-from perdure.cli import inspection
-from perdure.cli.data import to_data
-from perdure.cli.inspection import Data, moment
 
 MAX_SIGNALS = 1000
 
@@ -29,26 +28,22 @@ _LAST_DAY = 253_402_214_400  # that every time zone can show
 
 def explained(log: RowLog, info: ThreadInfo) -> Data:
     """`inspection.detail`, with all that bears on whether and how the thread goes on."""
-    saved = newest(log, info.thread_id)
+    saved = inspection.newest(log, info.thread_id)
     metadata = (saved and saved.checkpoint.metadata) or {}
     spent = spending(log, info.thread_id)
     answers, whole = _answers(log, info.thread_id)
     signals = log.tables.signals(info.thread_id, None, MAX_SIGNALS)
     return {
-        **inspection.detail_of(info, saved),
+        **inspection.detail(info, saved),
         **standing(log, info, saved),
         "version": to_data(metadata.get(VERSION)),
         "models": to_data(spent.get("models") or metadata.get(MODELS) or []),
         "budget": to_data(spent.get("budget")),
         "used": {key: spent[key] for key in ("steps", "tokens", "cost", "seconds") if key in spent},
-        "signals": to_data([{"name": s.name, "payload": _read(log, s.body)} for s in signals]),
+        "signals": to_data([{"name": s.name, "payload": stored(log, s.body)} for s in signals]),
         "answers": [to_data({**answer._asdict(), "at": moment(answer.at)}) for answer in answers],
         "answers_complete": whole,
     }
-
-
-def newest(log: RowLog, thread_id: str) -> Saved | None:
-    return drive(log.reader(thread_id, None).load(SYNC, ""))
 
 
 def standing(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
@@ -76,17 +71,18 @@ def standing(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
 
 def spending(log: RowLog, thread_id: str) -> Data:
     row = log.tables.thread(thread_id)
-    return dict(_read(log, row.spending if row else None) or {})
+    return dict(stored(log, row.spending if row else None) or {})
 
 
-def _read(log: RowLog, blob: bytes | None) -> Any:
+def stored(log: RowLog, blob: bytes | None) -> Any:
+    """What a column of a thread's or a signal's row holds."""
     with suppress(DamagedRecordError):  # the rest is still worth showing
         return contexts.load(blob, Thawer(None), log.serde)
     return None
 
 
 def _withheld(log: RowLog, row: ThreadRow) -> list[str]:
-    keys = (_read(log, row.settings) or {}).get("withheld", ())
+    keys = (stored(log, row.settings) or {}).get("withheld", ())
     return ["context"] * (row.context == contexts.WITHHELD) + [f"config.{key}" for key in keys]
 
 
@@ -126,8 +122,8 @@ def _answers(log: RowLog, thread_id: str) -> tuple[list[Answer], bool]:
     with suppress(DamagedRecordError):
         while page := reader.stored_page("", before, _PAGE):
             before = page[-1].row.id
-            for stored in page:  # decoding every state would take long
-                if any("receipts" in tree for tree in stored.records.values()):
-                    found += (a for r in reader.thaw(stored).records.values() for a in r.receipts)
+            for one in page:  # decoding every state would take long
+                if any("receipts" in tree for tree in one.records.values()):
+                    found += (a for r in reader.thaw(one).records.values() for a in r.receipts)
         whole = True
     return sorted(found, key=lambda answer: answer.at), whole

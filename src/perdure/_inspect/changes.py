@@ -1,0 +1,42 @@
+"""How two values differ, once they are JSON data."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from typing import Any
+
+from perdure._inspect.data import TYPE
+from perdure._inspect.inspection import Data
+
+Path = list[str | int]
+
+
+def changes_in(path: Path, old: Any, new: Any) -> Iterator[Data]:
+    if type(old) is type(new) is dict and old.get(TYPE) == new.get(TYPE):
+        for key in {**old, **new}:
+            if key not in new:
+                yield {"path": [*path, key], "change": "removed", "before": old[key]}
+            elif key not in old:
+                yield {"path": [*path, key], "change": "added", "after": new[key]}
+            else:
+                yield from changes_in([*path, key], old[key], new[key])
+    elif type(old) is type(new) is list:
+        yield from _in_list(path, old, new)
+    elif json.dumps(old) != json.dumps(new):  # unlike `!=`, it tells 1 from 1.0 and true
+        yield {"path": path, "change": "changed", "before": old, "after": new}
+
+
+def _in_list(path: Path, old: list[Any], new: list[Any]) -> Iterator[Data]:
+    """A removed item has its old index, and any other its new one."""
+    olds, news = ([json.dumps(item, sort_keys=True) for item in items] for items in (old, new))
+    for kind, start, end, new_start, new_end in SequenceMatcher(None, olds, news).get_opcodes():
+        if kind != "equal" and end - start == new_end - new_start:
+            for n in range(end - start):
+                yield from changes_in([*path, new_start + n], old[start + n], new[new_start + n])
+        elif kind != "equal":
+            for n in range(start, end):
+                yield {"path": [*path, n], "change": "removed", "before": old[n]}
+            for n in range(new_start, new_end):
+                yield {"path": [*path, n], "change": "added", "after": new[n]}
