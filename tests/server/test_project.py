@@ -1,4 +1,4 @@
-"""Reading langgraph.json and .env."""
+"""Reading langgraph.json."""
 
 import json
 import subprocess
@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from perdure.server.project import _dotenv
 from tests.server.servers import Server, until
 
 GRAPH = """
@@ -50,13 +49,13 @@ def folder(tmp_path):
 def read_each(folder, files):
     """What reading each file gives, in a process that cannot import FastAPI."""
     script = """
-import os, sys
+import sys
 sys.modules["fastapi"] = sys.modules["starlette"] = None
 from perdure.cli.exits import UsageError
 from perdure.server import project, runner
 for file in sys.argv[1:]:
     try:
-        print(project.read(file).notes, os.environ.pop("GREETING", None))
+        print(project.read(file).notes)
     except UsageError as error:
         print(error)
 """
@@ -66,34 +65,12 @@ for file in sys.argv[1:]:
     return ran.stdout.splitlines()
 
 
-def test_files_read_the_same_however_they_were_saved(folder):
+def test_the_file_reads_the_same_however_it_was_saved(folder):
     encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]
     for name in encodings:
-        (folder / f"{name}.env").write_text('export GREETING="grüß" # hi\n', name, newline="\r\n")
-        config = {**BASE, "graphs": {"agent": ".\\my agent.py:graph"}, "env": f".\\{name}.env"}
+        config = {**BASE, "graphs": {"agent": ".\\my agent.py:graph"}}
         (folder / f"{name}.json").write_text(json.dumps(config, indent=2), name, newline="\r\n")
-    assert read_each(folder, [f"{name}.json" for name in encodings]) == ["[] grüß"] * 4
-
-
-def test_a_line_of_env_that_would_be_misread_is_named_without_its_value(tmp_path):
-    cases = {
-        "set KEY=s3cret": "write NAME=value",
-        '$env:KEY="s3cret"': "write NAME=value",
-        "KEY: s3cret": "write NAME=value",
-        'KEY="s3cret': "write NAME=value",
-        "\ufeffKEY=s3cret": "write NAME=value",
-        r'KEY="C:\Users\new\s3cret"': "a backslash in KEY",
-        "KEY=\u201cs3cret\u201d": "curly quotes are part of KEY",
-        r"KEY=C:\Users\new": None,
-        r'KEY="-----BEGIN\nkey"': None,
-    }
-    for line, said in cases.items():
-        (tmp_path / ".env").write_text(f"# keys\nA=1\n\n{line}\n", "utf-8", newline="\r\n")
-        notes = []
-        assert _dotenv(tmp_path / ".env", notes)["A"] == "1"
-        assert len(notes) == bool(said), line
-        for note in notes:
-            assert ".env, line 4: " in note and said in note and "s3cret" not in note
+    assert read_each(folder, [f"{name}.json" for name in encodings]) == ["[]"] * 4
 
 
 def test_what_cannot_be_honoured_is_said(folder):
@@ -111,8 +88,7 @@ def test_what_cannot_be_honoured_is_said(folder):
         ({"graphs": {"agent": "./my agent.py:WORD"}}, "neither a graph nor a function"),
         ({"graphs": {}}, "names no graph"),
         ({"store": {"ttl": {"default_ttl": "1h"}}}, "store.ttl.default_ttl must be a number"),
-        ({"env": "gone.env"}, "no variables are read"),
-        ({"python_version": "3.12", "env": {"GREETING": 1}, "store": None}, "[] 1"),
+        ({"python_version": "3.12", "env": {"GREETING": 1}, "store": None}, "[]"),
     ]
     for n, (change, _) in enumerate(cases):
         (folder / f"{n}.json").write_text(json.dumps(BASE | change))
@@ -122,12 +98,13 @@ def test_what_cannot_be_honoured_is_said(folder):
 
 def test_a_project_is_served_as_it_is_and_reloaded_when_it_changes(folder):
     more = {
-        "env": {"GREETING": "hi"},
         "store": {"index": {"embed": "./my agent.py:embed", "dims": 2, "fields": ["text"]}},
         "checkpointer": {"ttl": {"strategy": "delete", "default_ttl": 60}},
         "http": {"app": "./web.py:app"},
     }
     (folder / "langgraph.json").write_text(json.dumps(BASE | more))
+    (folder / "unwatched").write_text("GREETING=hi")
+    (folder / ".env").symlink_to("unwatched")
     with Server(None, "--reload", cwd=folder) as server:
         try:
             client = server.sdk()
@@ -137,10 +114,12 @@ def test_a_project_is_served_as_it_is_and_reloaded_when_it_changes(folder):
             for text in ("aaa", "bbb"):
                 client.store.put_item(["n"], text, {"text": text})
             assert client.store.search_items(["n"], query="b")["items"][0]["key"] == "bbb"
-            (folder / "lib" / "helpers.py").write_text("WORD = 'another'\n")
+            (folder / "unwatched").write_text("GREETING=bye")
+            (folder / "next").write_text("WORD = 'another'\n")
+            (folder / "next").replace(folder / "lib" / "helpers.py")  # one change, so one restart
             until(lambda: server.log.count("Serving") == 2)
             server.locate()
-            assert server.sdk().runs.wait(None, "agent", input={})["said"][0] == "another"
+            assert server.sdk().runs.wait(None, "agent", input={})["said"] == ["another", "bye"]
             assert server.sdk().threads.count() == 1
         finally:
             server.process.terminate()  # which ends its child too

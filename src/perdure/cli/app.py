@@ -8,7 +8,7 @@ import typer
 
 from perdure import __version__
 from perdure._model.errors import StorageError, ThreadBusyError
-from perdure.cli import tracing
+from perdure.cli import environment, tracing
 from perdure.cli.commands import (
     check,
     demo,
@@ -72,13 +72,17 @@ def perdure(
     if context.invoked_subcommand is None:
         stderr().paragraph(context.get_help())
         raise typer.Exit(WRONG_USAGE)
+    # Under --reload, each new process reads the file as it is then.
+    if context.invoked_subcommand != "demo" and "--reload" not in context.obj:
+        for note in environment.load(context.obj):
+            stderr().say(("Warning: ", "yellow"), note)
     if context.invoked_subcommand in ("run", "worker", "serve", "studio"):
         tracing.enable_if_asked()
 
 
 def dispatch(arguments: list[str]) -> int:
     try:
-        return app(arguments, prog_name="perdure", standalone_mode=False) or 0
+        return app(arguments, prog_name="perdure", standalone_mode=False, obj=arguments) or 0
     except UsageError as error:
         stderr().error(str(error))
         return WRONG_USAGE

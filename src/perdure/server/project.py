@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
-import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from perdure._model.errors import nearest
 from perdure.cli import json_input, targets
+from perdure.cli.environment import PROJECT_FILE
 from perdure.cli.exits import UsageError
 from perdure.server.auth import wanted_arguments
 from perdure.server.graphs import Served
-
-DEFAULT_FILE = "langgraph.json"
 
 # They say how to build an image, or tune what Perdure does not have.
 _IGNORED = {
@@ -40,7 +37,7 @@ _NUMBER = (int, float)
 _SHAPE: dict[str, Any] = {
     "graphs": dict,
     "dependencies": list,
-    "env": (str, dict),
+    "env": (str, dict),  # `cli.environment` has set it before any command begins
     "auth": {"path": str},
     "store": {
         "index": {"embed": str, "dims": int, "fields": list},
@@ -67,7 +64,7 @@ class Project:
 def load(given: Sequence[str] = (), config: str | None = None) -> Project:
     """Import the targets or, if there are none, the project. Raises `UsageError`."""
     if not given:
-        return read(config or DEFAULT_FILE)
+        return read(config or PROJECT_FILE)
     if config is not None:
         raise UsageError("Give either targets or --config, and not both.")
     project = Project()
@@ -93,7 +90,6 @@ def read(file: str) -> Project:
     data = _checked(data, _SHAPE, "", file, project.notes)
     if not data.get("graphs"):
         raise UsageError(f'{file} names no graph. Add "graphs": {{"agent": "./agent.py:graph"}}.')
-    _set_environment(data.get("env", {}), folder, project.notes)
     for dependency in (".", *map(str, data.get("dependencies", ()))):
         if (path := _path(folder, dependency)).is_dir():
             sys.path[:0] = [str(one) for one in (path, path / "src") if one.is_dir()]
@@ -134,49 +130,6 @@ def _checked(data: Any, shape: Any, at: str, file: str, notes: list[str]) -> Any
 
 def _path(folder: Path, written: str) -> Path:
     return folder / written.replace("\\", "/")
-
-
-def _set_environment(env: str | dict[str, Any], folder: Path, notes: list[str]) -> None:
-    """What the process was started with wins, so that a deployment can override a file."""
-    if isinstance(env, str):
-        env = _dotenv(_path(folder, env), notes)
-    for name, value in env.items():
-        try:
-            if value is not None:
-                os.environ.setdefault(name, value if isinstance(value, str) else json.dumps(value))
-        except (ValueError, OSError):
-            raise UsageError(f"{name!r} in `env` cannot be an environment variable.") from None
-
-
-def _dotenv(path: Path, notes: list[str]) -> dict[str, Any]:
-    from dotenv import dotenv_values
-
-    try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-    except FileNotFoundError:
-        notes.append(f"There is no file {path}, so no variables are read from it.")
-        return {}
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"Byte {error.start} of {path} is not UTF-8. Save it as UTF-8.") from None
-    notes += (f"{path}, line {line}: {doubt}" for line, doubt in _doubts(text))
-    return dotenv_values(stream=io.StringIO(text, newline=None))
-
-
-def _doubts(text: str) -> Iterator[tuple[int, str]]:
-    """Lines of a .env that do not mean what they seem to. Their values may be secrets."""
-    from dotenv.parser import parse_stream
-
-    for name, value, (written, line), failed in parse_stream(io.StringIO(text, newline=None)):
-        line += written[: len(written) - len(written.lstrip())].count("\n")
-        if failed or (name and not re.fullmatch(r"[\w.-]+", name)):
-            yield line, "write NAME=value, and close any quote. This line has no effect as it is."
-        elif value and re.match(r"[A-Za-z]:(?!/).*[\a-\r]", value, re.DOTALL):
-            yield line, f"a backslash in {name} is read as an escape. Write the path unquoted."
-        elif value and value[0] in "\u201c\u201e\u2018":
-            yield line, f"the curly quotes are part of {name}. Use straight ones."
 
 
 def _find(folder: Path, target: str) -> Any:

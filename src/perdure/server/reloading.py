@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,13 +17,14 @@ from watchfiles import DefaultFilter, watch
 logger = logging.getLogger("perdure.server")
 
 _PATIENCE = 4  # seconds for the old process to stop
+_WATCHED = re.compile(r".*\.(py|env)|\.env\..*|.*langgraph.*\.json")
 
 
 def reloading(arguments: Sequence[str], folder: str) -> int:
     """Run `perdure` with these arguments, and again whenever the code under `folder` changes."""
 
     def matters(change: Any, path: str) -> bool:
-        return path.endswith((".py", "langgraph.json", ".env")) and DefaultFilter()(change, path)
+        return bool(_WATCHED.fullmatch(os.path.basename(path))) and DefaultFilter()(change, path)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     command = [sys.executable, "-m", "perdure", *arguments]
