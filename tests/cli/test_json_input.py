@@ -33,7 +33,10 @@ def test_broken_json_names_the_cause(content, cause):
         json_input.parse(content, "--input")
 
 
-@pytest.mark.parametrize(("given", "advice"), [("yes", "Quote text"), ("app.py", "@app.py")])
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [("yes", "Quote text"), ("app.py", "@app.py"), ("{a: 1}", "@FILE"), ("'{a:", "@FILE")],
+)
 def test_a_likely_slip_gets_advice(given, advice):
     with pytest.raises(UsageError, match=advice):
         json_input.read("--resume", given)

@@ -94,6 +94,19 @@ def test_values_follow_the_output_schema(here):
     assert done.err == "Warning: the graph takes no input 'valeu'. Did you mean 'value'?\n"
 
 
+def test_progress_leaves_out_the_bookkeeping_of_workflows_and_agents(here, folder):
+    (folder / "ours.py").write_text("""
+from perdure.agents import START, Agent, Workflow
+from perdure.testing import ScriptedModel
+
+flow = Workflow("loud").add_node("shout", str.upper).add_edge(START, "shout")
+agent = Agent(model=ScriptedModel(["Hi."]))
+""")
+    assert here("run", "ours:flow", "--input", '"a"').err.endswith(' "A"\n')
+    said = here("run", "ours:agent", "--input", '{"prompt": "Hello"}').err
+    assert "ai: Hi." in said and "model_usage" not in said and "run_context" not in said
+
+
 def test_context_reaches_the_nodes(here):
     done = here("run", "app:with_context", *NEW, "--context", '{"id": "A"}', "--json")
     assert done.json["values"]["value"] == "A"
@@ -229,8 +242,11 @@ def test_a_second_ctrl_c_does_not_wait_for_running_tasks(start, here):
 
 
 def interrupted(start, target):
-    process = start("run", f"app:{target}", *NEW, "--json", "-q")
-    assert process.stderr.readline() == b"held\n"
+    process = start("run", f"app:{target}", *NEW, "--json")
+    said = b""
+    while not (b"held" in said and b"greet" in said):  # only the slow node is left
+        said += (line := process.stderr.readline())
+        assert line, said
     process.send_signal(signal.SIGINT)
-    assert any(line.startswith(b"Stopping") for line in process.stderr)
+    assert any(b"Stopping" in line for line in process.stderr)
     return process

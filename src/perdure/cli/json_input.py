@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import sys
 from collections import Counter
 from typing import Any
@@ -31,6 +32,8 @@ def read(option: str, given: str) -> Any:
 def _advice(option: str, given: str) -> str:
     if os.path.isfile(given):
         return f" To read that file, write {option} @{given}."
+    if re.match(r"'|[\[{][^\"]*$", given):  # as cmd.exe and older PowerShells pass it on
+        return f" JSON needs double quotes. If the shell removes them, write {option} @FILE."
     if given[:1].isalpha():
         return f""" Quote text, as in {option} '"yes"'. The constants are true and false."""
     return ""

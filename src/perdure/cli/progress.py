@@ -11,6 +11,7 @@ from typing import Any, Self
 from rich.live import Live
 from rich.spinner import Spinner
 
+from perdure._api.graph import AnyGraph
 from perdure._inspect import inspection
 from perdure._inspect.data import to_data
 from perdure.cli import render
@@ -18,8 +19,8 @@ from perdure.cli.terminal import Screen, styled
 
 
 class Progress:
-    def __init__(self, screen: Screen, nodes: Container[str]) -> None:
-        self._screen, self._nodes = screen, nodes
+    def __init__(self, screen: Screen, graph: AnyGraph) -> None:
+        self._screen, self._nodes, self._shown = screen, graph._plan.nodes, _worth_showing(graph)
         self._started: dict[str, float] = {}
         self._running: Counter[str] = Counter()
         self._spinner = Spinner("dots", style="cyan")
@@ -48,7 +49,18 @@ class Progress:
             self._count(payload["name"], 1)
         else:
             took = time.monotonic() - self._started.pop(payload["id"], time.monotonic())
-            self._end(payload["name"], *_outcome(payload), f"{took:.1f}s" if took >= 0.1 else "")
+            self._end(payload["name"], *self._outcome(payload), f"{took:.1f}s" * (took >= 0.1))
+
+    def _outcome(self, ended: dict[str, Any]) -> tuple[str, str]:
+        if ended["error"] is not None:
+            return "error", type(ended["error"]).__name__
+        if ended["interrupts"]:
+            return "paused", "waits"
+        name, result = ended["name"], inspection.result_of(ended["result"].items())
+        if self._shown is not None and name in self._nodes and isinstance(result, dict):
+            news = {k: v for k, v in to_data(result).items() if k in self._shown and v}
+            result = result.get("per_step", {}).get(name, news or None)  # a workflow's own value
+        return "done", render.glance(to_data(result))
 
     def _end(self, name: str, status: str, said: str, note: str) -> None:
         self._count(name, -1)
@@ -64,9 +76,8 @@ class Progress:
             self._spinner.update(text=styled([", ".join(names)]))
 
 
-def _outcome(ended: dict[str, Any]) -> tuple[str, str]:
-    if ended["error"] is not None:
-        return "error", type(ended["error"]).__name__
-    if ended["interrupts"]:
-        return "paused", "waits"
-    return "done", render.glance(to_data(inspection.result_of(ended["result"].items())))
+def _worth_showing(graph: AnyGraph) -> Container[str] | None:
+    """Of an agent's or a workflow's state only the output, since the rest is its bookkeeping."""
+    schema = getattr(getattr(graph, "builder", None), "state_schema", None)
+    is_ours = getattr(schema, "__module__", "").startswith("perdure.agents.")
+    return graph._plan.output.keys if is_ours else None

@@ -205,7 +205,7 @@ class _Session:
             if self.quiet:
                 drive(given, lambda *_: None)
             else:
-                with Progress(stderr(), self.graph._plan.nodes) as progress:
+                with Progress(stderr(), self.graph) as progress:
                     drive(given, progress.hear)
         except (StorageError, ThreadBusyError, GraphChangedError, GraphDrained):
             raise
