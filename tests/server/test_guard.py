@@ -42,6 +42,7 @@ def test_bodies_beyond_the_limits_are_refused(http):
     assert status(b" " * 2**20 + b"{}") == status(iter([b" " * 2**19] * 3)) == 413
     for value in (b"NaN", b"1e999", b'"\\ud800"', b'"\xff"', b'"%b"' % (b"x" * 70_000)):
         assert status(b'{"metadata": {"a": %b}}' % value) == 422
+    assert status("{}".encode("utf-8-sig")) == 200
     assert status(b"{}", {"Content-Type": "text/plain"}) == 415
 
 
@@ -68,12 +69,14 @@ def test_another_address_than_loopback_needs_auth(tmp_path):
 
 def test_an_api_key_a_host_name_and_an_origin_can_be_given(tmp_path):
     flags = ("bot=agents.py:chat", "--allow-origin", "http://ui.test", "--allow-host", "api.test")
+    flags += ("--allow-host", "https://Proxy.test:8443/")
     with Server(tmp_path / "p.db", *flags, env={"PERDURE_API_KEY": "sesame"}) as server:
         http, page = server.http(), {"Origin": "http://ui.test", "Host": "api.test"}
         keys = [{}, {"X-Api-Key": "sesam"}, {"X-Api-Key": "sesame"}]
         got = [http.get("/assistants/bot", headers=page | key) for key in keys]
         assert [response.status_code for response in got] == [401, 401, 200]
         assert "Content-Location" in got[2].headers["access-control-expose-headers"]
+        assert http.get("/ok", headers={"Host": "proxy.test:8443"}).status_code == 200
         asking = page | {"Access-Control-Request-Method": "POST"}
         assert http.options("/threads", headers=asking).status_code == 200
         server.process.terminate()

@@ -126,11 +126,13 @@ def test_rolling_back_a_first_run_leaves_an_empty_thread(client, thread, gate):
     assert client.threads.get(thread)["status"] == "idle"
 
 
-def test_a_delayed_run_lets_others_pass_and_can_be_cancelled(client, thread):
+def test_a_delayed_run_lets_others_pass_and_can_be_cancelled(client, http, thread):
     never = client.runs.create(thread, "steps", input=turn("never"), after_seconds=3600)
     soon = client.runs.create(thread, "steps", input=turn("soon"), after_seconds=0.3)
     assert client.runs.join(thread, soon["run_id"])["log"] == ["soon", "first", "act"]
     assert client.threads.get(thread)["status"] == "idle"
+    http.post("/runs/cancel", json={"thread_id": thread, "run_ids": []}).raise_for_status()
+    assert client.runs.get(thread, never["run_id"])["status"] == "pending"
     client.runs.cancel_many(thread_id=thread, status="pending")
     assert client.runs.get(thread, never["run_id"])["status"] == "interrupted"
 
@@ -184,8 +186,9 @@ def test_a_client_cannot_set_where_a_run_is_or_who_it_is_for(client, thread):
 
 
 def test_a_secret_in_the_config_reaches_the_graph_and_no_reader(client, http, thread):
-    config = {"configurable": {"openai_api_key": "sk-hush"}}
-    parts = client.runs.stream(thread, "steps", input={}, config=config, stream_mode="debug")
+    listed = {"replicas": ["postgres://u:sk-hush@h/d"], "headers": [["Authorization", "sk-hush"]]}
+    config, modes = {"configurable": {"openai_api_key": "sk-hush", **listed}}, ["debug", "events"]
+    parts = client.runs.stream(thread, "steps", input={}, config=config, stream_mode=modes)
     assert "sk-hush" not in str(list(parts))
     for path in ("", "/runs", "/history"):
         assert "sk-hush" not in http.get(f"/threads/{thread}{path}").text
@@ -203,7 +206,7 @@ def test_sleeps_and_signals_wake_in_a_run_of_their_own(client, http, thread):
     until(lambda: client.threads.get(thread)["status"] == "idle")
     _, payload, told = log_of(client, thread)
     assert (payload, told["api_key"]) == ({"sum": 7}, "k")
-    assert {run["status"] for run in client.runs.list(thread)} == {"success"}
+    until(lambda: {run["status"] for run in client.runs.list(thread)} == {"success"})
 
 
 def test_a_factory_makes_the_graph_from_the_config(client, thread):

@@ -1,4 +1,5 @@
 import socket
+from itertools import islice
 
 import pytest
 
@@ -102,15 +103,16 @@ def test_a_client_that_reads_nothing_stalls_no_run_and_misses_nothing(server, cl
     assert ids == list(range(301))
 
 
-def test_a_threads_stream_follows_one_run_after_another(client, thread):
+def test_a_threads_stream_follows_one_run_after_another(client, thread, gate):
     client.runs.wait(thread, "steps", input={})
-    runs = [
-        client.runs.create(thread, "steps", input={"log": []}, after_seconds=1) for _ in range(2)
-    ]
+    inputs = ({"do": {"gate": gate.path}}, {"do": {}})
+    runs = [client.runs.create(thread, "steps", input=given) for given in inputs]
 
     def told(count, **options):
         parts = client.threads.join_stream(thread, **options)
-        return [part for _, part in zip(range(count), parts, strict=False)]
+        first = next(parts)
+        gate.open()  # only now, since a stream leaves out the runs that are over
+        return [first, *islice(parts, count - 1)]
 
     parts = told(10)
     assert [p.data["run_id"] for p in parts if p.data.get("status") == "run_done"] == [
@@ -123,3 +125,13 @@ def test_a_threads_stream_follows_one_run_after_another(client, thread):
         "state_update",
         "metadata",
     ]
+
+
+def test_a_threads_stream_goes_on_after_a_run_that_was_deleted(client, thread):
+    client.runs.wait(thread, "steps", input={})
+    parts = client.threads.join_stream(thread, last_event_id="-", stream_mode="lifecycle")
+    _, done = islice(parts, 2)
+    client.runs.delete(thread, done.data["run_id"])
+    later = client.runs.create(thread, "steps", input={})
+    parts = client.threads.join_stream(thread, last_event_id=done.id, stream_mode="lifecycle")
+    assert next(parts).data["run_id"] == later["run_id"]

@@ -11,7 +11,7 @@ from perdure._storage import live, served
 from perdure._storage.encryption import Encryption
 from perdure.agents import Memory
 from perdure.checkpoint import connect
-from perdure.durable import Retention
+from perdure.durable import Retention, sleep
 from perdure.graph import START, StateGraph
 from perdure.server.backend import Backend
 from perdure.server.graphs import Served
@@ -21,7 +21,9 @@ from perdure.server.tables.assistants import id_of_graph
 from perdure.server.tables.crons import Cron
 from perdure.server.tables.events import Event
 from perdure.server.tables.runs import Ending
+from perdure.testing import FakeClock
 from tests.cli.conftest import folder, here  # noqa: F401
+from tests.graphs import chain
 from tests.server.conftest import new_database
 from tests.server.test_crash_points import work
 
@@ -137,6 +139,23 @@ def test_a_claimed_run_keeps_its_thread_for_as_long_as_its_worker_lives(backend,
         live.leave(tables, token)
     backend.saver.prune(["t", "other"], strategy="delete")
     assert not any(counts(backend).values())
+
+
+def test_credentials_are_kept_only_while_their_thread_will_wake(db):
+    napping = chain(State, nap=lambda _: sleep(86_400) and None).compile()
+    with connect(db) as saver, FakeClock() as clock:
+        backend = Backend(saver, Project({"g": Served("g", napping)}))
+        made = [queue(backend, None, config={"token": "t0"}, on_completion="keep") for _ in "ab"]
+        asyncio.run(work(backend))
+
+        def kept():
+            clock.advance(61)
+            backend.runs.forget_old()
+            return ["t0" in str(backend.runs.parts(run.run_id, "work", "shown")) for run in made]
+
+        assert kept() == [True, True]
+        backend.log.cancel(made[0].thread_id)
+        assert kept() == [False, True]
 
 
 def test_emptying_a_history_keeps_the_thread_and_the_output(backend):

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from perdure import __version__
 from perdure._model.errors import (
+    DamagedRecordError,
     StaleRunError,
     StorageError,
     ThreadBusyError,
@@ -70,7 +71,7 @@ def guarded_app(settings: Settings, routers: Sequence[APIRouter]) -> FastAPI:
         app.state.public.append(lambda scope: guard.is_for(settings.app, scope))
     for router in routers:
         app.include_router(router)
-    for kind in (Refused, RequestValidationError, StorageError, *_STATUSES):
+    for kind in (Refused, RequestValidationError, StorageError, *_STATUSES, Exception):
         app.add_exception_handler(kind, _explain)
     routes = [route for router in routers for route in router.routes]
     # The last added is the first passed.
@@ -109,15 +110,20 @@ class _Dispatch:
 
 
 _STATUSES = {ThreadBusyError: 409, StaleRunError: 409, UnknownCheckpointError: 404}
+_CLOSING = {"Connection": "close"}
 
 
 async def _explain(_request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = Refused(422, faults_of(error))
+    elif isinstance(error, DamagedRecordError):
+        logger.error("A request failed. %s", error)
+        error = Refused(409, "A stored record cannot be read. The server's log says why.")
     elif isinstance(error, StorageError):
         logger.error("A request failed. %s", error)
         error = Refused(503, "The database cannot be used. The server's log says why.")
-    elif not isinstance(error, Refused):
-        status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+    elif status := next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), None):
         error = Refused(status, str(error))
+    elif not isinstance(error, Refused):  # uvicorn then logs it, and closes the connection
+        error = Refused(500, "The request failed. The server's log says why.", _CLOSING)
     return guard.refusal(error)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import hmac
 import inspect
 import logging
+from asyncio import to_thread
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
@@ -121,7 +123,11 @@ class Authenticator:
                 {"WWW-Authenticate": "Bearer"},
             )
         with _refusals(401):
-            found = self._auth._authenticate_handler(**{n: argument(n) for n in self.wanted})
+            handler = partial(
+                self._auth._authenticate_handler, **{name: argument(name) for name in self.wanted}
+            )
+            # A sync one may wait for a network, which would stop every stream's heartbeat.
+            found = handler() if inspect.iscoroutinefunction(handler) else await to_thread(handler)
             return Caller(_user(await found if inspect.isawaitable(found) else found), self._auth)
 
     def _has_key(self, headers: Mapping[str, str]) -> bool:
@@ -178,9 +184,8 @@ def _refusals(status: int) -> Iterator[None]:
     except AssertionError as error:
         raise Refused(status, str(error) or "Access is denied.") from None
     except Exception as error:
-        if isinstance(code := getattr(error, "status_code", None), int) and hasattr(
-            error, "detail"
-        ):
+        code = getattr(error, "status_code", None)
+        if isinstance(code, int) and hasattr(error, "detail"):
             raise Refused(code, str(error.detail), getattr(error, "headers", None)) from None
         logger.exception("An Auth handler failed.")
         raise Refused(500, "An Auth handler failed. The server's log says why.") from None

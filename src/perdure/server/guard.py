@@ -40,12 +40,22 @@ async def _refuse(error: Refused, scope: Scope, receive: Receive, send: Send) ->
         await refusal(error)(scope, receive, send)
 
 
+def _without_port(host: str) -> str:
+    return re.sub(r":\d+$", "", host)
+
+
+def _names_in(given: str) -> tuple[str, str]:
+    """People also give a host with its port, or paste its URL."""
+    host = given.strip().lower().rpartition("://")[2].partition("/")[0]
+    return host, _without_port(host)
+
+
 class Origins:
     """Keeps web pages from driving the server, whether directly or by rebinding a DNS name."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._cors = app, settings.cors
-        self._names = {name.lower() for name in settings.allowed_hosts}
+        self._names = {name for given in settings.allowed_hosts for name in _names_in(given)}
         self._checks_host = is_loopback(settings.host) or bool(self._names)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,7 +69,7 @@ class Origins:
 
     def _check(self, headers: Headers) -> None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        name = re.sub(r":\d+$", "", host)
+        name = _without_port(host)
         if self._checks_host and not (is_loopback(name) or name in self._names):
             raise Refused(
                 403, f"This server does not answer to {name!r:.100}. See its --allow-host option."

@@ -1,10 +1,10 @@
-"""A thread's state as clients see it, read with its graph or, if that is not served, without."""
+"""A thread's state as clients see it: through its graph or, failing that, as it is stored."""
 
 from __future__ import annotations
 
 from asyncio import to_thread
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from itertools import islice
 from typing import Any
 
@@ -15,11 +15,14 @@ from perdure._drive.sync import SYNC, drive
 from perdure._inspect import inspection
 from perdure._model import ids
 from perdure._model.constants import CONF, END, ROOT
+from perdure._model.errors import StorageError, UnknownCheckpointError
 from perdure._model.records import Saved, TaskRecord, matches, public_metadata
 from perdure._model.snapshots import PregelTask, StateSnapshot
 from perdure.server import orders, wire
-from perdure.server.auth import User
+from perdure.server.auth import User, logger
 from perdure.server.backend import Backend
+from perdure.server.errors import Refused
+from perdure.server.graphs import Served
 from perdure.server.tables.assistants import id_of_graph
 from perdure.server.tables.threads import Thread
 from perdure.server.wire import Json
@@ -36,32 +39,59 @@ class View:
 
     def state(self, at: Mapping[str, str], subgraphs: bool = False) -> StateSnapshot:
         if self.graph is not None:
-            return self.graph.get_state(self.config(at), subgraphs=subgraphs)
-        thread_id, ns, id = (
-            self.thread.thread_id,
-            at.get("checkpoint_ns", ""),
-            at.get("checkpoint_id"),
-        )
+            with self._trying_the_graph():
+                return self.graph.get_state(self.config(at), subgraphs=subgraphs)
+        thread_id = self.thread.thread_id
+        ns, id = at.get("checkpoint_ns", ""), at.get("checkpoint_id")
         saved = drive(self._log.reader(thread_id, None).load(SYNC, ns, id))
         if saved is None and id is not None:
             raise snapshots.unknown_checkpoint(thread_id, ns, id)
-        return (
-            _as_stored(thread_id, saved, id is None) if saved else snapshots.empty(self.config(at))
-        )
+        if saved is None:
+            return snapshots.empty(self.config(at))
+        return _as_stored(thread_id, saved, live=id is None)
 
     def history(
         self, at: Mapping[str, str], wanted: Json | None, before: str | None, limit: int
     ) -> list[StateSnapshot]:
         if self.graph is not None:
             older = {CONF: {"checkpoint_id": before}} if before else None
-            config = self.config(at)
-            return [*self.graph.get_state_history(config, filter=wanted, before=older, limit=limit)]
+            options: Json = {"filter": wanted, "before": older, "limit": limit}
+            with self._trying_the_graph():
+                return list(self.graph.get_state_history(self.config(at), **options))
         if "checkpoint_id" in at:
             return [self.state(at)]
         thread_id = self.thread.thread_id
         entries = inspection.entries(self._log, thread_id, at.get("checkpoint_ns", ""), before)
         kept = islice((entry for entry in entries if matches(entry.metadata, wanted)), limit)
         return [_as_stored(thread_id, entry.read(), live=False) for entry in kept]
+
+    @contextmanager
+    def _trying_the_graph(self) -> Iterator[None]:
+        """A reducer or a migration that raises must not hide what is stored."""
+        try:
+            yield
+        except (StorageError, UnknownCheckpointError):
+            raise
+        except Exception as error:
+            logger.warning("Thread %r is read without its graph: %r", self.thread.thread_id, error)
+
+
+@asynccontextmanager
+async def made(
+    backend: Backend, served: Served, config: Json, purpose: str
+) -> AsyncIterator[AnyGraph]:
+    """The graph, for a request that is no run. Raises 409 if its factory fails."""
+    async with AsyncExitStack() as stack:
+        try:
+            graph = await stack.enter_async_context(backend.graph(served, config, purpose))
+        except Exception as error:
+            logger.warning("The factory of graph %r failed for %s: %r", served.id, purpose, error)
+            raise Refused(
+                409,
+                f"The factory of graph {served.id!r} raised {type(error).__name__}. Outside a run, "
+                "its config has no secrets. The server's log says more.",
+            ) from None
+        yield graph
 
 
 @asynccontextmanager
@@ -77,7 +107,10 @@ async def opened(
     located = {"thread_id": thread.thread_id, "graph_id": served.id}
     assistant_id = str(thread.metadata.get("assistant_id") or id_of_graph(served.id))
     config = orders.config_of(order, assistant_id=assistant_id, **located)
-    async with backend.graph(served, config, purpose) as graph:
+    async with AsyncExitStack() as stack:
+        graph = None
+        with suppress(Refused) if purpose == "threads.read" else nullcontext():
+            graph = await stack.enter_async_context(made(backend, served, config, purpose))
         yield View(backend, thread, graph)
 
 

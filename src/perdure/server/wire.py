@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any
@@ -25,7 +26,7 @@ _DEEPEST = 200
 def parse(body: bytes) -> Any:
     """A request's body as plain data: no NaN, no broken text, and not nested beyond the limit."""
     try:
-        data = msgspec.json.decode(body)
+        data = msgspec.json.decode(body.removeprefix(BOM_UTF8))
     except RecursionError:
         raise _too_deep() from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -102,9 +103,18 @@ def failure(error: BaseException) -> Json:
 
 def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        kept = (key for key in value if not looks_secret(key) and not holds_password(value[key]))
-        return {key: without_secrets(value[key]) for key in kept}
-    return [without_secrets(item) for item in value] if isinstance(value, list) else value
+        return {k: without_secrets(v) for k, v in value.items() if not _is_secret([k, v])}
+    if isinstance(value, list):
+        return [without_secrets(item) for item in value if not _is_secret(item)]
+    return value
+
+
+def _is_secret(item: Any) -> bool:
+    """A URL with a password, or a name and its value: an entry, or a pair such as a header."""
+    match item:
+        case [str(name), value]:
+            return looks_secret(name) or holds_password(value)
+    return holds_password(item)
 
 
 def moment(seconds: float | None) -> str | None:

@@ -12,7 +12,7 @@ from fastapi import Response
 from pydantic import ConfigDict, Field
 
 from perdure._api.graph import AnyGraph
-from perdure.server import labels, orders, wire
+from perdure.server import labels, orders, views, wire
 from perdure.server.auth import logger
 from perdure.server.errors import Refused
 from perdure.server.routes import threads
@@ -206,7 +206,7 @@ async def _graph(api: Access, assistant_id: str) -> AsyncIterator[tuple[str, Any
     order = orders.on_assistant({"user": api.caller.user}, found.body)
     config = orders.config_of(order, assistant_id=found.assistant_id, graph_id=graph_id)
     served = api.backend.project.graphs[graph_id]
-    async with api.backend.graph(served, config, "assistants.read") as graph:
+    async with views.made(api.backend, served, config, "assistants.read") as graph:
         yield graph_id, graph
 
 

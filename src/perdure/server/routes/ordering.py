@@ -6,7 +6,7 @@ from asyncio import to_thread
 from typing import Annotated, Any, Literal
 from uuid import uuid4
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from perdure._core import answers
 from perdure._inspect import inspection
@@ -38,6 +38,7 @@ Mode = Literal[
 Breakpoints = Literal["*"] | list[str]
 
 _KWARGS = ("input", "command", "config", "context")  # what a handler sees, and may change
+_NEW_ID = TypeAdapter(NewId)
 
 
 class RunOptions(Body):
@@ -132,7 +133,7 @@ async def _thread(api: Access, thread_id: str, order: Json, grant: Grant) -> Thr
     table = api.backend.threads
     if order.get("if_not_exists") == "create" and not await to_thread(table.get, thread_id):
         try:
-            BatchedRun(assistant_id="", thread_id=thread_id)
+            _NEW_ID.validate_python(thread_id)
         except ValueError:
             raise Refused(422, "A thread's id may have 512 characters.") from None
         await threads.create(api, thread_id, order["metadata"] if grant.labels else {})

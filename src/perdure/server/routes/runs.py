@@ -220,7 +220,8 @@ async def cancel_runs(api: Api, given: Cancelling, action: Action = "interrupt")
         await api.thread(given.thread_id, "update", action=action, metadata={})
     runs = await to_thread(api.backend.runs.unfinished, given.thread_id)
     for run in sorted(runs, key=lambda run: run.status):  # pending ones first, lest they start
-        if given.status in (None, "all", run.status) and run.run_id in (given.run_ids or run[:1]):
+        named = given.run_ids is None or run.run_id in given.run_ids
+        if named and given.status in (None, "all", run.status):
             try:
                 await _to_cancel(api, run.thread_id, run.run_id, action)
             except Refused as refusal:

@@ -13,7 +13,7 @@ from uuid import uuid4
 from fastapi import Header, Response
 from pydantic import Field
 
-from perdure._model.errors import ThreadBusyError
+from perdure._model.errors import DamagedRecordError, ThreadBusyError
 from perdure.server import labels, views, wire
 from perdure.server.auth import as_uuid
 from perdure.server.errors import Refused
@@ -44,6 +44,7 @@ Expiry = Literal["delete", "keep_latest"]
 
 _STOP_WAIT = 10.0  # seconds for which a deletion waits for the thread's run to stop
 _STEP = re.compile(r"\[(-?\d{1,9})\]|([^.\[\]]+)")
+_DAMAGED = {"error": "DamagedRecordError", "message": "Its newest record cannot be read."}
 
 
 class Ttl(Body):
@@ -88,6 +89,14 @@ async def shown(api: Access, thread: Thread, with_state: bool = True) -> Json:
         return await to_thread(views.thread_json, api.backend, thread, None)
     async with views.opened(api.backend, thread, api.caller.user) as view:
         return await to_thread(lambda: views.thread_json(api.backend, thread, view.state({})))
+
+
+async def _listed(api: Access, thread: Thread, with_state: bool = True) -> Json:
+    """One damaged thread must not cost the others their list."""
+    try:
+        return await shown(api, thread, with_state)
+    except DamagedRecordError:
+        return {**await shown(api, thread, False), "error": _DAMAGED}
 
 
 async def _as_it_is_now(api: Access, thread: Thread) -> Response:
@@ -144,7 +153,7 @@ async def _with_values(
     """No index knows a thread's values, so this reads each thread that `search` finds."""
     wanted = labels.within(values)
     for thread in await to_thread(api.backend.threads.search, search, order, MAX_OFFSET, 0):
-        one = await shown(api, thread)
+        one = await _listed(api, thread)
         if isinstance(one["values"], dict) and wanted <= labels.of(one["values"]):
             yield one
 
@@ -163,7 +172,7 @@ async def search_threads(api: Api, given: ThreadSearch) -> Response:
         fields = {field.partition(".")[0] for field in given.select or ["values"]}
         with_state = bool(given.extract or fields & {"values", "interrupts"})
         rows = await to_thread(api.backend.threads.search, search, order, given.limit, given.offset)
-        found = [await shown(api, thread, with_state) for thread in rows]
+        found = [await _listed(api, thread, with_state) for thread in rows]
     more = len(found) == given.limit
     headers = {"X-Pagination-Next": str(given.offset + given.limit)} if more else None
     return reply([_picked(one, given) for one in found], headers)

@@ -10,6 +10,7 @@ import msgspec
 from perdure._model.errors import DamagedRecordError
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.sql import Database, Execute, escape, unescape
+from perdure._storage.sqlite import SqliteDatabase
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class Sql:
         self._database: Database = saver._database
         self._tables, self._serde = saver._log.tables, saver._log.serde
         self.ensure = self._database.ensure
+        self.is_sqlite = isinstance(self._database, SqliteDatabase)
 
     def query(self, sql: str, *arguments: Any) -> list[Any]:
         rows = self._database.query(sql, _escaped(arguments))

@@ -20,6 +20,8 @@ from perdure.server.wire import Json
 
 HELD = "run_id = ? AND attempts = ? AND status = 'running'"
 
+_SLEEPS = f"work IS NOT NULL AND NOT {OPEN}"  # it is over, and keeps its order for a waking
+_SLEEPERS_LOOK = 60.0  # seconds between looks for those whose thread will not wake after all
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS perdure_runs (
         number {serial}, run_id {text} NOT NULL UNIQUE, thread_id {text} NOT NULL,
@@ -35,6 +37,8 @@ _SCHEMA = (
         ON perdure_runs (forget_at) WHERE forget_at IS NOT NULL""",
     """CREATE INDEX IF NOT EXISTS perdure_runs_hooks
         ON perdure_runs (hook_at) WHERE hook_at IS NOT NULL""",
+    f"""CREATE INDEX IF NOT EXISTS perdure_runs_sleepers
+        ON perdure_runs (thread_id) WHERE {_SLEEPS}""",
     """CREATE TABLE IF NOT EXISTS perdure_events (
         run_id {text} NOT NULL, last BIGINT NOT NULL, body {blob} NOT NULL,
         PRIMARY KEY (run_id, last))""",
@@ -64,6 +68,14 @@ _CLAIM = (
 _END = (
     "UPDATE perdure_runs SET status = ?, updated_at = ?, forget_at = ?, "
     "hook_at = CASE WHEN hook IS NOT NULL THEN updated_at END"
+)
+_FORGET_ORDER = f"UPDATE perdure_runs SET work = NULL WHERE {_SLEEPS}"
+# Its thread was cancelled, or a script took it to its end.
+_WAKES_NO_MORE = (
+    "NOT EXISTS (SELECT 1 FROM perdure_threads t WHERE t.thread_id = perdure_runs.thread_id "
+    "AND (t.wake_at IS NOT NULL OR t.status = 'running')) AND NOT EXISTS (SELECT 1 "
+    "FROM perdure_runs o WHERE o.thread_id = perdure_runs.thread_id "
+    "AND o.status IN ('pending', 'running'))"
 )
 _LOCK = "UPDATE perdure_cards SET revision = revision WHERE thread_id = ?"
 
@@ -99,7 +111,10 @@ class Ending(NamedTuple):
 class Runs:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
-        sql.ensure("perdure_events", _SCHEMA)
+        self._looked_at = 0.0
+        # A thread's followers go by the numbers of its runs, so none may be given out twice.
+        serial = "{serial} AUTOINCREMENT" if sql.is_sqlite else "{serial}"
+        sql.ensure("perdure_events", [one.replace("{serial}", serial) for one in _SCHEMA])
 
     def _select(self, clause: str, *arguments: Any) -> list[Run]:
         return list(map(Run._make, self._sql.query(f"{_SELECT} WHERE {clause}", *arguments)))
@@ -145,7 +160,7 @@ class Runs:
 
     def sleeper(self, thread_id: str) -> Run | None:
         """The run that left the thread waiting."""
-        clause = f"thread_id = ? AND work IS NOT NULL AND NOT {OPEN} ORDER BY number DESC LIMIT 1"
+        clause = f"thread_id = ? AND {_SLEEPS} ORDER BY number DESC LIMIT 1"
         return next(iter(self._select(clause, thread_id)), None)
 
     def counts(self) -> dict[str, int]:
@@ -218,7 +233,7 @@ class Runs:
             if not execute(sql, ending.status, at, at + KEEP_EVENTS, error, output, *held):
                 return False
             # What may hold credentials is kept only for as long as something needs it.
-            sql = f"UPDATE perdure_runs SET work = NULL WHERE work IS NOT NULL AND NOT {OPEN}"
+            sql = _FORGET_ORDER
             if not ending.wakes:
                 execute(f"{sql} AND thread_id = ?", run.thread_id)
             elif ending.status != "success":  # it was refused, and an earlier run is the sleeper
@@ -244,6 +259,9 @@ class Runs:
 
         if self._select(f"{old} LIMIT 1", at := now()):
             self._sql.atomically(work)
+        if at >= self._looked_at + _SLEEPERS_LOOK:
+            self._looked_at = at
+            self._sql.execute(f"{_FORGET_ORDER} AND {_WAKES_NO_MORE}")
 
     def take_hooks(self, limit: int, lease: float) -> list[tuple[Run, int]]:
         """Runs whose webhook is due, each with the number of this try. Others get it on `lease`."""
