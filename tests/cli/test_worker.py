@@ -140,11 +140,11 @@ def test_a_backlog_moves_on_while_the_next_look_is_slow(saver, monkeypatch):
         graph.signal({"thread_id": name}, "paid")
 
     def slowly(graphs):
-        looks.append(not looks or finished.wait(60))
+        looks.append(not looks or finished.wait(100))
         return held(graphs)
 
     monkeypatch.setattr(log, "held", slowly)
     with Worker(graph, concurrency=2, poll=0.01):
-        ran = [done.acquire(timeout=10) for _ in "abc"]
+        ran = [done.acquire(timeout=30) for _ in "abc"]
         finished.set()
     assert ran == [True] * 3

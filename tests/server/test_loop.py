@@ -310,11 +310,12 @@ def test_a_tool_that_fails_is_reported_to_the_model(caller, answer, told):
     assert reply["status"] == "completed" and told in reply["messages"][1]["content"]
 
 
-def test_a_tool_gets_only_so_long(mocks, monkeypatch):
+def test_a_tool_gets_only_so_long(monkeypatch):
     monkeypatch.setattr(outbound, "TOOL_SECONDS", 0.5)
-    mocks[0].script["slow"] = [Hangs()]
-    calling = outbound.Outbound(AllowList([mocks[0].url]))
-    told = asyncio.run(calling.call_tool(Http(url=f"{mocks[0].url}/slow"), "slow", {}, "k"))
+    with Mock() as mock:  # its own, since the call may arrive after the test
+        mock.script["slow"] = [Hangs()]
+        calling = outbound.Outbound(AllowList([mock.url]))
+        told = asyncio.run(calling.call_tool(Http(url=f"{mock.url}/slow"), "slow", {}, "k"))
     assert "did not answer within 0.5 seconds" in told
 
 

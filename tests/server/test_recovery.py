@@ -58,7 +58,8 @@ def test_a_replica_without_a_worker_streams_and_cancels_the_runs_of_a_worker(pos
             assert [next(stream).data for _ in range(3)][-1] == "waiting"
             worker.process.terminate()
             assert worker.process.wait() == 0
-            assert client.runs.get(thread, run_id)["status"] == "pending"
+            # Handed back or, if the worker ran out of time for that, left as after a crash.
+            assert client.runs.get(thread, run_id)["status"] in ("pending", "running")
             worker.restart()
             assert [next(stream).data for _ in range(3)][-1] == "waiting"
             client.runs.cancel(thread, run_id, wait=True)

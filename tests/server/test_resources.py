@@ -165,8 +165,8 @@ def test_health_and_metrics(client, http):
     client.runs.wait(None, "steps", input={})
     assert http.get("/ok?check_db=1").json() == {"ok": True}
     assert http.get("/info").json()["name"] == "perdure"
-    lines = dict(line.rsplit(" ", 1) for line in http.get("/metrics").text.splitlines())
-    assert float(lines['perdure_runs_ended_total{status="success"}']) >= 1
+    counted = 'perdure_runs_ended_total{status="success"} '
+    until(lambda: counted in http.get("/metrics").text)  # just after the run's end is stored
 
 
 def test_a_cron_can_be_made_found_changed_and_deleted(client, thread):

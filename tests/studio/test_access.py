@@ -48,7 +48,7 @@ def test_a_user_sees_only_their_threads_and_the_questions_that_name_them(tmp_pat
             assert ada.request(**request).status_code == (409 if request["json"] else 200)
         assert bob.get("/studio/api/threads").json()["items"] == []
 
-        [asked] = bob.get("/studio/api/inbox").json()["items"]
+        [asked] = until(lambda: bob.get("/studio/api/inbox").json()["items"])
         assert (asked["value"], asked["thread"]["thread_id"]) == ("Sign it?", shared)
         answer = {"assistant_id": "waits", "command": {"resume": {asked["id"]: "signed"}}}
         bob.post(f"/threads/{shared}/runs/wait", json=answer).raise_for_status()

@@ -73,11 +73,12 @@ def test_tool_calls_are_approved_edited_and_refused_from_the_inbox(page, studio,
     page.get_by_label("Reason").fill("Too late")
     page.keyboard.press("Enter")
 
-    until(lambda: not any(script.state("support", t).next for t in (approved, edited, refused)))
-    results = [
-        script.state("support", t).values["messages"][-2] for t in (approved, edited, refused)
-    ]
-    assert [one.text for one in results] == ["Refunded 49.0", "Refunded 20", "Refused: Too late"]
+    def texts(thread):
+        return [one.text for one in script.state("support", thread).values["messages"]]
+
+    until(lambda: all(texts(one)[-1] == graphs.REPLY for one in (approved, edited, refused)))
+    results = [texts(one)[-2] for one in (approved, edited, refused)]
+    assert results == ["Refunded 49.0", "Refunded 20", "Refused: Too late"]
 
 
 def test_an_agents_tool_call_is_edited_beside_its_chat(page, studio):

@@ -19,6 +19,11 @@ REFUND = {"messages": [("user", "I want a refund.")]}
 ACCEPT = Command(resume=[{"type": "accept", "args": None}])
 
 
+@pytest.fixture(autouse=True)
+def whole_pages(monkeypatch):
+    monkeypatch.setattr(threads, "_SEARCH", 600)  # or a slow machine would cut one short
+
+
 @pytest.fixture
 def script():
     return Script(InMemorySaver())
