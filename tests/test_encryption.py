@@ -7,10 +7,13 @@ from zlib import crc32
 import pytest
 
 from perdure._storage.blobs import unseal
+from perdure.agents import Memory
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import Encryption, Retention, wait_for
 from perdure.errors import DamagedRecordError, StorageError, UnstorableValueError
+from perdure.store.postgres import PostgresStore
+from perdure.store.sqlite import SqliteStore
 from perdure.types import Command, interrupt
 from tests.backends import url  # noqa: F401
 from tests.graphs import THREAD, Log, beside, chain, say
@@ -197,3 +200,60 @@ def test_a_missing_package_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "cryptography.exceptions", None)
     with pytest.raises(ImportError, match=r"pip install 'perdure\[encryption\]'"):
         Encryption(NEW)
+
+
+def store_at(where, serde=None):
+    return (PostgresStore if "://" in str(where) else SqliteStore)(where, serde=serde)
+
+
+def test_items_and_the_facts_beside_an_encrypted_saver_are_encrypted(tmp_path):
+    path = tmp_path / "t.db"
+    with connect(path, serde=Encryption(OLD)) as saver, store_at(path, Encryption(OLD)) as store:
+        Memory(saver).remember("a", "likes", "FACT", user_id="alice")
+        store.put(("n",), "k", {"text": "ITEM"})
+        assert store.search(("n",), filter={"text": "ITEM"})[0].key == "k"
+        assert Memory(store).recall_facts("likes", user_id="alice")[0].object == "FACT"
+    assert b"FACT" not in path.read_bytes() and b"ITEM" not in path.read_bytes()
+    for serde in (None, Encryption(NEW)):
+        with store_at(path, serde) as store, pytest.raises(StorageError, match=r"'k'.*`serde`"):
+            store.get(("n",), "k")
+
+
+def test_a_rotation_covers_encrypted_items_and_plain_ones_only_if_asked(url):  # noqa: F811
+    stranger = Encryption.new_key()
+    for key, serde in (("plain", None), ("old", Encryption(OLD)), ("odd", Encryption(stranger))):
+        with store_at(url, serde) as store:
+            store.put(("n",), key, {"is": key})
+    with (
+        connect(url, serde=Encryption(NEW, OLD)) as saver,
+        store_at(url) as keyless,
+        store_at(url, Encryption(NEW, require_encrypted=True)) as strict,
+    ):
+        report = saver.reencrypt()
+        assert (report.records, list(report.items_left), report.complete) == (1, ["n/odd"], False)
+        assert strict.get(("n",), "old").value == {"is": "old"}
+        before = keyless.get(("n",), "plain")
+        strict.delete(("n",), "odd")
+        assert saver.reencrypt(plain_items=True).records == 1
+        assert strict.get(("n",), "plain") == before
+        assert saver.reencrypt(plain_items=True).records == 0
+
+
+def test_a_rotation_finds_a_thread_whose_status_changes_while_threads_are_listed(url, monkeypatch):  # noqa: F811
+    with (
+        connect(url, serde=Encryption(OLD)) as old,
+        connect(url, serde=Encryption(NEW, OLD)) as new,
+    ):
+        graph = chain(Log, ask=lambda _: {"log": [interrupt("?")]}).compile(old)
+        graph.invoke({}, THREAD)
+        listing = new._log.tables.threads
+
+        def threads(status, *rest):
+            if status == "paused" and graph.get_state(THREAD).next:  # "done" has been listed
+                graph.invoke(Command(resume=1), THREAD)
+            return listing(status, *rest)
+
+        monkeypatch.setattr(new._log.tables, "threads", threads)
+        assert new.reencrypt().complete
+    with connect(url, serde=Encryption(NEW)) as saver:
+        assert chain(Log, ask=say(1)).compile(saver).get_state(THREAD).values == {"log": [1]}

@@ -457,3 +457,15 @@ def test_a_database_that_is_not_langgraphs_is_refused(file):
     sql(file, "CREATE TABLE checkpoints (a)")
     with pytest.raises(NotADatabaseError, match="not that of LangGraph's"):
         import_database(file, InMemorySaver())
+
+
+def test_one_thread_and_one_graph_need_no_list_around_them(tmp_path):
+    def build(package, saver):
+        lib = library(package)
+        builder = lib.StateGraph(Log).add_node("a", lambda _: {"log": [1]})
+        return builder.add_edge(lib.START, "a").compile(saver)
+
+    with theirs(file := str(tmp_path / "theirs.db")) as langgraph:
+        build("langgraph", langgraph).invoke({}, {"configurable": {"thread_id": "ab"}})
+    report = import_database(file, InMemorySaver(), build("perdure", None), threads="ab")
+    assert (report.imported, report.failed) == (1, {})

@@ -440,3 +440,11 @@ def test_a_pruned_thread_behaves_like_its_unpruned_twin(seed):
 def test_twins_agree_on_every_saver(saver):
     for seed in (100, 101):
         live_like_twins(saver, seed)
+
+
+def test_the_async_twin_can_be_kept_to_some_graphs(saver):
+    talk(saver, 1)
+    own = saver._log.thread("t").graph
+    for graphs, trimmed in ((["another"], 0), ([own], 1)):
+        report = asyncio.run(saver.aapply_retention(Retention(1), graphs=graphs))
+        assert report.threads_trimmed == trimmed

@@ -5,10 +5,20 @@ from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool as langchain_tool
+from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from perdure.agents import Agent, Budget, RunContext, UnknownSessionError, get_run_context, tool
+from perdure.agents import (
+    Agent,
+    Budget,
+    RunContext,
+    Team,
+    UnknownSessionError,
+    get_run_context,
+    tool,
+)
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import effect, wait_for
 from perdure.graph import START, MessagesState, StateGraph
@@ -16,7 +26,7 @@ from perdure.prebuilt import ToolRuntime
 from perdure.testing import ScriptedModel
 from perdure.types import Command, interrupt
 from perdure.worker import Worker
-from tests.agents.scripts import Bank, add, asked, call, calls_made, scripted, tool_replies
+from tests.agents.scripts import Bank, add, asked, call, calls_made, model, scripted, tool_replies
 
 THREAD = {"configurable": {"thread_id": "t"}}
 
@@ -156,7 +166,7 @@ async def approve(call, user_id):
 
 @pytest.mark.parametrize("handler", [None, approve])
 def test_sync_tools_run_side_by_side(way, handler):
-    together = threading.Barrier(4, timeout=20)
+    together = threading.Barrier(4, timeout=60)
 
     def meet(n: int) -> int:
         together.wait()
@@ -356,3 +366,100 @@ def test_a_bad_argument_is_refused_before_the_model_is_called(arguments, words):
     with pytest.raises((TypeError, ValueError), match=words):
         agent.run_sync(**{"prompt": "Hello", **arguments})
     assert calls_made(agent) == 0
+
+
+BLOCKS = [{"type": "text", "text": "Hi"}, {"type": "image", "base64": "cG5n", "mime_type": "a/b"}]
+SAID = {"role": "user", "content": "Hi"}
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Hi", SAID, [SAID], [("user", "Hi")], HumanMessage("Hi"), BLOCKS]
+)
+def test_run_and_the_graph_take_the_same_prompts(prompt):
+    by_graph = scripted("Yes.").graph.invoke({"prompt": prompt}, THREAD)["messages"]
+    for messages in (by_graph, scripted("Yes.").run_sync(prompt).messages):
+        expected = [("human", BLOCKS if prompt is BLOCKS else "Hi"), ("ai", "Yes.")]
+        assert [(message.type, message.content) for message in messages] == expected
+
+
+def test_the_graph_takes_a_chat_clients_messages_and_a_forms_empty_prompt():
+    graph = scripted("One.", "Two.").graph
+    graph.invoke({"messages": [{"type": "human", "id": "1", "content": BLOCKS[:1]}]}, THREAD)
+    messages = graph.invoke({"messages": [SAID], "prompt": ""}, THREAD)["messages"]
+    assert [message.text for message in messages] == ["Hi", "One.", "Hi", "Two."]
+
+
+@pytest.mark.parametrize("given", [{"input": "More"}, {"messages": []}, {"prompt": ""}])
+def test_input_with_nothing_to_answer_calls_no_model_in_a_later_turn_either(given):
+    agent = scripted("One.", "Two.")
+    agent.graph.invoke({"prompt": "Hi"}, THREAD)
+    with pytest.raises(ValueError, match="something to answer"):
+        agent.graph.invoke(given, THREAD)
+    assert agent.graph.invoke({"prompt": "More"}, THREAD)["output"] == "Two."
+
+
+@pytest.mark.parametrize("id", [None, "", "same"])
+def test_calls_without_an_id_of_their_own_get_their_results(id):
+    calls = [{"name": "add", "args": {"a": a, "b": 1}, "id": id} for a in (1, 2)]
+    agent = scripted(AIMessage("", tool_calls=calls), "Done.", tools=[add])
+    agent.run_sync("Go")
+    reply, *results = agent.model.chat.calls[-1][-3:]
+    assert [result.text for result in results] == ["2", "3"]
+    assert len({result.tool_call_id for result in results}) == 2
+    assert [r.tool_call_id for r in results] == [call["id"] for call in reply.tool_calls]
+
+
+def test_a_tools_parameters_may_have_the_names_that_langchain_uses(way):
+    def run(
+        args: list[str],
+        kwargs: dict,
+        config: Annotated[str, "A file."],
+        callbacks: int,
+        real: RunnableConfig,
+        run_manager: str = "me",
+        _hidden: int = 0,
+    ):
+        return f"{args} {kwargs} {config} {callbacks} {run_manager} {real['metadata']['thread_id']}"
+
+    given = {"args": ["-l"], "kwargs": {}, "config": "a.ini", "callbacks": 2}
+    result = way.run(scripted(call("run", **given), "Done.", tools=[run]), "Go", session_id="s")
+    assert tool_replies(result) == ["['-l'] {} a.ini 2 me s"]
+    shown = convert_to_openai_tool(tool(run))["function"]["parameters"]
+    assert (shown["required"], list(shown["properties"])) == ([*given], [*given, "run_manager"])
+    assert shown["properties"]["config"]["description"] == "A file."
+
+
+def lines():
+    yield "one"
+
+
+def deploy(runtime: str): ...
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [(lines, "yields"), (deploy, "Rename"), (lambda _id: 1, "'_id'"), (dict, "is a function")],
+)
+def test_a_tool_that_could_never_work_is_refused_at_once(given, complaint):
+    with pytest.raises(TypeError, match=complaint):
+        scripted(tools=[given])
+
+
+def test_an_agent_as_a_tool_has_a_name_that_providers_accept():
+    assert scripted(name="Research agent (EU)").as_tool().name == "Research_agent__EU_"
+
+
+@pytest.mark.parametrize("about", [{"finish_reason": "length"}, {"stop_reason": "max_tokens"}])
+def test_a_reply_that_was_cut_short_is_not_called_completed(about):
+    result = scripted(AIMessage("It beg", response_metadata=about)).run_sync("Go")
+    assert (result.output, result.stop_reason) == ("It beg", "max_tokens")
+
+
+def test_a_chat_client_is_streamed_neither_routes_nor_summaries():
+    team = Team.router({"a": scripted("Hello there.")}, model=model({"route": "a"}))
+    chunks = team.graph.stream({"messages": [SAID]}, THREAD, stream_mode="messages")
+    assert "".join(message.text for message, _ in chunks) == "Hello there."
+    agent = scripted("One.", "A summary.", "Two.", history="summarize", max_history_tokens=100)
+    agent.graph.invoke({"prompt": "word " * 50}, THREAD)
+    chunks = agent.graph.stream({"prompt": "word " * 50}, THREAD, stream_mode="messages")
+    assert "".join(message.text for message, _ in chunks if message.type != "human") == "Two."

@@ -12,14 +12,16 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain_core.messages import AIMessage
 
+from perdure.agents import Workflow
 from perdure.agents.memory import Fact, Memory, memory_tools
 from perdure.checkpoint.memory import InMemorySaver
-from perdure.errors import ThreadBusyError
+from perdure.errors import StorageError, ThreadBusyError
 from perdure.graph import START, MessagesState, StateGraph
 from perdure.prebuilt import ToolNode, ToolRuntime
 from perdure.store.memory import InMemoryStore
 from perdure.testing import FakeClock, crash_everywhere
 from perdure.types import Command, interrupt
+from tests.agents.scripts import call, scripted
 
 
 class State(TypedDict, total=False):
@@ -175,12 +177,12 @@ def test_no_slip_reaches_another_users_facts():
     memory = Memory()
     alice, bob = memory.for_user("alice"), memory.for_user("bob")
     fact = alice.remember("alice", "pin", "1234")
-    for call in (memory.recall_facts, memory.history, memory.export, memory.forget):
+    for method in (memory.recall_facts, memory.history, memory.export, memory.forget):
         for nobody in ({}, {"user_id": None}, {"user_id": ""}, {"user_id": 7}):
             with pytest.raises(ValueError, match="whose memory"):
-                call(**nobody)
+                method(**nobody)
         with pytest.raises(TypeError, match="userid"):
-            call(userid="alice")
+            method(userid="alice")
     with pytest.raises(TypeError, match="userid"):
         bob.remember("a", "b", "c", userid="alice")
     for cross in (
@@ -362,3 +364,33 @@ def test_tools_work_on_the_memory_of_the_runs_user():
     assert [call(user, "count").content for user in ("alice", "bob")] == ["1", "0"]
     refused = call("alice", "recall", valid_at="yesterday")
     assert refused.status == "error" and "valid_at='yesterday'" in refused.content
+
+
+def test_a_workflows_memory_is_the_one_that_its_nodes_write_to():
+    flow = Workflow("notes", memory=True, store=InMemoryStore())
+    flow.add_node("note", lambda city, runtime: runtime.memory.remember("a", "in", city).id)
+    flow.add_edge(START, "note").run_sync("Oslo", user_id="alice")
+    assert objects(flow.memory.recall_facts(user_id="alice")) == ["Oslo"]
+
+
+@pytest.mark.parametrize("make", [Workflow, scripted])
+def test_a_memory_and_a_store_that_would_hold_different_facts_are_refused(make):
+    with pytest.raises(ValueError, match="memory=True"):
+        make(memory=Memory(), store=InMemoryStore())
+    with pytest.raises(TypeError, match="SqliteStore"):
+        make(store="app.db")
+
+
+def test_an_agents_facts_go_to_the_store_that_a_server_gives_it():
+    noting = call("remember", subject="user", predicate="likes", object="tea")
+    store = InMemoryStore()
+    served = scripted(noting, "Noted.", memory=True).graph.copy({"store": store})
+    served.invoke({"prompt": "I like tea."}, thread("t"), user_id="alice")
+    assert objects(Memory(store).recall_facts(user_id="alice")) == ["tea"]
+
+
+def test_closing_an_agent_closes_a_memory_that_it_opened(tmp_path):
+    with scripted(memory=tmp_path / "m.db") as agent:
+        agent.memory.remember("a", "b", "c", user_id="alice")
+    with pytest.raises(StorageError, match="closed"):
+        agent.memory.recall_facts(user_id="alice")

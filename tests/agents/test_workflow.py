@@ -348,3 +348,11 @@ def test_the_command_line_runs_and_resumes_a_workflow(tmp_path):
 
     assert run("--input", '"ab"')["status"] == "paused"
     assert run("--resume", "2")["values"] == {"output": "abab"}
+
+
+def test_a_node_that_edits_its_value_reaches_no_other_node_and_not_the_caller():
+    flow, given = Workflow("edits"), []
+    for name in "sab":
+        flow.add_node(name, lambda value, name=name: value.append(name) or value)
+    result = flow.add_edge(START, "s").add_edge("s", "a").add_edge("s", "b").run_sync(given)
+    assert (result.output, result.per_step["s"], given) == ([["s", "a"], ["s", "b"]], ["s"], [])

@@ -15,8 +15,10 @@ from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._storage.blobs import CIPHER, Damaged, seal, serialized, unseal
 from perdure._storage.interop.encrypted import EncryptedSerializer
 from perdure._storage.log import RowLog
-from perdure._storage.retention import STORED, kind_of, thread_rows
+from perdure._storage.retention import STORED, kind_of, thread_ids
 from perdure._storage.served import ServerRows
+from perdure._storage.stores.beside import store_beside
+from perdure._storage.stores.sql import SqlShelf
 from perdure._storage.tables import LAST, SEALED, ThreadRow, Upkeep, busy
 
 VARIABLE = "PERDURE_ENCRYPTION_KEY"
@@ -129,7 +131,7 @@ def check_latest_thread(log: RowLog) -> None:
     for thread in sorted(latest, key=lambda row: row.updated_at)[-1:]:
         for row in log.tables.newest(thread.thread_id, "", None, 1):
             with suppress(Damaged):
-                if row.body and (serialized(row.body) or ("",))[0].endswith(CIPHER):
+                if _is_encrypted(row.body):
                     unseal(row.body, log.serde)
 
 
@@ -141,20 +143,21 @@ class ReencryptionReport:
     left: dict[str, str] = field(default_factory=dict)  # why, by the id of each unfinished thread
     complete: bool = True  # False if anything is left, or `stop` ended the pass
     server_left: dict[str, str] = field(default_factory=dict)  # why, by a name like "cron 'abc'"
+    items_left: dict[str, str] = field(default_factory=dict)  # why, by "label.label/key"
 
 
-def reencrypt(log: RowLog, stop: Callable[[], bool] | None = None) -> ReencryptionReport:
+def reencrypt(saver: Any, stop: Callable[[], bool], plain_items: bool) -> ReencryptionReport:
     """Bring every record under the newest key, in small transactions that hold no thread."""
+    log: RowLog = saver._log
     if not isinstance(log.serde, Encryption):
         raise ValueError(
             f"There is no key to encrypt with. Pass serde=Encryption(key), or set {VARIABLE}."
         )
     report, resealer = ReencryptionReport(), _Resealer(log, log.serde)
-    names = [row.thread_id for row in thread_rows(log)]
-    for thread_id in dict.fromkeys([*names, *log.tables.signalled()]):
+    for thread_id in dict.fromkeys([*thread_ids(log), *log.tables.signalled()]):
         try:
             for change in resealer.changes(thread_id):
-                if stop is not None and stop():
+                if stop():
                     report.complete = False
                     return report
                 parts = [*change.checkpoints, *change.tasks, *change.signals, *change.fields]
@@ -165,7 +168,9 @@ def reencrypt(log: RowLog, stop: Callable[[], bool] | None = None) -> Reencrypti
             log.tables.thread(thread_id)  # raises if the trouble is the database's
             report.left[thread_id], report.complete = _why(error), False
     if (served := log.tables.served) is not None:
-        _reencrypt_served(served, resealer, report, stop or bool)
+        _reencrypt_served(served, resealer, report, stop)
+    if hasattr(saver, "_database") and "perdure_items" in saver._database.tables():
+        _reencrypt_items(store_beside(saver)._rows, resealer, report, stop, plain_items)
     return report
 
 
@@ -187,6 +192,35 @@ def _reencrypt_served(
             served.replace(changes)
             # Also any that the server changed first: its key is unknown, so another pass is due.
             report.records += len(changes)
+
+
+def _reencrypt_items(
+    shelf: SqlShelf,
+    resealer: _Resealer,
+    report: ReencryptionReport,
+    stop: Callable[[], bool],
+    plain_items: bool,
+) -> None:
+    """Plain items are left unless asked for, since their store may have no key."""
+    for page in shelf.bodies():
+        if stop():
+            report.complete = False
+            return
+        changes = []
+        for (namespace, key), body in page:
+            try:
+                if resealer.is_stale(body) and (plain_items or _is_encrypted(body)):
+                    changes.append(((namespace, key), body, resealer.anew(body)))
+            except (StorageError, Damaged) as error:
+                report.items_left[f"{'.'.join(namespace)}/{key}"] = _why(error)
+                report.complete = False
+        if changes:
+            shelf.swap(changes)
+            report.records += len(changes)
+
+
+def _is_encrypted(blob: bytes) -> bool:
+    return bool(blob) and (serialized(blob) or ("",))[0].endswith(CIPHER)
 
 
 def _why(error: Exception) -> str:

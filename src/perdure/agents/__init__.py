@@ -21,6 +21,7 @@ from perdure.agents.architectures import (
 from perdure.agents.context import RunContext, get_run_context
 from perdure.agents.events import Event, EventKind
 from perdure.agents.flow import Flow
+from perdure.agents.functions import tool
 from perdure.agents.mcp_servers import MCPServer, MCPServerError
 from perdure.agents.memory import ANONYMOUS, Fact, Memory, memory_tools
 from perdure.agents.outputs import OutputValidationError
@@ -29,7 +30,6 @@ from perdure.agents.providers import ModelConfigError
 from perdure.agents.results import RunResult, Usage
 from perdure.agents.sessions import UnknownSessionError
 from perdure.agents.team import Team
-from perdure.agents.tools import tool
 from perdure.agents.turn import Turn
 from perdure.agents.workflow import Workflow, WorkflowResult
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from functools import cached_property
@@ -20,11 +20,11 @@ from perdure._langchain.tools.injection import value_in
 from perdure._model.budgets import Budget
 from perdure._model.ids import digest
 from perdure._model.snapshots import Config
-from perdure._storage.savers import InMemorySaver, connect
 from perdure.agents.approvals import Rules
 from perdure.agents.architectures import ReAct, resolve
 from perdure.agents.flow import Architecture, Flow
-from perdure.agents.memory import memory_for, memory_tools
+from perdure.agents.keeping import Keeping
+from perdure.agents.memory.tools import tools_on
 from perdure.agents.models import Model
 from perdure.agents.outputs import OutputSchema
 from perdure.agents.permissions import Policy, checked_policy
@@ -80,21 +80,20 @@ class Agent(Sessions):
         if max_history_tokens is not None:
             count("max_history_tokens", max_history_tokens)
         self._max_history_tokens = max_history_tokens
-        self._owns_saver = isinstance(db, str | os.PathLike)
-        self._saver = connect(db) if self._owns_saver else _given_saver(db)
-        self.memory = memory_for(store if memory is True and store else memory, self._saver)
-        self._store = self.memory.store if self.memory and store is None else store
+        self._keeping = Keeping(db, store, memory)
+        self.memory = self._keeping.memory
         given = [*_listed(tools), *getattr(self.architecture, "tools", ())]
-        self.toolbox = Toolbox([*given, *(memory_tools(self.memory) if self.memory else ())])
+        if self.memory is not None:
+            given += tools_on(self.memory, follows_run=memory is True)
+        self.toolbox = Toolbox(given)
         self.is_named, self.name = name is not None, name or self._default_name()
         self._compile()
 
     def _compile(self) -> None:
         # By this name the engine finds the graph that a node wraps, for drawings and get_state.
-        self.bound: AnyGraph = (
-            Flow(self)
-            .built()
-            .compile(self._saver, store=self._store, name=self.name, budget=self.budget)
+        builder, saver, store = Flow(self)._built(), self._keeping.saver, self._keeping.store
+        self.bound: AnyGraph = builder.compile(
+            saver, store=store, name=self.name, budget=self.budget
         )
 
     def _default_name(self) -> str:
@@ -112,25 +111,25 @@ class Agent(Sessions):
         return self.bound
 
     @property
-    def readable(self) -> int:
+    def _readable(self) -> int:
         return self.model.window or _USUAL_WINDOW
 
     @property
-    def history_limit(self) -> int:
+    def _history_limit(self) -> int:
         """Leaves room for the instructions, the tools and the error of estimating."""
-        return self._max_history_tokens or self.readable * 2 // 3
+        return self._max_history_tokens or self._readable * 2 // 3
 
-    def variant(self, **changes: Any) -> Agent:
+    def _variant(self, **changes: Any) -> Agent:
         """A copy with other attributes, for an architecture to call."""
         twin = copy(self)
-        twin.__dict__.pop("as_react", None)
+        twin.__dict__.pop("_as_react", None)
         twin.__dict__.update(changes)
         twin._compile()
         return twin
 
     @cached_property
-    def as_react(self) -> Agent:
-        return self.variant(architecture=ReAct(), output_schema=None)
+    def _as_react(self) -> Agent:
+        return self._variant(architecture=ReAct(), output_schema=None)
 
     def as_tool(self, name: str | None = None, description: str | None = None) -> BaseTool:
         """A tool that gives this agent a task, and returns its reply."""
@@ -142,7 +141,8 @@ class Agent(Sessions):
             return self.run_sync(task).output
 
         told = description or self.description or "Gives a task to another agent."
-        return StructuredTool.from_function(ask_sync, ask, name or self.name, told)
+        name = name or re.sub(r"[^\w-]", "_", self.name, flags=re.A)[:64]  # as providers demand
+        return StructuredTool.from_function(ask_sync, ask, name, told)
 
     def invoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
         """What a graph calls when the agent is its node. Otherwise use `run_sync`."""
@@ -164,7 +164,7 @@ class Agent(Sessions):
                 f"Agent {self.name!r} is a node of a graph whose state has no 'messages' or "
                 "'prompt'. Add one, or call agent.run() from a function that is the node."
             )
-        result = await self.as_subgraph(io, messages or prompt)
+        result = await self._as_subgraph(io, messages or prompt)
         update = {"messages": result.messages[len(messages) :], "output": result.output}
         update |= {"parsed": result.parsed} if self.output_schema else {}
         return {key: value for key, value in update.items() if key in scope.run.plan.writable}
@@ -175,8 +175,7 @@ class Agent(Sessions):
             member.close()
         for server in self.toolbox.servers:
             server.close()
-        if self._owns_saver:
-            self._saver.close()
+        self._keeping.close()
 
     def __enter__(self) -> Self:
         return self
@@ -188,14 +187,3 @@ class Agent(Sessions):
 def _listed(tools: Any) -> list[Any]:
     alone = isinstance(tools, BaseTool | str | Mapping) or not isinstance(tools, Iterable)
     return [] if tools is None else [tools] if alone else list(tools)
-
-
-def _given_saver(db: Any) -> Any:
-    if db is None:
-        return InMemorySaver()
-    if not (hasattr(type(db), "_as_log") and db._as_log() is not None):
-        raise TypeError(
-            "db must be a file path, a postgresql:// URL or one of Perdure's savers, which know "
-            f"who owns a session, not {db!r:.100}."
-        )
-    return db

@@ -59,3 +59,9 @@ def speaker(user_id: str | None) -> str:
     if user_id is None and (scope := running_scope()) is not None:
         user_id = scope.run.user_id
     return ANONYMOUS if user_id is None else user_id
+
+
+def checked_metadata(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"metadata must be a dict, not {given!r:.100}.")
+    return dict(given or {})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage
 
 from perdure._api.builder import StateGraph
 from perdure._api.threads import async_driver
@@ -19,7 +19,7 @@ from perdure._plan.actions import is_async
 from perdure.agents import history, loops
 from perdure.agents.approvals import RULES
 from perdure.agents.context import RUN_KEY
-from perdure.agents.state import USAGE_KEY, AgentInput, AgentOutput, AgentState
+from perdure.agents.state import USAGE_KEY, AgentInput, AgentOutput, AgentState, messages_of
 from perdure.agents.turn import FINISH, Turn
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Flow:
         self._steps += 1
         self._add(name, step, [to] if isinstance(to, str) else to)
 
-    def built(self) -> StateGraph[Any, Any, Any, Any]:
+    def _built(self) -> StateGraph[Any, Any, Any, Any]:
         self.agent.architecture.build(self)
         if not self._steps:
             raise ValueError(f"Architecture {self.agent.architecture.name!r} declared no step.")
@@ -93,13 +93,16 @@ class Flow:
 
 
 def _begin(state: dict[str, Any]) -> dict[str, Any]:
-    prompt = state.get("prompt")
-    if prompt is None and not state.get("messages"):
+    prompt, messages = state.get("prompt"), state.get("messages")
+    added = messages_of(prompt) if prompt else []  # a form sends its unused field empty
+    # The last run's reply is still last if the input had a wrong key, or nothing under it.
+    last = messages[-1] if messages else None
+    if not added and (last is None or (last.type == "ai" and last.text == state.get("output"))):
         raise ValueError(
-            "An agent needs something to answer: {'prompt': ...} or {'messages': ...}."
+            "An agent needs something to answer: {'prompt': ...} or {'messages': [...]}."
         )
     return {
-        "messages": [] if prompt is None else [HumanMessage(prompt)],
+        "messages": added,
         RUN_KEY: {**(state.get("run_options") or {}), "run_id": current_scope("").effect_key},
         USAGE_KEY: Overwrite({}),
         "notes": {},
@@ -111,7 +114,7 @@ def _begin(state: dict[str, Any]) -> dict[str, Any]:
 async def _finish(turn: Turn) -> str:
     if (shape := turn.schema) is not None:
         *asked, last = history.spoken(await turn.context(shape.request))
-        text, data = await turn.validated(shape, asked, turn.state["output"])
+        text, data = await turn._validated(shape, asked, turn.state["output"])
         if text != turn.state["output"]:
             turn.say(AIMessage(text, id=last.id))  # in the place of the reply that failed
         turn.update |= {"output": text, "parsed": data}

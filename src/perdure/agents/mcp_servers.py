@@ -83,7 +83,7 @@ class MCPServer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def list_tools(self, io: Driver) -> list[BaseTool]:
+    async def _tools(self, io: Driver) -> list[BaseTool]:
         return [self._tool(listed) for listed in await _on_loop(io, self._list)]
 
     def _tool(self, listed: Any) -> BaseTool:

@@ -7,6 +7,7 @@ from contextlib import aclosing, closing, suppress
 from functools import cached_property, partial
 from itertools import count
 from typing import Any
+from uuid import uuid4
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, message_chunk_to_message
 from langchain_core.messages.ai import add_ai_message_chunks
@@ -84,7 +85,7 @@ class Model:
                     raise
                 await emit(io, EventKind.MODEL_RETRY, type=type(error).__name__, message=str(error))
                 await io.sleep(_wait(error, failures))
-        return AIMessage(reply) if isinstance(reply, str) else reply
+        return AIMessage(reply) if isinstance(reply, str) else _with_call_ids(reply)
 
     def _usage(self, reply: AIMessage) -> dict[str, Any]:
         used: Any = reply.usage_metadata
@@ -135,6 +136,23 @@ async def _streamed(io: Driver, runnable: Any, messages: Sequence[BaseMessage]) 
     if about.get("model_provider") in ("openai", "anthropic") and not any(map(about.get, _ENDINGS)):
         raise ConnectionError("The model's stream ended before its reply did.")
     return reply
+
+
+def _with_call_ids(reply: AIMessage) -> AIMessage:
+    """Some local servers give calls no id, or all the same one. A result finds its call by it."""
+    calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
+    if len({call["id"] for call in calls if call["id"]}) == len(calls):
+        return reply
+    reply = reply.model_copy(deep=True)
+    for call in (*reply.tool_calls, *reply.invalid_tool_calls):
+        call["id"] = f"call_{uuid4().hex[:24]}"
+    return reply
+
+
+def was_cut_short(reply: AIMessage) -> bool:
+    """Whether the model reached its limit of output tokens."""
+    about = reply.response_metadata
+    return any(about.get(key) in ("length", "max_tokens", "incomplete") for key in _ENDINGS)
 
 
 def _is_passing(error: Exception) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
-from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
+from langchain_core.messages import BaseMessage
 
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
@@ -21,14 +21,14 @@ from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command, Interrupt
 from perdure._model.errors import GraphBubbleUp, PerdureError
-from perdure.agents.context import RUN_KEY, speaker
+from perdure.agents.context import RUN_KEY, checked_metadata, speaker
 from perdure.agents.events import LISTENING, Event, EventKind
 from perdure.agents.outputs import OutputSchema
 from perdure.agents.results import RunResult, Usage
 from perdure.agents.spending import with_open_step
-from perdure.agents.state import USAGE_KEY, charge
+from perdure.agents.state import USAGE_KEY, charge, messages_of
 
-Prompt = str | BaseMessage | list[Any]
+Prompt = str | BaseMessage | dict[str, Any] | list[Any]
 
 
 class UnknownSessionError(PerdureError, LookupError):
@@ -169,7 +169,9 @@ class Sessions:
         await self._check_owner(session_id, user_id)
         return tuple((await self.graph.aget_state(_config(session_id))).interrupts)
 
-    async def as_subgraph(self, io: Driver, prompt: Prompt, output_schema: Any = None) -> RunResult:
+    async def _as_subgraph(
+        self, io: Driver, prompt: Prompt, output_schema: Any = None
+    ) -> RunResult:
         run = self._new_run(io, None, None, None)
         return await self._execute(run, _input(prompt, None, output_schema, None))
 
@@ -259,24 +261,12 @@ def count(argument: str, given: Any, least: int = 1) -> int:
 
 
 def _input(prompt: Any, metadata: Any, schema: Any, retries: int | None) -> dict[str, Any]:
-    if not isinstance(metadata, Mapping | None):
-        raise TypeError(f"metadata must be a dict, not {metadata!r:.100}.")
     options = {
-        "metadata": dict(metadata or {}),
+        "metadata": checked_metadata(metadata),
         "output_schema": None if schema is None else OutputSchema.of(schema).stored(),
         "output_retries": None if retries is None else count("output_retries", retries, 0),
     }
-    return {"messages": _messages(prompt), "run_options": options}
-
-
-def _messages(prompt: Any) -> list[BaseMessage]:
-    if isinstance(prompt, str):
-        return [HumanMessage(prompt)]
-    if isinstance(prompt, BaseMessage) or (isinstance(prompt, list) and prompt):
-        # Copies, since a message is given its id in place and a second with that id replaces it.
-        listed = convert_to_messages(prompt if isinstance(prompt, list) else [prompt])
-        return [message.model_copy() for message in listed]
-    raise TypeError(f"A prompt is text, a message or a list of messages, not {prompt!r:.100}.")
+    return {"messages": messages_of(prompt), "run_options": options}
 
 
 def _like(base: Event, kind: EventKind, **payload: Any) -> Event:

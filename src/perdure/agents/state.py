@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from langchain_core.messages import AnyMessage
+from langchain_core.messages import AnyMessage, BaseMessage, HumanMessage, convert_to_messages
 from typing_extensions import TypedDict
 
 from perdure._drive.scope import running_scope
@@ -23,8 +23,28 @@ def charge(usage: Mapping[str, Any]) -> None:
         scope.send([(USAGE_KEY, dict(usage))])
 
 
+def messages_of(prompt: Any) -> list[BaseMessage]:
+    parts = prompt if isinstance(prompt, list) else [prompt]
+    if parts and all(map(_is_block, parts)):
+        return [HumanMessage(parts)]
+    if not parts or not all(
+        isinstance(part, str | tuple | list | dict | BaseMessage) for part in parts
+    ):
+        raise TypeError(
+            "A prompt is text, a message, or a list of messages or of content blocks, "
+            f"not {prompt!r:.100}."
+        )
+    # Copies, since a message is given its id in place and a second with that id replaces it.
+    return [message.model_copy() for message in convert_to_messages(parts)]
+
+
+def _is_block(part: Any) -> bool:
+    """Such as `{"type": "image", "url": ...}`. A message has `content`, or is serialized."""
+    return isinstance(part, dict) and "type" in part and part.keys().isdisjoint(("content", "lc"))
+
+
 class AgentInput(TypedDict, total=False):
-    prompt: Any  # short for one more user message
+    prompt: Any  # added after `messages`
     messages: Annotated[list[AnyMessage], add_messages]
     run_options: dict[str, Any] | None
 

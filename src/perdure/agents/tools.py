@@ -1,16 +1,15 @@
-"""`@tool`, and the `ToolNode` that runs an agent's tools behind its permissions."""
+"""The `ToolNode` that runs an agent's tools behind its permissions."""
 
 from __future__ import annotations
 
-import inspect
 import json
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial, wraps
-from typing import Any, overload
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool, StructuredTool, ToolException
+from langchain_core.tools import BaseTool, ToolException
 from pydantic import BaseModel
 
 from perdure._api.threads import async_driver
@@ -22,9 +21,10 @@ from perdure._langchain.tools.requests import ToolCallRequest
 from perdure._langchain.tools.results import Shape
 from perdure._model.errors import EffectChangedError, StaleRunError, StorageError, UnknownPriceError
 from perdure._model.json_schemas import misfits
-from perdure._plan.actions import is_async, name_of
+from perdure._plan.actions import is_async
 from perdure.agents import approvals, loops
 from perdure.agents.events import EventKind, emit
+from perdure.agents.functions import of_function
 from perdure.agents.mcp_servers import MCPServer, server_in
 from perdure.agents.permissions import ToolCall
 
@@ -32,87 +32,12 @@ TEAMWORK = "perdure_teamwork"  # in a tool's metadata: it is part of an architec
 _OF_THE_ENGINE = (EffectChangedError, StaleRunError, StorageError, UnknownPriceError)
 
 
-class FunctionTool(StructuredTool):
-    """A LangChain tool that can still be called as the function that it was made from."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        function = self.func or self.coroutine
-        assert function is not None
-        return function(*args, **kwargs)
-
-
-@overload
-def tool(
-    function: Callable[..., Any] | BaseTool,
-    /,
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    destructive: bool = False,
-) -> BaseTool: ...
-@overload
-def tool(
-    *, name: str | None = None, description: str | None = None, destructive: bool = False
-) -> Callable[[Any], BaseTool]: ...
-def tool(
-    function: Any = None,
-    /,
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    destructive: bool = False,
-) -> Any:
-    """Make a tool of a sync or async function, or mark a copy of a LangChain tool.
-
-    The model is shown its name, docstring and parameters. A `destructive` one needs approval.
-    """
-    if function is None or isinstance(function, str):
-        return partial(
-            tool, name=function or name, description=description, destructive=destructive
-        )
-    made = function if isinstance(function, BaseTool) else _of_function(function)
-    marks = {**(made.metadata or {}), **({"destructive": True} if destructive else {})}
-    changes = {"name": name, "description": description, "metadata": marks}
-    return made.model_copy(update={key: value for key, value in changes.items() if value})
-
-
-def _of_function(function: Any) -> BaseTool:
-    if not callable(function):
-        raise TypeError(
-            "A tool is a function, a LangChain tool, an MCPServer or agent.as_tool(), "
-            f"not {function!r:.100}."
-        )
-    if not inspect.isroutine(function):
-        function = _as_function(function)
-    name = function.__name__.strip("<>")
-    form: Any = {"coroutine" if is_async(function) else "func": function}
-    return FunctionTool.from_function(
-        name=name, description=inspect.getdoc(function) or name, **form
-    )
-
-
-def _as_function(given: Any) -> Any:
-    """A partial or a callable object. What a partial has filled in is hidden from the model."""
-    source = given.func if isinstance(given, partial) else given.__call__
-    signature, filled = inspect.signature(given), getattr(given, "keywords", {})
-    left = {name: p for name, p in signature.parameters.items() if name not in filled}
-
-    async def awaited(**kwargs: Any) -> Any:
-        return await given(**kwargs)
-
-    function: Any = wraps(source)(awaited if is_async(given) else lambda **kwargs: given(**kwargs))
-    function.__name__ = name_of(getattr(given, "func", given))
-    function.__signature__ = signature.replace(parameters=list(left.values()))
-    function.__annotations__ = {k: v for k, v in source.__annotations__.items() if k in left}
-    return function
-
-
 class Toolbox:
     """An agent's tools. Those of MCP servers are listed when they are first needed."""
 
     def __init__(self, given: Iterable[Any]) -> None:
         self.given = [
-            server_in(one) or (one if isinstance(one, BaseTool) else _of_function(one))
+            server_in(one) or (one if isinstance(one, BaseTool) else of_function(one))
             for one in given
         ]
         self.local = _distinct([one for one in self.given if isinstance(one, BaseTool)])
@@ -121,7 +46,7 @@ class Toolbox:
 
     async def node(self, io: Driver) -> GuardedTools:
         if self._node is None:
-            remote = [one for server in self.servers for one in await server.list_tools(io)]
+            remote = [one for server in self.servers for one in await server._tools(io)]
             self._node = GuardedTools(_distinct([*self.local, *remote]), handle_tool_errors=False)
         return self._node
 

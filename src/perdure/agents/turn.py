@@ -22,6 +22,7 @@ from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
 from perdure._drive.sync import SYNC, drive
 from perdure._langchain import pair
+from perdure._model.constants import TAG_NOSTREAM
 from perdure._model.control import Command
 from perdure._plan.actions import Action
 from perdure.agents import history
@@ -65,7 +66,7 @@ class Turn:
         return OutputSchema.restored(stored) if stored else self.agent.output_schema
 
     @property
-    def retries(self) -> int:
+    def _retries(self) -> int:
         """How often a reply that does not fit its schema goes back to the model."""
         given: int | None = self.state[RUN_KEY].get("output_retries")
         return self.agent.output_retries if given is None else given
@@ -100,15 +101,21 @@ class Turn:
         shape = None if schema is None else OutputSchema.of(schema)
         prompt = f"{prompt}\n\n{shape.request}" if shape else prompt
         asked = [*history.spoken(await self.context()), HumanMessage(prompt)]
-        text = str((await self.reply(asked, shape=shape)).text)
-        return shape.parse((await self.validated(shape, asked, text))[1]) if shape else text
+        if shape is None:
+            return str((await self.reply(asked)).text)
+        return shape.parse((await self._validated(shape, asked, await self._json(asked, shape)))[1])
 
-    async def validated(
+    async def _json(self, messages: Sequence[BaseMessage], shape: OutputSchema) -> str:
+        model = self.agent.model
+        reply = await model.reply(self.io, _unseen(shape.bound_to(model.chat)), messages)
+        return str(shape.as_text(reply).text)
+
+    async def _validated(
         self, shape: OutputSchema, asked: Sequence[BaseMessage], text: str
     ) -> tuple[str, Any]:
         """`text` or a correction of it that fits `shape`, and the JSON data in that."""
         messages = list(asked)
-        for retries_left in range(self.retries, -1, -1):
+        for retries_left in range(self._retries, -1, -1):
             try:
                 return text, shape.find(text)
             except ValueError as error:
@@ -116,9 +123,9 @@ class Turn:
             if retries_left:
                 complaint = f"That reply failed validation:\n{problem}\n\n{shape.request}"
                 messages += [AIMessage(text or "(nothing)"), HumanMessage(complaint)]
-                text = str((await self.reply(messages, shape=shape)).text)
+                text = await self._json(messages, shape)
         raise OutputValidationError(
-            f"Agent {self.agent.name!r} gave no reply that fits the schema in {self.retries + 1} "
+            f"Agent {self.agent.name!r} gave no reply that fits the schema in {self._retries + 1} "
             f"tries. Raise output_retries, or simplify the schema. Last problem: {problem}",
             text,
         )
@@ -151,7 +158,7 @@ class Turn:
         return f"A summary of the earlier conversation:\n{summary}" if summary else ""
 
     async def _fitted(self) -> list[BaseMessage]:
-        limit, groups = self.agent.history_limit, history.groups(self.messages)
+        limit, groups = self.agent._history_limit, history.groups(self.messages)
         if self.agent.history == "trim":
             return history.kept(groups, history.first_kept(groups, limit), limit)
         done = self.kept.get("summarized", 0)
@@ -166,12 +173,13 @@ class Turn:
 
     async def _summarize(self, messages: list[BaseMessage], limit: int) -> None:
         text = get_buffer_string(messages)
-        size = max(self.agent.readable * history.CHARACTERS_PER_TOKEN // 2, 1)
+        size = max(self.agent._readable * history.CHARACTERS_PER_TOKEN // 2, 1)
         for at in range(0, len(text), size):
             parts = {"earlier": self._summary(), "text": text[at : at + size]}
             asked = [HumanMessage(_SUMMARIZE.format(words=max(min(limit // 5, 800), 20), **parts))]
             model = self.agent.model
-            self.kept["summary"] = str((await model.reply(self.io, model.chat, asked, False)).text)
+            summary = await model.reply(self.io, _unseen(model.chat), asked, aloud=False)
+            self.kept["summary"] = str(summary.text)
 
     async def tools(self) -> list[BaseTool]:
         return list((await self.agent.toolbox.node(self.io)).tools_by_name.values())
@@ -198,11 +206,11 @@ class Turn:
         messages = history.spoken(await self._fitted())
         earlier = [HumanMessage(self._summary())] if self._summary() else []
         given = [*earlier, *messages, *([HumanMessage(prompt)] if prompt else [])]
-        return await agent.as_subgraph(self.io, given, output_schema)
+        return await agent._as_subgraph(self.io, given, output_schema)
 
     async def work(self, prompt: str | None = None) -> str:
         """Let this agent's own model and tools loop on the conversation, followed by `prompt`."""
-        return (await self.delegate(self.agent.as_react, prompt)).output
+        return (await self.delegate(self.agent._as_react, prompt)).output
 
     async def gather(self, jobs: Iterable[Callable[[Turn], Awaitable[Any]]]) -> list[Any]:
         """Run `job(turn)` for each, side by side, and return their results in order.
@@ -220,3 +228,8 @@ class Turn:
 
         scope, calls = current_scope("turn.gather()"), [("job", action(job)) for job in jobs]
         return await children.gather(scope, self.io, scope.config(), calls) if calls else []
+
+
+def _unseen(model: Any) -> Any:
+    """Chat clients show all of the "messages" stream, where a route or a summary has no place."""
+    return model.with_config(tags=[TAG_NOSTREAM])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from pydantic_core import to_json
 
 from perdure._api.builder import StateGraph
 from perdure._api.graph import AnyGraph
-from perdure._api.memory.memory import memory_for
 from perdure._drive.aio import ASYNC
 from perdure._drive.driver import Driver
 from perdure._drive.run import Run
@@ -24,11 +22,11 @@ from perdure._model.constants import CONF, END, MISSING, START
 from perdure._model.control import Interrupt
 from perdure._model.snapshots import Config
 from perdure._plan.actions import Action, action_of
-from perdure._storage.savers import connect
 from perdure.agents import loops
-from perdure.agents.agent import Agent, _given_saver
-from perdure.agents.context import RUN_KEY
+from perdure.agents.agent import Agent
+from perdure.agents.context import RUN_KEY, checked_metadata
 from perdure.agents.events import Event
+from perdure.agents.keeping import Keeping
 from perdure.agents.results import Usage
 from perdure.agents.sessions import Sessions, count
 from perdure.agents.state import USAGE_KEY, charge
@@ -75,10 +73,8 @@ class Workflow:
             raise TypeError(f"A workflow's name must be text that is not empty, not {name!r:.100}.")
         self.name, self.budget = name, budget
         self._design = Design(name, count("max_steps", max_steps))
-        self._owns_saver = isinstance(db, str | os.PathLike)
-        self._saver = connect(db) if self._owns_saver else _given_saver(db)
-        self.memory = memory_for(memory, self._saver)
-        self._store = self.memory.store if store is None and self.memory else store
+        self._keeping = Keeping(db, store, memory)
+        self.memory = self._keeping.memory
 
     def __repr__(self) -> str:
         return f"Workflow({self.name!r})"
@@ -129,8 +125,8 @@ class Workflow:
     @cached_property
     def bound(self) -> AnyGraph:
         """By this name the engine finds the graph that a node wraps."""
-        options = {"checkpointer": self._saver, "store": self._store, "budget": self.budget}
-        return compile_design(self._design, **options)
+        saver, store = self._keeping.saver, self._keeping.store
+        return compile_design(self._design, checkpointer=saver, store=store, budget=self.budget)
 
     @property
     def graph(self) -> AnyGraph:
@@ -216,8 +212,7 @@ class Workflow:
 
     def close(self) -> None:
         """Close the database, if the workflow opened it."""
-        if self._owns_saver:
-            self._saver.close()
+        self._keeping.close()
 
     def __enter__(self) -> Self:
         return self
@@ -257,9 +252,7 @@ class _Runs(Sessions):
 
 
 def _input(value: Any, metadata: Any) -> dict[str, Any]:
-    if not isinstance(metadata, Mapping | None):
-        raise TypeError(f"metadata must be a dict, not {metadata!r:.100}.")
-    return {"input": value, "run_options": {"metadata": dict(metadata or {})}}
+    return {"input": value, "run_options": {"metadata": checked_metadata(metadata)}}
 
 
 def _edge(source: Any, target: Any) -> tuple[str, str]:
@@ -289,7 +282,7 @@ async def _ask(agent: Agent, io: Driver, value: Any) -> Any:
     parts = value if isinstance(value, list) and value else [value]
     if not (isinstance(value, str) or all(isinstance(part, BaseMessage) for part in parts)):
         value = to_json(value, bytes_mode="base64", fallback=str).decode()
-    result = await agent.as_subgraph(io, value)
+    result = await agent._as_subgraph(io, value)
     return result.output if agent.output_schema is None else result.parsed
 
 

@@ -11,7 +11,7 @@ from uuid import uuid4
 from perdure._api.graph import AnyGraph
 from perdure._drive.driver import now
 from perdure._storage.log import RowLog
-from perdure._storage.sqlite import SqliteDatabase
+from perdure._storage.stores.beside import store_beside
 from perdure.server import orders, wire
 from perdure.server.graphs import Served
 from perdure.server.project import Project
@@ -43,7 +43,8 @@ class Backend:
         self.assistants, self.threads, self.runs = Assistants(sql), Threads(sql), Runs(sql)
         self.crons, self.events = Crons(sql), Events(sql)
         self.streams = Streams(self.events)
-        self.store = _store(saver._database, project.store)
+        self.store = store_beside(saver, **project.store)
+        self.store.setup()
         # Called, on any thread, once a run has been queued or asked to stop in this process.
         self.listeners: list[Callable[[Run], None]] = []
         self.outcomes: dict[str, int] = {}  # of the runs that ended in this process, by status
@@ -154,13 +155,3 @@ def describe(run: Run, shown: Json) -> Json:
         "cancel_reason": run.cancel if run.status == "interrupted" else None,
         **shown,
     }
-
-
-def _store(database: Any, options: Json) -> Any:
-    from perdure._storage.stores.postgres import PostgresStore
-    from perdure._storage.stores.sqlite import SqliteStore
-
-    kind = SqliteStore if isinstance(database, SqliteDatabase) else PostgresStore
-    store = kind(database, **options)
-    store.setup()
-    return store

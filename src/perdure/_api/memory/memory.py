@@ -18,7 +18,9 @@ from perdure._drive.sync import SYNC, drive
 from perdure._model.errors import ThreadBusyError
 from perdure._model.ports import IO
 from perdure._storage import savers
+from perdure._storage.stores.beside import store_beside
 from perdure._storage.stores.items import IndexConfig
+from perdure._storage.stores.memory import InMemoryStore
 from perdure._storage.stores.vectors import Index
 
 
@@ -54,7 +56,7 @@ class Memory:
         if hasattr(db, "list_namespaces"):
             self.store = db
         else:
-            self.store = _store_beside(db, embedder)
+            self.store = _store_for(db, embedder)
             self._savers += [] if db is None else [db]
         embedder = getattr(self.store, "embeddings", None) if embedder is None else embedder
         self._index = None if embedder is None else Index({"embed": embedder})
@@ -230,36 +232,20 @@ def _fact(subject: Any, predicate: Any, object: Any, fields: dict[str, Any]) -> 
     return changed(subject, **fields)
 
 
-def _store_beside(saver: Any, embedder: Any) -> Any:
+def _store_for(saver: Any, embedder: Any) -> Any:
     """A store in the saver's database. It has the embedder too, for `runtime.memory` to find."""
     index: IndexConfig | None = None if embedder is None else {"embed": embedder}
     if saver is None or isinstance(saver, savers.InMemorySaver):
-        from perdure._storage.stores.memory import InMemoryStore
-
         return InMemoryStore(index=index)
+    if not (isinstance(saver, savers.Saver) and hasattr(saver, "_database")):
+        raise TypeError(
+            f"Memory needs a path, a URL, a store or one of Perdure's savers, not {saver!r:.100}."
+        )
     if isinstance(saver, savers.SqliteSaver | savers.AsyncSqliteSaver):
-        from perdure._storage.stores.sqlite import SqliteStore
-
-        return SqliteStore(saver._database, index=index)
-    if isinstance(saver, savers.PostgresSaver | savers.AsyncPostgresSaver):
-        from perdure._storage.stores.postgres import PostgresStore
-
-        store = PostgresStore(saver._database)  # with an index it would need pgvector
-        store.embeddings = Index(index).embeddings if index else None
-        return store
-    raise TypeError(
-        f"Memory needs a path, a URL, a store or one of Perdure's savers, not {saver!r:.100}."
-    )
-
-
-def memory_for(given: Any, saver: Any) -> Memory | None:
-    """What `memory=` means to an agent or a workflow that keeps its sessions in `saver`."""
-    if given is None or given is False:
-        return None
-    memory = given if isinstance(given, Memory) else Memory(saver if given is True else given)
-    if saver is not None and all(saver is not known for known in memory._savers):
-        memory._savers.append(saver)
-    return memory
+        return store_beside(saver, index=index)
+    store = store_beside(saver)  # with an index it would need pgvector
+    store.embeddings = Index(index).embeddings if index else None
+    return store
 
 
 def memory_of_run(store: Any, user_id: str | None) -> Memory:

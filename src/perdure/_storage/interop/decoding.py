@@ -103,14 +103,10 @@ class Decoder:
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
         kind, content = data
-        if kind in ("null", "bytes", "bytearray"):
-            return (
-                None
-                if kind == "null"
-                else bytes(content)
-                if kind == "bytes"
-                else bytearray(content)
-            )
+        if kind == "null":
+            return None
+        if kind in ("bytes", "bytearray"):
+            return bytes(content) if kind == "bytes" else bytearray(content)
         if kind == "pickle":
             raise ValueError("This value is a pickle, which Perdure never loads: that runs code.")
         if kind not in ("msgpack", "json"):

@@ -129,11 +129,16 @@ class Saver(BaseCheckpointSaver):
         progress = Progress() if dry_run else self._progress.setdefault((policy, only), Progress())
         return Pass(self._log, policy, dry_run, stop, only).run(progress)
 
-    def reencrypt(self, *, stop: Stop | None = None) -> ReencryptionReport:
-        """Bring all that is stored under the newest key of this saver's `Encryption`."""
+    def reencrypt(
+        self, *, stop: Stop | None = None, plain_items: bool = False
+    ) -> ReencryptionReport:
+        """Bring all that is stored under the newest key of this saver's `Encryption`.
+
+        Store items that have never been encrypted stay so, unless `plain_items` is set.
+        """
         from perdure._storage.encryption import reencrypt
 
-        return reencrypt(self._log, stop)
+        return reencrypt(self, stop or bool, plain_items)
 
     async def _off_loop(self, method: Callable[..., T], *args: Any) -> T:
         from perdure._drive.aio import ASYNC
@@ -184,12 +189,20 @@ class Saver(BaseCheckpointSaver):
         await self._off_loop(self.delete_for_runs, run_ids)
 
     async def aapply_retention(
-        self, policy: Retention, *, dry_run: bool = False, stop: Stop | None = None
+        self,
+        policy: Retention,
+        *,
+        dry_run: bool = False,
+        stop: Stop | None = None,
+        graphs: Iterable[str] | None = None,
     ) -> RetentionReport:
-        return await self._stoppable(partial(self.apply_retention, policy, dry_run=dry_run), stop)
+        apply = partial(self.apply_retention, policy, dry_run=dry_run, graphs=graphs)
+        return await self._stoppable(apply, stop)
 
-    async def areencrypt(self, *, stop: Stop | None = None) -> ReencryptionReport:
-        return await self._stoppable(self.reencrypt, stop)
+    async def areencrypt(
+        self, *, stop: Stop | None = None, plain_items: bool = False
+    ) -> ReencryptionReport:
+        return await self._stoppable(partial(self.reencrypt, plain_items=plain_items), stop)
 
     async def _stoppable(self, method: Callable[..., T], stop: Stop | None) -> T:
         """Cancelling the caller stops the pass too."""

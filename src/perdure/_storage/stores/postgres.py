@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Literal, Self, TypedDict
 
+from perdure._storage.interop.serde import SerializerProtocol, custom
 from perdure._storage.savers import postgres_database
 from perdure._storage.stores.items import IndexConfig, TTLConfig
 from perdure._storage.stores.sql import Deserializer
@@ -47,6 +48,7 @@ class _OnPostgres(Store):
         index: IndexConfig | None = None,
         ttl: TTLConfig | None = None,
         pool_config: PoolConfig | None = None,
+        serde: SerializerProtocol | None = None,
         **options: Any,
     ) -> None:
         from perdure._storage.postgres.shelf import PostgresShelf
@@ -56,7 +58,7 @@ class _OnPostgres(Store):
             options.setdefault("options", pool_config.get("kwargs"))
         self._database = postgres_database(conn, **options)
         self._given, self.pipe = conn, pipe
-        self._rows = PostgresShelf(self._database, index, deserializer)
+        self._rows = PostgresShelf(self._database, index, custom(serde), deserializer)
         super().__init__(self._rows, index, ttl)
 
     @property

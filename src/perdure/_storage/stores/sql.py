@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from perdure._model.errors import DamagedRecordError
+from perdure._model.errors import DamagedRecordError, StorageError
 from perdure._storage.blobs import Damaged, seal, unseal
-from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.sql import Database, Execute, escape, unescape
 from perdure._storage.stores.items import Namespace
@@ -61,20 +61,22 @@ class SqlShelf:
     A database that can compare vectors overrides the three members that end this class.
     """
 
-    def __init__(self, database: Database, deserializer: Deserializer | None = None) -> None:
-        self._db, self._deserializer = database, deserializer
+    def __init__(
+        self, database: Database, serde: Serializer | None, deserializer: Deserializer | None
+    ) -> None:
+        self._db, self._serde, self._deserializer = database, serde, deserializer
         self.blocks = database.blocks
         schema = [statement.replace("<vector>", self.vector_type) for statement in SCHEMA]
         database.ensure("perdure_vectors", schema)
 
     def encode(self, address: Address, value: dict[str, Any]) -> bytes:
         try:
-            return seal(Freezer({}).freeze(value))
+            return seal(Freezer({}, self._serde).freeze(value), self._serde)
         except Unstorable as error:
             raise error.explained(f"item {address[1]!r} in {address[0]}") from None
 
     def decode(self, body: bytes) -> Any:
-        value = Thawer({}).thaw(unseal(body))
+        value = Thawer({}, self._serde).thaw(unseal(body, self._serde))
         # A deserializer is written for LangGraph, which keeps values as JSON.
         return self._deserializer(msgspec.json.encode(value)) if self._deserializer else value
 
@@ -86,6 +88,12 @@ class SqlShelf:
             raise DamagedRecordError(
                 f"Item {key!r} in {namespace} of {self._db.where} is damaged: {error}. "
                 "Put it again, delete it, or restore a backup."
+            ) from error
+        except StorageError as error:
+            raise StorageError(
+                f"Item {key!r} in {namespace} of {self._db.where} cannot be read with this key, "
+                "or without one. Give the store, or the saver of a Memory, the `serde` that wrote "
+                "it. If it was never encrypted, call saver.reencrypt(plain_items=True)."
             ) from error
 
     def get(self, address: Address, at: int) -> Row | None:
@@ -153,6 +161,19 @@ class SqlShelf:
 
     def sweep(self, now: int) -> int:
         return self._atomically(lambda execute: _delete(execute, "expires_at <= ?", (now,)))
+
+    def bodies(self) -> Iterator[list[tuple[Address, bytes]]]:
+        """Every item as it is stored, a page at a time."""
+        sql, after = "SELECT id, ns, key, body FROM perdure_items WHERE id > ? ORDER BY id", -1
+        while page := self._db.query(f"{sql} LIMIT {_PAGE}", (after,)):
+            yield [((_labels(ns), unescape(key)), body) for _, ns, key, body in page]
+            after = page[-1][0]
+
+    def swap(self, bodies: Sequence[tuple[Address, bytes, bytes]]) -> None:
+        """Replace old bodies by new ones. An item that was put meanwhile stays as it is."""
+        sql = f"UPDATE perdure_items SET body = ? WHERE {_ONE} AND body = ?"
+        rows = sorted((_columns(address), old, new) for address, old, new in bodies)
+        self._atomically(lambda execute: [execute(sql, (new, *one, old)) for one, old, new in rows])
 
     def close(self) -> None:
         self._db.close()

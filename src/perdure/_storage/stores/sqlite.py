@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self
 
+from perdure._storage.interop.serde import SerializerProtocol, custom
 from perdure._storage.sqlite import SqliteDatabase
 from perdure._storage.stores.items import IndexConfig, TTLConfig
 from perdure._storage.stores.sql import Deserializer, SqlShelf
@@ -25,10 +26,12 @@ class _OnSqlite(Store):
         deserializer: Deserializer | None = None,
         index: IndexConfig | None = None,
         ttl: TTLConfig | None = None,
+        serde: SerializerProtocol | None = None,
     ) -> None:
         self._database = database = SqliteDatabase.of(conn)
         self._given = None if isinstance(conn, SqliteDatabase | str | os.PathLike) else conn
-        super().__init__(SqlShelf(database, deserializer), index, ttl)
+        self._rows = SqlShelf(database, custom(serde), deserializer)
+        super().__init__(self._rows, index, ttl)
 
     @property
     def conn(self) -> Any:
@@ -41,9 +44,14 @@ class SqliteStore(_OnSqlite, SyncUpkeep):
     @classmethod
     @contextmanager
     def from_conn_string(
-        cls, conn_string: str, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None
+        cls,
+        conn_string: str,
+        *,
+        index: IndexConfig | None = None,
+        ttl: TTLConfig | None = None,
+        serde: SerializerProtocol | None = None,
     ) -> Iterator[Self]:
-        with cls(conn_string, index=index, ttl=ttl) as store:
+        with cls(conn_string, index=index, ttl=ttl, serde=serde) as store:
             yield store
 
     def setup(self) -> None:
@@ -57,9 +65,14 @@ class AsyncSqliteStore(_OnSqlite, AsyncUpkeep):
     @classmethod
     @asynccontextmanager
     async def from_conn_string(
-        cls, conn_string: str, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None
+        cls,
+        conn_string: str,
+        *,
+        index: IndexConfig | None = None,
+        ttl: TTLConfig | None = None,
+        serde: SerializerProtocol | None = None,
     ) -> AsyncIterator[Self]:
-        async with cls(conn_string, index=index, ttl=ttl) as store:
+        async with cls(conn_string, index=index, ttl=ttl, serde=serde) as store:
             yield store
 
     async def setup(self) -> None:

@@ -127,7 +127,7 @@ class Swarm:
                 f"supervisor, and {role!r} is a {agent.architecture.name}."
             )
         toolbox = Toolbox([*agent.toolbox.given, _handoff(others)])
-        return agent.variant(toolbox=toolbox, output_schema=None)
+        return agent._variant(toolbox=toolbox, output_schema=None)
 
     def build(self, flow: Flow) -> None:
         flow.step("enter", self._enter, to=[*map(node_of, self.members)])

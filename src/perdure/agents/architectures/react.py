@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from langchain_core.messages import AIMessage, ToolMessage
 
 from perdure.agents.flow import Flow
+from perdure.agents.models import was_cut_short
 from perdure.agents.sessions import count
 from perdure.agents.turn import FINISH, Turn
 
@@ -36,7 +37,7 @@ class ReAct:
         turn.notes["turns"] = turn.notes.get("turns", 0) + 1
         if reply.tool_calls or reply.invalid_tool_calls:
             return "tools"
-        return turn.finish(str(reply.text))
+        return turn.finish(str(reply.text), "max_tokens" if was_cut_short(reply) else "completed")
 
     async def _act(self, turn: Turn) -> str:
         reply = next(m for m in reversed(turn.messages) if isinstance(m, AIMessage))

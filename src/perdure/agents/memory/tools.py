@@ -17,9 +17,23 @@ _SHOWN = ("subject", "predicate", "object", "valid_from", "valid_until")
 def memory_tools(memory: Memory | None = None) -> list[BaseTool]:
     """`remember` and `recall`, on `memory` or, without one, on `runtime.memory`."""
 
+    return _tools(lambda: get_runtime().memory) if memory is None else tools_on(memory)
+
+
+def tools_on(memory: Memory, follows_run: bool = False) -> list[BaseTool]:
+    """With `follows_run`, the store of a server or of a calling graph replaces the memory's."""
+
     def own() -> Memory:
         runtime = get_runtime()
-        return runtime.memory if memory is None else memory.for_user(runtime.user_id or ANONYMOUS)
+        replaced = follows_run and runtime.store is not memory.store
+        return (Memory(runtime.store) if replaced else memory).for_user(
+            runtime.user_id or ANONYMOUS
+        )
+
+    return _tools(own)
+
+
+def _tools(own: Callable[[], Memory]) -> list[BaseTool]:
 
     def remember(
         subject: Annotated[str, 'Who or what the fact is about; "user" for the user.'],

@@ -89,7 +89,8 @@ def reencrypt(db: options.Db = None, json: options.Json = False) -> None:
     else:
         stdout().say(f"Encrypted {counted(report.records, 'record')} with the newest key.")
     threads = {f"thread {name!r}": why for name, why in report.left.items()}
-    name_failures(report.server_left | threads)
+    items = {f"store item {name!r}": why for name, why in report.items_left.items()}
+    name_failures(report.server_left | threads | items)
 
 
 def counted(number: int, noun: str) -> str:

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from perdure._storage.interop.saver import Saver
-from perdure._storage.sql import Database, Execute
-from perdure._storage.sqlite import SqliteDatabase
+from perdure._storage.sql import Execute
+from perdure._storage.stores.beside import store_beside
 from perdure._storage.stores.shelf import Change
 from perdure._storage.stores.sql import SqlShelf, _columns
 from perdure._storage.stores.store import now
@@ -31,7 +31,8 @@ class Outcome(NamedTuple):
 
 def copy_items(source: Source, saver: Saver) -> Iterator[Outcome]:
     """An item that has expired is left out, and one that is newer here is left alone."""
-    database, shelf = _shelf_beside(saver)
+    store = store_beside(saver)
+    database, shelf = store._database, store._rows
     vectors = bool(source.columns("store_vectors"))
     for page in _pages(source):
         changes, outcomes = [], []
@@ -52,15 +53,6 @@ def copy_items(source: Source, saver: Saver) -> Iterator[Outcome]:
         if changes:
             shelf._atomically(partial(_write, shelf, changes))
         yield from outcomes
-
-
-def _shelf_beside(saver: Saver) -> tuple[Database, SqlShelf]:
-    database = saver._database  # type: ignore[attr-defined]
-    if isinstance(database, SqliteDatabase):
-        return database, SqlShelf(database)
-    from perdure._storage.postgres.shelf import PostgresShelf
-
-    return database, PostgresShelf(database, None, None)
 
 
 def _write(shelf: SqlShelf, changes: list[tuple[Change, list[Any]]], execute: Execute) -> None:

@@ -66,6 +66,7 @@ def import_database(
     `graphs` are needed for DeltaChannel keys. With `threads`, only those are copied, and no store
     items. `cipher` decrypts the source; the default is LangGraph's AES, with LANGGRAPH_AES_KEY.
     """
+    threads = [threads] if isinstance(threads, str) else threads
     with sources.opened(os.fspath(source)) as opened:
         return Transfer(opened, saver, graphs, cipher).run(threads, progress)
 
@@ -93,7 +94,7 @@ class Transfer:
         self, source: Source, saver: Saver, graphs: Iterable[AnyGraph], cipher: Any = None
     ) -> None:
         self._source, self._saver, self._log, self._cipher = source, saver, saver._log, cipher
-        plans = [graph._plan for graph in graphs]
+        plans = [graph._plan for graph in (graphs if isinstance(graphs, Iterable) else [graphs])]
         self._graphs = Graphs(plans, _task_names() if plans else ())
         self._classes = {name: kind for plan in plans for name, kind in plan.classes.items()}
         self._report = ImportReport()

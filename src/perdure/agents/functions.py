@@ -1,0 +1,148 @@
+"""`@tool`: a function as a LangChain tool, whatever its parameters are called."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Annotated, Any, get_args, get_origin, get_type_hints, overload
+
+from langchain_core.runnables import RunnableConfig, run_in_executor
+from langchain_core.tools import BaseTool, StructuredTool
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from perdure._plan.actions import is_async, name_of
+
+_CONFIGS = (RunnableConfig, RunnableConfig | None)
+
+
+class FunctionTool(StructuredTool):
+    """Can still be called as the function that it was made from.
+
+    Its arguments travel as one value, since LangChain has a `config` and `callbacks` of its own.
+    """
+
+    config_parameter: str | None = None  # the one that is annotated with RunnableConfig
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self.func or self.coroutine
+        assert function is not None
+        return function(*args, **kwargs)
+
+    def _to_args_and_kwargs(self, tool_input: Any, tool_call_id: str | None) -> Any:
+        return (super()._to_args_and_kwargs(tool_input, tool_call_id),), {}
+
+    def _run(self, given: Any, *, config: RunnableConfig) -> Any:  # type: ignore[override]
+        return super()._run(config=config) if self.func is None else self._with(given, config)
+
+    async def _arun(self, given: Any, *, config: RunnableConfig) -> Any:  # type: ignore[override]
+        if self.coroutine is None:
+            return await run_in_executor(config, self._with, given, config)
+        return await self._with(given, config)
+
+    def _with(self, given: Any, config: RunnableConfig) -> Any:
+        args, kwargs = given
+        injected = {self.config_parameter: config} if self.config_parameter else {}
+        return self(*args, **kwargs, **injected)
+
+
+@overload
+def tool(
+    function: Callable[..., Any] | BaseTool,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    destructive: bool = False,
+) -> BaseTool: ...
+@overload
+def tool(
+    *, name: str | None = None, description: str | None = None, destructive: bool = False
+) -> Callable[[Any], BaseTool]: ...
+def tool(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    destructive: bool = False,
+) -> Any:
+    """Make a tool of a sync or async function, or mark a copy of a LangChain tool.
+
+    The model is shown its name, docstring and parameters. A `destructive` one needs approval.
+    """
+    if function is None or isinstance(function, str):
+        return partial(
+            tool, name=function or name, description=description, destructive=destructive
+        )
+    made = function if isinstance(function, BaseTool) else of_function(function)
+    marks = {**(made.metadata or {}), **({"destructive": True} if destructive else {})}
+    changes = {"name": name, "description": description, "metadata": marks}
+    return made.model_copy(update={key: value for key, value in changes.items() if value})
+
+
+def of_function(function: Any) -> BaseTool:
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(
+            "A tool is a function, a LangChain tool, an MCPServer or agent.as_tool(), "
+            f"not {function!r:.100}."
+        )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(
+            f"{function!r:.100} yields, and a tool must return its result. "
+            "To report progress, use get_stream_writer()."
+        )
+    if not inspect.isroutine(function):
+        function = _as_function(function)
+    name, hints = function.__name__.strip("<>"), get_type_hints(function, include_extras=True)
+    config = next((key for key, hint in hints.items() if hint in _CONFIGS), None)
+    form: Any = {"coroutine" if is_async(function) else "func": function}
+    return FunctionTool(
+        name=name,
+        description=inspect.getdoc(function) or name,
+        args_schema=_arguments(name, function, hints, config),
+        config_parameter=config,
+        **form,
+    )
+
+
+def _arguments(
+    name: str, function: Any, hints: dict[str, Any], config: str | None
+) -> type[BaseModel]:
+    fields: dict[str, Any] = {}
+    for key, parameter in inspect.signature(function).parameters.items():
+        hint, is_required = hints.get(key, Any), parameter.default is parameter.empty
+        if key == config or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if key.startswith("_") or parameter.kind == parameter.POSITIONAL_ONLY:
+            if not is_required:
+                continue
+            raise TypeError(
+                f"A model cannot give tool {name!r} its parameter {key!r}, which starts with '_' "
+                "or is positional only. Change that, or give it a default."
+            )
+        if key == "runtime" and hint in (str, int, float, str | None):
+            raise TypeError(
+                f"In tool {name!r}, a parameter named 'runtime' gets the ToolRuntime. Rename it."
+            )
+        notes = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+        if text := next((note for note in notes if isinstance(note, str)), None):
+            hint = Annotated[hint, Field(description=text)]
+        fields[key] = hint, ... if is_required else parameter.default
+    return create_model(name, __config__=ConfigDict(arbitrary_types_allowed=True), **fields)
+
+
+def _as_function(given: Any) -> Any:
+    """A partial or a callable object. What a partial has filled in is hidden from the model."""
+    source = given.func if isinstance(given, partial) else given.__call__
+    signature, filled = inspect.signature(given), getattr(given, "keywords", {})
+    left = {name: p for name, p in signature.parameters.items() if name not in filled}
+
+    async def awaited(**kwargs: Any) -> Any:
+        return await given(**kwargs)
+
+    function: Any = wraps(source)(awaited if is_async(given) else lambda **kwargs: given(**kwargs))
+    function.__name__ = name_of(getattr(given, "func", given))
+    function.__signature__ = signature.replace(parameters=list(left.values()))
+    function.__annotations__ = {k: v for k, v in source.__annotations__.items() if k in left}
+    return function
