@@ -1,31 +1,68 @@
 """What each format stored opens whole, and its paused threads go on without repeating work."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 from perdure._storage.tables import FORMAT
+from perdure.agents import Memory
 from perdure.checkpoint import connect
-from perdure.durable import Budget
-from perdure.store.sqlite import SqliteStore
+from perdure.checkpoint.memory import InMemorySaver
+from perdure.compat.importer import import_archive
+from perdure.durable import Budget, Encryption
 from perdure.testing import FakeClock
 from perdure.types import Command
 from perdure.worker import Worker
-from tests.formats.threads import ORDER, TEXTS, THEN, VALUE, Context, graphs, ran, thread
+from tests.formats.threads import (
+    KEY,
+    ORDER,
+    SCHEMA,
+    TEXTS,
+    THEN,
+    VALUE,
+    Context,
+    embed,
+    graphs,
+    ran,
+    store_at,
+    team,
+    thread,
+    workflow,
+)
+from tests.postgres import schema_of
+
+
+def stored(format, ending):
+    return Path(__file__).with_name(f"format-{format}.{ending}")
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
-def path(request, tmp_path):
-    return shutil.copy(Path(__file__).with_name(f"format-{request.param}.db"), tmp_path)
+def format(request):
+    ran.clear()
+    yield request.param
+    assert ran == []
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def where(request, format, tmp_path):
+    if request.param == "sqlite":
+        return shutil.copy(stored(format, "db"), tmp_path)
+    url, dump = request.getfixturevalue("postgres_url"), stored(format, "sql").read_text("utf-8")
+    request.getfixturevalue("postgres_server").sql(dump.replace(SCHEMA, schema_of(url)))
+    return url
 
 
 @pytest.fixture
-def made(path):
-    ran.clear()
-    with connect(path, create=False) as saver:
-        yield graphs(saver)
-    assert ran == []
+def saver(where):
+    with connect(where, create=False) as opened:
+        yield opened
+
+
+@pytest.fixture
+def made(saver):
+    return graphs(saver)
 
 
 def test_history_reads_back_type_for_type(made):
@@ -67,6 +104,47 @@ def test_a_failure_keeps_its_error(made):
     assert "ZeroDivisionError" in made["failed"].get_state(thread("failed")).tasks[0].error
 
 
-def test_a_store_keeps_its_items(path):
-    with SqliteStore.from_conn_string(path) as store:
-        assert store.get(("users", "alice"), "order").value == {"order": ORDER}
+def test_a_teams_session_goes_on_from_its_members_approval(saver):
+    agent = team(saver)
+    result = agent.resume_sync("team", True, user_id="alice")
+    said = [message.text for message in result.messages]
+    assert said[:5] == ["Hi.", "Hello.", "Refund.", "", "9 for alice in eu"]
+    assert (result.parsed, result.usage.model_calls) == (ORDER, 4)
+    assert len(agent.architecture.members["clerk"].model.chat.calls) == 1
+
+
+def test_a_workflows_join_keeps_the_value_that_has_arrived(saver):
+    assert workflow(saver).resume_sync("workflow", "fine").output == (ORDER.total, "fine")
+
+
+def test_facts_keep_both_their_times_and_their_vectors(saver):
+    embedded = []
+    memory = Memory(saver, embedder=lambda texts: embedded.extend(texts) or embed(texts))
+    alice = memory.for_user("alice")
+    history = [(fact.object, fact.valid_from.year, fact.sources) for fact in alice.history()]
+    assert history == [("Paris", 2020, ("chat",)), ("Rome", 2023, ())]
+    assert [fact.object for fact in alice.recall_facts("Paris", known_at=THEN)] == ["Paris", "tea"]
+    assert embedded == ["Paris"]
+
+
+def test_a_store_keeps_its_items_with_their_vectors_and_expiry(where):
+    with store_at(where) as store:
+        found = store.search(("users",), query="tea")
+        assert [(item.namespace[1], item.score) for item in found] == [("alice", 1), ("\x00é", 0)]
+        assert found[0].value == {"order": ORDER, "text": "tea"}
+        assert store.sweep_ttl() == 1
+
+
+def test_an_encrypted_thread_and_item_open_with_their_key(where):
+    serde = Encryption(KEY, require_encrypted=True)
+    with connect(where, serde=serde) as saver, store_at(where, serde=serde) as store:
+        result = graphs(saver)["tools"].invoke(Command(resume="shipped"), thread("encrypted"))
+        assert [message.content for message in result["messages"]] == [TEXTS[0], "shipped"]
+        assert store.get(("secrets",), "order").value == {"order": ORDER}
+
+
+def test_an_export_imports_and_goes_on(format):
+    saver = InMemorySaver()
+    assert import_archive(json.loads(stored(format, "json").read_text()), saver).imported == 1
+    result = graphs(saver)["nested"].invoke(Command(resume="two"), thread("nested"), user_id="bob")
+    assert result["log"] == ["found", "one", "two", Context("eu"), "alice", 1, "end"]

@@ -1,6 +1,6 @@
-"""The threads in each stored database. The graphs here must stay as they are.
+"""What each stored database holds. The graphs and agents here must stay as they are.
 
-A new format's database is made, once, with `python -m tests.formats`.
+A new format's files are made, once, with `python -m tests.formats`.
 """
 
 import operator
@@ -14,16 +14,20 @@ from uuid import UUID
 from langchain_core.messages import AIMessage
 from pydantic import BaseModel
 
+from perdure.agents import Agent, Memory, Team, Workflow, get_run_context, tool
 from perdure.checkpoint import connect
-from perdure.durable import Budget, effect, effect_key, sleep, wait_for
+from perdure.durable import Budget, Encryption, effect, effect_key, sleep, wait_for
 from perdure.func import task
 from perdure.graph import START, MessagesState, StateGraph
 from perdure.prebuilt import ToolNode
+from perdure.store.postgres import PostgresStore
 from perdure.store.sqlite import SqliteStore
-from perdure.testing import FakeClock
+from perdure.testing import FakeClock, ScriptedModel
 from perdure.types import Command, Send, interrupt
 
 THEN = datetime(2026, 12, 1, tzinfo=UTC)
+SCHEMA = "stored_format"  # of the Postgres dump
+KEY = bytes(range(32))
 ran = []
 
 
@@ -110,21 +114,75 @@ def thread(name):
     return {"configurable": {"thread_id": name}}
 
 
-def write(path):
-    with FakeClock(THEN), connect(path) as saver, SqliteStore.from_conn_string(str(path)) as store:
-        made = graphs(saver)
-        for text in TEXTS[::2]:
-            made["chat"].invoke(
-                {"messages": [text], "order": ORDER, "value": VALUE}, thread("chat")
-            )
-        options = {"context": Context("eu"), "user_id": "alice"}
-        made["nested"].invoke({"order": ORDER}, thread("nested"), **options)
-        made["nested"].invoke(Command(resume="one"), thread("nested"), user_id="alice")
-        calls = [{"name": name, "args": {}, "id": name} for name in ("check_stock", "ship")]
-        made["tools"].invoke({"messages": [AIMessage("", tool_calls=calls)]}, thread("tools"))
-        made["waiting"].invoke({}, thread("waiting"))
-        made["waiting"].signal(thread("waiting"), "paid", ORDER)
-        made["budget"].invoke({}, thread("budget"), budget=Budget(steps=2))
-        with suppress(ZeroDivisionError):
-            made["failed"].invoke({"value": 0}, thread("failed"))
-        store.put(("users", "alice"), "order", {"order": ORDER})
+def embed(texts):
+    return [[text.count(word) for word in ("tea", "Paris", "Rome")] for text in texts]
+
+
+def store_at(where, **options):
+    kind = PostgresStore if "://" in str(where) else SqliteStore
+    return kind(where, index={"dims": 3, "embed": embed, "fields": ["text"]}, **options)
+
+
+def team(saver):
+    @tool(destructive=True)
+    def refund(amount: int) -> str:
+        return f"{amount} for {get_run_context().user_id} in {get_run_context().metadata['shop']}"
+
+    def reporting(messages):
+        return messages[-1].text
+
+    calls = [{"name": "check_stock", "args": {}}, {"name": "refund", "args": {"amount": 9}}]
+    clerk = Agent(
+        model=ScriptedModel([calls, reporting]), tools=[check_stock, refund], name="clerk"
+    )
+    task = {"name": "delegate", "args": {"worker": "clerk", "task": "Refund."}}
+    lead = ScriptedModel(["Hello.", task, '{"total": "9.50", "lines": [["tea", 2]]}'])
+    return Team.supervisor([clerk], model=lead, db=saver, name="team")
+
+
+def workflow(saver):
+    flow = Workflow("workflow", db=saver)
+    flow.add_node("price", lambda order: ran.append("price") or order.total)
+    flow.add_node("review", lambda _: interrupt("fine?")).add_node("join", tuple)
+    flow.add_edge(START, "price").add_router(START, lambda _: "yes", {"yes": "review"})
+    return flow.add_edge("price", "join").add_edge("review", "join")
+
+
+def write(where):
+    with FakeClock(THEN) as clock, connect(where) as saver:
+        write_threads(graphs(saver))
+        session = {"session_id": "team", "user_id": "alice"}
+        team(saver).run_sync("Hi.", **session)
+        team(saver).run_sync("Refund.", **session, metadata={"shop": "eu"}, output_schema=Order)
+        workflow(saver).run_sync(ORDER, session_id="workflow")
+        alice = Memory(saver, embedder=embed).for_user("alice")
+        alice.remember("alice", "lives_in", "Paris", valid_from="2020-01-01", sources="chat")
+        wrong = alice.remember("alice", "likes", "tea")
+        clock.advance(1)
+        alice.remember("alice", "lives_in", "Rome", valid_from="2023-01-01")
+        alice.retract(wrong)
+    with store_at(where) as store:
+        store.put(("users", "alice"), "order", {"order": ORDER, "text": "tea"})
+        store.put(("users", "\x00é"), "trip", {"text": "Rome"}, ttl=10**9)
+        store.put(("users", "bob"), "gone", {"text": "tea"}, ttl=0)
+    serde = Encryption(KEY)
+    with connect(where, serde=serde) as saver, store_at(where, serde=serde) as store:
+        calls = [{"name": "ship", "args": {}, "id": "ship"}]
+        given = {"messages": [AIMessage(TEXTS[0], tool_calls=calls)]}
+        graphs(saver)["tools"].invoke(given, thread("encrypted"))
+        store.put(("secrets",), "order", {"order": ORDER})
+
+
+def write_threads(made):
+    for text in TEXTS[::2]:
+        made["chat"].invoke({"messages": [text], "order": ORDER, "value": VALUE}, thread("chat"))
+    options = {"context": Context("eu"), "user_id": "alice"}
+    made["nested"].invoke({"order": ORDER}, thread("nested"), **options)
+    made["nested"].invoke(Command(resume="one"), thread("nested"), user_id="alice")
+    calls = [{"name": name, "args": {}, "id": name} for name in ("check_stock", "ship")]
+    made["tools"].invoke({"messages": [AIMessage("", tool_calls=calls)]}, thread("tools"))
+    made["waiting"].invoke({}, thread("waiting"))
+    made["waiting"].signal(thread("waiting"), "paid", ORDER)
+    made["budget"].invoke({}, thread("budget"), budget=Budget(steps=2))
+    with suppress(ZeroDivisionError):
+        made["failed"].invoke({"value": 0}, thread("failed"))
