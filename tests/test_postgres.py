@@ -6,6 +6,7 @@ import math
 import random
 import subprocess
 import sys
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ import pytest
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
+from perdure._storage.tables import Batch
 from perdure.checkpoint import connect
 from perdure.checkpoint.postgres import PostgresSaver
 from perdure.checkpoint.postgres.aio import AsyncPostgresSaver
@@ -185,7 +187,7 @@ def test_no_error_or_log_shows_the_password(postgres_server, caplog, url, compla
     server, nobody = (f"127.0.0.1:{port}" for port in (postgres_server.port, free_port()))
     url = url.format(secret=PASSWORD, server=server, nobody=nobody)
     with pytest.raises((StorageError, ValueError), match=complaint) as caught:
-        connect(url, timeout=0.1)
+        connect(url, timeout=0.1 if nobody in url else 60)
     shown, error = [caplog.text, *traceback.format_exception(caught.value)], caught.value
     while error is not None:
         shown, error = [*shown, repr(error), repr(vars(error))], error.__context__
@@ -253,7 +255,7 @@ def test_a_step_a_claim_and_a_release_are_one_round_trip_each(postgres_server, p
 
 
 @pytest.mark.anyio
-async def test_concurrent_runs_share_commits(postgres_server, postgres_url):
+async def test_many_runs_at_once_store_every_step(postgres_server, postgres_url):
     async def step(_):
         return {"log": ["a"]}
 
@@ -263,11 +265,22 @@ async def test_concurrent_runs_share_commits(postgres_server, postgres_url):
         outputs = await asyncio.gather(*(graph.ainvoke(START, config) for config in configs))
     assert outputs == [{"log": ["a"] * 3}] * 100
     table = f"{schema_of(postgres_url)}.perdure_checkpoints"
-    ((rows, commits),) = postgres_server.sql(
-        f"SELECT count(*), count(DISTINCT xmin::text) FROM {table}"
-    )
-    assert rows == 500
-    assert commits < 200
+    assert postgres_server.sql(f"SELECT count(*) FROM {table}") == [(500,)]
+
+
+@pytest.mark.anyio
+async def test_writes_that_arrive_during_a_commit_share_the_next(postgres_server, postgres_url):
+    with Relay(postgres_server) as relay, connect(relay.to(postgres_url), lease=600) as saver:
+        tables, all_sent = saver._log.tables, threading.Event()
+        batches = [Batch(str(n), begin(tables, str(n)), checkpoints=[row("a")]) for n in range(40)]
+        relay.fate = lambda _: all_sent.wait(60) and None
+        writes = [tables.submit(batch, lambda _: None) for batch in batches]
+        all_sent.set()
+        await asyncio.gather(*writes)
+    sql = "SELECT count(*), count(DISTINCT xmin::text) FROM {}.perdure_checkpoints"
+    ((rows, commits),) = postgres_server.sql(sql.format(schema_of(postgres_url)))
+    assert rows == 40
+    assert commits < 10
 
 
 # Semantic search

@@ -30,7 +30,7 @@ def relay(postgres_server):
 
 @pytest.fixture
 def tables(relay, postgres_url):
-    with connect(relay.to(postgres_url)) as saver:
+    with connect(relay.to(postgres_url), lease=600) as saver:
         yield saver._log.tables
 
 
@@ -55,10 +55,16 @@ def counted(calls, **hooks):
 
 
 def until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def lose_patience(saver):
+    """Only the connections that are open now, so that no honest request has to be quick."""
+    for wire in saver._database.link._idle:
+        wire._timeout = 1
 
 
 def blocked(server):
@@ -68,7 +74,8 @@ def blocked(server):
 @pytest.mark.parametrize("fate", ["lost", "unanswered"])
 @pytest.mark.parametrize(("shape", "is_async"), [(chain, False), (beside, True)])
 def test_no_node_runs_again_whichever_request_fails(relay, postgres_url, fate, shape, is_async):
-    with connect(relay.to(postgres_url)) as saver:
+    # With this lease, no renewal takes a blow that was meant for the run.
+    with connect(relay.to(postgres_url), lease=600) as saver:
         graph = shape(Log, **counted(calls := [])).compile(saver)
         for skip in count():
             calls.clear()
@@ -106,14 +113,15 @@ def test_a_signal_a_delete_and_a_put_happen_once(relay, postgres_url, tables, fa
 
 
 def test_an_unanswered_release_stands_though_the_thread_has_moved_on(relay, postgres_url, tables):
-    run = begin(tables)
+    run, one_at_a_time = begin(tables), threading.Lock()
     with closing(connect(postgres_url)._log.tables) as other:
 
         def fate(request):
             if not relay.struck.is_set():
                 return "unanswered" if b"last" in request else None
-            if other.thread("t").run == run:
-                begin(other, claim=NEW._replace(after=run))
+            with one_at_a_time:  # a renewal of the lease may come beside the retry
+                if other.thread("t").run == run:
+                    begin(other, claim=NEW._replace(after=run))
             return None
 
         relay.fate = fate
@@ -145,9 +153,12 @@ def test_a_write_that_arrives_after_its_retry_undoes_nothing(relay, tables):
 
 
 def test_a_silent_server_is_an_error_and_the_thread_goes_on_afterwards(relay, postgres_url):
-    with connect(relay.to(postgres_url), timeout=1) as saver:
-        nodes = counted(calls := [], b=lambda: relay.once("ignored", b"loop"))
-        graph = chain(Log, **nodes).compile(saver)
+    def fall_silent():
+        lose_patience(saver)
+        relay.once("ignored", b"loop")
+
+    with connect(relay.to(postgres_url), lease=600) as saver:
+        graph = chain(Log, **counted(calls := [], b=fall_silent)).compile(saver)
         with pytest.raises(StorageError, match="no answer for 1s"):
             graph.invoke(START, THREAD)
         assert graph.invoke(None, THREAD) == {"log": calls} == {"log": ["a", "b", "c"]}
@@ -167,12 +178,16 @@ def test_runs_ride_out_a_restart(own_server, crash):
 
 
 def test_a_longer_outage_is_a_clear_error_and_frees_the_thread(own_server):
-    url = own_server.schema_url()
-    with connect(url, timeout=0.3, lease=600) as saver:
-        graph = chain(Log, **counted([], b=own_server.stop)).compile(saver)
+    def go_down():
+        own_server.stop()
+        saver._database.link.timeout = 0.3  # only now, so that no honest request has to be quick
+
+    with connect(own_server.schema_url(), lease=600) as saver:
+        graph = chain(Log, **counted([], b=go_down)).compile(saver)
         with pytest.raises(StorageError, match=r"127\.0\.0\.1.*can be continued") as caught:
             graph.invoke(START, THREAD)
         own_server.start()
+        saver._database.link.timeout = 60
         assert PASSWORD not in str(caught.value)
         assert saver._log.thread("t").status == "crashed"
         graph = chain(Log, **counted(calls := [])).compile(saver)
@@ -230,10 +245,11 @@ def test_a_client_that_went_silent_inside_a_write_is_put_out(relay, postgres_url
     with (
         connect(postgres_url) as other,
         ThreadPoolExecutor(1) as threads,
-        connect(relay.to(postgres_url), lease=0.4, timeout=3) as saver,
+        connect(relay.to(postgres_url), lease=0.4) as saver,
     ):
         tables = saver._log.tables
         run = begin(tables)
+        lose_patience(saver)
         relay.fate = lambda request: "cut short" if b"half" in request else "ignored"
         batch = Batch("t", run, checkpoints=[row("half")], release=Release("done", None, 2.0))
         write = threads.submit(tables.write, batch)
@@ -246,4 +262,7 @@ def test_a_client_that_went_silent_inside_a_write_is_put_out(relay, postgres_url
 
 
 def locks_a_thread(saver):
-    return not saver._database.query("SELECT 1 FROM perdure_threads FOR UPDATE SKIP LOCKED")
+    """Takes no lock itself, which the write could run into."""
+    return saver._database.query(
+        "SELECT 1 FROM perdure_threads t JOIN pg_locks l ON l.transactionid = t.xmax"
+    )

@@ -3,14 +3,14 @@
 import os
 import signal
 import tempfile
-import time
+from datetime import timedelta
 
 import pytest
 
 from perdure._storage.tables import Batch
 from perdure.checkpoint import connect
 from tests.graphs import THREAD, Log, chain, say
-from tests.postgres import Server
+from tests.postgres import Server, schema_of
 from tests.test_postgres_faults import until
 from tests.test_processes import PIPELINE, START, Cast
 from tests.test_tables import NEW, begin
@@ -36,12 +36,16 @@ def move_away(monkeypatch, tmp_path):
     return lambda: monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
 
 
-def test_a_frozen_process_loses_its_thread_and_can_change_nothing_when_it_wakes(cast):
-    cast.url += f"&lease={LEASE}"
+def test_a_frozen_process_loses_its_thread_and_can_change_nothing_when_it_wakes(
+    cast, postgres_server
+):
+    processes = f"{schema_of(cast.url)}.perdure_processes"
+    cast.url += "&lease=600"
     frozen = cast.start().run_to("inner1", "pipeline", input=START)
-    heir = cast.start()
-    assert heir.run("pipeline")["error"] == "ThreadBusyError"
+    rival, heir = cast.crowd(2)
+    assert rival.run("pipeline")["error"] == "ThreadBusyError"
     frozen.process.send_signal(signal.SIGSTOP)
+    postgres_server.sql(f"UPDATE {processes} SET lease = '1 ms'")
     until(lambda: cast.status() == "crashed")
     assert heir.run("pipeline")["log"][-1] == "last"
     before = cast.state("pipeline")
@@ -53,11 +57,14 @@ def test_a_frozen_process_loses_its_thread_and_can_change_nothing_when_it_wakes(
     assert frozen.run("chat", thread="u", input={"log": ["hi"]})["log"] == ["hi", "re:hi"]
 
 
-def test_a_long_node_on_another_machine_keeps_its_thread_until_it_is_killed(cast, tmp_path):
+def test_a_long_node_on_another_machine_keeps_its_thread_until_it_is_killed(
+    cast, postgres_server, tmp_path
+):
+    renewed = f"SELECT max(seen_at) FROM {schema_of(cast.url)}.perdure_processes"
     cast.url += f"&lease={LEASE}"
     remote = on_another_machine(cast, tmp_path).run_to("inner1", "pipeline", input=START)
-    time.sleep(1.5 * LEASE)
-    assert cast.status() == "running"
+    outlived = postgres_server.sql(renewed)[0][0] + timedelta(seconds=LEASE)
+    until(lambda: postgres_server.sql(renewed)[0][0] > outlived and cast.status() == "running")
     remote.kill()
     until(lambda: cast.status() == "crashed")
     assert cast.start().run("pipeline")["log"][-1] == "last"

@@ -1,7 +1,6 @@
 """The contract that every store keeps. A new store joins `STORES`."""
 
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -305,10 +304,11 @@ def test_the_sweeper_deletes_in_the_background_until_stopped(open_store):
     store.put(NS, "a", {}, ttl=0)
     running = store.start_ttl_sweeper()
     assert store.start_ttl_sweeper() is running
+    sweeper, _ = store._sweeper._running
     while store.get(NS, "a", refresh_ttl=False):
         time.sleep(0.005)
     assert store.stop_ttl_sweeper() and running.done()
-    assert "perdure-sweeper" not in [thread.name for thread in threading.enumerate()]
+    assert not sweeper.is_alive()
 
 
 @pytest.mark.parametrize(

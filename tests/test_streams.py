@@ -92,14 +92,19 @@ async def test_cancelling_keeps_finished_work_and_frees_the_thread(saver):
 
 
 def test_a_failure_lets_running_siblings_finish_and_keeps_them(saver):
-    failed, runs = threading.Event(), []
+    begun, failed, runs = threading.Event(), threading.Event(), []
+
+    def sibling(_):
+        begun.set()
+        runs.append(failed.wait(60))
 
     def fail(_):
         if not failed.is_set():
+            assert begun.wait(60)
             failed.set()
             raise ValueError
 
-    graph = beside(Log, a=lambda _: runs.append(failed.wait(10)), b=fail).compile(saver)
+    graph = beside(Log, a=sibling, b=fail).compile(saver)
     with pytest.raises(ValueError):
         graph.invoke({}, THREAD)
     assert {"a": None, "__metadata__": {"cached": True}} in list(graph.stream(None, THREAD))
@@ -120,7 +125,7 @@ async def test_tokens_of_a_sync_node_arrive_while_it_runs():
 
     def node(state):
         reply = ScriptedModel(["one two"]).invoke("hi")
-        assert heard.wait(10)
+        assert heard.wait(60)
         return {"messages": [*state["messages"], reply, AIMessage("extra")]}
 
     graph = chain(MessagesState, node=node).compile()
