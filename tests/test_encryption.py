@@ -1,13 +1,14 @@
 import base64
 import os
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from zlib import crc32
 
 import pytest
 
 from perdure._storage.blobs import unseal
 from perdure.agents import Memory
+from perdure.cache.sqlite import SqliteCache
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import Encryption, Retention, wait_for
@@ -257,3 +258,11 @@ def test_a_rotation_finds_a_thread_whose_status_changes_while_threads_are_listed
         assert new.reencrypt().complete
     with connect(url, serde=Encryption(NEW)) as saver:
         assert chain(Log, ask=say(1)).compile(saver).get_state(THREAD).values == {"log": [1]}
+
+
+def test_a_cache_takes_a_key_too(tmp_path):
+    key = (("n",), "k")
+    with closing(SqliteCache(path=tmp_path / "c.db", serde=Encryption(OLD))) as cache:
+        cache.set({key: ("RESULT", None)})
+        assert cache.get([key]) == {key: "RESULT"}
+    assert b"RESULT" not in (tmp_path / "c.db").read_bytes()

@@ -449,7 +449,7 @@ def test_an_agent_as_a_tool_has_a_name_that_providers_accept():
     assert scripted(name="Research agent (EU)").as_tool().name == "Research_agent__EU_"
 
 
-@pytest.mark.parametrize("about", [{"finish_reason": "length"}, {"stop_reason": "max_tokens"}])
+@pytest.mark.parametrize("about", [{"finish_reason": "length"}, {"stopReason": "MAX_TOKENS"}])
 def test_a_reply_that_was_cut_short_is_not_called_completed(about):
     result = scripted(AIMessage("It beg", response_metadata=about)).run_sync("Go")
     assert (result.output, result.stop_reason) == ("It beg", "max_tokens")

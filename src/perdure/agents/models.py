@@ -27,7 +27,8 @@ from perdure.agents.state import charge
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0  # seconds
 _BROKEN = ("Connection", "Timeout", "TransportError", "Overloaded")  # in the names of errors
-_ENDINGS = ("finish_reason", "stop_reason", "status")
+_ENDINGS = ("finish_reason", "stop_reason", "status", "stopReason", "done_reason")
+_CUT_SHORT = ("length", "max_tokens", "incomplete")
 
 
 class Model:
@@ -152,7 +153,7 @@ def _with_call_ids(reply: AIMessage) -> AIMessage:
 def was_cut_short(reply: AIMessage) -> bool:
     """Whether the model reached its limit of output tokens."""
     about = reply.response_metadata
-    return any(about.get(key) in ("length", "max_tokens", "incomplete") for key in _ENDINGS)
+    return any(str(about.get(key)).lower() in _CUT_SHORT for key in _ENDINGS)
 
 
 def _is_passing(error: Exception) -> bool:

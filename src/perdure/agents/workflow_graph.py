@@ -244,7 +244,8 @@ def twofold(source: Any, step: Step, *parts: Action) -> Action:
 async def call(action: Action, io: Driver, value: Any) -> Any:
     """With `runtime`, `config`, `store` or `writer`, if it has such parameters."""
     injected = current_scope("a workflow's node")._injected(action, 1) if action.wants else {}
-    with suppress(TypeError):  # a copy, since other branches and `per_step` hold the value too
+    # A copy, since other branches and `per_step` hold the value too.
+    with suppress(TypeError, RecursionError):
         value = deepcopy(value)
     result = await io.call(action, copy_context(), (value,), injected, False)
     if not inspect.isawaitable(result):  # as it is from a lambda around an async function
