@@ -9,7 +9,6 @@ of a death from a lock file, and a takeover has to wait for the lease.
 import argparse
 import json
 import random
-import shutil
 import signal
 import sys
 import time
@@ -22,7 +21,7 @@ import httpx
 
 from benchmarks import payments
 from benchmarks.processes import ROOT, Process, load, perdure, until
-from benchmarks.soak import Fleet, audit, new_folder, provider, settle
+from benchmarks.soak import Fleet, audit, provider, reporting, settle
 from perdure._storage.postgres.presence import process_of
 from tests import postgres, temporal
 
@@ -219,7 +218,7 @@ def soak(settings, folder):
         **counts,
         "seconds": round(time.monotonic() - began),
         "machine": load(),
-        "faults": faults | {"late takeover": late},
+        "faults": faults | {"late takeover": late, "never fell": [b for b in fell if not fell[b]]},
     }
 
 
@@ -233,14 +232,7 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--patience", type=float, default=90, help="seconds for a late thread")
     parser.add_argument("--no-key", action="store_true")
-    folder = new_folder()
-    report = soak(parser.parse_args(arguments), folder)
-    print(json.dumps(report, indent=2))
-    if any(report["faults"].values()):
-        print(f"The logs are in {folder}.", file=sys.stderr)
-        return 1
-    shutil.rmtree(folder)
-    return 0
+    return reporting(soak, parser.parse_args(arguments))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from perdure.checkpoint import connect
 
 
 class Embedded:
-    """How work reaches workers. Another deployment, such as a cluster, replaces this class."""
+    """Orders come and go through the database alone."""
 
     def __init__(self, url):
         self._url, self._saver = url, connect(url)
@@ -139,12 +139,12 @@ def audit(orders, receipts, ledger):
     }
 
 
-def soak(settings, folder, deploy=Embedded):
+def soak(settings, folder):
     began = time.monotonic()
     orders = {f"order-{number}": 100 + number for number in range(settings.threads)}
     with ExitStack() as stack:
         url, server = stack.enter_context(database(settings.db, folder))
-        port, deployment = stack.enter_context(provider()), deploy(url)
+        port, deployment = stack.enter_context(provider()), Embedded(url)
         stack.callback(deployment.close)
         fleet = Fleet(deployment, settings.workers, folder)
         stack.callback(fleet.close)
@@ -171,6 +171,17 @@ def new_folder():
     return Path(tempfile.mkdtemp(prefix="perdure-soak-"))
 
 
+def reporting(run, settings):
+    """Prints the report of a soak, and returns the exit code. Only a failure keeps its logs."""
+    report = run(settings, folder := new_folder())
+    print(json.dumps(report, indent=2))
+    if any(report["faults"].values()):
+        print(f"The logs are in {folder}.", file=sys.stderr)
+        return 1
+    shutil.rmtree(folder)
+    return 0
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--db", choices=["postgres", "sqlite"], default="postgres")
@@ -183,14 +194,7 @@ def main(arguments=None):
     parser.add_argument("--no-key", action="store_true")
     settings = parser.parse_args(arguments)
     settings.restarts *= settings.db == "postgres"
-    folder = new_folder()
-    report = soak(settings, folder)
-    print(json.dumps(report, indent=2))
-    if any(report["faults"].values()):
-        print(f"The workers' logs are in {folder}.", file=sys.stderr)
-        return 1
-    shutil.rmtree(folder)
-    return 0
+    return reporting(soak, settings)
 
 
 if __name__ == "__main__":
