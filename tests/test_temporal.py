@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 import subprocess
+import sys
 import threading
 from contextlib import suppress
 
@@ -26,6 +27,8 @@ from tests.test_schedulers import gate, log_of, reaches, saver, waiting  # noqa:
 from tests.test_worker import dies_once, info
 
 # ruff: noqa: F811 (the fixture `saver`)
+
+BEARER_SESAME = bytes.fromhex("ba51d85b1441503a4b")  # in the Huffman code of HTTP/2's headers
 
 
 @pytest.fixture
@@ -96,7 +99,7 @@ def test_asking_again_starts_nothing_and_steps_do_not_pass_through_temporal(serv
     waiting(graph := builder.compile(saver))
     id, found = Dispatcher(via)._id_of(info(graph)), []
     for _ in range(3):  # as three processes would that know nothing of each other
-        assert until(lambda: asyncio.run(Dispatcher(via).start([info(graph)])))
+        assert until(lambda: asyncio.run(Dispatcher(via).start(info(graph))))
         found.append(server.ask(lambda client: client.get_workflow_handle(id).describe()))
     assert len({workflow.run_id for workflow in found}) == 1
     with worker(graph, via, poll=1000):
@@ -136,32 +139,9 @@ def test_a_live_run_goes_on_when_temporal_gives_up_on_it(via, saver):
     assert (starts, log_of(graph)) == ([1], ["on"])
 
 
-def test_work_waits_for_a_temporal_that_is_down_and_survives_one_that_forgets(
-    saver, caplog, monkeypatch
-):
-    temporal.require()
-    graph, unheard, start = chain(Log, gate=gate).compile(saver), set(), Dispatcher.start
-
-    async def noting(self, threads):
-        if not (taken := await start(self, threads)):
-            unheard.update(thread.thread_id for thread in threads)
-        return taken
-
-    monkeypatch.setattr(Dispatcher, "start", noting)
-    with temporal.Server() as server, worker(graph, Temporal(server.address)):
-        for id in ("before it starts", "after it has died"):
-            waiting(graph, id)
-            assert until(lambda id=id: id in unheard)
-            assert info(graph, id).status == "paused"
-            server.start()
-            assert reaches("done", graph, id)
-            server.stop()
-    assert "Runs wait for Temporal" in caplog.text
-
-
 @pytest.fixture
 def behind_tls(server, tmp_path, monkeypatch):
-    """The address of a relay to the server, which wants TLS and a client's certificate."""
+    """A relay to the server that wants TLS and a client's certificate, and what it is sent."""
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("temporal.test").configure_cert(context)
     authority.configure_trust(context)
@@ -174,33 +154,37 @@ def behind_tls(server, tmp_path, monkeypatch):
         monkeypatch.setenv(f"TEMPORAL_TLS_{name}_PATH", str(tmp_path / name))
     monkeypatch.setenv("TEMPORAL_TLS_SERVER_NAME", "temporal.test")
 
-    async def pour(reader, writer):
+    async def pour(reader, writer, seen):
         with suppress(OSError):
             while data := await reader.read(2**16):
+                seen += data
                 writer.write(data)
         writer.close()
 
     async def relay(reader, writer):
         replies, requests = await asyncio.open_connection("127.0.0.1", server.port)
-        await asyncio.gather(pour(reader, requests), pour(replies, writer))
+        sent.append(seen := bytearray())
+        await asyncio.gather(pour(reader, requests, seen), pour(replies, writer, bytearray()))
 
     async def serve():
         async with await asyncio.start_server(relay, "127.0.0.1", port, ssl=context):
             listening.set()
             await asyncio.to_thread(stop.wait)
 
-    port, listening, stop = free_port(), threading.Event(), threading.Event()
+    port, listening, stop, sent = free_port(), threading.Event(), threading.Event(), []
     threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
     listening.wait()
-    yield f"127.0.0.1:{port}"
+    yield f"127.0.0.1:{port}", sent
     stop.set()
 
 
 @pytest.mark.usefixtures("patient")
 def test_tls_and_an_api_key_come_from_temporals_own_variables(behind_tls, saver, monkeypatch):
     monkeypatch.setenv("TEMPORAL_API_KEY", "sesame")
-    via = Temporal(behind_tls, temporal.new_queue(), tls=True)
-    assert asyncio.run(via.connect()).api_key == "sesame"
+    address, sent = behind_tls
+    via = Temporal(address, temporal.new_queue(), tls=True)
+    asyncio.run(via.check())
+    assert BEARER_SESAME in sent[0]
     waiting(graph := chain(Log, gate=gate).compile(saver))
     with worker(graph, via):
         assert reaches("done", graph)
@@ -211,6 +195,12 @@ def test_a_malformed_address_is_refused_without_being_quoted(address):
     with pytest.raises(ValueError, match="as HOST:PORT") as refused:
         Temporal(address)
     assert "pw" not in str(refused.value)
+
+
+def test_without_the_sdk_the_import_says_how_to_install_it():
+    code = "import sys; sys.modules['temporalio'] = None; import perdure.worker.temporal"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stderr.endswith("pip install 'perdure[temporal]'\n")
 
 
 def test_a_worker_on_sqlite_is_refused(via, tmp_path):

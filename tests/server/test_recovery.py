@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+import pytest
+
 from tests.server.servers import Gate, Process, Server, until
 
 
@@ -47,8 +49,8 @@ def test_after_kill_9_every_accepted_run_finishes_once_and_in_order(db, tmp_path
         assert {r["status"] for id in ids.values() for r in client.runs.list(id)} == {"success"}
 
 
-def test_a_replica_without_a_worker_streams_and_cancels_the_runs_of_a_worker(postgres_url, gate):
-    db = postgres_url
+@pytest.mark.parametrize("db", ["postgres", "temporal"], indirect=True)
+def test_a_replica_without_a_worker_streams_and_cancels_the_runs_of_a_worker(db, gate):
     with Server(db, "--no-worker") as api, api.sdk() as client:
         thread = client.threads.create()["thread_id"]
         given = {"do": {"emit": 2, "gate": gate.path}}

@@ -54,8 +54,8 @@ def temporal_of(
     try:
         from perdure.worker.temporal.connection import Temporal
         from perdure.worker.temporal.scheduler import NEEDS_POSTGRES
-    except ImportError:
-        raise UsageError("--temporal needs `pip install 'perdure[temporal]'`.") from None
+    except ImportError as error:
+        raise UsageError(str(error)) from None
     if not re.match(r"(?i)postgres[\w+]*://", db or ""):
         raise UsageError(f"{NEEDS_POSTGRES} Give --db postgresql://..., or leave --temporal out.")
     given = {name: value for name, value in (("namespace", namespace), ("tls", tls)) if value}

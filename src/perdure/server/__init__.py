@@ -5,4 +5,5 @@ A request passes `guard` (Host, Origin, size) and `auth`, and one of `routes` th
 engine, and `streams` carries its events to whichever process a client is connected to.
 
 Only `app`, `guard`, `routes` and `serving` need FastAPI, so a worker can serve the queue without.
+`joining` is how one that was given targets comes to.
 """

@@ -57,12 +57,12 @@ class Attempt:
         self._control, self._max_crashes = control, max_crashes
         self.claimed = False  # whether it has written to the thread
 
-    async def execute(self, publisher: Publisher) -> Any:
-        """Run to a pause or the end, and return the output as plain data."""
+    async def execute(self, publisher: Publisher, label: str | None) -> Any:
+        """Run to a pause or the end, and return plain output. `label` is the thread's."""
         backend, order = self._backend, self._order
         config, served = orders.config_of_run(self._run, order), backend.project.graphs
         opened = backend.graph(
-            served[self._run.graph_id], config, "threads.create_run", order.get("context")
+            served[self._run.graph_id], config, "threads.create_run", order.get("context"), label
         )
         async with opened as graph:
             if "events" not in order.get("stream_mode", ()):

@@ -13,7 +13,7 @@ from perdure._drive.driver import now
 from perdure._storage.log import RowLog
 from perdure._storage.stores.beside import store_beside
 from perdure.server import orders, wire
-from perdure.server.graphs import Served
+from perdure.server.graphs import Served, by_label
 from perdure.server.project import Project
 from perdure.server.settings import KEEP_EVENTS, Settings
 from perdure.server.streams import Streams
@@ -21,6 +21,7 @@ from perdure.server.tables.assistants import Assistant, Assistants, id_of_graph
 from perdure.server.tables.base import Sql
 from perdure.server.tables.crons import Crons
 from perdure.server.tables.events import Events
+from perdure.server.tables.graphs import offer
 from perdure.server.tables.runs import Run, Runs
 from perdure.server.tables.threads import Thread, Threads
 from perdure.server.wire import Json
@@ -61,6 +62,11 @@ class Backend:
 
     # Graphs
 
+    def offer_runs(self, to_targets: bool) -> None:
+        """Say whether `perdure worker TARGET` may take them. It knows no langgraph.json."""
+        served = self.project.graphs.values()
+        offer(self.sql, {one.id: one.own_labels[0] if to_targets else None for one in served})
+
     def is_built_in(self, assistant: Assistant) -> bool:
         return assistant.assistant_id == id_of_graph(assistant.body["graph_id"])
 
@@ -75,8 +81,11 @@ class Backend:
         return graphs.get(thread.graph_id or str(thread.metadata.get("graph_id")))
 
     def graph(
-        self, served: Served, config: Json, purpose: str, context: Any = None
+        self, served: Served, config: Json, purpose: str, context: Any = None, label: Any = None
     ) -> AbstractAsyncContextManager[AnyGraph]:
+        """`label` is the thread's. One that a script gave stays, for the script's workers."""
+        if label in served.own_labels and label in by_label(self.project.graphs.values()):
+            served = served.unlabelled()
         return served.opened(self.saver, self.store, config, purpose, context)
 
     # Threads and runs. These block.

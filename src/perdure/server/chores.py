@@ -1,4 +1,4 @@
-"""What every worker does by the way: crons, webhooks, and removing what has expired."""
+"""What every worker does by the way: webhooks, and removing what has expired."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import partial
 from perdure._drive.aio import ASYNC
 from perdure._drive.driver import now
 from perdure._model.errors import StorageError, ThreadBusyError
-from perdure.server import schedules, wire
+from perdure.server import wire
 from perdure.server.auth import logger
 from perdure.server.backend import Backend
 from perdure.server.tables.runs import Run
@@ -26,7 +26,6 @@ async def forever(backend: Backend) -> None:
     ttl = backend.project.store.get("ttl") or {}
     async with asyncio.TaskGroup() as group:
         for seconds, chore in (
-            (_OFTEN, partial(ASYNC.blocking, fire_crons, backend)),
             (_OFTEN, partial(_call_hooks, backend, group, set())),
             (_SELDOM, partial(ASYNC.blocking, sweep, backend)),
             (
@@ -49,11 +48,6 @@ async def _repeat(seconds: float, chore: Callable[[], Awaitable[object]]) -> Non
                 logger.error("A chore will be tried again. %s", error, exc_info=not known)
             failing = True
         await asyncio.sleep(seconds)
-
-
-def fire_crons(backend: Backend) -> None:
-    for cron in backend.crons.due(_BATCH):
-        schedules.fire(backend, cron)
 
 
 def sweep(backend: Backend) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +27,17 @@ class Served:
 
     def __post_init__(self) -> None:
         self.labelled = None if self.graph is None else self._labelled(self.graph)
+
+    @property
+    def own_labels(self) -> tuple[str, ...]:
+        """What it goes by outside the server, the present label first. All factories look alike."""
+        return ("",) if self.graph is None else (self.graph._plan.label, *self.graph._plan.labels)
+
+    def unlabelled(self) -> Served:
+        """The same, for threads that go by the graph's own label."""
+        plain = copy(self)
+        plain.labelled = self.graph
+        return plain
 
     @classmethod
     def of(cls, id: str, found: Any, target: str, description: Any = None) -> Served:
@@ -78,6 +90,15 @@ class Served:
         if (graph := _compiled(made)) is None:
             raise TypeError(f"The factory of graph {self.id!r} returned {made!r:.100}, no graph.")
         return graph
+
+
+def by_label(served: Iterable[Served]) -> dict[str, AnyGraph]:
+    """By the labels that scripts and the server give. One that two graphs share tells neither."""
+    found: dict[str, dict[int, AnyGraph]] = {}
+    for graph in (graph for one in served for graph in (one.graph, one.labelled) if graph):
+        for label in graph._plan.labels:
+            found.setdefault(label, {})[id(graph._plan)] = graph
+    return {label: graphs.popitem()[1] for label, graphs in found.items() if len(graphs) == 1}
 
 
 def _compiled(found: Any) -> AnyGraph | None:

@@ -68,14 +68,19 @@ def load(given: Sequence[str] = (), config: str | None = None) -> Project:
     if config is not None:
         raise UsageError("Give either targets or --config, and not both.")
     project = Project()
-    for target in given:
-        id, equals, source = target.partition("=")
-        if not equals or any(mark in id for mark in ":/\\"):
-            id, source = target.rpartition(":")[2], target
+    for id, source in map(named, given):
         if id in project.graphs:
             raise UsageError(f"Two targets are called {id!r}. Name each, as in one={source}.")
         project.graphs[id] = Served.of(id, targets.find(source), source)
     return project
+
+
+def named(target: str) -> tuple[str, str]:
+    """The name that a target is served under, and the target without any `name=`."""
+    id, equals, source = target.partition("=")
+    if not equals or any(mark in id for mark in ":/\\"):
+        return target.rpartition(":")[2], target
+    return id, source
 
 
 def read(file: str) -> Project:

@@ -3,46 +3,59 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
-from perdure._api.graph import AnyGraph
 from perdure._drive.aio import ASYNC
 from perdure._drive.driver import now
 from perdure._drive.waking import NotDue
 from perdure._model.errors import GraphDrained, StaleRunError, StorageError, ThreadBusyError
 from perdure._model.records import ThreadInfo
 from perdure._storage import live, retention
-from perdure._storage.log import NO_GRAPH, RowLog
+from perdure._storage.log import NO_GRAPH
 from perdure.server import chores, orders, wire
 from perdure.server.attempt import Attempt, CrashesWorkers, FailedEarlier
 from perdure.server.auth import logger
 from perdure.server.backend import Backend, Draft
 from perdure.server.errors import Refused
+from perdure.server.graphs import Served, by_label
+from perdure.server.schedules import Timetable
 from perdure.server.streams import Publisher
 from perdure.server.tables.runs import Ending, Run
 from perdure.worker.jobs import telling
-from perdure.worker.runner import Outcome, Runner, _Draining
+from perdure.worker.runner import Draining, Outcome, Runner
 
 _WATCH = 0.1  # seconds between looks for runs that another process wants stopped
 _SETTLE = 0.02
 
 
+class _Claim(NamedTuple):
+    run: Run
+    order: Any
+    label: str | None  # of its thread
+
+
 class QueueRunner(Runner):
     """`advance` performs the thread's next queued run or, if it has none, goes on as any worker."""
 
-    def __init__(
-        self, backend: Backend, log: RowLog, _graphs: Sequence[AnyGraph], *options: Any
-    ) -> None:
-        super().__init__(log, [], *options)
-        self._backend, self._ids = backend, list(backend.project.graphs)
-        self.graphs = _by_label(backend)
-        self.labels = {*self.graphs, *self._ids}
+    def __init__(self, backend: Backend, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._backend, self._given, self.timetable = backend, self.graphs, Timetable(backend)
+        self.take_runs_of(backend.project.graphs)
         self._token: int | None = None
         self._active: dict[str, asyncio.Task[Any] | None] = {}  # by run id
         self._stopping: set[str] = set()
+
+    def take_runs_of(self, served: Mapping[str, Served]) -> None:
+        """And of no other graphs, from now on."""
+        backend, self._ids = self._backend, list(served)
+        backend.project.graphs = {**backend.project.graphs, **served}  # a run may be under way
+        ours = {"checkpointer": backend.saver, "store": backend.store}
+        known = {label: graph.copy(ours) for label, graph in by_label(served.values()).items()}
+        self.graphs = {**known, **self._given}
+        self.labels = {*self.graphs, *self._ids}
 
     # What is due
 
@@ -87,14 +100,17 @@ class QueueRunner(Runner):
         finally:
             if self.on_queued is not None:  # the thread's next run may be ready now
                 asyncio.get_running_loop().call_later(0.001, self.on_queued)
-        return await super().advance(thread) if thread.graph in self.graphs else "refused"
+        return await super().advance(thread)
 
     def _queue_waking(self, thread: ThreadInfo) -> Run | None:
         """A thread that a run left waiting goes on in a run like it, which clients can follow."""
         runs = self._backend.runs
         last = runs.sleeper(thread.thread_id)
         order = last and runs.parts(last.run_id, "work")[0]
-        if last is None or order is None or last.graph_id != thread.graph:
+        if last is None or order is None or last.graph_id not in self._ids:
+            return None
+        # A script that has used the thread since has left its own label and options.
+        if thread.graph != last.graph_id and thread.updated_at > last.updated_at:
             return None
         run = Run(str(uuid4()), *last[1:4], "reject", at := now(), at, 0.0)
         self._backend.enqueue([Draft(run, orders.waking(order))])
@@ -112,21 +128,22 @@ class QueueRunner(Runner):
             return "taken"
         self._active[run.run_id] = None
         try:
-            claimed, order = await ASYNC.blocking(self._claim, run)
-            return "taken" if claimed is None else await self._attempt(claimed, order)
+            claim = await ASYNC.blocking(self._claim, run)
+            return "taken" if claim is None else await self._attempt(claim)
         finally:
             del self._active[run.run_id]
             self._stopping.discard(run.run_id)
 
-    def _claim(self, run: Run) -> tuple[Run | None, Any]:
+    def _claim(self, run: Run) -> _Claim | None:
         token, runs = self._own_token(), self._backend.runs
         if run.status == "running" and run.holder != token and self._is_alive(run.holder):
-            return None, None
+            return None
         info = self.log.thread(run.thread_id)
         if info is not None and info.status == "running":  # a script has it, or a run that ends
-            return None, None
-        claimed = runs.claim(run, token)
-        return claimed, claimed and runs.parts(run.run_id, "work")[0]
+            return None
+        if (claimed := runs.claim(run, token)) is None:
+            return None
+        return _Claim(claimed, runs.parts(run.run_id, "work")[0], info.graph if info else None)
 
     def _own_token(self) -> int:
         """It stands for this runner in the queue, and is alive for as long as the runner is."""
@@ -138,11 +155,12 @@ class QueueRunner(Runner):
                 self._token = token
             return self._token
 
-    async def _attempt(self, run: Run, order: Any) -> Outcome:
-        attempt = Attempt(self._backend, run, order, _Draining(self.control), self.max_crashes)
+    async def _attempt(self, claim: _Claim) -> Outcome:
+        run, order, _ = claim
+        attempt = Attempt(self._backend, run, order, Draining(self.control), self.max_crashes)
         publisher = await self._backend.streams.publisher(run)
         try:
-            ending = await self._ending(run, attempt, publisher)
+            ending = await self._ending(claim, attempt, publisher)
             await publisher.drain()
         except (ThreadBusyError, StaleRunError, GraphDrained, StorageError) as error:
             await ASYNC.blocking(self._backend.runs.release, run)
@@ -150,11 +168,13 @@ class QueueRunner(Runner):
         await ASYNC.blocking(self._finish, run, ending, attempt.claimed or run.attempts > 1)
         return "ran"
 
-    async def _ending(self, run: Run, attempt: Attempt, publisher: Publisher) -> Ending | None:
+    async def _ending(self, claim: _Claim, attempt: Attempt, publisher: Publisher) -> Ending | None:
         """Raises if the run should be tried again."""
+        run = claim.run
         try:
             if run.cancel is None:
-                task = self._active[run.run_id] = asyncio.create_task(attempt.execute(publisher))
+                work = attempt.execute(publisher, claim.label)
+                task = self._active[run.run_id] = asyncio.create_task(work)
                 return Ending("success", await task)
         except asyncio.CancelledError:
             if run.run_id not in self._stopping and self.control.drain_requested:
@@ -244,16 +264,3 @@ class QueueRunner(Runner):
 
 def _info(run: Run) -> ThreadInfo:
     return ThreadInfo(run.thread_id, "stopped", run.graph_id, run.created_at, run.created_at)
-
-
-def _by_label(backend: Backend) -> dict[str, AnyGraph]:
-    """For threads that scripts wrote. A label that two graphs share tells neither."""
-    found: dict[str, list[AnyGraph]] = {}
-    for served in backend.project.graphs.values():
-        for graph in (served.graph, served.labelled) if served.graph else ():
-            assert graph is not None
-            for label in graph._plan.labels:
-                if not any(other._plan is graph._plan for other in found.setdefault(label, [])):
-                    found[label].append(graph)
-    ours = {"checkpointer": backend.saver, "store": backend.store}
-    return {label: graphs[0].copy(ours) for label, graphs in found.items() if len(graphs) == 1}

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from perdure._drive.driver import now
+from perdure._model.errors import StorageError
 from perdure.server.auth import logger
 from perdure.server.errors import Refused
 from perdure.server.tables.crons import Cron
 from perdure.server.wire import Json
+from perdure.worker.runner import NextTick
 
 if TYPE_CHECKING:
     from perdure.server.backend import Backend
@@ -27,7 +31,9 @@ def next_tick(body: Json, after: float) -> float | None:
     except (LookupError, ValueError, OSError):
         raise Refused(422, f"{name!r:.100} is no time zone. Name one like Europe/Paris.") from None
     try:
-        tick = next(CronSim(schedule, datetime.fromtimestamp(after, zone))).timestamp()
+        ticks = (one.timestamp() for one in CronSim(schedule, datetime.fromtimestamp(after, zone)))
+        # In an hour that the clocks repeat, it begins with times of day that have had their turn.
+        tick = next(tick for tick in ticks if tick > after)
     except (CronSimError, StopIteration, ValueError, OverflowError) as error:
         raise Refused(
             422,
@@ -38,20 +44,56 @@ def next_tick(body: Json, after: float) -> float | None:
     return tick if body["enabled"] and not ended else None
 
 
-def fire(backend: Backend, cron: Cron) -> None:
-    """Queue the run of a cron that is due, in the transaction that moves it to its next tick.
+class Timetable:
+    """The worker's `Timetable`, on the table of crons."""
 
-    Ticks that passed while no worker was up make one run between them. It blocks.
-    """
-    following = next_tick(cron.body, max(now(), cron.next_at or 0))
-    take = partial(backend.crons.take_tick, cron=cron, next_at=following)
-    order = cron.body["order"]
-    metadata = {**cron.body["metadata"], **order["metadata"], "cron_id": cron.cron_id}
-    order = {**order, "metadata": metadata, "on_completion": cron.body["on_run_completed"]}
-    try:
-        if (assistant := backend.assistants.get(cron.assistant_id)) is None:
-            raise Refused(404, "Its assistant is gone.")
-        backend.enqueue([backend.draft(assistant, order, cron.thread_id)], only_if=take)
-    except Refused as refusal:
-        if backend.sql.atomically(take):
-            logger.warning("Cron %s skips a tick. %s", cron.cron_id, refusal.detail)
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._faulty: set[str] = set()
+
+    def upcoming(self, until: float) -> list[NextTick]:
+        return list(map(NextTick._make, self._backend.crons.upcoming(until)))
+
+    def ticks(self, cron_id: str, count: int) -> list[float]:
+        found: list[float] = []
+        with self._apart(cron_id):
+            cron = self._backend.crons.get(cron_id)
+            at = None if cron is None else cron.next_at
+            while cron is not None and at is not None and len(found) < count:
+                found.append(at)
+                at = next_tick(cron.body, max(now(), at))
+        return found
+
+    def fire(self, cron_id: str) -> None:
+        with self._apart(cron_id):
+            cron = self._backend.crons.get(cron_id)
+            if cron is not None and cron.next_at is not None and cron.next_at <= now():
+                self._queue_run(cron)
+                self._faulty.discard(cron_id)
+
+    def _queue_run(self, cron: Cron) -> None:
+        """In the transaction that moves the cron on. Ticks that were missed make no further run."""
+        backend = self._backend
+        take = partial(backend.crons.take_tick, cron=cron, next_at=next_tick(cron.body, now()))
+        order = cron.body["order"]
+        metadata = {**cron.body["metadata"], **order["metadata"], "cron_id": cron.cron_id}
+        order = {**order, "metadata": metadata, "on_completion": cron.body["on_run_completed"]}
+        try:
+            if (assistant := backend.assistants.get(cron.assistant_id)) is None:
+                raise Refused(404, "Its assistant is gone.")
+            backend.enqueue([backend.draft(assistant, order, cron.thread_id)], only_if=take)
+        except Refused as refusal:
+            if backend.sql.atomically(take):
+                logger.warning("Cron %s skips a tick. %s", cron.cron_id, refusal.detail)
+
+    @contextmanager
+    def _apart(self, cron_id: str) -> Iterator[None]:
+        """A cron that cannot be read here is logged once, and holds up no other."""
+        try:
+            yield
+        except Exception as error:
+            if type(error) is StorageError:
+                raise
+            if cron_id not in self._faulty:
+                logger.error("Cron %s cannot tick. %s", cron_id, getattr(error, "detail", error))
+            self._faulty.add(cron_id)

@@ -78,12 +78,13 @@ class View:
 
 @asynccontextmanager
 async def made(
-    backend: Backend, served: Served, config: Json, purpose: str
+    backend: Backend, served: Served, config: Json, purpose: str, label: str | None = None
 ) -> AsyncIterator[AnyGraph]:
     """The graph, for a request that is no run. Raises 409 if its factory fails."""
     async with AsyncExitStack() as stack:
         try:
-            graph = await stack.enter_async_context(backend.graph(served, config, purpose))
+            opening = backend.graph(served, config, purpose, label=label)
+            graph = await stack.enter_async_context(opening)
         except Exception as error:
             logger.warning("The factory of graph %r failed for %s: %r", served.id, purpose, error)
             raise Refused(
@@ -110,7 +111,8 @@ async def opened(
     async with AsyncExitStack() as stack:
         graph = None
         with suppress(Refused) if purpose == "threads.read" else nullcontext():
-            graph = await stack.enter_async_context(made(backend, served, config, purpose))
+            making = made(backend, served, config, purpose, thread.label)
+            graph = await stack.enter_async_context(making)
         yield View(backend, thread, graph)
 
 

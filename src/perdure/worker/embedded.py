@@ -6,12 +6,14 @@ import asyncio
 from time import monotonic
 
 from perdure._drive.aio import ASYNC
+from perdure._drive.driver import now
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
 from perdure.worker.jobs import Jobs, telling
 from perdure.worker.runner import Runner, logger
 
 _LEAVE_FOR = {"taken": 0.1, "unreachable": 1.0, "refused": 60.0}  # seconds
+_TICKS = 500  # in one look
 
 
 class EmbeddedScheduler:
@@ -54,6 +56,8 @@ class EmbeddedScheduler:
     async def catch_up(self, runner: Runner) -> int:
         """Go on with threads until none is due. Returns how many runs that took."""
         started = 0
+        # Crons fire once, or one that ticks faster than its runs end would keep this going.
+        await ASYNC.blocking(self._find, runner, True, True)
         while count := self._start(runner, await ASYNC.blocking(self._find, runner)):
             started += count
             await self._jobs.join()
@@ -63,7 +67,7 @@ class EmbeddedScheduler:
 
     async def _look(self, runner: Runner, whole: bool) -> None:
         try:
-            found = await ASYNC.blocking(self._find, runner, whole)
+            found = await ASYNC.blocking(self._find, runner, whole, whole)
         except StorageError as error:
             if not self._unreachable:
                 logger.error("The worker waits for its database. %s", error)
@@ -72,8 +76,13 @@ class EmbeddedScheduler:
             self._unreachable = False
             self._start(runner, found, whole)
 
-    def _find(self, runner: Runner, whole: bool = True) -> list[ThreadInfo]:
-        return (runner.due if whole else runner.queued)(2 * self._concurrency + len(self._left))
+    def _find(self, runner: Runner, whole: bool = True, fires: bool = False) -> list[ThreadInfo]:
+        limit = 2 * self._concurrency + len(self._left)
+        found = (runner.due if whole else runner.queued)(limit)
+        if fires and (timetable := runner.timetable) is not None:
+            for cron in timetable.upcoming(now())[:_TICKS]:
+                timetable.fire(cron.cron_id)
+        return found
 
     def _start(self, runner: Runner, found: list[ThreadInfo], whole: bool = True) -> int:
         self._backlog, started, moment = False, 0, monotonic()

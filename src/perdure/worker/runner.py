@@ -6,7 +6,7 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
@@ -47,8 +47,28 @@ class Scheduler(Protocol):
     async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
         """Call `runner.advance` for each thread that is due, until `stop` is set.
 
-        Then return once those calls have ended. If cancelled, cancel them.
+        Then return once those calls have ended. If cancelled, cancel them. While the runner has a
+        `timetable`, also call its `fire` for each cron that is due.
         """
+
+
+class NextTick(NamedTuple):
+    cron_id: str
+    version: float  # another after every change to the cron
+    at: float
+
+
+class Timetable(Protocol):
+    """Crons, as a scheduler sees them. Each method blocks, and may raise `StorageError`."""
+
+    def upcoming(self, until: float) -> list[NextTick]:
+        """The soonest first."""
+
+    def ticks(self, cron_id: str, count: int) -> list[float]:
+        """The time of its next tick, which may have passed, and of those that are yet to come."""
+
+    def fire(self, cron_id: str) -> None:
+        """If it is due, queue its run. Of any number of calls for one tick, one does."""
 
 
 class Runner:
@@ -64,6 +84,7 @@ class Runner:
         self.graphs = _by_label(graphs)
         self.labels = set(self.graphs)  # of the threads that it goes on with
         self.on_queued: Callable[[], None] | None = None  # a scheduler's; any thread may call it
+        self.timetable: Timetable | None = None
         self.control = RunControl()  # drains every run
         self._context, self._config, self.max_crashes = context, config, max_crashes
 
@@ -83,6 +104,8 @@ class Runner:
 
     async def advance(self, thread: ThreadInfo) -> Outcome:
         """If the thread is still due, run it from its last checkpoint to a pause or the end."""
+        if thread.graph not in self.graphs:
+            return "refused"
         try:
             if thread.status == "crashed" and thread.crashes >= self.max_crashes:
                 await self._park(thread, _KILLS_WORKERS.format(thread.crashes))
@@ -108,7 +131,7 @@ class Runner:
         config = merge(given, {CONF: {"thread_id": thread.thread_id}})
         context = self._context(thread) if self._context and thread.context_withheld else None
         run = calls.new_run(graph, ASYNC, config, graph._plan.output, context)
-        run.waking, run.control = True, _Draining(self.control)
+        run.waking, run.control = True, Draining(self.control)
         logger.debug("Going on with thread %r, which is %s.", thread.thread_id, thread.status)
         try:
             await run.execute(None)
@@ -130,7 +153,7 @@ class Runner:
         logger.error("Thread %r: %s", thread.thread_id, reason)
 
 
-class _Draining(RunControl):
+class Draining(RunControl):
     """One run's control: it hears of the worker's drain, and its own reaches no other run."""
 
     def __init__(self, worker: RunControl) -> None:

@@ -78,9 +78,9 @@ class Worker:
             self.stop()
             for task in (serving, pruning):
                 task.cancel()
-            outcomes = await asyncio.gather(serving, pruning, return_exceptions=True)
+            outcomes = [*await asyncio.gather(serving, pruning, return_exceptions=True)]
             attending.cancel()  # last, since runs need it until they end
-            outcomes = (*outcomes, *await asyncio.gather(attending, return_exceptions=True))  # type: ignore[assignment]
+            outcomes += await asyncio.gather(attending, return_exceptions=True)
             self._serving, self._runner = None, self._new_runner(*self._arguments)
             self._stopping = threading.Event()
         for outcome in outcomes:

@@ -6,15 +6,14 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli import cluster, options
-from perdure.cli.commands import worker as working
+from perdure.cli import cluster, options, service
+from perdure.cli.commands.worker import Config
 from perdure.cli.exits import UsageError
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ Urls = Annotated[
 
 def serve(
     given: options.Targets = None,
-    config: working.Config = None,
+    config: Config = None,
     host: Host = "127.0.0.1",
     port: Port = 2024,
     no_auth: NoAuth = False,
@@ -76,17 +75,16 @@ def serve(
 
     Set PERDURE_API_KEY to require that key of every request.
     """
-    if not math.isfinite(drain_timeout):
-        raise UsageError("--drain-timeout must be a finite number of seconds.")
+    service.check_drain_timeout(drain_timeout)
     if reload:
         return _reloading(os.path.dirname(config or "") or ".")
-    with working.needing_the_extra():
+    with service.needing_the_extra():
         from perdure.server import project as projects
         from perdure.server import serving
         from perdure.server.app import create_app
         from perdure.server.backend import Backend
 
-    with logging_to_stderr():
+    with service.logging_to_stderr():
         if loop_only and given:
             raise UsageError("--loop-only serves no graphs. Leave out the targets, or the option.")
         bare = loop_only and config is None  # a --config still brings its auth and CORS
@@ -107,13 +105,14 @@ def serve(
         ):
             compiled = (one.graph for one in project.graphs.values() if one.graph is not None)
             options.warn_of_own_savers(compiled, saver, db)
+            backend.offer_runs(to_targets=bool(given))
             for note in project.notes:
                 logger.warning("%s", note)
             running = {"concurrency": concurrency, "drain_timeout": drain_timeout}
             scheduler = cluster.scheduler_on(via, concurrency)
-            service = None if no_worker else backend.worker(**running, scheduler=scheduler)
-            server = serving.Server(create_app(settings, backend), service)
-            with working._draining(server.stop, drain_timeout):
+            worker = None if no_worker else backend.worker(**running, scheduler=scheduler)
+            server = serving.Server(create_app(settings, backend), worker)
+            with service.draining(server.stop, drain_timeout):
                 about = (", ".join(project.graphs), serving.url_of(listener))
                 logger.info("Serving %s at %s on %s.", *about, saver._log.tables.where)
                 server.serve_on(listener)
@@ -121,10 +120,10 @@ def serve(
 
 
 def _reloading(folder: str) -> int:
-    with working.needing_the_extra():
+    with service.needing_the_extra():
         from perdure.server.reloading import reloading
 
-    with logging_to_stderr():
+    with service.logging_to_stderr():
         return reloading([one for one in sys.argv[1:] if one != "--reload"], folder)
 
 
@@ -135,7 +134,7 @@ def _serve_loop(settings: Settings, port: int, drain_timeout: float) -> int:
     with closing(serving.listen(settings.host, port)) as listener:
         server = serving.Server(create_loop_app(replace(settings, app=None)))
         server.config.timeout_graceful_shutdown = math.ceil(drain_timeout)  # a cut run is lost
-        with working._draining(server.stop, drain_timeout):
+        with service.draining(server.stop, drain_timeout):
             logger.info("Serving the stateless loop at %s.", serving.url_of(listener))
             server.serve_on(listener)
     return 0
@@ -171,13 +170,3 @@ def settings_of(
         raise UsageError(str(error)) from None
     own = (project.app, project.guards_app)
     return Settings(host, key, project.auth, hosts or (), allowed, cors, *own, **limits)
-
-
-@contextmanager
-def logging_to_stderr() -> Iterator[None]:
-    with working._logging():
-        (handler, *_) = working.logger.handlers[-1:]
-        for one, level in ((logger, logging.INFO), (logging.getLogger("uvicorn"), logging.WARNING)):
-            one.handlers, one.propagate = [handler], False
-            one.setLevel(level)
-        yield

@@ -7,8 +7,8 @@ from contextlib import closing
 from perdure._model.errors import StorageError
 from perdure._storage import savers
 from perdure._storage.sqlite import SqliteDatabase
-from perdure.cli import options
-from perdure.cli.commands import serve, worker
+from perdure.cli import options, service
+from perdure.cli.commands import serve
 from perdure.cli.exits import UsageError
 
 
@@ -28,7 +28,7 @@ def studio(
         return serve.serve(
             given, host=host, port=port, no_auth=no_auth, allow_host=allow_host, db=db
         )
-    with worker.needing_the_extra():
+    with service.needing_the_extra():
         from perdure.server import serving
         from perdure.server.app import guarded_app
         from perdure.server.project import Project
@@ -36,13 +36,13 @@ def studio(
 
     app = guarded_app(serve.settings_of(Project(), host, no_auth, allow_host, None, None), [])
     with (
-        serve.logging_to_stderr(),
+        service.logging_to_stderr(),
         _for_reading(db) as saver,
         closing(serving.listen(host, port)) as listener,
     ):
         mount(app, saver._log, acts=False)
         server = serving.Server(app)
-        with worker._draining(server.stop, 5):
+        with service.draining(server.stop, 5):
             about = (serving.url_of(listener), saver._log.tables.where)
             serve.logger.info("Serving Studio, read-only, at %s on %s.", *about)
             server.serve_on(listener)

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import logging
-import math
 import os
-import signal
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Annotated, Any
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from perdure._api.graph import AnyGraph
-from perdure._storage import live
-from perdure.cli import cluster, options, targets
+from perdure.cli import cluster, options, service, targets
 from perdure.cli.commands import prune
 from perdure.cli.commands.upkeep import counted
-from perdure.cli.exits import FAILED, INTERRUPTED, UsageError
-from perdure.cli.failures import trace_of
-from perdure.cli.terminal import lines_of, visible
+from perdure.cli.exits import UsageError
+from perdure.cli.service import logger
 
-logger = logging.getLogger("perdure.worker")
-
-_GRACE = 2.0  # seconds past the drain timeout, for cancelled runs to let go of their threads
-_DRAINING = b"Draining. Press Ctrl-C to quit without waiting for running tasks.\n"
-
+if TYPE_CHECKING:
+    from perdure.server.graphs import Served
+    from perdure.server.project import Project
+    from perdure.worker import Worker
 
 Config = Annotated[
     str | None,
@@ -65,18 +55,16 @@ def worker(
     temporal_tls: cluster.Tls = False,
     db: options.Db = None,
 ) -> int:
-    """Finish crashed runs, wake timers and signals, and apply retention.
+    """Finish crashed runs, wake timers and signals, do the server's runs, and apply retention.
 
     SIGTERM and Ctrl-C drain: runs stop at their next step, for the next worker to take up.
     """
-    from perdure.worker import Worker  # asyncio is slow to import
-
-    if not math.isfinite(drain_timeout):
-        raise UsageError("--drain-timeout must be a finite number of seconds.")
+    service.check_drain_timeout(drain_timeout)
     prunes = any(flag is not None for flag in (keep_last, max_age, include or None))
     retention = prune.policy(keep_last, max_age, include) if prunes else None
-    project = None if given and not config else project_of(given, config)
-    graphs = [] if project else graphs_of(given)
+    project = None if given and not config else _project_of(given, config)
+    served = [] if project else _targets(given or [])
+    graphs = _compiled(served)
     db = db or os.environ.get("PERDURE_DB", db)  # the project's .env may have set it
     if once and temporal is not None:
         raise UsageError("--once goes straight to the database. Leave it or --temporal out.")
@@ -90,135 +78,78 @@ def worker(
         "max_crashes": max_crashes,
         "drain_timeout": drain_timeout,
     }
-    with options.open_saver(db, create=True) as saver, _logging():
+    with options.open_saver(db, create=True) as saver, service.logging_to_stderr():
         options.warn_of_own_savers(graphs, saver, db)
         if project is None:
-            service = Worker(graphs, checkpointer=saver, **settings)
+            running = _for_targets(served, saver, settings)
+            names = [one.graph._plan.label if one.graph else one.id for one in served]
         else:
-            service = _for_server(project, saver, settings)
-        labels = ", ".join(project.graphs if project else (graph._plan.label for graph in graphs))
-        with _draining(service.stop, drain_timeout):
-            logger.info("Serving %s on %s.", labels, saver._log.tables.where)
+            running, names = _for_project(project, saver, settings), list(project.graphs)
+        with service.draining(running.stop, drain_timeout):
+            where = saver._log.tables.where
+            logger.info("Serving %s on %s.", ", ".join(dict.fromkeys(names)), where)
             if once:
-                logger.info("Took up %s.", counted(service.run_once(), "run"))
+                logger.info("Took up %s.", counted(running.run_once(), "run"))
             else:
-                service.run_until_stopped()
+                running.run_until_stopped()
         logger.info("Stopped.")
     return 0
 
 
-@contextmanager
-def needing_the_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise UsageError(f"{error}. Install it with: pip install 'perdure[server]'") from None
+def _for_targets(served: list[Served], saver: Any, settings: dict[str, Any]) -> Worker:
+    from perdure.server.joining import JoiningRunner
+    from perdure.worker import Worker
+
+    runner = partial(JoiningRunner, saver, served)
+    return Worker(_compiled(served), checkpointer=saver, runner=runner, **settings)
 
 
-def project_of(given: list[str] | None, config: str | None) -> Any:
-    from perdure.server import project
-
-    with needing_the_extra():
-        return project.load(given or (), config)
-
-
-def _for_server(project: Any, saver: Any, settings: dict[str, Any]) -> Any:
-    """A worker that also takes the runs and crons that `perdure serve` has accepted."""
+def _for_project(project: Project, saver: Any, settings: dict[str, Any]) -> Worker:
     from perdure.server.backend import Backend
 
-    with needing_the_extra():
+    with service.needing_the_extra():
         import cronsim  # noqa: F401  (now, and not at a cron's first tick)
     for note in project.notes:
         logger.warning("%s", note)
-    logging.getLogger("perdure.server").parent = logger
     return Backend(saver, project).worker(**settings)
 
 
-def graphs_of(given: list[str] | None, config: str | None = None) -> list[AnyGraph]:
-    """The graphs that a command's TARGET arguments mean."""
-    if not given or config:
-        served = project_of(given, config).graphs.values()
-        both = (graph for one in served if one.graph for graph in (one.graph, one.labelled))
-        return list({id(graph): graph for graph in both}.values())
+def graphs_of(given: list[str] | None) -> list[AnyGraph]:
+    """The graphs that TARGET arguments mean, under their own labels and under the server's."""
+    served = _targets(given) if given else list(_project_of(None, None).graphs.values())
+    names = [one.id for one in served]
+    labelled = [one.labelled for one in served if one.labelled and names.count(one.id) == 1]
+    return list({id(graph): graph for graph in (*labelled, *_compiled(served))}.values())
+
+
+def _project_of(given: list[str] | None, config: str | None) -> Project:
+    from perdure.server import project
+
+    with service.needing_the_extra():
+        return project.load(given or (), config)
+
+
+def _targets(given: list[str]) -> list[Served]:
+    """As `serve` reads them, except that several may have one name."""
+    from perdure.server.graphs import Served
+    from perdure.server.project import named
+
+    loaded: dict[str, Any] = {}  # by source, so that a builder is compiled once
     found: dict[str, tuple[str, AnyGraph]] = {}
-    for target in dict.fromkeys(given):
-        graph = targets.load(target)
+    served = []
+    for name, source in dict.fromkeys(map(named, given)):
+        served.append(one := Served.of(name, loaded.get(source) or targets.find(source), source))
+        if (graph := loaded.setdefault(source, one.graph)) is None:
+            continue
         for label in graph._plan.labels:
-            other, known = found.setdefault(label, (target, graph))
+            other, known = found.setdefault(label, (source, graph))
             if known._plan is not graph._plan:
                 raise UsageError(
-                    f"{other} and {target} both go by {label!r}, so their threads cannot be told "
+                    f"{other} and {source} both go by {label!r}, so their threads cannot be told "
                     "apart. Give each a name of its own with compile(name=...)."
                 )
-    return list({id(graph): graph for _, graph in found.values()}.values())
+    return served
 
 
-class _Formatter(logging.Formatter):
-    """Users' text can neither steer a terminal nor pass for an entry of its own."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        text = f"{self.formatTime(record)} {record.levelname} {record.getMessage()}"
-        if record.exc_info and record.exc_info[1]:
-            text += f"\n{trace_of(record.exc_info[1]).rstrip()}"
-        return "\n  ".join(map(visible, lines_of(text)))
-
-
-@contextmanager
-def _logging() -> Iterator[None]:
-    handler, before = logging.StreamHandler(sys.stderr), (logger.level, logger.propagate)
-    handler.setFormatter(_Formatter())
-    logger.addHandler(handler)
-    logger.setLevel(logger.level or logging.INFO)
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(before[0])
-        logger.propagate = before[1]
-
-
-@contextmanager
-def _draining(stop: Callable[[], None], timeout: float) -> Iterator[None]:
-    """SIGTERM or Ctrl-C calls `stop`, and from then on the process has a deadline."""
-    asked = threading.Event()
-
-    def drain(number: int, _frame: object) -> None:
-        if asked.is_set():
-            if number == signal.SIGINT:
-                os._exit(INTERRUPTED)
-            return
-        asked.set()
-        stop()
-        # Python cannot end a thread, and at its exit waits for those that run nodes.
-        deadline = threading.Timer(min(timeout + _GRACE, threading.TIMEOUT_MAX), _give_up)
-        deadline.daemon = True
-        deadline.start()
-        with suppress(OSError):
-            os.write(2, _DRAINING)
-
-    numbers = (signal.SIGTERM, signal.SIGINT)
-    before = {number: signal.signal(number, drain) for number in numbers}
-    try:
-        yield
-        # Closing the database would free the threads of nodes that still run.
-        while asked.is_set() and live.holders:
-            time.sleep(0.02)
-    except BaseException as error:
-        logger.critical("The worker cannot go on.", exc_info=error)
-        _quit(FAILED)
-    finally:
-        for number in () if asked.is_set() else numbers:
-            signal.signal(number, before[number])
-
-
-def _give_up() -> None:
-    if stuck := len(live.holders):
-        logger.warning("Left %s unfinished, for the next worker.", counted(stuck, "run"))
-    _quit(0)
-
-
-def _quit(code: int) -> None:
-    with suppress(Exception):
-        sys.stdout.flush()
-    os._exit(code)
+def _compiled(served: list[Served]) -> list[AnyGraph]:
+    return list({id(one.graph): one.graph for one in served if one.graph}.values())

@@ -25,8 +25,8 @@ class Sql:
     def __init__(self, saver: Any) -> None:
         self._database: Database = saver._database
         self._tables, self._serde = saver._log.tables, saver._log.serde
-        self.ensure = self._database.ensure
         self.is_sqlite = isinstance(self._database, SqliteDatabase)
+        self.ensure, self.tables = self._database.ensure, self._database.tables
 
     def query(self, sql: str, *arguments: Any) -> list[Any]:
         rows = self._database.query(sql, _escaped(arguments))

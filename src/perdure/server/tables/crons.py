@@ -46,8 +46,10 @@ class Crons:
     def all(self, owner: str | None) -> list[Cron]:
         return self._select("") if owner is None else self._select("WHERE owner = ?", owner)
 
-    def due(self, limit: int) -> list[Cron]:
-        return self._select("WHERE next_at <= ? ORDER BY next_at LIMIT ?", now(), limit)
+    def upcoming(self, until: float) -> list[Any]:
+        """The id, `updated_at` and `next_at` of each that ticks by then, the soonest first."""
+        sql = "SELECT cron_id, updated_at, next_at FROM perdure_crons WHERE next_at <= ?"
+        return self._sql.query(f"{sql} ORDER BY next_at", until)
 
     def create(self, cron: Cron) -> None:
         sql = "INSERT INTO perdure_crons VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"

@@ -5,7 +5,13 @@ whichever worker has room, times it, and retries it when a worker falls silent. 
 is lost is started again, and one too many finds nothing to do.
 
 `dispatch` starts a `workflow` for each thread that is due, and `scheduler` performs its activity.
+`schedules` keeps a Temporal Schedule for each cron.
 """
+
+try:
+    import temporalio  # noqa: F401
+except ImportError as error:
+    raise ImportError("Temporal needs its SDK: pip install 'perdure[temporal]'") from error
 
 from perdure.worker.temporal.connection import Temporal
 from perdure.worker.temporal.scheduler import TemporalScheduler

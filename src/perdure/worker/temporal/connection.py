@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import re
-from functools import cache
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
@@ -13,7 +14,12 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure.worker.runner import logger
+
+T = TypeVar("T")
+
 PATIENCE = 5.0  # seconds for an answer
+_AT_ONCE = 16
 _REFUSALS = (
     RPCStatusCode.NOT_FOUND,
     RPCStatusCode.PERMISSION_DENIED,
@@ -62,6 +68,43 @@ class Temporal:
                 ) from None
         except (RuntimeError, TimeoutError):
             pass
+
+
+class Link:
+    """For calls that the database can ask for again. It says once an outage who is `waiting`."""
+
+    def __init__(self, temporal: Temporal, waiting: str) -> None:
+        self._temporal, self._waiting = temporal, waiting
+        self._client: Client | None = None
+        self._down = False
+
+    async def call(self, *calls: Callable[[Client], Awaitable[object]]) -> bool:
+        """False unless Temporal took them all."""
+        try:
+            client = self._client = self._client or await self._temporal.connect()
+            async with asyncio.timeout(PATIENCE):
+                await asyncio.gather(*(call(client) for call in calls))
+        except (RPCError, RuntimeError, TimeoutError) as error:
+            if not self._down:
+                said, address = str(error) or "It does not answer.", self._temporal.address
+                logger.error("%s for Temporal at %s. %s", self._waiting, address, said)
+            self._down = True
+            return False
+        self._down = False
+        return True
+
+    async def each(
+        self, call: Callable[[Client, T], Awaitable[object]], items: Sequence[T]
+    ) -> bool:
+        """A few at a time, until one fails."""
+
+        def on(item: T, client: Client) -> Awaitable[object]:
+            return call(client, item)
+
+        for first in range(0, len(items), _AT_ONCE):
+            if not await self.call(*(partial(on, one) for one in items[first : first + _AT_ONCE])):
+                return False
+        return True
 
 
 @cache

@@ -17,17 +17,14 @@ from typing import NamedTuple
 
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.service import RPCError
 
 from perdure._drive.driver import now
 from perdure._model.records import ThreadInfo
-from perdure.worker.runner import logger
-from perdure.worker.temporal.connection import PATIENCE, Temporal
+from perdure.worker.temporal.connection import Link, Temporal
 from perdure.worker.temporal.workflow import DECISION, Advance
 
 # Seconds before a thread that is still due is asked for again. They double from one to the other.
 _SOON, _SELDOM = 2.0, 60.0
-_AT_ONCE = 16
 
 
 class _Asked(NamedTuple):
@@ -37,10 +34,8 @@ class _Asked(NamedTuple):
 
 class Dispatcher:
     def __init__(self, temporal: Temporal) -> None:
-        self._temporal = temporal
-        self._client: Client | None = None
+        self._link, self._queue = Link(temporal, "Runs wait"), temporal.task_queue
         self._asked: dict[str, _Asked] = {}  # by workflow id
-        self._down = False
 
     @property
     def stuck(self) -> int:
@@ -54,36 +49,24 @@ class Dispatcher:
             self._asked = {id: asked for id, asked in self._asked.items() if id in wanted}
         moment, never = monotonic(), _Asked(0.0, _SOON / 2)
         new = [id for id in wanted if self._asked.get(id, never).again_at <= moment]
-        for first in range(0, len(new), _AT_ONCE):
-            some = new[first : first + _AT_ONCE]
-            if not await self.start([wanted[id] for id in some]):
-                return False
-            for id in some:
-                pause = min(2 * self._asked.get(id, never).pause, _SELDOM)
-                self._asked[id] = _Asked(monotonic() + _delay(wanted[id]) + pause, pause)
-        return True
 
-    async def start(self, threads: Sequence[ThreadInfo]) -> bool:
-        """False if Temporal is not there to take them. The database still has them."""
-        try:
-            client = self._client = self._client or await self._temporal.connect()
-            async with asyncio.timeout(PATIENCE):
-                await asyncio.gather(*(self._start(client, thread) for thread in threads))
-        except (RPCError, RuntimeError, TimeoutError) as error:
-            if not self._down:
-                said = str(error) or "It does not answer."
-                logger.error("Runs wait for Temporal at %s. %s", self._temporal.address, said)
-            self._down = True
-            return False
-        self._down = False
-        return True
+        async def ask(client: Client, id: str) -> None:
+            await self._start(client, wanted[id])
+            pause = min(2 * self._asked.get(id, never).pause, _SELDOM)
+            self._asked[id] = _Asked(monotonic() + _delay(wanted[id]) + pause, pause)
+
+        return await self._link.each(ask, new)
+
+    async def start(self, thread: ThreadInfo) -> bool:
+        """False if Temporal is not there to take it. The database still has it."""
+        return await self._link.each(self._start, [thread])
 
     async def _start(self, client: Client, thread: ThreadInfo) -> None:
         await client.start_workflow(
             Advance.run,
             thread.thread_id,
             id=self._id_of(thread),
-            task_queue=self._temporal.task_queue,
+            task_queue=self._queue,
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
             task_timeout=DECISION,
             start_delay=timedelta(seconds=delay) if (delay := _delay(thread)) else None,
@@ -91,7 +74,7 @@ class Dispatcher:
 
     def _id_of(self, thread: ThreadInfo) -> str:
         """It begins with the thread's id, as far as that is short and plain, to be searched for."""
-        queue, state = self._temporal.task_queue, (thread.updated_at, thread.wake_at)
+        queue, state = self._queue, (thread.updated_at, thread.wake_at)
         plain = "".join(c if " " <= c <= "~" else "?" for c in thread.thread_id[:100])
         digest = sha256(ascii((queue, thread.thread_id, state)).encode()).hexdigest()
         return f"{plain}/{digest[:24]}"
@@ -113,7 +96,7 @@ def announcing(temporal: Temporal) -> Iterator[Callable[[ThreadInfo], object]]:
 
     threading.Thread(target=serve, name="perdure-temporal", daemon=True).start()
     try:
-        yield lambda thread: asyncio.run_coroutine_threadsafe(dispatcher.start([thread]), loop)
+        yield lambda thread: asyncio.run_coroutine_threadsafe(dispatcher.start(thread), loop)
     finally:
         loop.call_soon_threadsafe(stop.set)
 

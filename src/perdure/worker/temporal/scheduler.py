@@ -1,4 +1,4 @@
-"""A worker's side of Temporal: the pass over the database, and the activity."""
+"""A worker's side of Temporal: the pass over the database, and the activities."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import Worker
 
+from perdure import __version__
 from perdure._drive.aio import ASYNC
 from perdure._drive.driver import now
 from perdure._model.errors import StorageError
@@ -20,7 +21,8 @@ from perdure.worker.jobs import Jobs, telling
 from perdure.worker.runner import Outcome, Runner, logger
 from perdure.worker.temporal.connection import Temporal
 from perdure.worker.temporal.dispatch import Dispatcher
-from perdure.worker.temporal.workflow import ACTIVITY, HEARTBEAT, Advance
+from perdure.worker.temporal.schedules import Schedules
+from perdure.worker.temporal.workflow import ADVANCE, FIRE, HEARTBEAT, Advance, Tick
 
 NEEDS_POSTGRES = (
     "Temporal needs Postgres as the database. Its workers may be on any machine, and a SQLite "
@@ -49,33 +51,33 @@ class TemporalScheduler:
         if not isinstance(runner.log.tables, PostgresTables):
             raise ValueError(NEEDS_POSTGRES)
         jobs = Jobs()
-        polling = asyncio.create_task(self._take_tasks(_Activity(runner, jobs, stop)))
+        polling = asyncio.create_task(self._take_tasks(_Activities(runner, jobs, stop)))
         looking = asyncio.create_task(self._keep_reconciled(runner, jobs))
-        stopped = asyncio.create_task(stop.wait())
+        timing = asyncio.create_task(self._keep_scheduled(runner))
+        tasks = [polling, looking, timing, asyncio.create_task(stop.wait())]
         try:
-            done, _ = await asyncio.wait(
-                [polling, looking, stopped], return_when=asyncio.FIRST_COMPLETED
-            )
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
             polling.cancel()
             await jobs.join()
         finally:
-            for task in (polling, looking, stopped):
+            for task in tasks:
                 if not task.cancelling():  # a second time would cut Temporal's shutdown short
                     task.cancel()
             await jobs.cancel()
-            await asyncio.wait([polling, looking], timeout=_GOODBYE)
+            await asyncio.wait(tasks, timeout=_GOODBYE)
 
-    async def _take_tasks(self, advance: _Activity) -> None:
+    async def _take_tasks(self, activities: _Activities) -> None:
         failing = False
-        while not advance.stop.is_set():
+        while not activities.stop.is_set():
             try:
                 await Worker(
                     await self._temporal.connect(),
                     task_queue=self._temporal.task_queue,
-                    workflows=[Advance],
-                    activities=[advance.perform],
+                    workflows=[Advance, Tick],
+                    activities=[activities.advance, activities.fire],
+                    build_id=__version__,  # or it would hash every module, and block the loop
                     max_concurrent_activities=self._concurrency,
                     max_cached_workflows=0,  # or a workflow would wait for its dead worker
                     max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT),
@@ -105,6 +107,16 @@ class TemporalScheduler:
         finally:
             runner.on_queued = None
 
+    async def _keep_scheduled(self, runner: Runner) -> None:
+        while runner.timetable is None:
+            await asyncio.sleep(self._poll)
+        await Schedules(self._temporal, runner.timetable).keep_reconciled()
+
+
+def _not_now() -> ApplicationError:
+    """In place of the error itself, whose text would go into the workflow's history."""
+    return ApplicationError("not now", category=ApplicationErrorCategory.BENIGN)
+
 
 def _find(runner: Runner, limit: int, whole: bool) -> list[ThreadInfo]:
     if not whole:
@@ -121,12 +133,26 @@ def _unattended(found: list[ThreadInfo], jobs: Jobs) -> list[ThreadInfo]:
     return [one for one in found if one.thread_id not in held and one.thread_id not in jobs]
 
 
-class _Activity:
+class _Activities:
     def __init__(self, runner: Runner, jobs: Jobs, stop: asyncio.Event) -> None:
         self._runner, self._jobs, self.stop = runner, jobs, stop
 
-    @activity.defn(name=ACTIVITY)
-    async def perform(self, thread_id: str) -> str:
+    @activity.defn(name=FIRE)
+    async def fire(self, cron_id: str) -> None:
+        if (timetable := self._runner.timetable) is None:
+            raise _not_now()
+        try:
+            for at in await ASYNC.blocking(timetable.ticks, cron_id, 1):
+                if 0 < (early := at - now()) <= HEARTBEAT:  # Temporal's clock is ahead of ours
+                    await asyncio.sleep(early)
+            await ASYNC.blocking(timetable.fire, cron_id)
+            return
+        except StorageError:
+            pass
+        raise _not_now()
+
+    @activity.defn(name=ADVANCE)
+    async def advance(self, thread_id: str) -> str:
         work = asyncio.create_task(self._advance(thread_id, activity.info().attempt))
         while not work.done():
             activity.heartbeat()
@@ -138,8 +164,7 @@ class _Activity:
                 logger.error("Thread %r cannot go on here.", thread_id, exc_info=error)
         elif (outcome := work.result()) is not None:
             return outcome
-        # Never the error itself, whose text would go into the workflow's history.
-        raise ApplicationError("not now", category=ApplicationErrorCategory.BENIGN)
+        raise _not_now()
 
     async def _advance(self, thread_id: str, attempt: int) -> Outcome | None:
         """None if Temporal should try again."""
