@@ -240,26 +240,6 @@ def test_a_rotation_covers_encrypted_items_and_plain_ones_only_if_asked(url):  #
         assert saver.reencrypt(plain_items=True).records == 0
 
 
-def test_a_rotation_finds_a_thread_whose_status_changes_while_threads_are_listed(url, monkeypatch):  # noqa: F811
-    with (
-        connect(url, serde=Encryption(OLD)) as old,
-        connect(url, serde=Encryption(NEW, OLD)) as new,
-    ):
-        graph = chain(Log, ask=lambda _: {"log": [interrupt("?")]}).compile(old)
-        graph.invoke({}, THREAD)
-        listing = new._log.tables.threads
-
-        def threads(status, *rest):
-            if status == "paused" and graph.get_state(THREAD).next:  # "done" has been listed
-                graph.invoke(Command(resume=1), THREAD)
-            return listing(status, *rest)
-
-        monkeypatch.setattr(new._log.tables, "threads", threads)
-        assert new.reencrypt().complete
-    with connect(url, serde=Encryption(NEW)) as saver:
-        assert chain(Log, ask=say(1)).compile(saver).get_state(THREAD).values == {"log": [1]}
-
-
 def test_a_cache_takes_a_key_too(tmp_path):
     key = (("n",), "k")
     with closing(SqliteCache(path=tmp_path / "c.db", serde=Encryption(OLD))) as cache:

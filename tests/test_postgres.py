@@ -19,7 +19,14 @@ from perdure._storage.tables import Batch
 from perdure.checkpoint import connect
 from perdure.checkpoint.postgres import PostgresSaver
 from perdure.checkpoint.postgres.aio import AsyncPostgresSaver
-from perdure.errors import NewerFormatError, NotADatabaseError, StorageError, UnstorableValueError
+from perdure.errors import (
+    NewerFormatError,
+    NotADatabaseError,
+    StaleRunError,
+    StorageError,
+    ThreadBusyError,
+    UnstorableValueError,
+)
 from perdure.store.base import PutOp
 from perdure.store.postgres import AsyncPostgresStore, PostgresStore
 from perdure.types import Command, interrupt
@@ -27,7 +34,7 @@ from tests.graphs import THREAD, Log, Slot, chain, say
 from tests.postgres import PASSWORD, free_port, pooled, schema_of
 from tests.postgres_relay import Relay
 from tests.test_stores import INDEX
-from tests.test_tables import begin, noise, row
+from tests.test_tables import AWKWARD, DONE, NEW, begin, noise, row
 
 START = {"log": []}
 TABLES = "SELECT DISTINCT schemaname FROM pg_tables WHERE tablename LIKE 'perdure%'"
@@ -281,6 +288,31 @@ async def test_writes_that_arrive_during_a_commit_share_the_next(postgres_server
     ((rows, commits),) = postgres_server.sql(sql.format(schema_of(postgres_url)))
     assert rows == 40
     assert commits < 10
+
+
+@pytest.mark.anyio
+async def test_each_write_of_a_shared_commit_has_its_own_fate(postgres_server, postgres_url):
+    with Relay(postgres_server) as relay, connect(relay.to(postgres_url), lease=600) as saver:
+        tables, all_sent = saver._log.tables, threading.Event()
+        rows = {name: [row(name, ns=name * 2000), row("z", name, name * 2000)] for name in AWKWARD}
+        batches = [Batch(name, begin(tables, name), None, rows[name]) for name in AWKWARD]
+        late = [
+            Batch("lost", begin(tables, "lost") + 1, None, [row("a")]),
+            Batch("over", begin(tables, "over", release=DONE), None, [row("a")]),
+            Batch("a", tables.new_run(), NEW, [row("b")]),
+            Batch("whole", tables.new_run(), NEW, [row("a")], release=DONE),
+        ]
+        relay.fate = lambda _: all_sent.wait(60) and None
+        writes = [tables.submit(batch, lambda _: None) for batch in batches + late]
+        all_sent.set()
+        fates = await asyncio.gather(*writes, return_exceptions=True)
+        assert fates[: len(batches)] == [None] * len(batches)
+        assert [fate and type(fate) for fate in fates[len(batches) :]] == [
+            *(StaleRunError, StaleRunError, ThreadBusyError, None)
+        ]
+        for name, some in rows.items():
+            assert set(tables.newest(name, name * 2000, None, 9)) == set(some)
+        assert [len(tables.newest(batch.thread_id, "", None, 9)) for batch in late] == [0, 0, 0, 1]
 
 
 # Semantic search

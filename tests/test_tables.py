@@ -324,3 +324,9 @@ def test_a_run_is_alive_to_others_from_hold_to_drop(tables, open_tables):  # noq
         assert not other.alive(unheld)
         tables.drop(run)
         assert not other.alive(run)
+
+
+def test_thread_ids_are_listed_whatever_their_status(tables):
+    for n, name in enumerate(AWKWARD):
+        begin(tables, name, release=DONE if n % 2 else None)
+    assert tables.thread_ids() == AWKWARD

@@ -2,10 +2,12 @@
 
 import random
 from typing import Any, TypedDict
+from zlib import crc32
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 
+from perdure._storage.phrases import PHRASES
 from perdure.checkpoint import connect
 from perdure.graph import END, MessagesState
 from perdure.types import Command, Send, interrupt
@@ -160,3 +162,7 @@ def test_reading_the_newest_state_takes_a_bounded_number_of_rows(tmp_path):
         )
     chains = sql(tmp_path / "t.db", "SELECT count(*) FROM perdure_checkpoints GROUP BY base")
     assert 50 < max(chains)[0] < 200
+
+
+def test_the_preset_dictionary_is_the_one_that_stored_records_refer_to():
+    assert (len(PHRASES), crc32(PHRASES)) == (1467, 865729282)

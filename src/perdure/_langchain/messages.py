@@ -1,7 +1,7 @@
 """Conversations as state: `add_messages`, and what builds on it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Annotated, Any, Literal, overload
 from uuid import uuid4
@@ -52,19 +52,24 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format = None) 
         )
     if format not in (None, "langchain-openai"):
         raise ValueError(f"Unrecognized format={format!r}. Expected 'langchain-openai' or None.")
-    merged = _merge(_identified(left), _identified(right))
+    merged = _merge(*_identified(left), *_identified(right))
     return convert_to_messages(convert_to_openai_messages(merged)) if format else merged
 
 
-def _identified(given: Any) -> list[BaseMessage]:
-    """A new list of whole messages, each with an id."""
-    messages = list(given) if isinstance(given, list) else [given]
-    kinds = set(map(type, messages))
-    if not all(issubclass(k, BaseMessage) and not issubclass(k, BaseMessageChunk) for k in kinds):
+def _identified(given: Any) -> tuple[list[BaseMessage], list[str]]:
+    """Whole messages, and the id of each."""
+    messages = given if isinstance(given, list) else [given]
+    if not all(map(_is_whole, set(map(type, messages)))):
         messages = [message_chunk_to_message(m) for m in convert_to_messages(messages)]
-    if not all(map(_id_of, messages)):
+    if not all(ids := list(map(_id_of, messages))):
         _give_ids(messages)
-    return messages
+        ids = list(map(_id_of, messages))
+    return messages, ids
+
+
+@lru_cache(maxsize=256)
+def _is_whole(kind: type) -> bool:
+    return issubclass(kind, BaseMessage) and not issubclass(kind, BaseMessageChunk)
 
 
 def _give_ids(messages: list[Any]) -> None:
@@ -73,14 +78,15 @@ def _give_ids(messages: list[Any]) -> None:
             message.id = str(uuid4())
 
 
-def _merge(merged: list[BaseMessage], new: list[BaseMessage]) -> list[BaseMessage]:
+def _merge(
+    old: list[BaseMessage], old_ids: list[str], new: list[BaseMessage], new_ids: list[str]
+) -> list[BaseMessage]:
     removals = [n for n, message in enumerate(new) if isinstance(message, RemoveMessage)]
-    if clears := [n for n in removals if new[n].id == REMOVE_ALL_MESSAGES]:
+    if clears := [n for n in removals if new_ids[n] == REMOVE_ALL_MESSAGES]:
         return new[clears[-1] + 1 :]
-    ids = set(map(_id_of, new))
-    if not removals and len(ids) == len(new) and ids.isdisjoint(map(_id_of, merged)):
-        return merged + new
-    places = {message.id: n for n, message in enumerate(merged)}
+    if not removals and len(ids := set(new_ids)) == len(new) and ids.isdisjoint(old_ids):
+        return [*old, *new]
+    merged, places = list(old), {message.id: n for n, message in enumerate(old)}
     for message in new:
         if message.id in places:
             merged[places[message.id]] = message
@@ -98,7 +104,7 @@ def _merge(merged: list[BaseMessage], new: list[BaseMessage]) -> list[BaseMessag
 def _stamp(write: Any, convert: bool) -> Any:
     """Give ids before a write is stored, so that every replay of it has the same ones."""
     if convert and write is not None and overwritten(write) is MISSING:
-        return _identified(write)
+        return list(_identified(write)[0])
     given = write if (imposed := overwritten(write)) is MISSING else imposed
     _give_ids(given if isinstance(given, list) else [given])
     return write

@@ -13,13 +13,15 @@ from msgspec.msgpack import Decoder
 from perdure._model.errors import PerdureError, StorageError, UnstorableValueError
 from perdure._storage.codec.freeze import Serializer
 from perdure._storage.codec.trees import Tree, pack, unpack
+from perdure._storage.phrases import PHRASES
 
 MAX_RECORD = 900 * 2**20  # SQLite and Postgres both stop at about 1 GB
 
 CIPHER = "aes-256-gcm"  # the name under which encryption.py stores what it makes
 
 _ZSTD, _SERIALIZED = 1, 2
-_COMPRESS_FROM = 512
+_COMPRESS_FROM = 192
+_SKIM_FROM = 512
 _LONG_RANGE_FROM = 2**16
 # A record unpacks to at most this much, so that a few damaged bytes cannot fill the memory.
 _ANY_SIZE, _MOST_RATIO = 2**20, 100
@@ -86,7 +88,7 @@ def _unpacked(payload: bytes, compressed: bool = False) -> Tree:
     try:
         if compressed:
             payload = _decompress(payload)
-        if len(payload) >= _COMPRESS_FROM:
+        if len(payload) >= _SKIM_FROM:
             _skim(payload)  # unpacking allocates for each list the length that it claims
         return unpack(payload)
     except Exception as error:
@@ -140,5 +142,9 @@ def _decompress(payload: bytes) -> bytes:
 
 def _context(name: str, make: Any) -> Any:
     if name not in _per_thread.__dict__:
-        _per_thread.__dict__[name] = make()
+        import zstandard
+
+        phrases = zstandard.ZstdCompressionDict(PHRASES, zstandard.DICT_TYPE_RAWCONTENT)
+        phrases.precompute_compress(level=3)
+        _per_thread.__dict__[name] = make(dict_data=phrases)
     return _per_thread.__dict__[name]

@@ -8,7 +8,7 @@ from perdure._drive.driver import now
 from perdure._drive.snapshots import unknown_checkpoint
 from perdure._storage.blobs import check_key
 from perdure._storage.log import RowLog
-from perdure._storage.steady import SteadyReader
+from perdure._storage.reader import RowReader
 from perdure._storage.tables import LAST, Batch, Claim, Release, Row, TaskRow, ThreadRow, busy
 
 _TRIES = 5
@@ -82,7 +82,7 @@ def fork(log: RowLog, source: str, target: str, at: str | None = None) -> bool:
 
 def _rewind(log: RowLog, copy: Copy, at: str) -> None:
     """A row builds only on older ones. The step of `at` loses its records, and so runs afresh."""
-    head = SteadyReader(log, copy.thread.thread_id, None).stored("", at)
+    head = RowReader(log, copy.thread.thread_id, None).stored("", at)
     if head is None:
         raise unknown_checkpoint(copy.thread.thread_id, "", at)
     copy.checkpoints = [row for row in copy.checkpoints if row.id <= at]

@@ -15,11 +15,11 @@ from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._storage.blobs import CIPHER, Damaged, seal, serialized, unseal
 from perdure._storage.interop.encrypted import EncryptedSerializer
 from perdure._storage.log import RowLog
-from perdure._storage.retention import STORED, kind_of, thread_ids
+from perdure._storage.retention import kind_of
 from perdure._storage.served import ServerRows
 from perdure._storage.stores.beside import store_beside
 from perdure._storage.stores.sql import SqlShelf
-from perdure._storage.tables import LAST, SEALED, ThreadRow, Upkeep, busy
+from perdure._storage.tables import LAST, SEALED, STORED, ThreadRow, Upkeep, busy
 
 VARIABLE = "PERDURE_ENCRYPTION_KEY"
 
@@ -154,7 +154,7 @@ def reencrypt(saver: Any, stop: Callable[[], bool], plain_items: bool) -> Reencr
             f"There is no key to encrypt with. Pass serde=Encryption(key), or set {VARIABLE}."
         )
     report, resealer = ReencryptionReport(), _Resealer(log, log.serde)
-    for thread_id in dict.fromkeys([*thread_ids(log), *log.tables.signalled()]):
+    for thread_id in dict.fromkeys([*log.tables.thread_ids(), *log.tables.signalled()]):
         try:
             for change in resealer.changes(thread_id):
                 if stop():

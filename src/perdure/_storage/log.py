@@ -19,13 +19,21 @@ from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.reader import RowReader
 from perdure._storage.recent import Recent
-from perdure._storage.steady import SteadyReader
-from perdure._storage.tables import Batch, Claim, Cursor, Reach, Release, Tables, ThreadRow, busy
+from perdure._storage.tables import (
+    STORED,
+    Batch,
+    Claim,
+    Cursor,
+    Reach,
+    Release,
+    Tables,
+    ThreadRow,
+    busy,
+)
 from perdure._storage.writer import RowWriter
 
 _PAGE = 100
 _SHARED_LOOK = 0.05  # seconds
-_STORED: list[Status] = ["running", "paused", "stopped", "done", "error"]
 
 
 class _NoGraph:
@@ -51,7 +59,7 @@ class RowLog:
         self._editing = threading.RLock()  # edits wait for each other, and not for runs
 
     def reader(self, thread_id: str, graph: Storable | None) -> RowReader:
-        return SteadyReader(self, thread_id, graph)
+        return RowReader(self, thread_id, graph)
 
     async def writer(self, io: IO, thread_id: str, graph: Storable, holder: Holder) -> RowWriter:
         row, owner = await self._free_thread(io, thread_id)
@@ -148,7 +156,7 @@ class RowLog:
         self, status: Status | None = None, after: Cursor | None = None
     ) -> Iterator[ThreadInfo]:
         """The most recently updated first, fetched a page at a time."""
-        stored = _STORED if status is None else ["running" if status == "crashed" else status]
+        stored = STORED if status is None else ("running" if status == "crashed" else status,)
         rows = merge(*(self._rows(one, after) for one in stored), key=_recency, reverse=True)
         return (info for info in map(self._info, rows) if status in (None, info.status))
 

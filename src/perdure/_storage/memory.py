@@ -77,6 +77,9 @@ class MemoryTables:
         rows = [r for r in self._all() if r.status == status and (not after or _recency(r) < after)]
         return nlargest(limit, rows, key=_recency)
 
+    def thread_ids(self) -> list[str]:
+        return [row.thread_id for row in self._all()]
+
     def due(self, graph: str, now: float, limit: int) -> list[ThreadRow]:
         idle = [row for row in self._all() if row.graph == graph and row.status != "running"]
         ready = [row for row in idle if row.wake_at is not None and row.wake_at <= now]

@@ -15,7 +15,7 @@ from perdure._storage import bodies
 from perdure._storage.blobs import Damaged, unseal
 from perdure._storage.bodies import Body
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import pack
+from perdure._storage.codec.trees import MALFORMED, pack
 from perdure._storage.delta import patch
 from perdure._storage.sharing import Document, expand
 from perdure._storage.tables import Row, TaskRow
@@ -81,6 +81,12 @@ class RowReader:
             )
 
     def stored(self, ns: str, id: str | None) -> Stored | None:
+        return _steadily(self._stored, ns, id)
+
+    def stored_page(self, ns: str, before: str | None, limit: int) -> list[Stored]:
+        return _steadily(self._stored_page, ns, before, limit)
+
+    def _stored(self, ns: str, id: str | None) -> Stored | None:
         row = self._row(ns, id)
         if row is None:
             return None
@@ -90,7 +96,7 @@ class RowReader:
         body = self._body(row)
         return Stored(row, body, self._chain(row, body, {}), records)
 
-    def stored_page(self, ns: str, before: str | None, limit: int) -> list[Stored]:
+    def _stored_page(self, ns: str, before: str | None, limit: int) -> list[Stored]:
         rows = self._tables.newest(self.thread_id, ns, before, limit)
         if not rows:
             return []
@@ -174,14 +180,7 @@ class RowReader:
     def _reading(self, row: Row) -> Iterator[None]:
         try:
             yield
-        except (
-            Damaged,
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            RecursionError,
-        ) as error:
+        except (Damaged, *MALFORMED) as error:
             why = error if isinstance(error, Damaged) else f"decoding it raised {error!r}"
             raise DamagedRecordError(
                 f"Checkpoint {row.id} of thread {self.thread_id!r} in {self._tables.where} is "
@@ -189,6 +188,18 @@ class RowReader:
                 f"stored apart from it: continue from one by its checkpoint_id (its parent is "
                 f"{row.parent}), or restore a backup."
             ) from error
+
+
+def _steadily(read: Callable[..., T], *arguments: Any) -> T:
+    """Rows may be pruned between two queries. Only damage fails twice in the same way."""
+    seen = set()
+    while True:
+        try:
+            return read(*arguments)
+        except DamagedRecordError as error:
+            if str(error) in seen:
+                raise
+            seen.add(str(error))
 
 
 def link_check(row: Row) -> int:

@@ -12,18 +12,15 @@ from typing import Literal, get_args
 from perdure._drive.driver import now
 from perdure._model import ids
 from perdure._model.errors import StorageError, ThreadBusyError
-from perdure._model.records import Status
 from perdure._storage import live
 from perdure._storage.log import RowLog
-from perdure._storage.tables import Cursor, ThreadRow, busy
+from perdure._storage.tables import STORED, Cursor, ThreadRow, busy
 from perdure._storage.trimming import BATCH, Place, Trimmer
 
 Spared = Literal["paused", "sleeping", "crashed", "running"]
 
-STORED: tuple[Status, ...] = ("done", "error", "paused", "stopped", "running")
 
 _PAGE = 100
-_LOOKS = 2  # further listings, of the threads in recent use
 _SKEW = 300.0  # seconds by which another machine's clock may be behind
 _FULL_PASS = 3600.0  # seconds between looks at every thread; an import can add old ones
 
@@ -216,14 +213,6 @@ def thread_rows(
             cursor = (rows[-1].updated_at, rows[-1].thread_id)
 
 
-def thread_ids(log: RowLog) -> list[str]:
-    """Of all threads. One that a run moves between statuses can slip past a single listing."""
-    began, found = now(), dict.fromkeys(row.thread_id for row in thread_rows(log))
-    for _ in range(_LOOKS):
-        found |= dict.fromkeys(row.thread_id for row in thread_rows(log, None, began - _SKEW))
-    return list(found)
-
-
 def kind_of(log: RowLog, row: ThreadRow) -> Spared | Literal[""]:
     """Why the thread is spared by default, if it is."""
     if row.status != "running":
@@ -257,7 +246,7 @@ def keep_latest(log: RowLog, thread_id: str) -> None:
 def delete_for_runs(log: RowLog, run_ids: Iterable[str]) -> None:
     """No index knows which run wrote a checkpoint, so this reads them all."""
     wanted = set(run_ids)
-    for thread_id in thread_ids(log) if wanted else ():
+    for thread_id in log.tables.thread_ids() if wanted else ():
         if Trimmer(log, thread_id).written_by(wanted):
             _delete_runs(log, thread_id, wanted)
 

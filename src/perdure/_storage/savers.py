@@ -70,9 +70,7 @@ class AsyncSqliteSaver(_OnSqlite):
             yield saver
 
     async def setup(self) -> None:
-        from perdure._drive.aio import ASYNC
-
-        await ASYNC.blocking(self._database.open)
+        await self._off_loop(self._database.open)
 
 
 class PostgresOptions(TypedDict, total=False):
@@ -142,11 +140,8 @@ class AsyncPostgresSaver(_OnPostgres):
         serde: SerializerProtocol | None = None,
         **options: Unpack[PostgresOptions],
     ) -> AsyncIterator[Self]:
-        saver = cls(conn_string, serde=serde, **options)
-        try:
+        async with cls(conn_string, serde=serde, **options) as saver:
             yield saver
-        finally:
-            await saver._off_loop(saver.close)
 
     async def setup(self) -> None:
         await self._off_loop(self._database.open)

@@ -8,9 +8,9 @@ replaces any part of a tree that resembles a value of a stored state with [REF, 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from perdure._storage.codec.trees import MODEL, OBJECT, REF, Tree, is_tagged, pack
+from perdure._storage.codec.trees import MODEL, OBJECT, REF, Tree, pack
 from perdure._storage.delta import diff, patch
 
 Document = dict[str, Tree]  # a checkpoint's values by key, and the entries below
@@ -26,20 +26,29 @@ _DEPTH = 12
 _SOURCE_DEPTH = 3
 _FIELDS = 32  # a dict with more keys is a collection, not a record
 
-_Source = tuple[list[str | int], Tree]
+_Part = tuple[list[str | int], Tree]
+
+
+class _Source(NamedTuple):
+    path: list[str | int]
+    tree: Tree
+    marks: list[Tree]  # whatever resembles it holds one of these
 
 
 def share(tree: Tree, state: Document | None) -> Tree:
-    if not state or (size := len(pack(tree))) < _WORTHWHILE:
+    if not state or len(packed := pack(tree)) < _WORTHWHILE:
         return tree
     sources: dict[type, list[_Source]] = {}
     for key, value in state.items():
-        for path, source in _big_parts([key], value, _SOURCE_DEPTH if size > _LARGE else 0):
-            sources.setdefault(type(source), []).append((path, source))
+        for path, part in _big_parts([key], value, _SOURCE_DEPTH if len(packed) > _LARGE else 0):
+            marks = _marks(part)
+            # A search of the bytes spares most trees the walk.
+            if any(_bytes_of(mark) in packed for mark in marks):
+                sources.setdefault(type(part), []).append(_Source(path, part, marks))
     return _shared(tree, {list: [], dict: [], **sources}, _DEPTH) if sources else tree
 
 
-def _big_parts(path: list[str | int], tree: Tree, room: int) -> list[_Source]:
+def _big_parts(path: list[str | int], tree: Tree, room: int) -> list[_Part]:
     """`tree` and its fields, outermost first. Of a list's many items, only the last is tried."""
     parts: Iterable[tuple[Any, Tree]] = ()
     if type(tree) is dict and path == [INPUT]:
@@ -62,9 +71,9 @@ def _is_big(tree: Tree) -> bool:
 
 def _shared(tree: Tree, sources: dict[type, list[_Source]], room: int) -> Tree:
     kind = type(tree)
-    for path, source in sources.get(kind, ()):
+    for path, source, marks in sources.get(kind, ()):
         # Far longer sources are skipped, so that the work follows the size of `tree`.
-        if 4 * len(tree) >= len(source) and _resembles(tree, source):
+        if 4 * len(tree) >= len(source) and _resembles(tree, marks):
             delta = diff(source, tree)
             if 2 * len(pack(delta)) + _HEAD < len(pack(tree)):
                 return [REF, path, delta]
@@ -79,14 +88,25 @@ def _shared(tree: Tree, sources: dict[type, list[_Source]], room: int) -> Tree:
     return tree
 
 
-def _resembles(tree: Any, source: Any) -> bool:
-    if type(tree) is dict:
-        return next(iter(source)) in tree or next(reversed(source)) in tree
-    if type(tree) is not list:
-        return bool(tree[:_HEAD] == source[:_HEAD] or tree[-_HEAD:] == source[-_HEAD:])
-    if is_tagged(source) and tree[:2] == source[:2]:
-        return True
-    return any(source[n] in tree for n in {0, len(source) // 2, -1})
+def _marks(source: Any) -> list[Tree]:
+    """Its two ends, and the middle of a list or the class of an object."""
+    if type(source) is dict:
+        return [next(iter(source)), next(reversed(source))]
+    if type(source) is not list:
+        return [source[:_HEAD], source[-_HEAD:]]
+    if source[0] in (MODEL, OBJECT):
+        return [source[1]]
+    return [source[n] for n in {0, len(source) // 2, len(source) - 1}]
+
+
+def _bytes_of(mark: Tree) -> bytes:
+    return mark.encode() if type(mark) is str else mark if type(mark) is bytes else pack(mark)
+
+
+def _resembles(tree: Any, marks: list[Tree]) -> bool:
+    if type(tree) is dict or type(tree) is list:
+        return any(map(tree.__contains__, marks))
+    return bool(tree[:_HEAD] == marks[0] or tree[-_HEAD:] == marks[1])
 
 
 def expand(tree: Tree, state: Document, room: int = _DEPTH) -> Tree:

@@ -108,12 +108,12 @@ _CHECKPOINTS = (
 _HELD = "thread_id = ? AND run = ? AND status = 'running'"
 # Where writers run side by side, the dialect unwraps the comment, so that a takeover waits.
 _FENCED = f"FROM perdure_threads WHERE {_HELD} /* FOR UPDATE */"
-_PUT_CHECKPOINT = (
-    "INSERT INTO perdure_checkpoints (thread, ns, long_ns, id, parent, base, source, body) "
-    f"SELECT key, ?, ?, ?, ?, ?, ?, ? {_FENCED} "
+PUT_CHECKPOINTS = (
+    "INSERT INTO perdure_checkpoints (thread, ns, long_ns, id, parent, base, source, body) {} "
     "ON CONFLICT (thread, ns, id) DO UPDATE SET "
     "parent = excluded.parent, base = excluded.base, source = excluded.source, body = excluded.body"
 )
+PUT_CHECKPOINT = PUT_CHECKPOINTS.format(f"SELECT key, ?, ?, ?, ?, ?, ?, ? {_FENCED}")
 _PUT_TASK = (
     "INSERT INTO perdure_tasks (thread, ns, checkpoint, key, long_key, body) "
     f"SELECT key, ?, ?, ?, ?, ? {_FENCED} "
@@ -210,6 +210,10 @@ class SqlRows:
             return self._threads(f"WHERE status = ? {order}", status, limit)
         older = f"WHERE status = ? AND (updated_at, thread_id) < (?, ?) {order}"
         return self._threads(older, status, after[0], escape(after[1]), limit)
+
+    def thread_ids(self) -> list[str]:
+        found = self._db.query("SELECT thread_id FROM perdure_threads ORDER BY key")
+        return [unescape(thread_id) for (thread_id,) in found]
 
     def due(self, graph: str, now: float, limit: int) -> list[ThreadRow]:
         clause = "WHERE graph = ? AND wake_at <= ? AND status <> 'running' ORDER BY wake_at LIMIT ?"
@@ -361,7 +365,7 @@ def statements(batch: Batch) -> Iterator[Statement]:
     elif not batch.checkpoints and not batch.tasks and (batch.closed or batch.taken):
         yield _FENCE, held, stale
     for row in batch.checkpoints:
-        yield _PUT_CHECKPOINT, (*_indexed(row.ns), *_each(escape, row[1:]), *held), stale
+        yield PUT_CHECKPOINT, (*_indexed(row.ns), *_each(escape, row[1:]), *held), stale
     for ns, checkpoint, key, body in batch.tasks:
         yield _PUT_TASK, (_short(ns), escape(checkpoint), *_indexed(key), body, *held), stale
     for ns, checkpoint in batch.needs:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+from msgspec import Struct, field
 
 from perdure._model.errors import StaleRunError, ThreadBusyError, UnknownCheckpointError
 from perdure._model.records import Status
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from perdure._storage.served import ServerRows
 
 FORMAT = 1
+STORED: tuple[Status, ...] = ("done", "error", "paused", "stopped", "running")
 
 Cursor = tuple[float, str]  # a place in a list of threads: (updated_at, thread_id)
 # What a deletion takes: "all" the server's rows too, "idle" those too but only if no run is
@@ -92,8 +94,7 @@ class Release(NamedTuple):
     wake_at: float | None = None  # if it is set, a signal since the claim brings it forward
 
 
-@dataclass(slots=True)
-class Batch:
+class Batch(Struct):
     """Written in the order of its fields, whole or not at all."""
 
     thread_id: str
@@ -127,8 +128,7 @@ class Batch:
         return not self.checkpoints and not self.tasks and self.only_adds
 
 
-@dataclass(slots=True)
-class Upkeep:
+class Upkeep(Struct):
     """Drops history, or stores the same content anew: whole or not at all.
 
     It leaves the thread's token, status and age alone, so a run that has read the thread can
@@ -162,6 +162,9 @@ class Tables(Protocol):
 
     def threads(self, status: Status, after: Cursor | None, limit: int) -> list[ThreadRow]:
         """The most recently updated first."""
+
+    def thread_ids(self) -> list[str]:
+        """Of all threads at one moment, which a listing by status and age is not."""
 
     def due(self, graph: str, now: float, limit: int) -> list[ThreadRow]:
         """Threads of `graph` whose waking time has come and that no run holds, earliest first."""

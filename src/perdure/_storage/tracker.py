@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct, field
 
 from perdure._storage.codec.freeze import Freezer, Unstorable, check_size
 from perdure._storage.codec.thaw import Thawer
@@ -18,15 +19,14 @@ _SCALARS = (str, int, float, bool, bytes, type(None))
 _LONG = 32  # items
 
 
-class _Seen(NamedTuple):
+class _Seen(Struct):
     """A live value as it was when it was last stored."""
 
     value: Any  # for a list, a copy: reducers return a new list of the same items
     watch: Watch
 
 
-@dataclass(slots=True)
-class Chain:
+class Chain(Struct):
     """A checkpoint's state, and what it takes to read it from the snapshot that it builds on."""
 
     document: Document

@@ -17,9 +17,8 @@ from perdure._model.records import Lineage
 from perdure._storage.blobs import seal
 from perdure._storage.bodies import Body
 from perdure._storage.delta import SET
-from perdure._storage.reader import Stored, link_check
+from perdure._storage.reader import RowReader, Stored, link_check
 from perdure._storage.sharing import GAPS
-from perdure._storage.steady import SteadyReader
 from perdure._storage.tables import Link, Row, TaskRow, Upkeep, busy
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ class _Head(NamedTuple):
     starts: list[Place]
 
 
-class Trimmer(SteadyReader):
+class Trimmer(RowReader):
     """A thread as it stood when this was made. If it has moved on since, `busy` is raised."""
 
     def __init__(self, log: RowLog, thread_id: str) -> None:

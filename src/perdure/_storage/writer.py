@@ -6,18 +6,20 @@ import threading
 from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec import field
+
 from perdure._drive.driver import now
 from perdure._model.ports import IO, Holder, Storable
 from perdure._model.records import Checkpoint, Ending, Saved, Standing, TaskRecord
+from perdure._model.structs import Working
 from perdure._storage import bodies, contexts, live
 from perdure._storage.blobs import seal
 from perdure._storage.bodies import Body
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.trees import Tree, pack
 from perdure._storage.delta import DICT, SET
-from perdure._storage.reader import ROW_COST, link_check
+from perdure._storage.reader import ROW_COST, RowReader, link_check
 from perdure._storage.sharing import INPUT, share
-from perdure._storage.steady import SteadyReader
 from perdure._storage.tables import (
     Batch,
     Claim,
@@ -38,21 +40,18 @@ if TYPE_CHECKING:
 _SNAPSHOT_SLACK = 16_384  # so that a small state is not snapshotted every few steps
 
 
-class _OpenStep:
+class _OpenStep(Working):
     """A checkpoint that the run may write on from."""
 
-    __slots__ = ("chain", "has_rows", "named", "records", "row", "unsent")
-
-    def __init__(self, row: Row, chain: Chain, records: Body) -> None:
-        self.row = row
-        self.chain = chain
-        self.records = records
-        self.has_rows = bool(records)  # whether the tasks table may hold any of them
-        self.named = False  # it was read by its id, so it may be old enough to be pruned
-        self.unsent: set[str] = set()
+    row: Row
+    chain: Chain
+    records: Body
+    has_rows: bool = False  # whether the tasks table may hold any of them
+    named: bool = False  # it was read by its id, so it may be old enough to be pruned
+    unsent: set[str] = field(default_factory=set)
 
 
-class RowWriter(SteadyReader):
+class RowWriter(RowReader):
     def __init__(
         self, log: RowLog, thread_id: str, graph: Storable, holder: Holder, row: ThreadRow | None
     ) -> None:
@@ -91,8 +90,8 @@ class RowWriter(SteadyReader):
         stored = self.stored(ns, id)
         if stored is None:
             return None
-        self._steps[stored.row.id] = _OpenStep(stored.row, stored.chain, dict(stored.records))
-        self._steps[stored.row.id].named = id is not None
+        row, _, chain, records = stored
+        self._steps[row.id] = _OpenStep(row, chain, dict(records), bool(records), id is not None)
         return self.thaw(stored)
 
     def _recall(self, row: Row) -> Chain | None:
@@ -270,15 +269,15 @@ class RowWriter(SteadyReader):
                 raise
             self._settle(batch, None)
 
-    def _submitted(self) -> Awaitable[None] | None:
+    def _submitted(self, release: Release | None = None) -> Awaitable[None] | None:
         """Flush without a thread of this run's own, if the tables can and nothing is in flight."""
         submit: Submit | None = getattr(self._tables, "submit", None)
         if submit is None or not self._flushing.acquire(blocking=False):
             return None
         try:
-            if self._in_flight or (self._claimed and not self.backlog):
+            if self._in_flight or (self._claimed and not self.backlog and release is None):
                 return None
-            batch = self._outgoing(None)
+            batch = self._outgoing(release)
             self._landed = landed = threading.Lock()
             landed.acquire()
 
@@ -316,6 +315,8 @@ class RowWriter(SteadyReader):
             self._claimed = True
         else:
             self._put_back(batch)
+        if batch.release is not None:
+            self._leave(released=error is None)
         self._in_flight = False
 
     def _claim(self) -> Claim:
@@ -352,16 +353,22 @@ class RowWriter(SteadyReader):
             staged.spending = batch.spending if staged.spending is None else staged.spending
 
     async def close(self, io: IO, ending: Ending | None) -> None:
-        await self._do(io, self.close_now, ending)
+        # With no record left to seal, nothing can fail before the write, which lets the thread go.
+        ready = self._claimed and not (self._dirty or self._closed)
+        usual = io.is_async and ready and ending is not None and ending.error is None
+        landing = self._submitted(self._release(ending)) if usual else None
+        await (landing or self._do(io, self.close_now, ending))
 
     def close_now(self, ending: Ending | None) -> None:
         self._await_landing()
+        self._close(self._release(ending))
+
+    def _release(self, ending: Ending | None) -> Release | None:
         if ending is None:
-            self._close(Release("stopped", None, now()) if self._claimed else None)
-            return
+            return Release("stopped", None, now()) if self._claimed else None
         status, error, wake_at = ending
         failure = seal(self.freezer.freeze(list(error)), self._log.serde) if error else None
-        self._close(Release(status, failure, now(), wake_at))
+        return Release(status, failure, now(), wake_at)
 
     def close_edit(self, completed: bool, touch: bool) -> None:
         """End an edit. The thread stays as `standing` says; unless `touch`, as old as it was."""
@@ -384,18 +391,17 @@ class RowWriter(SteadyReader):
             try:
                 if release is not None and not self._closed:
                     self.flush_now(release)
-                    self._remember_head()
             finally:
-                self._closed = True
-                live.leave(self._tables, self.run)
+                self._leave(released=False)
+
+    def _leave(self, released: bool) -> None:
+        if released and (heads := [step for step in self._steps.values() if not step.row.ns]):
+            head = max(heads, key=lambda step: step.row.id)
+            self._log.recent.keep(self.thread_id, head.row, head.chain)
+            self._steps.clear()
+        self._closed = True
+        live.leave(self._tables, self.run)
 
     def delete(self, reach: Reach = "all") -> None:
         self._tables.delete(self.thread_id, self._found.run if self._found else None, reach)
         self._closed = True
-
-    def _remember_head(self) -> None:
-        heads = [step for step in self._steps.values() if not step.row.ns]
-        if heads:
-            head = max(heads, key=lambda step: step.row.id)
-            self._log.recent.keep(self.thread_id, head.row, head.chain)
-        self._steps.clear()

@@ -139,7 +139,8 @@ class Freezer:
             for key, item in value.items():
                 if type(key) is not str or not (key.isascii() or is_text(key)):
                     break
-                tree[key] = self._tree(item, watch, room)
+                is_tree = item is None or (type(item) is str and item.isascii())  # as most are
+                tree[key] = item if is_tree else self._tree(item, watch, room)
             else:
                 return tree
             pairs: list[Tree] = [trees.MAP, *map(list, tree.items())]

@@ -36,10 +36,6 @@ pack = Encoder().encode
 unpack = Decoder().decode
 
 
-def is_tagged(tree: list[Tree]) -> bool:
-    return bool(tree) and type(tree[0]) is Ext
-
-
 def same(one: Tree, other: Tree) -> bool:
     """Exact equality: unlike `==`, it tells 1 from True and sees the order of a dict."""
     if one is other:

@@ -47,9 +47,12 @@ class Watch:
         self.sizes.append(len(container))
 
     def mapping(self, mapping: dict[Any, Any]) -> None:
-        self.container(mapping)
-        if mapping:
-            self.container(mapping.values())
+        if not mapping:
+            self.empties.append(mapping)
+            return
+        self.size(mapping)
+        self.containers += (mapping, mapping.values())
+        self.items += (*mapping, *mapping.values())
 
     def attribute(self, owner: Any, name: str) -> None:
         self.owners.append(owner)

@@ -229,7 +229,7 @@ class Saver(BaseCheckpointSaver):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.close()
+        await self._off_loop(self.close)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

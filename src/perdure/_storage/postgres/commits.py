@@ -9,11 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 from perdure._drive.sync import pool
-from perdure._storage.postgres.database import RECEIPT, REPEATED, PostgresDatabase
+from perdure._storage.postgres import bulk
+from perdure._storage.postgres.database import REPEATED, PostgresDatabase
 from perdure._storage.postgres.link import LOCKED
 from perdure._storage.postgres.presence import EVICT, Presence
-from perdure._storage.postgres.wire import SILENT, Command, Fault, Wire, rows
-from perdure._storage.sql import escape, statements
+from perdure._storage.postgres.wire import SILENT, Fault, Wire, rows
+from perdure._storage.sql import statements
 from perdure._storage.tables import Batch, Settle, busy, stale
 
 _LANES = 2  # commits under way at once
@@ -22,13 +23,6 @@ _ONE_PIECE = 2048  # bytes that, with the longest names and SQL, stay within lib
 _LARGE = 2**20  # bytes from which a batch goes alone, so that nobody waits behind it
 
 _OPEN = b"SELECT pg_advisory_xact_lock_shared($1), set_config('lock_timeout', '500', true)"
-# Notes which batches were accepted, in case the answer is lost. A planner that saw the array's
-# length would plan the statement anew each time, so it is in a subquery.
-_CLOSE = RECEIPT.format(
-    runs="ARRAY(SELECT (SELECT run FROM perdure_threads WHERE thread_id = name) "
-    "FROM unnest((SELECT ?::text[])) AS name)"
-)
-_ACCEPTED = "SELECT unnest(runs) FROM perdure_receipts WHERE book = ?"
 
 
 class _Write:
@@ -125,52 +119,48 @@ class Committer:
         _settle(group)
 
     def _send(self, group: list[_Write]) -> None:
-        self._db.open()
+        db = self._db
+        db.open()
         group.sort(key=lambda write: write.batch.thread_id)  # rows are locked in one order
-        commands: list[Command] = []
-        checks: list[tuple[int, _Write, Callable[[str], Exception]]] = []
         for write in group:
             if write.batch.claim is not None:
                 self._presence.claiming(write.batch.run)
-            for sql, arguments, refusal in statements(write.batch):
-                if refusal is not None:
-                    checks.append((len(commands), write, refusal))
-                commands.append((self._db.spell(sql), arguments))
-        if len(group) == 1 and _is_ordinary(group[0].batch):
-            results = self._db.link.retrying(lambda wire: wire.run(commands))
+        if len(group) == 1 and _is_ordinary(batch := group[0].batch):
+            commands = [(db.spell(sql), arguments) for sql, arguments, _ in statements(batch)]
+            put = db.link.retrying(lambda wire: wire.run(commands))[0]
+            accepted = {batch.run} if put.command_tuples else set()
         else:
-            results = self._once(group, commands)
-        for place, write, refusal in checks if results else ():
-            if write.error is None and not results[place].command_tuples:
-                write.error = refusal(write.batch.thread_id)
+            with db.receipt() as receipt:
+                accepted = self._once([write.batch for write in group], receipt)
         for write in group:
-            release = write.batch.release
-            if write.error is not None or (release is not None and release.status != "running"):
-                self._presence.released(write.batch.run)
+            batch = write.batch
+            if batch.run not in accepted:
+                write.error = (busy if batch.claim else stale)(batch.thread_id)
+            if write.error or (batch.release is not None and batch.release.status != "running"):
+                self._presence.released(batch.run)
 
-    def _once(self, group: list[_Write], commands: list[Command]) -> list[Any]:
-        """The results or, if an earlier try turns out to have committed, none."""
-        db, tries = self._db, 0
+    def _once(self, batches: list[Batch], receipt: tuple[int, int]) -> set[int]:
+        """Commit them exactly once. Returns the runs whose batches were accepted."""
+        db, tries, together = self._db, 0, bulk.combined(batches, receipt)
+        commands = [(db.spell(sql), arguments) for sql, arguments in together.statements]
 
-        def attempt(wire: Wire) -> list[Any]:
+        def attempt(wire: Wire) -> Any:
             nonlocal tries
             tries += 1
             try:
-                return wire.run([(_OPEN, (self._presence.id,)), *commands, closing])[1:]
+                return wire.run([(_OPEN, (self._presence.id,)), *commands])[1 + together.receipt_at]
             except Fault as fault:
                 if fault.code == REPEATED and tries > 1:
-                    _recall(group, rows(wire.run([(db.spell(_ACCEPTED), receipt[:1])])[0]))
-                    return []
+                    return wire.run([(db.spell(bulk.RECALL), receipt[:1])])[0]
                 if fault.code == LOCKED:  # perhaps by a process that froze as it wrote
                     with suppress(Fault):
                         wire.run([(db.spell(EVICT), ())])
-                    if len(group) > 1 and tries == 1:  # later, an earlier try might yet commit
+                    if len(batches) > 1 and tries == 1:  # later, an earlier try might yet commit
                         raise Fault("split", fault) from None
                 raise
 
-        with db.receipt() as receipt:
-            closing = (db.spell(_CLOSE), (*receipt, _texts([w.batch.thread_id for w in group])))
-            return db.link.retrying(attempt)
+        ((runs,),) = rows(db.link.retrying(attempt))
+        return set(map(int, runs.split()))
 
 
 def _is_ordinary(batch: Batch) -> bool:
@@ -179,17 +169,6 @@ def _is_ordinary(batch: Batch) -> bool:
     if changes or batch.spending is not None or len(batch.checkpoints) != 1:
         return False
     return not batch.closed or (len(batch.closed) == 1 and _size(batch) < _ONE_PIECE)
-
-
-def _recall(group: list[_Write], accepted: list[tuple[int]]) -> None:
-    for write, (run,) in zip(group, accepted, strict=True):
-        if run != write.batch.run:
-            write.error = (busy if write.batch.claim else stale)(write.batch.thread_id)
-
-
-def _texts(names: list[str]) -> str:
-    escaped = (escape(name).replace("\\", "\\\\").replace('"', '\\"') for name in names)
-    return '{"' + '","'.join(escaped) + '"}'
 
 
 def _size(batch: Batch) -> int:

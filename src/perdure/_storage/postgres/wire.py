@@ -10,6 +10,7 @@ import selectors
 import struct
 from collections.abc import Callable, Sequence
 from hashlib import sha256
+from itertools import repeat
 from typing import Any
 
 import psycopg
@@ -22,8 +23,11 @@ Command = tuple[bytes, Sequence[Any]]
 
 LOST, SILENT, UNREACHABLE = "08006", "silent", "08001"
 
+BYTEA, TEXT = 17, 25  # the oids of types
+
 _MOST_PREPARED = 200
 _LARGE = 2**20
+_BINARY = repeat(bytes)
 # A dead link is noticed in about ten seconds, and not in the system's quarter of an hour.
 _DEFAULTS: dict[str, Any] = {
     "fallback_application_name": "perdure",
@@ -42,7 +46,7 @@ def _integer(data: bytes) -> int:
 
 _DECODERS: dict[int, Callable[[bytes], Any]] = {  # by the type's oid; any other is text
     16: lambda data: data != b"\0",
-    17: bytes,
+    BYTEA: bytes,
     20: _integer,
     21: _integer,
     23: _integer,
@@ -167,16 +171,8 @@ class Wire:
 
 def _encoded(arguments: Sequence[Any]) -> tuple[list[bytes | None], list[int], int]:
     """Bytes go as they are, and the rest as text, whose type the server infers."""
-    values: list[bytes | None] = []
-    formats, size = [0] * len(arguments), 0
-    for value in arguments:
-        if type(value) is bytes:
-            formats[len(values)] = 1
-            size += len(value)
-        elif value is not None:
-            value = str(value).encode()
-        values.append(value)
-    return values, formats, size
+    values = [v if v is None or type(v) is bytes else str(v).encode() for v in arguments]
+    return values, list(map(isinstance, arguments, _BINARY)), sum(map(len, filter(None, values)))
 
 
 def rows(result: PGresult) -> list[Any]:
@@ -186,6 +182,14 @@ def rows(result: PGresult) -> list[Any]:
         tuple([None if (v := get(row, n)) is None else read(v) for n, read in enumerate(decoders)])
         for row in range(result.ntuples)
     ]
+
+
+def binary_array(kind: int, items: Sequence[Any]) -> bytes:
+    """An argument for `text[]` or `bytea[]`."""
+    parts = [struct.pack(">5i", 1, 1, kind, len(items), 1)]  # one dimension, which may hold NULL
+    for value in _encoded(items)[0]:
+        parts += (b"\xff\xff\xff\xff",) if value is None else (len(value).to_bytes(4), value)
+    return b"".join(parts)
 
 
 def array(numbers: Any) -> str:
