@@ -15,6 +15,7 @@ import pytest
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
+from perdure._storage.postgres import bulk
 from perdure._storage.tables import Batch
 from perdure.checkpoint import connect
 from perdure.checkpoint.postgres import PostgresSaver
@@ -288,6 +289,17 @@ async def test_writes_that_arrive_during_a_commit_share_the_next(postgres_server
     ((rows, commits),) = postgres_server.sql(sql.format(schema_of(postgres_url)))
     assert rows == 40
     assert commits < 10
+
+
+def test_a_fence_finds_its_thread_by_id_however_many_others_run(postgres_url):
+    with connect(postgres_url) as saver:
+        tables = saver._log.tables
+        names = map(str, range(50))
+        batches = [Batch(n, begin(tables, n), None, [row("a")], release=DONE) for n in names]
+        for some in (batches[:1], batches):
+            for sql, arguments in dict(bulk.combined(some, (1, 1)).statements).items():
+                plan = str(tables._db.query(f"EXPLAIN {sql}", arguments))
+                assert "perdure_threads_thread_id_key" in plan, plan
 
 
 @pytest.mark.anyio

@@ -105,7 +105,9 @@ _CHECKPOINTS = (
     f"SELECT id, parent, base, source, body FROM perdure_checkpoints WHERE {_OF_THREAD} AND ns = ?"
 )
 # The fence: a write selects its thread's key through this, and so finds none once it is stale.
-_HELD = "thread_id = ? AND run = ? AND status = 'running'"
+# The `||` keeps a planner from the index on status, where it would pass every running thread.
+HELD = "thread_id = {} AND run = {} AND status || '' = 'running'"
+_HELD = HELD.format("?", "?")
 # Where writers run side by side, the dialect unwraps the comment, so that a takeover waits.
 _FENCED = f"FROM perdure_threads WHERE {_HELD} /* FOR UPDATE */"
 PUT_CHECKPOINTS = (

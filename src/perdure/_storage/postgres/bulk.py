@@ -10,16 +10,13 @@ from typing import Any, NamedTuple
 
 from perdure._storage.postgres.database import RECEIPT
 from perdure._storage.postgres.wire import BYTEA, TEXT, binary_array
-from perdure._storage.sql import PUT_CHECKPOINT, PUT_CHECKPOINTS, escape, statements
+from perdure._storage.sql import HELD, PUT_CHECKPOINT, PUT_CHECKPOINTS, escape, statements
 from perdure._storage.tables import Batch
 
 _Statement = tuple[str, Sequence[Any]]
 
 _TEXTS, _BLOBS = "(SELECT ?::text[])", "(SELECT ?::bytea[])"
-_HELD = (
-    "FROM perdure_threads WHERE thread_id = name AND run = token::bigint AND status = 'running' "
-    "/* FOR UPDATE */"
-)
+_HELD = f"FROM perdure_threads WHERE {HELD.format('name', 'token::bigint')} /* FOR UPDATE */"
 _TYPES = (TEXT, TEXT, TEXT, TEXT, TEXT, TEXT, BYTEA, TEXT, TEXT)  # of PUT_CHECKPOINT's arguments
 _PUT_ALL = PUT_CHECKPOINTS.format(
     "SELECT key, ns, long_ns, id, parent, base, source, body "
