@@ -78,12 +78,23 @@ def _is_saver(checkpointer: Any) -> bool:
 def new_run(graph: AnyGraph, io: Driver, given: Config | None, view: View, context: Any) -> Run:
     config, caller, saver = resolve(graph, given)
     plan = graph._plan
-    run = Run(plan, io, config, caller, view)
-    if run.limit < 1:
+    run = Run(
+        plan,
+        io,
+        config,
+        caller,
+        view,
+        name=graph.name,
+        store=graph.store,
+        cache=graph.cache,
+        step_timeout=graph.step_timeout,
+        budget=graph.budget,
+        defaults=graph.config,
+        before=graph.interrupt_before_nodes,
+        after=graph.interrupt_after_nodes,
+    )
+    if "recursion_limit" in config and run.limit < 1:
         raise ValueError(f"recursion_limit must be at least 1, not {run.limit}.")
-    run.name, run.store, run.cache = graph.name, graph.store, graph.cache
-    run.step_timeout, run.budget, run.defaults = graph.step_timeout, graph.budget, graph.config
-    run.before, run.after = graph.interrupt_before_nodes, graph.interrupt_after_nodes
     if context is not None:
         run.context = coerce_context(plan.context_schema, context)
     if config[CONF] and (outer := config[CONF].get(CONFIG_KEY_RUNTIME)) is not None:

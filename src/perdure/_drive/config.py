@@ -58,7 +58,7 @@ def _merge_callbacks(first: Any, second: Any) -> Any:
 def inherit(ambient: Config | None, own: Config | None, given: Config | None) -> dict[str, Any]:
     """The config of a call made inside `ambient`, to a graph that has a config of its `own`."""
     if ambient is None:
-        return merge(own, given)
+        return merge(own, given) if own or given is not None else {CONF: {}}
     explicit = merge(own, given)[CONF]
     if CONFIG_KEY_SCOPE not in explicit and any(explicit.get(key) for key in COORDINATES):
         # It names a thread of its own, so it is no part of the calling task.

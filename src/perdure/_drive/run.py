@@ -58,21 +58,24 @@ class Run(Working):
     caller: Scope | None  # the task that called this graph, if it runs as a subgraph
     view: View  # what its results and streams show
 
-    # What the caller may set before `execute`.
+    # The graph's own options.
     name: str = ""
+    store: Any = None
+    cache: Any = None
+    step_timeout: float | None = None
+    budget: Budget | None = None
+    defaults: Config | None = None  # its config
+    before: Any = ()
+    after: Any = ()
+
+    # What the caller may set before `execute`.
     saver: Any = None
     log: Log | None = None
     durability: Durability = "sync"
     saves: bool = True  # False for a subgraph that keeps no checkpoints
     lasting: bool = False  # True for a subgraph whose state lasts across calls
     context: Any = None
-    store: Any = None
-    cache: Any = None
-    before: Any = ()
-    after: Any = ()
-    step_timeout: float | None = None
     control: RunControl | None = None  # made on demand, if the caller brings none
-    budget: Budget | None = None
     budget_given: bool = False  # by the call, and not by the graph
     user_id: str | None = None  # whom it runs as: the thread's owner
     speaker: str | None = None  # who made the call
@@ -80,7 +83,6 @@ class Run(Working):
     vouched: bool = False  # a server has let the speaker in, whoever owns the thread
     # Chooses the input once the thread is read, so that the run's claim fences that choice.
     admit: Callable[[Run, Journal, Any], Awaitable[Any]] | None = None
-    defaults: Config | None = None  # the graph's own config
     options: Mapping[str, Any] = NOTHING  # the call's, for a worker to repeat
     audience: Audience | None = None
     modes: frozenset[str] = frozenset()  # those that anyone listens to
@@ -152,9 +154,10 @@ class Run(Working):
         """An unsaved checkpoint gets an id only when asked, and the same one on every replay."""
         if checkpoint.id:
             return checkpoint.id
-        seed = f"{self.caller.id}/{self.ns}" if self.caller else repr(CLOCK.get().random())
-        with _making:
-            self._seed = self._seed or seed
+        if not self._seed:
+            seed = f"{self.caller.id}/{self.ns}" if self.caller else repr(CLOCK.get().random())
+            with _making:
+                self._seed = self._seed or seed
         return derived_id(f"{self._seed}/{checkpoint.step}")
 
     def output(self) -> Any:

@@ -79,6 +79,7 @@ class Scope(Working):
 
     # Made on demand.
     _id: str = ""
+    _ns: str = ""
     _config: dict[str, Any] | None = None
     _books: dict[str, Any] | None = None
     _finished: dict[str, TaskRecord] | None = None
@@ -156,10 +157,12 @@ class Scope(Working):
     def ns(self) -> str:
         if self.parent is not None and self.slot:
             return self.parent.ns
-        outer = self.parent.ns if self.parent else self.run.ns
-        name, former = self.node.name, self.step.checkpoint.former
-        name = former.get(name, name) if former and self.parent is None else name
-        return namespaces.join(outer, f"{name}:{self.id}")
+        if not self._ns:
+            outer = self.parent.ns if self.parent else self.run.ns
+            name, former = self.node.name, self.step.checkpoint.former
+            name = former.get(name, name) if former and self.parent is None else name
+            self._ns = namespaces.join(outer, f"{name}:{self.id}")
+        return self._ns
 
     @property
     def address(self) -> str:
@@ -391,11 +394,8 @@ def _server_info(configurable: Mapping[str, Any]) -> ServerInfo | None:
 
 def ambient_config() -> dict[str, Any] | None:
     """The config of the innermost task or Runnable that this code runs in."""
-    config = bridge.installed.config.get() if bridge.installed else None
-    if isinstance(config, _LazyConfig):
-        return config.scope.config()
-    if config is not None:
-        return config  # type: ignore[no-any-return]
+    if bridge.installed is not None and (config := bridge.installed.config.get()) is not None:
+        return config.scope.config() if type(config) is _LazyConfig else config  # type: ignore[no-any-return]
     scope = CURRENT.get()
     return scope.config() if scope else None
 
