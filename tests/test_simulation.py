@@ -4,9 +4,9 @@ PERDURE_SEEDS=300 tries more random graphs. A failure's note says how to replay 
 """
 
 import os
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from perdure._storage import writer
 from perdure._storage.codec.watch import Watch

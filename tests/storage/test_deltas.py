@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 
 from perdure._storage.codec.trees import pack, unpack
 from perdure._storage.delta import diff, patch
@@ -172,6 +172,56 @@ def test_edit_to_an_equal_value_of_another_type_is_stored(tmp_path, old, new):
         builder = chain(Slot, swap=lambda state: state["value"][0].update(n=new))
         builder.compile(saver).invoke({"value": [{"n": old}]}, THREAD)
     assert described(load(tmp_path / "t.db")) == described([{"n": new}])
+
+
+CHAT_TURNS = {
+    "reply": lambda messages, n: [AIMessage(f"reply {n}")],
+    "nothing": lambda messages, n: [],
+    "edit an early one": lambda messages, n: messages[1].additional_kwargs.update(n=n) or [],
+    "edit a late one": lambda messages, n: messages[-2].additional_kwargs.update(n=n) or [],
+    "replace a late one": lambda messages, n: [AIMessage(f"new {n}", id=messages[-2].id)],
+    "remove the first": lambda messages, n: [RemoveMessage(messages[0].id)],
+    "remove the last three": lambda messages, n: [RemoveMessage(m.id) for m in messages[-3:]],
+}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_processes_that_take_turns_at_a_long_chat_all_see_it_whole(tmp_path, seed):
+    rng, path, seen = random.Random(seed), tmp_path / "t.db", []
+
+    def node(state):
+        seen.append(encoded(state["messages"][:-1]))
+        turn = rng.choice([*CHAT_TURNS, *["reply"] * 6])
+        return {"messages": CHAT_TURNS[turn](state["messages"], len(seen))}
+
+    builder = chain(MessagesState, node=node)
+    with connect(path) as one, connect(path) as two, connect(path) as three:
+        graphs, ends = [builder.compile(saver) for saver in (one, two, three)], []
+        graphs[0].update_state(THREAD, {"messages": [HumanMessage(LONG * 3) for _ in range(50)]})
+        for n in range(40):
+            with connect(path) as afresh:
+                ends.append(builder.compile(afresh).get_state(THREAD))
+            assert encoded(rng.choice(graphs).get_state(THREAD).values) == encoded(ends[-1].values)
+            start = rng.choice(ends) if rng.random() < 0.15 else ends[-1]
+            config = THREAD if start is ends[-1] else start.config
+            result = rng.choice(graphs).invoke({"messages": [HumanMessage(str(n))]}, config)
+            assert seen[-1] == encoded(start.values["messages"])
+            with connect(path) as afresh:
+                assert encoded(builder.compile(afresh).get_state(THREAD).values) == encoded(result)
+            if rng.random() < 0.2:
+                result["messages"][rng.choice([0, -1])].content = "the caller's own edit"
+
+
+def test_a_process_reads_only_the_turns_that_another_has_taken_since(tmp_path, monkeypatch):
+    builder, read = chain(MessagesState, reply=lambda _: {"messages": [AIMessage("hi")]}), []
+    with connect(tmp_path / "t.db") as one, connect(tmp_path / "t.db") as two:
+        for _ in range(30):
+            first = builder.compile(one).invoke({"messages": ["hello"]}, THREAD)["messages"][0]
+        builder.compile(two).invoke({"messages": ["hello"]}, THREAD)
+        span = one._log.tables.span
+        monkeypatch.setattr(one._log.tables, "span", lambda *a: read.extend(span(*a)) or span(*a))
+        messages = builder.compile(one).invoke({"messages": ["hello"]}, THREAD)["messages"]
+    assert (len(messages), len(read), messages[0] is first) == (64, 4, True)
 
 
 def test_callers_edit_of_a_result_does_not_reach_the_next_turn():

@@ -395,7 +395,7 @@ def _server_info(configurable: Mapping[str, Any]) -> ServerInfo | None:
 def ambient_config() -> dict[str, Any] | None:
     """The config of the innermost task or Runnable that this code runs in."""
     if bridge.installed is not None and (config := bridge.installed.config.get()) is not None:
-        return config.scope.config() if type(config) is _LazyConfig else config  # type: ignore[no-any-return]
+        return config.scope.config() if type(config) is _LazyConfig else config
     scope = CURRENT.get()
     return scope.config() if scope else None
 

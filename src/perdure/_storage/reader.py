@@ -17,9 +17,10 @@ from perdure._storage.bodies import Body
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED, pack
 from perdure._storage.delta import patch
+from perdure._storage.recent import Kept
 from perdure._storage.sharing import Document, expand
 from perdure._storage.tables import Row, TaskRow
-from perdure._storage.tracker import Chain, revive
+from perdure._storage.tracker import Chain, inheriting, revive
 
 if TYPE_CHECKING:
     from perdure._storage.log import RowLog
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 ROW_COST = 128  # what fetching one more row costs, in bytes of state
+_COSTLY = 2**16  # a chain that even a process that only reads had better keep
+
+_Path = list[tuple[Row, Body]]
 
 
 class Stored(NamedTuple):
@@ -67,7 +71,11 @@ class RowReader:
 
     def _load(self, ns: str, id: str | None) -> Saved | None:
         stored = self.stored(ns, id)
-        return None if stored is None else self.thaw(stored)
+        if stored is None:
+            return None
+        if id is None and stored.chain.cost > _COSTLY:
+            self._log.recent.offer(self.thread_id, stored.row, stored.chain.unwatched())
+        return self.thaw(stored)
 
     def thaw(self, stored: Stored) -> Saved:
         row, body, chain, records = stored
@@ -94,7 +102,7 @@ class RowReader:
         tasks = self._tables.tasks(self.thread_id, ns, row.id, row.id)
         records = self._records(row, tasks, {} if id is None else self._successor(row))
         body = self._body(row)
-        return Stored(row, body, self._chain(row, body, {}), records)
+        return Stored(row, body, self._latest_chain(row, body, self._recall(ns)), records)
 
     def _stored_page(self, ns: str, before: str | None, limit: int) -> list[Stored]:
         rows = self._tables.newest(self.thread_id, ns, before, limit)
@@ -111,7 +119,11 @@ class RowReader:
             if row.id not in successors and before is not None:
                 successors[row.id] = self._successor(row)
             records = self._records(row, tasks.get(row.id, []), successors.get(row.id, {}))
-            known[row.id] = self._chain(row, body, known)
+            known[row.id] = (
+                self._chain(row, body, known)
+                if known
+                else self._latest_chain(row, body, self._peek(ns))
+            )
             page.append(Stored(row, body, known[row.id], records))
         return page[::-1]
 
@@ -140,41 +152,59 @@ class RowReader:
             return {**records, **successor.get("results", {})}
 
     def _chain(self, row: Row, body: Body, known: dict[str, Chain]) -> Chain:
-        """Rebuild the state: from the nearest snapshot, or from a state that is at hand."""
-        if (chain := self._recall(row)) is not None:
-            return chain
+        """Rebuild the state: from one that is at hand, or else from the nearest snapshot."""
+        if row.base == row.id:
+            return self._patched(Chain({}), [(row, body)])
+        if row.parent in known:
+            return self._patched(known[row.parent or ""], [(row, body)])
+        return self._patched(Chain({}), self._path(row, body, self._span(row.base, row), None))
+
+    def _latest_chain(self, row: Row, body: Body, kept: Kept | None) -> Chain:
+        """`_chain`, reading only what other processes have written since `kept`."""
+        if kept is not None and kept.is_for(row):
+            return kept.chain
+        if kept is not None and row.base <= kept.id < row.id:
+            span = self._span(kept.id, row)
+            if kept.is_for(span.get(kept.id)) and _descends(row, kept.id, span):
+                chain = self._patched(kept.chain, self._path(row, body, span, kept.id))
+                return inheriting(chain, kept.chain)
+        return self._chain(row, body, {})
+
+    def _span(self, first: str, last: Row) -> dict[str, Row]:
+        return {r.id: r for r in self._tables.span(self.thread_id, last.ns, first, last.id)}
+
+    def _path(self, row: Row, body: Body, span: dict[str, Row], after: str | None) -> _Path:
+        """The rows that lead to `row` from its snapshot, or from the checkpoint `after`."""
         path = [(row, body)]
-        span: dict[str, Row] | None = None
-        while row.base != row.id and row.parent not in known:
-            if span is None:
-                span = {
-                    r.id: r for r in self._tables.span(self.thread_id, row.ns, row.base, row.id)
-                }
-            with self._reading(row):
-                if row.parent not in span:
+        while row.base != row.id and (after is None or row.parent != after):
+            if row.parent not in span:
+                with self._reading(row):
                     raise Damaged(f"checkpoint {row.parent}, which it builds on, is missing")
             row = span.pop(row.parent or "")
             path.append((row, self._body(row)))
-        start = Chain({}) if row.base == row.id else known[row.parent or ""]
+        return path[::-1]
+
+    def _patched(self, start: Chain, path: _Path) -> Chain:
         document, cost = start.document, start.cost
-        for row, body in reversed(path):
+        for row, body in path:
             with self._reading(row):
                 referred = self._origin(row, *body["origin"]) if "origin" in body else document
                 delta = expand(body["state"], referred) if body.get("refers") else body["state"]
                 document = patch(document, delta)
                 cost += len(pack(body["state"])) + ROW_COST
-        return Chain(document, row.base, cost)
+        return Chain(document, path[-1][0].base, cost, start.limit)
 
-    def _recall(self, row: Row) -> Chain | None:
-        chain = self._log.recent.peek(self.thread_id, row)
-        return chain and Chain(chain.document, chain.base, chain.cost)
+    def _peek(self, ns: str) -> Kept | None:
+        return self._log.recent.peek(self.thread_id, ns)
+
+    _recall = _peek  # a run takes it instead
 
     def _origin(self, row: Row, ns: str, id: str) -> Document:
         """The state of the graph that called a subgraph, which its input may refer to."""
         origin = self._row(str(ns), str(id))
         if origin is None or len(ns) >= len(row.ns):
             raise Damaged(f"checkpoint {id}, which it builds on, is missing")
-        return self._chain(origin, self._body(origin), {}).document
+        return self._latest_chain(origin, self._body(origin), self._peek(origin.ns)).document
 
     @contextmanager
     def _reading(self, row: Row) -> Iterator[None]:
@@ -188,6 +218,15 @@ class RowReader:
                 f"stored apart from it: continue from one by its checkpoint_id (its parent is "
                 f"{row.parent}), or restore a backup."
             ) from error
+
+
+def _descends(row: Row, ancestor: str, span: dict[str, Row]) -> bool:
+    """Whether `row` builds on `ancestor`, and is not on another branch."""
+    while row.base != row.id and row.parent in span and (row.parent or "") < row.id:
+        if row.parent == ancestor:
+            return True
+        row = span[row.parent or ""]
+    return False
 
 
 def _steadily(read: Callable[..., T], *arguments: Any) -> T:

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from perdure._storage.codec.freeze import Freezer, Unstorable, check_size
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import MODEL, Tree
+from perdure._storage.codec.trees import MODEL, Tree, same
 from perdure._storage.codec.watch import Watch
 from perdure._storage.delta import SET, Delta, appended, diff
 from perdure._storage.sharing import Document
@@ -22,7 +22,9 @@ _LONG = 32  # items
 class _Seen(Struct):
     """A live value as it was when it was last stored."""
 
-    value: Any  # for a list, a copy: reducers return a new list of the same items
+    # For a list, a copy, since reducers return a new list of the same items. It lacks those that
+    # another process has added.
+    value: Any
     watch: Watch
 
 
@@ -34,6 +36,9 @@ class Chain(Struct):
     cost: int = 0  # bytes
     limit: int = 0  # the cost at which another snapshot is next considered
     seen: dict[str, _Seen] = field(default_factory=dict)
+
+    def unwatched(self) -> Chain:
+        return Chain(self.document, self.base, self.cost, self.limit)
 
 
 class KeyUnstorable(Exception):
@@ -83,10 +88,15 @@ def _only_grew(seen: _Seen, value: Any, untouched: bool) -> bool:
 
 
 def _grown(tree: Tree, seen: _Seen, value: Any, freezer: Freezer) -> tuple[Tree, Delta, _Seen]:
-    if type(value) is not list or len(value) == len(tree):
+    if type(value) is not list or len(value) == len(seen.value) == len(tree):
         return tree, None, seen
-    added = freezer.freeze_items(value, len(tree), seen.watch)
-    return tree + added, appended(len(tree), added), _Seen(value.copy(), seen.watch)
+    watched, stored = len(seen.value), len(tree)
+    grown = tree[:watched] + freezer.freeze_items(value, watched, seen.watch)
+    if watched < stored and not same(tree[watched:], grown[watched:stored]):
+        change = diff(tree, grown)
+    else:
+        change = appended(stored, grown[stored:]) if len(grown) > stored else None
+    return grown, change, _Seen(value.copy(), seen.watch)
 
 
 def _frozen(value: Any, freezer: Freezer) -> tuple[Tree, _Seen]:
@@ -116,10 +126,22 @@ def _is_model(tree: Tree) -> bool:
     return type(tree) is list and tree[:1] == [MODEL]
 
 
+def inheriting(chain: Chain, ancestor: Chain) -> Chain:
+    """`chain`, with the live items of those of `ancestor`'s lists that have only grown since."""
+    for key, seen in ancestor.seen.items():
+        old, new = ancestor.document[key], chain.document.get(key)
+        if type(new) is list and len(new) >= len(old) and all(map(is_, old, new)):
+            chain.seen[key] = seen
+    return chain
+
+
 def revive(chain: Chain, thawer: Thawer) -> dict[str, Any]:
     """Live values for `chain`. Watched items are reused, unless someone has edited them."""
     chain.seen = {key: seen for key, seen in chain.seen.items() if seen.watch.intact()}
-    return {
-        key: chain.seen[key].value.copy() if key in chain.seen else thawer.thaw(tree)
-        for key, tree in chain.document.items()
-    }
+    values = {}
+    for key, tree in chain.document.items():
+        if (seen := chain.seen.get(key)) is None:
+            values[key] = thawer.thaw(tree)
+        else:
+            values[key] = [*seen.value, *map(thawer.thaw, tree[len(seen.value) :])]
+    return values

@@ -19,6 +19,7 @@ from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.trees import Tree, pack
 from perdure._storage.delta import DICT, SET
 from perdure._storage.reader import ROW_COST, RowReader, link_check
+from perdure._storage.recent import Kept
 from perdure._storage.sharing import INPUT, share
 from perdure._storage.tables import (
     Batch,
@@ -94,8 +95,8 @@ class RowWriter(RowReader):
         self._steps[row.id] = _OpenStep(row, chain, dict(records), bool(records), id is not None)
         return self.thaw(stored)
 
-    def _recall(self, row: Row) -> Chain | None:
-        return self._log.recent.take(self.thread_id, row)
+    def _recall(self, ns: str) -> Kept | None:
+        return self._log.recent.take(self.thread_id, ns)
 
     def stored_context(self) -> Any:
         return contexts.load(self._context, self.thawer, self._log.serde)
