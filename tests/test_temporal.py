@@ -209,7 +209,7 @@ def test_a_worker_on_sqlite_is_refused(via, tmp_path):
 
 
 def test_the_flag_is_refused_with_sqlite_before_a_file_is_made(server, tmp_path):
-    command = perdure("serve", f"{ROOT}/examples/refund.py:graph", "--temporal", server.address)
+    command = perdure("serve", f"{ROOT}/benchmarks/payments.py:graph", "--temporal", server.address)
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "Temporal needs Postgres" in " ".join(done.stderr.split())
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])

@@ -3,15 +3,18 @@
 import asyncio
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 from temporalio.service import RPCError
 
+from perdure._storage.encryption import Encryption
 from perdure.checkpoint import connect
 from perdure.server.schedules import Timetable, next_tick
 from perdure.server.tables.assistants import id_of_graph
-from perdure.server.tables.crons import Cron
+from perdure.server.tables.base import Sql
+from perdure.server.tables.crons import Cron, Crons
 from perdure.worker.temporal import Temporal, TemporalScheduler, schedules
 from tests import temporal
 from tests.server.servers import until
@@ -76,8 +79,10 @@ def test_missed_ticks_make_one_run_and_a_damaged_cron_holds_up_no_other(backend,
     assert (len(runs(backend)), backend.crons.get(ended).next_at) == (1, None)
 
 
-def test_a_worker_that_runs_once_fires_what_is_due(backend):
-    add(backend, YEARLY, 1.0)
+def test_a_worker_that_runs_once_fires_what_is_due_and_can_be_read(backend, postgres_url):
+    with connect(postgres_url, serde=Encryption(Encryption.new_key())) as keyed:
+        add(SimpleNamespace(crons=Crons(Sql(keyed))), YEARLY, 1.0)
+    add(backend, YEARLY, 2.0)
     assert (backend.worker().run_once(), runs(backend)) == (1, ["success"])
 
 

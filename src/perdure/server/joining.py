@@ -59,7 +59,8 @@ class JoiningRunner(Runner):
             logger.error("To take the server's runs: pip install 'perdure[server]'")
         elif queue := self._queue or (ours and self._new_queue()):
             queue.take_runs_of(ours)
-            self._queue, self.labels, self.timetable = queue, queue.labels, queue.timetable
+            self.graphs, self.labels, self.timetable = queue.graphs, queue.labels, queue.timetable
+            self._queue = queue
             logger.info("Taking the server's runs of %s.", ", ".join(ours) or "no graph")
 
     def _new_queue(self) -> QueueRunner:

@@ -92,8 +92,8 @@ class Timetable:
         try:
             yield
         except Exception as error:
-            if type(error) is StorageError:
-                raise
+            if isinstance(error, StorageError):
+                self.upcoming(0.0)  # raises if the fault is the database's
             if cron_id not in self._faulty:
                 logger.error("Cron %s cannot tick. %s", cron_id, getattr(error, "detail", error))
             self._faulty.add(cron_id)

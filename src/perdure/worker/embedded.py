@@ -56,8 +56,8 @@ class EmbeddedScheduler:
     async def catch_up(self, runner: Runner) -> int:
         """Go on with threads until none is due. Returns how many runs that took."""
         started = 0
-        # Crons fire once, or one that ticks faster than its runs end would keep this going.
-        await ASYNC.blocking(self._find, runner, True, True)
+        await ASYNC.blocking(self._find, runner)  # by which a runner may come by its timetable
+        await _fire_crons(runner)  # once, since one might tick faster than its runs end
         while count := self._start(runner, await ASYNC.blocking(self._find, runner)):
             started += count
             await self._jobs.join()
@@ -67,7 +67,9 @@ class EmbeddedScheduler:
 
     async def _look(self, runner: Runner, whole: bool) -> None:
         try:
-            found = await ASYNC.blocking(self._find, runner, whole, whole)
+            if whole:
+                await _fire_crons(runner)
+            found = await ASYNC.blocking(self._find, runner, whole)
         except StorageError as error:
             if not self._unreachable:
                 logger.error("The worker waits for its database. %s", error)
@@ -76,13 +78,8 @@ class EmbeddedScheduler:
             self._unreachable = False
             self._start(runner, found, whole)
 
-    def _find(self, runner: Runner, whole: bool = True, fires: bool = False) -> list[ThreadInfo]:
-        limit = 2 * self._concurrency + len(self._left)
-        found = (runner.due if whole else runner.queued)(limit)
-        if fires and (timetable := runner.timetable) is not None:
-            for cron in timetable.upcoming(now())[:_TICKS]:
-                timetable.fire(cron.cron_id)
-        return found
+    def _find(self, runner: Runner, whole: bool = True) -> list[ThreadInfo]:
+        return (runner.due if whole else runner.queued)(2 * self._concurrency + len(self._left))
 
     def _start(self, runner: Runner, found: list[ThreadInfo], whole: bool = True) -> int:
         self._backlog, started, moment = False, 0, monotonic()
@@ -114,3 +111,9 @@ class EmbeddedScheduler:
     async def _advance(self, runner: Runner, thread: ThreadInfo) -> None:
         if pause := _LEAVE_FOR.get(await runner.advance(thread)):
             self._left[thread.thread_id] = (monotonic() + pause, thread.updated_at)
+
+
+async def _fire_crons(runner: Runner) -> None:
+    if (timetable := runner.timetable) is not None:
+        for cron in (await ASYNC.blocking(timetable.upcoming, now()))[:_TICKS]:
+            await ASYNC.blocking(timetable.fire, cron.cron_id)
