@@ -6,7 +6,8 @@ PERDURE_SEEDS=300 tries more random graphs. A failure's note says how to replay 
 import os
 
 import pytest
-from msgspec.structs import replace
+from dataclasses import replace
+from msgspec import structs
 
 from perdure._storage import writer
 from perdure._storage.codec.watch import Watch
@@ -79,7 +80,7 @@ class Unfenced(MemoryTables):
     def write(self, batch):
         row = self.thread(batch.thread_id)
         held = batch.claim is None and row.status == "running"
-        super().write(replace(batch, run=row.run) if held else batch)
+        super().write(structs.replace(batch, run=row.run) if held else batch)
 
 
 class SavesTasksAtTheEnd(MemoryTables):
@@ -89,7 +90,7 @@ class SavesTasksAtTheEnd(MemoryTables):
 
     def write(self, batch):
         self.late.setdefault(batch.run, []).extend(batch.tasks)
-        super().write(replace(batch, tasks=self.late.pop(batch.run) if batch.release else []))
+        super().write(structs.replace(batch, tasks=self.late.pop(batch.run) if batch.release else []))
 
 
 class BlindToTasks(MemoryTables):

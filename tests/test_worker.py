@@ -25,10 +25,10 @@ def die(saver):
     tables = saver._log.tables
 
     def refuse(batch):
-        del tables.write
+        del tables.write, tables.submit
         raise Died
 
-    tables.write = refuse
+    tables.write, tables.submit = refuse, None  # so that async runs go through `write` too
     raise Died
 
 
