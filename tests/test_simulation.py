@@ -4,9 +4,9 @@ PERDURE_SEEDS=300 tries more random graphs. A failure's note says how to replay 
 """
 
 import os
+from dataclasses import replace
 
 import pytest
-from dataclasses import replace
 from msgspec import structs
 
 from perdure._storage import writer
@@ -90,7 +90,9 @@ class SavesTasksAtTheEnd(MemoryTables):
 
     def write(self, batch):
         self.late.setdefault(batch.run, []).extend(batch.tasks)
-        super().write(structs.replace(batch, tasks=self.late.pop(batch.run) if batch.release else []))
+        super().write(
+            structs.replace(batch, tasks=self.late.pop(batch.run) if batch.release else [])
+        )
 
 
 class BlindToTasks(MemoryTables):
