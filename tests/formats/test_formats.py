@@ -15,6 +15,7 @@ from perdure.durable import Budget, Encryption
 from perdure.testing import FakeClock
 from perdure.types import Command
 from perdure.worker import Worker
+from tests.formats.served import ASSISTANT, PAUSED, QUEUED, serve
 from tests.formats.threads import (
     KEY,
     ORDER,
@@ -141,6 +142,20 @@ def test_an_encrypted_thread_and_item_open_with_their_key(where):
         result = graphs(saver)["tools"].invoke(Command(resume="shipped"), thread("encrypted"))
         assert [message.content for message in result["messages"]] == [TEXTS[0], "shipped"]
         assert store.get(("secrets",), "order").value == {"order": ORDER}
+
+
+def test_a_server_keeps_its_assistants_threads_crons_and_queue(where):
+    with serve(where) as server:
+        client = server.sdk()
+        assert [one["version"] for one in client.assistants.get_versions(ASSISTANT)] == [2, 1]
+        assert [cron["schedule"] for cron in client.crons.search()] == ["0 9 1 1 *"]
+        (paused,) = client.threads.search(metadata={"shop": "eu"})
+        assert (paused["thread_id"], paused["status"]) == (PAUSED, "interrupted")
+        assert (
+            client.runs.wait(PAUSED, ASSISTANT, command={"resume": "Ann"})["said"] == "Hello, Ann"
+        )
+        (queued,) = client.runs.list(QUEUED)
+        assert client.runs.join(QUEUED, queued["run_id"])["said"] == "Hello, all"
 
 
 def test_an_export_imports_and_goes_on(format):
