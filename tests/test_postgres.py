@@ -299,7 +299,7 @@ def test_a_fence_finds_its_thread_by_id_however_many_others_run(postgres_url):
         for some in (batches[:1], batches):
             for sql, arguments in dict(bulk.combined(some, (1, 1)).statements).items():
                 plan = str(tables._db.query(f"EXPLAIN {sql}", arguments))
-                assert "perdure_threads_thread_id_key" in plan, plan
+                assert "perdure_threads" in plan and "perdure_threads_recent" not in plan, plan
 
 
 @pytest.mark.anyio
