@@ -1,7 +1,9 @@
 import os
 import shutil
+import signal
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
@@ -10,6 +12,13 @@ from tests.postgres import postgres_server, postgres_url  # noqa: F401
 # Inherited by the processes that tests start.
 for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):
     os.environ[name] = "false"
+# A shell ignores it for a job in the background, and the processes that tests start would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Hypothesis also draws constants from whichever of our modules are loaded. Then a seeded test's
+# examples would change with the order of the tests.
+assert providers._get_local_constants
+providers._get_local_constants = lambda: providers._local_constants
 
 needs_dot = pytest.mark.skipif(
     not shutil.which("dot") and not os.environ.get("CI"), reason="Graphviz is not installed"

@@ -25,6 +25,7 @@ KINDS = ["proceed"] * 9 + [
 ]
 EDITS, TRAVELS = ("edit", "fork"), ("replay", "fork")
 TASK_ERRORS = ("Flake", "GraphRecursionError")
+TRIES = 6
 UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -421,7 +422,20 @@ def parts_ways(call, case, ours):
 
 
 def compare(case, is_async):
-    """Returns the calls that were made and found equal."""
+    """Returns the calls that were made and found equal.
+
+    In LangGraph parallel tasks race for an answer that has no id, so it gets several tries to
+    agree. Perdure must show the same in all of them.
+    """
+    ours = {}
+    for _ in range(TRIES):
+        made, problem = _compare_once(case, is_async, ours)
+        if problem is None:
+            return made
+    raise AssertionError(problem)
+
+
+def _compare_once(case, is_async, ours):
     made = []
     with asyncio.Runner() as runner:
         sides = [Side(name, case, runner if is_async else None) for name in PACKAGES]
@@ -431,9 +445,13 @@ def compare(case, is_async):
             outcomes = [side.perform(call, number) for side in sides]
             if beyond_compare(call, case, [outcome["error"] for outcome in outcomes]):
                 break
-            found = difference(*map(Side.view, sides, outcomes))
-            assert found is None, f"Call {number}, {call}, differs at {found}"
+            views = list(map(Side.view, sides, outcomes))
+            assert ours.setdefault(number, views[0]) == views[0], (
+                f"Call {number} is not repeatable."
+            )
+            if found := difference(*views):
+                return made, f"Call {number}, {call}, differs at {found}"
             made.append(call)
             if parts_ways(call, case, sides[0]):
                 break
-    return made
+    return made, None

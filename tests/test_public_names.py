@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 import re
 import warnings
+from enum import EnumType
 from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
@@ -114,7 +115,8 @@ def our_names():
 
 
 def our_members(value, path):
-    yield from (f"{path}({keyword}=)" for keyword in keywords(value))
+    if not isinstance(value, EnumType):  # whose keywords are Python's, and vary with its version
+        yield from (f"{path}({keyword}=)" for keyword in keywords(value))
     ours = [vars(c) for c in getattr(value, "__mro__", ()) if c.__module__.startswith("perdure")]
     for name in {name for members in ours for name in members if not name.startswith("_")}:
         if is_code(member := getattr(value, name, None)):

@@ -136,7 +136,7 @@ class _Sqlite(Source):
         frozen = not os.access(file.parent, os.W_OK) and not os.path.exists(f"{file}-wal")
         uri = f"{file.as_uri()}?mode=ro{'&immutable=1' if frozen else ''}"
         try:
-            self._connection = sqlite3.connect(uri, 30, isolation_level=None, uri=True)
+            self._connection = sqlite3.connect(uri, timeout=30, isolation_level=None, uri=True)
         except sqlite3.Error as error:
             raise StorageError(f"Cannot read {path}: {error}.") from None
 
