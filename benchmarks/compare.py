@@ -126,7 +126,10 @@ class Bench:
             ours = self.measure(case.workload, "--turns", turns)
             growth = ours["last20_wall_ms"] / ours["first20_wall_ms"]
             self.hold(_stored(ours) <= case.most_bytes, f"{turns} turns store {_stored(ours):.1f}x")
-            note = f"bytes per byte of text: {_stored(ours):.2f}; {growth:.1f} times an early turn"
+            note = (
+                f"bytes per byte of text: {_stored(ours):.2f}; {growth:.1f} times an early turn; "
+                f"first read {_number(ours['read_final_ms'])} ms"
+            )
             cells = (_number(ours["last20_wall_ms"]), "", "", "", ours["peak_mb"], note)
             self.row(f"{case.workload}, {turns:,} turns", case.unit, *cells)
 
