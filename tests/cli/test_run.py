@@ -163,7 +163,7 @@ def test_a_node_that_exits_is_a_failure(here):
         (["app:builder", *NEW, "--jsno"], "--json"),
         (["app.py", *NEW], "Its graphs: flow, builder"),
         (["app.py:biulder", *NEW], "has no 'biulder'"),
-        (["app.py:greet", *NEW], "of type function"),
+        (["app.py:NASTY", *NEW], "of type str"),
         (["app.py:unfinished", *NEW], "does not compile"),
         (["apq.py:builder", *NEW], "Did you mean 'app.py'?"),
         (["apq:builder", *NEW], "No module named 'apq'"),

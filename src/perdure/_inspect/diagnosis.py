@@ -65,7 +65,7 @@ def standing(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
         "wake_at": None if wake_at is None else _moment(wake_at or info.updated_at),
         "overdue": wake_at is not None and max(wake_at, info.updated_at) < now() - _LATE,
         "due": wake_at is not None and wake_at <= now(),
-        "withheld": to_data(_withheld(log, row)) if row else [],
+        "withheld": to_data(withheld(log, row)) if row else [],
     }
 
 
@@ -81,7 +81,7 @@ def stored(log: RowLog, blob: bytes | None) -> Any:
     return None
 
 
-def _withheld(log: RowLog, row: ThreadRow) -> list[str]:
+def withheld(log: RowLog, row: ThreadRow) -> list[str]:
     keys = (stored(log, row.settings) or {}).get("withheld", ())
     return ["context"] * (row.context == contexts.WITHHELD) + [f"config.{key}" for key in keys]
 

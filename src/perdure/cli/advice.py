@@ -125,7 +125,9 @@ class Commands:
         if (by_itself or thread["status"] == "crashed") and not thread["cancelled"]:
             parts = sorted({name.partition(".")[0] for name in thread["withheld"]})
             factories = "".join(f" --{part}-factory MODULE:NAME" for part in parts)
-            yield "To have it go on by itself", self._line("worker", self.target) + factories
+            is_projects = ":" not in self.target and self.target != "TARGET"
+            worker = self._line("worker", *[self.target] * (not is_projects))
+            yield "To have it go on by itself", worker + factories
 
     def _ending(self, one: Data, several: bool) -> Iterator[tuple[str, str]]:
         allowed = one["allowed"]

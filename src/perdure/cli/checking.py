@@ -24,7 +24,10 @@ from perdure._plan.discovery import subgraphs_in
 from perdure._plan.plan import Plan
 from perdure._storage import contexts
 from perdure._storage.log import RowLog
+from perdure.cli.exits import UsageError
 from perdure.cli.misfits import misfits, rejection
+from perdure.cli.plans import NeedsSecrets, Plans
+from perdure.server.graphs import Served
 
 # "running" comes first and last, so that a thread that changes its status meanwhile is still seen.
 _UNFINISHED: tuple[Status, ...] = ("running", "crashed", "paused", "stopped", "error", "running")
@@ -37,30 +40,35 @@ class Problem(NamedTuple):
     subgraph: str = ""  # the nodes that lead to it
 
 
-def survey(log: RowLog, plans: Sequence[Plan]) -> Data:
-    by_label = {label: plan for plan in plans for label in plan.labels}
+def survey(log: RowLog, served: Sequence[Served]) -> Data:
+    plans = Plans(log, served)
     seen: set[str] = set()
-    stuck, unseen, skipped = [], Counter[str](), 0
+    stuck, unseen, unmade, skipped = [], Counter[str](), Counter[str](), 0
     for info in (info for status in _UNFINISHED for info in log.threads(status)):
         if info.thread_id in seen:
             continue
         seen.add(info.thread_id)
-        problems = _problems(log, info, by_label)
+        try:
+            problems = _problems(log, info, plans)
+        except NeedsSecrets:
+            unmade[info.graph] += 1
+            continue
         skipped += problems is None
         unseen.update({p.subgraph for p in problems or () if p.kind == "unseen"})
         if found := [p._asdict() for p in dict.fromkeys(problems or ()) if p.kind != "unseen"]:
             stuck.append({**inspection.summary(info), "problems": to_data(found)})
-    counts = {"checked": len(seen) - skipped, "skipped": skipped}
-    return {**counts, "threads": stuck, "unseen_subgraphs": to_data(dict(unseen))}
+    counts = {"checked": len(seen) - skipped - unmade.total(), "skipped": skipped}
+    unchecked = {"unseen_subgraphs": dict(unseen), "unmade": dict(unmade)}
+    return {**counts, "threads": stuck, **to_data(unchecked)}
 
 
-def _problems(log: RowLog, info: ThreadInfo, by_label: dict[str, Plan]) -> list[Problem] | None:
+def _problems(log: RowLog, info: ThreadInfo, plans: Plans) -> list[Problem] | None:
     """None if the thread is another graph's."""
     try:
-        if plan := by_label.get(info.graph):
+        if plan := plans.of(info):
             return list(_Thread(log, info.thread_id, plan).problems())
         is_named = info.graph and not info.graph.startswith("#")
-        if is_named or not (plan := _likeliest(log, info.thread_id, list(by_label.values()))):
+        if is_named or not (plan := _likeliest(log, info.thread_id, [*plans.by_label.values()])):
             return None
         message = (
             f"It was run by a graph without a name, known as {info.graph or 'nothing'}, and this "
@@ -68,6 +76,8 @@ def _problems(log: RowLog, info: ThreadInfo, by_label: dict[str, Plan]) -> list[
             "continued it once. If it is another graph's, give that as a target too."
         )
         return [Problem("fingerprint", message), *_Thread(log, info.thread_id, plan).problems()]
+    except UsageError as error:
+        return [Problem("factory", str(error))]
     except StorageError as error:
         log.thread(info.thread_id)  # raises if the trouble is the database's
         return [Problem("unreadable", str(error))]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
-from typing import Any
+from contextlib import AbstractAsyncContextManager, aclosing, closing, contextmanager, suppress
+from contextvars import Context, copy_context
+from typing import Any, TypeVar
 
 from perdure._api.graph import AnyGraph
+from perdure._drive.aio import _cleanups
 from perdure.cli.exits import INTERRUPTED
 
+T = TypeVar("T")
 Listener = Callable[[str, Any], None]
 Drive = Callable[[Any, Listener], None]
 
@@ -41,9 +45,11 @@ def _only_async(runnable: Any) -> bool:
     return any(map(_only_async, parts))
 
 
-@contextmanager
-def driver(graph: AnyGraph, is_async: bool, **call: Any) -> Iterator[Drive]:
-    """Yields what runs the graph on an input. `call` holds further arguments of `stream`."""
+def driver(graph: AnyGraph, loop: asyncio.AbstractEventLoop | None, **call: Any) -> Drive:
+    """What runs the graph on an input: async if there is a loop. `call` goes to `stream`.
+
+    One loop serves every answer, since the user's clients are bound to the first they see.
+    """
 
     def drive_sync(input: Any, listen: Listener) -> None:
         chunks: Any = graph.stream(input, stream_mode=_MODES, **call)
@@ -57,28 +63,47 @@ def driver(graph: AnyGraph, is_async: bool, **call: Any) -> Iterator[Drive]:
             async for chunk in chunks:
                 listen(*chunk)
 
-    if not is_async:
-        yield drive_sync
-        return
-    with ExitStack() as stack:
-        import asyncio
+    def drive_async(input: Any, listen: Listener) -> None:
+        assert loop is not None
+        task = loop.create_task(consume(input, listen))
+        with _on_ctrl_c(lambda: loop.call_soon_threadsafe(task.cancel)):
+            try:
+                loop.run_until_complete(task)
+            except asyncio.CancelledError:
+                # The run releases its thread only once its sync nodes have returned.
+                loop.run_until_complete(asyncio.wait([task, *_cleanups]))
+                raise KeyboardInterrupt from None
 
-        # One loop for every answer, since the user's clients are bound to the first they see.
-        loop = stack.enter_context(asyncio.Runner()).get_loop()
+    return drive_sync if loop is None else drive_async
 
-        def drive_async(input: Any, listen: Listener) -> None:
-            task = loop.create_task(consume(input, listen))
-            with _on_ctrl_c(lambda: loop.call_soon_threadsafe(task.cancel)):
-                try:
-                    loop.run_until_complete(task)
-                except asyncio.CancelledError:
-                    from perdure._drive.aio import _cleanups
 
-                    # The run releases its thread only once its sync nodes have returned.
-                    loop.run_until_complete(asyncio.wait([task, *_cleanups]))
-                    raise KeyboardInterrupt from None
+@contextmanager
+def entered(
+    loop: asyncio.AbstractEventLoop, manager: AbstractAsyncContextManager[T]
+) -> Iterator[T]:
+    """`async with`, for sync code. One task enters and leaves it, as anyio's scopes demand."""
+    inside: asyncio.Future[tuple[T, Context]] = loop.create_future()
+    over = asyncio.Event()
 
-        yield drive_async
+    async def hold() -> None:
+        async with manager as value:
+            inside.set_result((value, copy_context()))
+            await over.wait()
+
+    holder = loop.create_task(hold())
+    either: list[asyncio.Future[Any]] = [holder, inside]
+    loop.run_until_complete(asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED))
+    if not inside.done():
+        holder.result()
+    value, context = inside.result()
+    tokens = [variable.set(held) for variable, held in context.items()]
+    try:
+        yield value
+    finally:
+        for token in tokens:
+            token.var.reset(token)
+        over.set()
+        loop.run_until_complete(holder)
 
 
 def _interrupt() -> None:

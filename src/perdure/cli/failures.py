@@ -10,10 +10,11 @@ import traceback
 import perdure
 from perdure._model.errors import SetupError
 
+_STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
 _PLUMBING = ("asyncio", "concurrent", "importlib")
 _OURS = (
     os.path.dirname(perdure.__file__) + os.sep,
-    *(os.path.join(sysconfig.get_path("stdlib"), n, "") for n in _PLUMBING),
+    *(os.path.join(_STDLIB, name, "") for name in _PLUMBING),
     "<frozen ",
 )
 _OUR_FRAME = re.compile(
@@ -27,10 +28,14 @@ def _users(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
     return [frame for frame in stack if not frame.filename.startswith(_OURS)]
 
 
+def _is_a_librarys(file: str) -> bool:
+    return "site-packages" in file or file.startswith(_STDLIB)
+
+
 def cause_of(error: BaseException) -> str:
     """The error and the last line of the user's own code that led to it, in a sentence."""
     frames = _users(traceback.extract_tb(error.__traceback__))
-    frames = [frame for frame in frames if "site-packages" not in frame.filename]
+    frames = [frame for frame in frames if not _is_a_librarys(frame.filename)]
     known = frames and not isinstance(error, SyntaxError)  # which says where by itself
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if known else ""
     return f"{type(error).__name__}: {error}{where}"

@@ -23,7 +23,7 @@ Target = Annotated[
     str,
     typer.Argument(
         metavar="TARGET",
-        help="file.py:name or module:name, of a builder, a compiled graph or an entrypoint.",
+        help="file.py:name or module:name, of a graph or its factory; or a name in langgraph.json.",
     ),
 ]
 Targets = Annotated[

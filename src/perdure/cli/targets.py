@@ -14,7 +14,7 @@ from typing import Any
 
 from perdure import compat
 from perdure._api.builder import StateGraph
-from perdure._api.graph import AnyGraph, Pregel
+from perdure._api.graph import Pregel
 from perdure._api.wrappers import wraps_a_graph
 from perdure._model.errors import nearest
 from perdure.cli.exits import UsageError
@@ -24,7 +24,7 @@ _FORM = "Write file.py:name or module:name."
 
 
 def function(target: str) -> Callable[..., Any]:
-    _, found = _find(target, "function", lambda _: "")
+    found = _find(target, "function", lambda _: "")
     if not callable(found) or inspect.iscoroutinefunction(found):
         raise UsageError(f"{target} must be a function, and not an async one.")
     try:
@@ -38,10 +38,10 @@ def function(target: str) -> Callable[..., Any]:
 
 def find(target: str) -> Any:
     """Whatever `target` names."""
-    return _find(target, "object", _offer)[1]
+    return _find(target, "object", _offer)
 
 
-def _find(target: str, noun: str, offer: Callable[[ModuleType], str]) -> tuple[ModuleType, Any]:
+def _find(target: str, noun: str, offer: Callable[[ModuleType], str]) -> Any:
     source, colon, name = target.rpartition(":")
     if not colon or name.endswith(".py") or os.sep in name:  # the colon may be a drive's
         source, name = target, ""
@@ -55,22 +55,7 @@ def _find(target: str, noun: str, offer: Callable[[ModuleType], str]) -> tuple[M
         if not hasattr(found, part):
             raise UsageError(f"{source} has no {name!r}. {offer(module)}")
         found = getattr(found, part)
-    return module, found
-
-
-def load(target: str) -> AnyGraph:
-    module, found = _find(target, "graph", _offer)
-    if isinstance(found, Pregel):
-        return found
-    if not (isinstance(found, StateGraph) or wraps_a_graph(found)):
-        raise UsageError(
-            f"{target} is of type {type(found).__name__}, and not a builder, a compiled graph or "
-            f"an entrypoint. {_offer(module)}"
-        )
-    try:
-        return found.graph if wraps_a_graph(found) else found.compile()  # type: ignore[no-any-return]
-    except Exception as error:
-        raise UsageError(f"{target} does not compile: {cause_of(error)}") from None
+    return found
 
 
 def _offer(module: ModuleType) -> str:

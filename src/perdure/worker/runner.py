@@ -6,6 +6,7 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Literal, NamedTuple, Protocol
 
 from perdure._api import calls
@@ -43,6 +44,13 @@ Factory = Callable[[ThreadInfo], Any]
 Outcome = Literal["ran", "taken", "refused", "unreachable"]
 
 
+class Maker(NamedTuple):
+    """A graph that is made anew for each run, from the worker's config and context for it."""
+
+    label: str
+    make: Callable[[dict[str, Any], Any], AbstractAsyncContextManager[AnyGraph]]
+
+
 class Scheduler(Protocol):
     async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
         """Call `runner.advance` for each thread that is due, until `stop` is set.
@@ -75,7 +83,7 @@ class Runner:
     def __init__(
         self,
         log: RowLog,
-        graphs: Sequence[AnyGraph],
+        graphs: Sequence[AnyGraph | Maker],
         context: Factory | None,
         config: Factory | None,
         max_crashes: int,
@@ -126,10 +134,17 @@ class Runner:
         return "ran"
 
     async def _run(self, thread: ThreadInfo) -> None:
-        graph = self.graphs[thread.graph]
         given = self._config(thread) if self._config else None
         config = merge(given, {CONF: {"thread_id": thread.thread_id}})
         context = self._context(thread) if self._context and thread.context_withheld else None
+        known = self.graphs[thread.graph]
+        making = known.make(config, context) if isinstance(known, Maker) else nullcontext(known)
+        async with making as graph:
+            await self._execute(thread, graph, config, context)
+
+    async def _execute(
+        self, thread: ThreadInfo, graph: AnyGraph, config: dict[str, Any], context: Any
+    ) -> None:
         run = calls.new_run(graph, ASYNC, config, graph._plan.output, context)
         run.waking, run.control = True, Draining(self.control)
         logger.debug("Going on with thread %r, which is %s.", thread.thread_id, thread.status)
@@ -165,13 +180,13 @@ class Draining(RunControl):
         return self._reason or self._worker.drain_reason
 
 
-def _by_label(graphs: Sequence[AnyGraph]) -> Mapping[str, AnyGraph]:
+def _by_label(graphs: Sequence[AnyGraph | Maker]) -> Mapping[str, AnyGraph | Maker]:
     found: dict[str, AnyGraph] = {}
-    for graph in graphs:
+    for graph in (one for one in graphs if not isinstance(one, Maker)):
         for label in graph._plan.labels:
             if found.setdefault(label, graph)._plan is not graph._plan:
                 raise ValueError(
                     f"Two graphs go by {label!r}, so their threads cannot be told apart. "
                     "Give each a name of its own with compile(name=...)."
                 )
-    return found
+    return {**{one.label: one for one in graphs if isinstance(one, Maker)}, **found}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -16,7 +16,7 @@ from perdure._drive.aio import ASYNC, cleaned_up
 from perdure._model.errors import StorageError
 from perdure._storage.log import RowLog
 from perdure.worker.embedded import EmbeddedScheduler
-from perdure.worker.runner import Factory, Runner, Scheduler, logger
+from perdure.worker.runner import Factory, Maker, Runner, Scheduler, logger
 
 T = TypeVar("T")
 
@@ -47,10 +47,17 @@ class Worker:
         drain_timeout: float = 30.0,
         scheduler: Scheduler | None = None,
         runner: Callable[..., Runner] = Runner,
+        _makers: Sequence[Maker] = (),
     ) -> None:
         compiled = [_compiled(one, checkpointer) for given in graphs for one in _each(given)]
         self._saver = _shared_saver(compiled) if compiled or runner is Runner else checkpointer
-        self._arguments = (self._saver._as_log(), compiled, context, config, max_crashes)
+        self._arguments = (
+            self._saver._as_log(),
+            [*compiled, *_makers],
+            context,
+            config,
+            max_crashes,
+        )
         self._new_runner = runner
         self._runner = runner(*self._arguments)
         self._embedded = EmbeddedScheduler(concurrency, poll)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from perdure._inspect.inspection import Data
 from perdure.cli import options, render, terminal
 from perdure.cli.commands.upkeep import counted
-from perdure.cli.commands.worker import graphs_of
 from perdure.cli.exits import FAILED
 from perdure.cli.terminal import Line
 
@@ -17,13 +16,14 @@ def check(given: options.Targets = None, db: options.Db = None, json: options.Js
 
     No node runs, and nothing is changed. The exit code is 1 if there are any.
     """
+    from perdure.cli import graphs
     from perdure.cli.checking import survey
 
     screen = terminal.private_stdout() if json else terminal.stdout()
-    graphs = graphs_of(given)
+    served = graphs.of_targets(given) if given else [*graphs.of_project((), None).graphs.values()]
     with options.open_saver(db, create=False) as saver:
-        options.warn_of_own_savers(graphs, saver, db)
-        report = survey(saver._log, [graph._plan for graph in graphs])
+        options.warn_of_own_savers(graphs.compiled(served), saver, db)
+        report = survey(saver._log, served)
     if json:
         screen.json(report)
     else:
@@ -41,6 +41,9 @@ def _report(report: Data) -> Iterator[Line]:
     for name, count in report["unseen_subgraphs"].items():
         threads = counted(count, "thread")
         yield [("Not checked: ", "yellow"), f"a graph that {name} calls unseen, in {threads}."]
+    for name, count in report["unmade"].items():
+        threads = counted(count, "thread")
+        yield [("Not checked: ", "yellow"), f"{threads} of {name}, whose factory needs secrets."]
     checked, stuck = counted(report["checked"], "unfinished thread"), len(report["threads"])
     verdict = (f"{stuck:,} could not", "bold red") if stuck else ("none would fail to", "green")
     yield [f"Checked {checked}: ", verdict, " be resumed." if stuck else " resume."]

@@ -10,7 +10,7 @@ import typer
 
 from perdure._api.graph import AnyGraph
 from perdure._plan.drawing.dot import GraphvizError
-from perdure.cli import options, targets, terminal
+from perdure.cli import options, terminal
 from perdure.cli.exits import FAILED, UsageError
 
 
@@ -35,12 +35,14 @@ def draw(
     ] = None,
 ) -> int:
     """Draw a graph as Mermaid, text, SVG or PNG."""
+    from perdure.cli import graphs
+
     format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.mermaid)
     screen = terminal.private_stdout()
     if format is Format.png and output is None and screen.file.isatty():
         raise UsageError("A terminal cannot show a PNG. Name a file, as in -o graph.png.")
     try:
-        picture = _picture(targets.load(target), format, xray)
+        picture = _picture(graphs.for_reading(target), format, xray)
     except GraphvizError as error:
         terminal.stderr().error(f"{error}\nOn the command line, that is --format svg.")
         return FAILED

@@ -19,7 +19,7 @@ from perdure._inspect import inspection
 from perdure._inspect.data import to_data
 from perdure._model.errors import StorageError
 from perdure._storage.encryption import VARIABLE
-from perdure.cli import json_input, options, targets, terminal
+from perdure.cli import json_input, options, terminal
 from perdure.cli.commands.upkeep import counted, name_failures
 from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stderr, stdout
@@ -124,6 +124,7 @@ def import_(
 def _from_database(
     source: str, names: list[str], only: list[str] | None, db: str | None
 ) -> ImportReport:
+    from perdure.cli.graphs import for_reading
     from perdure.compat.importer import sources, transfer
 
     with ExitStack() as stack:
@@ -131,7 +132,7 @@ def _from_database(
             opened = stack.enter_context(sources.opened(source))
         except (StorageError, ValueError, ImportError) as error:
             raise UsageError(str(error)) from None
-        graphs = [targets.load(name) for name in names]
+        graphs = [for_reading(name) for name in names]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*holds LangGraph's checkpoints")
             saver = stack.enter_context(options.open_saver(db, create=True))

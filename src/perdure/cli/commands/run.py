@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,7 +16,6 @@ from perdure._drive.config import thread_id_of
 from perdure._inspect import diagnosis, inspection
 from perdure._inspect.data import to_data
 from perdure._inspect.inspection import Data
-from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command
 from perdure._model.errors import (
@@ -33,17 +33,18 @@ from perdure.cli import (
     advice,
     asking,
     budgeting,
-    driving,
     json_input,
     options,
     render,
-    targets,
     terminal,
 )
 from perdure.cli.exits import FAILED, INTERRUPTED, UsageError
 from perdure.cli.failures import cause_of, trace_of
 from perdure.cli.progress import Progress
 from perdure.cli.terminal import Line, stderr
+
+if TYPE_CHECKING:
+    from perdure.cli import driving
 
 _JSON = "JSON|@FILE|-"
 _UNREAD: Data = {"waits": [], "cancelled": False, "owner": None}
@@ -88,22 +89,25 @@ def run(
 
     With neither --input nor --resume, the thread goes on from where it stopped or crashed.
     """
+    from perdure.cli import graphs
+    from perdure.cli.launching import Launch
+
     given = _given(thread, input, resume)
-    call = {} if context is None else {"context": json_input.read("--context", context)}
-    call["user_id"], thread_id = _user_id(user), _thread_id(thread)
+    known = None if context is None else json_input.read("--context", context)
+    user, thread_id = _user_id(user), _thread_id(thread)
     limits = {"steps": max_steps, "tokens": max_tokens, "cost": max_cost, "seconds": max_seconds}
     budget = budgeting.given(price, **limits, repeats=max_repeats)
     screen = terminal.private_stdout() if json else terminal.stdout()
-    graph = targets.load(target)
-    with options.open_saver(db, create=input is not None) as saver:
-        options.warn_of_own_savers([graph], saver, db)
+    served, project = graphs.of_target(target)
+    with ExitStack() as stack:
+        saver = stack.enter_context(options.open_saver(db, create=input is not None))
+        options.warn_of_own_savers(graphs.compiled([served]), saver, db)
         if input is None:
             options.known_thread(saver._log, thread_id)
-        session = _Session(graph.copy({"checkpointer": saver}), saver._log, thread_id, user, quiet)
-        call["budget"] = budget and budgeting.over(session.budget(input is None), budget)
-        is_async = driving.needs_async(graph) if is_async is None else is_async
-        with driving.driver(session.graph, is_async, config=session.config, **call) as drive:
-            error = session.converse(drive, given, asks=not json and terminal.has_user())
+        launch = Launch(served, project, saver, thread_id, continues=input is None)
+        graph, drive = stack.enter_context(launch.opened(known, user, budget, is_async))
+        session = _Session(graph, saver._log, thread_id, user, quiet)
+        error = session.converse(drive, given, asks=not json and terminal.has_user())
         outcome, standing = session.outcome(error)
     if json:
         screen.json({**outcome, "waits": standing["waits"], "cancelled": standing["cancelled"]})
@@ -154,15 +158,6 @@ class _Session:
     thread_id: str
     user: str | None
     quiet: bool
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return {CONF: {"thread_id": self.thread_id}}
-
-    def budget(self, continues: bool) -> Budget | None:
-        """The one that applies unless this call gives another."""
-        stored = continues and diagnosis.spending(self.log, self.thread_id).get("budget")
-        return Budget(**stored) if stored else self.graph.budget
 
     def converse(self, drive: driving.Drive, given: Any, asks: bool) -> BaseException | None:
         """Run until the end, or a pause that nobody answers. Returns what cut that short."""
@@ -243,7 +238,8 @@ class _Session:
         return diagnosis.standing(self.log, info, inspection.newest(self.log, self.thread_id))
 
     def _state(self) -> dict[str, Any]:
-        shot, view = self.graph.get_state(self.config), self.graph._plan.output
+        shot = self.graph.get_state({CONF: {"thread_id": self.thread_id}})
+        view = self.graph._plan.output
         values = (
             shot.values if view.bare else {k: v for k, v in shot.values.items() if k in view.keys}
         )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from perdure.cli import cluster, options, service
-from perdure.cli.commands.worker import Config
+from perdure.cli.commands.worker import Config, worker_of
 from perdure.cli.exits import UsageError
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def serve(
                 logger.warning("%s", note)
             running = {"concurrency": concurrency, "drain_timeout": drain_timeout}
             scheduler = cluster.scheduler_on(via, concurrency)
-            worker = None if no_worker else backend.worker(**running, scheduler=scheduler)
+            worker = None if no_worker else worker_of(backend, **running, scheduler=scheduler)
             server = serving.Server(create_app(settings, backend), worker)
             with service.draining(server.stop, drain_timeout):
                 about = (", ".join(project.graphs), serving.url_of(listener))

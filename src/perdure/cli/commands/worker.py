@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure._api.graph import AnyGraph
 from perdure.cli import cluster, options, service, targets
 from perdure.cli.commands import prune
 from perdure.cli.commands.upkeep import counted
@@ -16,6 +15,7 @@ from perdure.cli.exits import UsageError
 from perdure.cli.service import logger
 
 if TYPE_CHECKING:
+    from perdure.server.backend import Backend
     from perdure.server.graphs import Served
     from perdure.server.project import Project
     from perdure.worker import Worker
@@ -59,12 +59,13 @@ def worker(
 
     SIGTERM and Ctrl-C drain: runs stop at their next step, for the next worker to take up.
     """
+    from perdure.cli import graphs
+
     service.check_drain_timeout(drain_timeout)
     prunes = any(flag is not None for flag in (keep_last, max_age, include or None))
     retention = prune.policy(keep_last, max_age, include) if prunes else None
-    project = None if given and not config else _project_of(given, config)
-    served = [] if project else _targets(given or [])
-    graphs = _compiled(served)
+    project = None if given and not config else graphs.of_project(given, config)
+    served = [] if project else graphs.of_targets(given or [])
     db = db or os.environ.get("PERDURE_DB", db)  # the project's .env may have set it
     if once and temporal is not None:
         raise UsageError("--once goes straight to the database. Leave it or --temporal out.")
@@ -79,7 +80,7 @@ def worker(
         "drain_timeout": drain_timeout,
     }
     with options.open_saver(db, create=True) as saver, service.logging_to_stderr():
-        options.warn_of_own_savers(graphs, saver, db)
+        options.warn_of_own_savers(graphs.compiled(served), saver, db)
         if project is None:
             running = _for_targets(served, saver, settings)
             names = [one.graph._plan.label if one.graph else one.id for one in served]
@@ -97,11 +98,14 @@ def worker(
 
 
 def _for_targets(served: list[Served], saver: Any, settings: dict[str, Any]) -> Worker:
+    from perdure.cli import graphs
     from perdure.server.joining import JoiningRunner
     from perdure.worker import Worker
 
-    runner = partial(JoiningRunner, saver, served)
-    return Worker(_compiled(served), checkpointer=saver, runner=runner, **settings)
+    store, runner = graphs.store_of(saver), partial(JoiningRunner, saver, served)
+    compiled = [graphs.with_store(graph, store) for graph in graphs.compiled(served)]
+    makers = graphs.makers(served, saver, store)
+    return Worker(compiled, checkpointer=saver, runner=runner, _makers=makers, **settings)
 
 
 def _for_project(project: Project, saver: Any, settings: dict[str, Any]) -> Worker:
@@ -111,45 +115,11 @@ def _for_project(project: Project, saver: Any, settings: dict[str, Any]) -> Work
         import cronsim  # noqa: F401  (now, and not at a cron's first tick)
     for note in project.notes:
         logger.warning("%s", note)
-    return Backend(saver, project).worker(**settings)
+    return worker_of(Backend(saver, project), **settings)
 
 
-def graphs_of(given: list[str] | None) -> list[AnyGraph]:
-    """The graphs that TARGET arguments mean, under their own labels and under the server's."""
-    served = _targets(given) if given else list(_project_of(None, None).graphs.values())
-    names = [one.id for one in served]
-    labelled = [one.labelled for one in served if one.labelled and names.count(one.id) == 1]
-    return list({id(graph): graph for graph in (*labelled, *_compiled(served))}.values())
+def worker_of(backend: Backend, **settings: Any) -> Worker:
+    from perdure.cli import graphs
 
-
-def _project_of(given: list[str] | None, config: str | None) -> Project:
-    from perdure.server import project
-
-    with service.needing_the_extra():
-        return project.load(given or (), config)
-
-
-def _targets(given: list[str]) -> list[Served]:
-    """As `serve` reads them, except that several may have one name."""
-    from perdure.server.graphs import Served
-    from perdure.server.project import named
-
-    loaded: dict[str, Any] = {}  # by source, so that a builder is compiled once
-    found: dict[str, tuple[str, AnyGraph]] = {}
-    served = []
-    for name, source in dict.fromkeys(map(named, given)):
-        served.append(one := Served.of(name, loaded.get(source) or targets.find(source), source))
-        if (graph := loaded.setdefault(source, one.graph)) is None:
-            continue
-        for label in graph._plan.labels:
-            other, known = found.setdefault(label, (source, graph))
-            if known._plan is not graph._plan:
-                raise UsageError(
-                    f"{other} and {source} both go by {label!r}, so their threads cannot be told "
-                    "apart. Give each a name of its own with compile(name=...)."
-                )
-    return served
-
-
-def _compiled(served: list[Served]) -> list[AnyGraph]:
-    return list({id(one.graph): one.graph for one in served if one.graph}.values())
+    makers = graphs.makers(backend.project.graphs.values(), backend.saver, backend.store)
+    return backend.worker(_makers=makers, **settings)
