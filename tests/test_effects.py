@@ -166,6 +166,18 @@ def test_an_edit_repeats_an_effect_only_with_other_arguments(saver, edit, amount
     assert [amount for amount, _ in bank.calls] == amounts and len(set(bank.keys)) == len(amounts)
 
 
+@pytest.mark.parametrize(("as_node", "calls"), [(None, 2), ("pay", 3)])
+def test_an_edit_ends_the_round_of_a_looping_node_only_if_it_names_it(saver, as_node, calls):
+    bank = Bank()
+    builder = chain(Slot, pay=lambda _: {"value": [effect(bank.charge)(5), interrupt("?")]})
+    graph = builder.add_edge("pay", "pay").compile(saver)
+    graph.invoke({}, THREAD)
+    graph.invoke(Command(resume=1), THREAD)
+    graph.update_state(THREAD, {"value": "edited"}, as_node)
+    graph.invoke(None, THREAD)
+    assert len(bank.calls) == calls
+
+
 def test_an_edit_keeps_the_key_of_a_call_that_was_cut_short(saver):
     bank = Bank(Killed())
     graph = graph_of(lambda _: {"value": effect(bank.charge)(5)}, saver)

@@ -102,6 +102,18 @@ def accept(record: TaskRecord, given: Sequence[tuple[Question, Answer]]) -> Task
     )
 
 
+def asked_before(record: TaskRecord | None, id: str, address: str) -> Question | None:
+    """The question as it was first asked, perhaps under the id that it had before an edit."""
+    if record is None:
+        return None
+    there = {q.interrupt.id: q for q in record.questions if q.address == address}
+    if id in there:
+        return there[id]
+    # Each round of a subgraph's loop asks at the same address, once the last has its answer.
+    is_next_round = not there.keys().isdisjoint(record.answers or ())
+    return None if is_next_round else next(iter(there.values()), None)
+
+
 def given_by_caller(record: TaskRecord) -> bool:
     """Whether any of its answers came from a resume, and not from time or a signal."""
     automatic = {receipt.interrupt_id for receipt in record.receipts if receipt.source != "resume"}

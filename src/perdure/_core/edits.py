@@ -13,7 +13,7 @@ from perdure._core.state import Values
 from perdure._core.step import Step, Task, fires
 from perdure._model.constants import MISSING
 from perdure._model.errors import InvalidUpdateError, nearest
-from perdure._model.records import Frontier, TaskRecord, Write, send_key
+from perdure._model.records import Frontier, TaskRecord, Write, leftover_key, send_key
 from perdure._plan.plan import Node, Plan
 
 
@@ -90,28 +90,45 @@ def clear(step: Step, values: Values, finished: Sequence[Task]) -> Edited:
     return Edited(state.apply(plan, values, ()), frontier, {})
 
 
-def kept_work(old: Step, dropped: Sequence[Task], new: Step) -> dict[str, TaskRecord]:
-    """What the tasks that an edit triggers again have done to the world, and waited for.
+def restarted(dropped: Sequence[Task], new: Step) -> list[Task]:
+    """The unfinished tasks that an edit triggers again."""
+    again = {task.key for task in new.tasks if task.record is None}
+    return [task for task in dropped if task.key in again]
+
+
+def kept_work(
+    old: Step, tasks: Sequence[Task], nested: Sequence[TaskRecord]
+) -> dict[str, TaskRecord]:
+    """What restarted tasks have done to the world, and waited for. `nested` is their subgraphs'.
 
     They start afresh, but find their effects, the signals that they took, and their deadlines.
     """
     kept: dict[str, TaskRecord] = {}
-    again = {task.key for task in new.tasks if task.record is None}
-    for task in (task for task in dropped if task.key in again):
+    calls = {key: call for key, call in (old.records or {}).items() if call.effect or call.origin}
+    for task in tasks:
         record = task.record or TaskRecord(task.node.name)
         seed = record.seed or old.checkpoint.id
-        effects = {
-            key: replace(effect, seed=seed)
-            for key, effect in (old.records or {}).items()
-            if effect.effect and key.startswith(f"{task.key}|")
-        }
+        own = {key: call for key, call in calls.items() if key.startswith(f"{task.key}|")}
+        unsaved = [call for key, call in calls.items() if key not in own]
+        own |= _leftovers(old, task, [*unsaved, *nested])
+        effects = {key: replace(call, seed=seed, heir=None) for key, call in own.items()}
         waits = [question for question in record.pending() if question.until or question.signal]
         receipts = [receipt for receipt in record.receipts if receipt.source != "resume"]
         if effects or waits or receipts:
             answers = {receipt.interrupt_id: receipt.answer for receipt in receipts}
-            own = TaskRecord(record.name, questions=waits, answers=answers, receipts=receipts)
-            kept |= {**effects, task.key: replace(own, seed=seed)}
+            afresh = TaskRecord(record.name, questions=waits, answers=answers, receipts=receipts)
+            kept |= {**effects, task.key: replace(afresh, seed=seed)}
     return kept
+
+
+def _leftovers(step: Step, task: Task, calls: Sequence[TaskRecord]) -> dict[str, TaskRecord]:
+    """Those of `calls` that the subgraphs under `task` made, each in its last state."""
+    under = tuple(f"{step.checkpoint.lineage.address}/{task.key}{mark}" for mark in "@|")
+    return {
+        leftover_key(task.key, call.origin.id): replace(call, effort=None)
+        for call in calls
+        if call.origin is not None and call.origin.address.startswith(under)
+    }
 
 
 def _keep_released(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from perdure._drive import children, questions
+from perdure._drive import children, leftovers, questions
 from perdure._drive.attempt import attempt
 from perdure._drive.driver import Driver
 from perdure._drive.scope import Scope, ambient_config
@@ -35,16 +35,19 @@ class Call(NamedTuple):
     shown: dict[str, Any]  # the arguments as plain data, by name
 
 
+class _Claim(NamedTuple):
+    number: int
+    record: TaskRecord
+    is_new: bool = False
+
+
 class _Book:
     """The records of one task's calls of one effect, during one attempt of that task."""
 
     def __init__(self, parent: Scope, name: str) -> None:
-        # A subgraph without checkpoints keeps its effects with the task that called it.
-        host = parent
-        while host.run.journal is None and host.run.caller is not None:
-            host = host.run.caller
-        self.journal, self._host = host.run.journal, host
-        self._prefix = f"{parent.key if host is parent else parent.id}|{name}~"
+        host = leftovers.host_of(parent)
+        self.journal, self._host, self._parent = host.run.journal, host, parent
+        self._name = name
         self._lock = threading.Lock()
         self._free: dict[int, TaskRecord] = {}
         stored = host.step.records or {}
@@ -56,21 +59,26 @@ class _Book:
         self._owed = {n for n, record in self._free.items() if not (record.error or record.seed)}
 
     def key(self, number: int) -> str:
-        return f"{self._prefix}{number}"
+        return _key(leftovers.key_at_host(self._parent), self._name, number)
 
-    def claim(self, name: str, digest: str) -> tuple[int, TaskRecord | None] | None:
-        """The call's number, and its record unless it is new. None if it should have one."""
+    def claim(self, digest: str) -> _Claim | None:
+        """None if the call should have a record, and has none."""
         with self._lock:
             for number, record in self._free.items():
                 if record.effect and record.effect[0] == digest:
                     self._owed.discard(number)
-                    return number, self._free.pop(number)
+                    return _Claim(number, self._free.pop(number))
             if self._owed:
                 return None
             # Under the lock, so that no stored number comes after a gap.
-            self.note(self._next, TaskRecord(name, effect=(digest, 1)))
+            parent, name, number = self._parent, self._name, self._next
+            id = parent.lasting_id_of(_key(parent.key, name, number))
+            origin = leftovers.origin_of(parent, parent.address, id, number)
+            new = TaskRecord(name, effect=(digest, 1), origin=origin)
+            old = leftovers.take_over(parent, new)
+            self.note(number, old or new)
             self._next += 1
-            return self._next - 1, None
+            return _Claim(number, old or new, is_new=old is None)
 
     def give_back(self, number: int, record: TaskRecord) -> None:
         """The call failed. The same call again is another try, and gets the same key."""
@@ -87,25 +95,29 @@ class _Book:
             await self.journal.persist(io)
 
 
+def _key(caller: str, name: str, number: int) -> str:
+    return f"{caller}|{name}~{number}"
+
+
 async def perform(parent: Scope, io: Driver, call: Call) -> Any:
     name, digest = call.node.name, fingerprint(call.shown)
     book: _Book = parent.book(name, _Book)
     parent.progress()
     for _ in range(_PATIENCE):
-        if (claimed := book.claim(name, digest)) is not None:
+        if (claimed := book.claim(digest)) is not None:
             break
         await io.sleep(0.01)
     else:
         raise _changed(parent, call)
-    number, record = claimed
-    if record is None or not record.done:
+    number, record, _ = claimed
+    if not record.done:
         scope = children.child(parent, io, call.node, (call.args, call.kwargs), number)
-        scope.key, scope.base = f"{parent.key}|{name}~{number}", ambient_config()
-        scope.is_effect = True
+        scope.key, scope.base = _key(parent.key, name, number), ambient_config()
+        scope.effect_id = record.origin.id if record.origin else scope.lasting_id
         running = book.journal.running if book.journal else set()
         running.add(scope)
         try:
-            record = await _run(scope, book, number, record, call, digest)
+            record = await _run(scope, book, claimed, call, digest)
         except GraphInterrupt as paused:
             parent.note_pause(paused.args[0])
             raise
@@ -117,11 +129,14 @@ async def perform(parent: Scope, io: Driver, call: Call) -> Any:
     return children.result_of(record, parent)
 
 
-async def _run(
-    scope: Scope, book: _Book, number: int, prior: TaskRecord | None, call: Call, digest: str
-) -> TaskRecord:
+async def _run(scope: Scope, book: _Book, claim: _Claim, call: Call, digest: str) -> TaskRecord:
+    number, origin, prior = (
+        claim.number,
+        claim.record.origin,
+        None if claim.is_new else claim.record,
+    )
     tries = prior.effect[1] if prior and prior.effect else 0
-    begun = TaskRecord(call.node.name, effect=(digest, tries + 1))
+    begun = TaskRecord(call.node.name, effect=(digest, tries + 1), origin=origin)
     decided = _ask(scope, call, tries) if call.asks and prior and not prior.error else {}
     if "result" in decided:
         record = replace(begun, done=True, writes=[(RETURN, decided["result"])])
@@ -135,7 +150,7 @@ async def _run(
                 scope.run.metered().admit(scope)
             await book.persist(scope.io)
             reached = True
-            record = replace(await attempt(scope), effect=begun.effect)
+            record = replace(await attempt(scope), effect=begun.effect, origin=origin)
         except BaseException as error:
             if not (reached and _leaves_doubt(error)):
                 begun = replace(begun, error=Failure(type(error).__name__, ""))

@@ -9,6 +9,7 @@ from math import isfinite
 from typing import Any, NoReturn, TypeVar, overload
 
 from perdure._core import answers
+from perdure._drive import leftovers
 from perdure._drive.driver import now
 from perdure._drive.imported import id_of_question
 from perdure._drive.scope import Scope, current_scope
@@ -124,13 +125,13 @@ def pose(
     `value` makes what the caller is shown from that deadline.
     """
     position = scope.count("questions") if position is None else position
-    address, since, record = f"{scope.address}#{position}", now(), scope.root.task.record
-    for earlier in record.questions if record else ():
-        if earlier.address == address and (earlier.until is None) == (until is None):
-            since, until = earlier.since or since, earlier.until
-    shown, asker = value(until), scope.lasting_id if "kind" in terms else scope.id
-    id = id_of_question(scope, position, shown) or digest(f"{asker}/{position}")
-    asked = Interrupt(shown, id, response_schema=schema)
+    address, since = f"{scope.address}#{position}", now()
+    id = digest(f"{scope.lasting_id if 'kind' in terms else scope.id}/{position}")
+    earlier = answers.asked_before(scope.root.task.record, id, address)
+    if earlier is not None and (earlier.until is None) == (until is None):
+        since, until = earlier.since or since, earlier.until
+    shown = value(until)
+    asked = Interrupt(shown, id_of_question(scope, position, shown) or id, response_schema=schema)
     question = Question(asked, address, since=since, until=until, **terms)
     scope.ledger.asked[asked.id] = question
     return question
@@ -179,6 +180,8 @@ def settle(
     root, asked = scope.root, question.interrupt
     by, journal = root.run.speaker if source == "resume" else None, root.run.journal
     answer = Answer(asked.id, asked.value, value, by, now(), source)
+    if question.kind != "answer" and source != "resume":
+        leftovers.note_wait(scope, question, answer)
     with root.ledger.lock:
         record = answers.accept(
             root.task.record or TaskRecord(root.node.name), [(question, answer)]

@@ -54,7 +54,7 @@ class Scope(Working):
     base: Config | None = None  # for such a child or an effect: the config of its call
     stand_in_for: Scope | None = None  # for an error handler: the task that failed
     error: NodeError | None = None  # for an error handler
-    is_effect: bool = False
+    effect_id: str = ""  # for an effect: the id that it had when it was first begun
     shares_commit: bool = False  # a child whose record can wait for the checkpoint that follows it
 
     # What has happened in this attempt.
@@ -144,14 +144,17 @@ class Scope(Working):
     @property
     def lasting_id(self) -> str:
         """`id`, as it was before any edit that the task's effects and waits have outlasted."""
+        return self.lasting_id_of(self.key)
+
+    def lasting_id_of(self, key: str) -> str:
         record = self.top.task.record
-        return task_id(record.seed, self.key) if record and record.seed else self.id
+        return task_id((record and record.seed) or self.run.id_of(self.step.checkpoint), key)
 
     @property
     def effect_key(self) -> str:
         """A copy of a thread has the same ids, and must not have the same keys."""
-        id = self.lasting_id if self.is_effect else self.id
-        return effect_key_of(str(self.run.config[names.CONF].get("thread_id")), id)
+        thread_id = str(self.run.config[names.CONF].get("thread_id"))
+        return effect_key_of(thread_id, self.effect_id or self.id)
 
     @property
     def ns(self) -> str:

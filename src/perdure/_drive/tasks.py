@@ -116,8 +116,8 @@ async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
         if scope.node.handler is None or not is_failure(error):
             raise
     # Recorded first, so that a crash in the handler does not run the node again.
-    failed = TaskRecord(scope.node.name, error=failure_of(error), handled=True)
-    prior = scope.task.record or failed
+    prior = scope.task.record or TaskRecord(scope.node.name)
+    failed = TaskRecord(scope.node.name, error=failure_of(error), handled=True, seed=prior.seed)
     effort, scope.effort = total_effort(prior.effort, scope.effort), None
     save(scope, replace(failed, answers=prior.answers, receipts=prior.receipts, effort=effort))
     if scope.run.journal is not None:

@@ -130,13 +130,16 @@ async def _act(
         acts.append((node, TaskRecord(node.name, True, writes, goto)))
         task = _stood_in_for(step, open_tasks, node, update.task_id)
         if task is not None and saved is not None and not rewound:
-            open_tasks.remove(task)
+            if update.as_node or update.task_id:  # or a node that loops on itself is only edited
+                open_tasks.remove(task)
             prior = task.record or TaskRecord(node.name)
             record = replace(acts[-1][1], questions=prior.questions, receipts=prior.receipts)
             journal.record(step.checkpoint, task.key, storable(run, record))
     _follow(run, saved, edits.edit(step, values, finished, acts), rewound)
-    if not rewound and (kept := edits.kept_work(step, open_tasks, run.step)):
-        run.step = open_step(plan, run.step.checkpoint, kept)
+    if not rewound and (restarted := edits.restarted(open_tasks, run.step)):
+        nested = await journal.writer.with_origin(run.io, step.checkpoint.id)
+        kept = edits.kept_work(step, restarted, nested)
+        run.step = open_step(plan, run.step.checkpoint, kept or None)
         for key, record in kept.items():
             journal.record(run.step.checkpoint, key, record)
 

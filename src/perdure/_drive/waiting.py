@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from perdure._drive.journal import Journal
+from perdure._drive.leftovers import ended_wait
 from perdure._drive.questions import When, answer_to, deadline, is_over, pause, pose, settle
 from perdure._drive.scope import Scope, current_scope
 from perdure._drive.sync import SYNC, drive
@@ -29,7 +30,7 @@ def sleep(duration: When, /) -> _Slept:
     """
     scope, _ = _durable_scope("sleep()")
     question = pose(scope, _sleeping, deadline("sleep()", duration), kind="sleep")
-    if answer_to(scope, question) is None:
+    if answer_to(scope, question) is None and ended_wait(scope, question) is None:
         if not is_over(question):
             pause(scope, question)
         settle(scope, question, None, "timer")
@@ -50,6 +51,10 @@ def wait_for(name: str, timeout: When | None = None) -> Any:
     shown = {"kind": "signal", "name": checked_name(name)}
     question = pose(scope, lambda _: shown, until, kind="signal", signal=name)
     answer = answer_to(scope, question)
+    if answer is None and (ended := ended_wait(scope, question)) is not None:
+        if not ended.writes:
+            raise _too_late(name)
+        return ended.writes[0][1]
     if answer is None:
         with journal.receiving:  # parallel tasks take one signal each
             if found := drive(journal.writer.signal(SYNC, name)):
@@ -59,8 +64,12 @@ def wait_for(name: str, timeout: When | None = None) -> Any:
             pause(scope, question)
         answer = settle(scope, question, None, "timeout")
     if answer.source == "timeout":
-        raise TimeoutError(f"No signal {name!r} came in time.")
+        raise _too_late(name)
     return answer.answer
+
+
+def _too_late(name: str) -> TimeoutError:
+    return TimeoutError(f"No signal {name!r} came in time.")
 
 
 def checked_name(name: Any) -> str:

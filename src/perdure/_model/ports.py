@@ -99,6 +99,9 @@ class Writer(Reader, Protocol):
     def stage_taken(self, signal: int, at: Checkpoint, key: str, encoded: object) -> None:
         """`stage_record`, and the removal of a signal in the same transaction."""
 
+    async def with_origin(self, io: IO, after: str) -> list[TaskRecord]:
+        """The records that have an origin, of subgraph checkpoints newer than `after`, in order."""
+
     async def cancelled(self, io: IO) -> bool:
         """Whether someone has asked for this run to stop."""
 

@@ -135,6 +135,14 @@ def total_effort(first: Effort | None, second: Effort | None) -> Effort | None:
     return Effort(first.retries + second.retries, first.calls + second.calls)
 
 
+class Origin(NamedTuple):
+    """Where in a subgraph an effect or a wait took place, should that subgraph start over."""
+
+    address: str
+    id: str  # that it first had, which an effect's key is made of
+    order: list[int]  # its checkpoint's time, the unsaved steps under that, and its number
+
+
 class TaskRecord(Struct):
     """What is known about one task. Records are replaced, never edited.
 
@@ -160,6 +168,8 @@ class TaskRecord(Struct):
     # If an edit carried it over: the checkpoint that its effects and waits take their ids from.
     seed: str | None = None
     version: str | None = None  # of the graph that made the writes
+    origin: Origin | None = None
+    heir: str | None = None  # for a leftover of a subgraph: the call that has taken it over
 
     def pending(self) -> list[Question]:
         """The questions that take an answer. One that the task failed on takes another."""
@@ -215,6 +225,10 @@ def send_key(node: str, index: int) -> str:
 
 def child_key(parent: str, position: int, name: str) -> str:
     return f"{parent}|{position}:{name}"
+
+
+def leftover_key(task: str, id: str) -> str:
+    return f"{task}|~{id}"
 
 
 def task_keys(frontier: Frontier) -> list[tuple[str, str]]:

@@ -18,6 +18,7 @@ from perdure._model.records import (
     Frontier,
     Lineage,
     ModelCall,
+    Origin,
     Question,
     Target,
     TaskRecord,
@@ -42,6 +43,8 @@ _RECORD = {
     "effort": ([str], [(str, int, int, int, int)]),
     "seed": str,
     "version": str,
+    "origin": (str, str, [int]),
+    "heir": str,
     "answers": {str: object},
     "stops": [str],
     "error": (str, str),
@@ -84,6 +87,10 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
             tree["effort"] = freezer.freeze([list(retries), [list(call) for call in calls]])
         if record.seed:
             tree["seed"] = record.seed
+        if record.origin:
+            tree["origin"] = freezer.freeze(list(record.origin))
+        if record.heir:
+            tree["heir"] = record.heir
         if record.version is not None:
             tree["version"] = freezer.freeze(record.version)
         if record.questions or record.answers or record.error or not record.done or record.handled:
@@ -132,6 +139,8 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
         effect=tuple(fields["effect"]) if "effect" in fields else None,
         seed=fields.get("seed"),
         version=fields.get("version"),
+        origin=Origin(*fields["origin"]) if "origin" in fields else None,
+        heir=fields.get("heir"),
         stops=fields.get("stops", ()),
         error=Failure(*fields["error"]) if "error" in fields else None,
         unrouted=Counters(*fields["unrouted"]) if "unrouted" in fields else None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,7 +11,7 @@ from zlib import crc32
 
 from perdure._model.errors import DamagedRecordError
 from perdure._model.ports import IO, Entry, Storable
-from perdure._model.records import Saved, full_metadata
+from perdure._model.records import Saved, TaskRecord, full_metadata
 from perdure._storage import bodies
 from perdure._storage.blobs import Damaged, unseal
 from perdure._storage.bodies import Body
@@ -68,6 +69,19 @@ class RowReader:
                 metadata = full_metadata(stored.row.source, stored.body["step"], parents, extra)
             entries.append(Entry(stored.row.id, metadata, partial(self.thaw, stored)))
         return entries
+
+    async def with_origin(self, io: IO, after: str) -> list[TaskRecord]:
+        return await self._do(io, self._with_origin, after)
+
+    def _with_origin(self, after: str) -> list[TaskRecord]:
+        links = self._tables.outline(self.thread_id)
+        found = []
+        for ns, count in Counter(link.ns for link in links if link.ns and link.id > after).items():
+            for row, _, chain, records in reversed(self.stored_page(ns, None, count)):
+                with self._reading(row):
+                    trees = [expand(r, chain.document) for r in records.values() if "origin" in r]
+                    found += [bodies.record_from(tree, self.thawer) for tree in trees]
+        return found
 
     def _load(self, ns: str, id: str | None) -> Saved | None:
         stored = self.stored(ns, id)

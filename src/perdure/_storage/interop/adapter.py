@@ -183,6 +183,10 @@ class SaverWriter(SaverReader):
     def stage_taken(self, signal: int, at: Checkpoint, key: str, encoded: object) -> NoReturn:
         raise _no_signals(self._saver)
 
+    async def with_origin(self, io: IO, after: str) -> list[TaskRecord]:
+        """These savers could find them only by reading every state of the thread."""
+        return []
+
     async def cancelled(self, io: IO) -> bool:
         return False
 
