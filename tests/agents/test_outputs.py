@@ -1,10 +1,12 @@
 from dataclasses import dataclass
 from datetime import date
+from typing import TypedDict
 
 import pytest
 from pydantic import BaseModel, field_validator
 
 from perdure.agents import OutputValidationError, Team
+from perdure.prebuilt import ToolRuntime
 from tests.agents.scripts import add, asked, call, calls_made, model, scripted
 
 
@@ -85,3 +87,15 @@ def test_a_team_asks_its_member_for_the_shape():
     expert = scripted(TEXT)
     team = Team.router({"geo": expert}, model=model({"route": "geo"}), output_schema=City)
     assert team.run_sync("Which?").parsed == OSLO and '"people"' in asked(expert)
+
+
+def test_the_standard_librarys_typed_dict_describes_an_output_and_a_parameter():
+    class Point(TypedDict):
+        x: int
+
+    def shift(point: Point, runtime: ToolRuntime[None, Point]) -> int:
+        return point["x"] + 1
+
+    agent = scripted(call("shift", point={"x": "1"}), '[{"x": "2"}]', tools=[shift])
+    result = agent.run_sync("Go", output_schema=list[Point])
+    assert (result.messages[2].text, result.parsed) == ("2", [{"x": 2}])

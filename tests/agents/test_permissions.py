@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from perdure.agents import Permissions, PerUserPermissions, Team, tool
+from perdure.agents import Permissions, PerUserPermissions, Team, Workflow, tool
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.errors import UnknownInterruptError
 from perdure.types import interrupt
@@ -67,7 +67,7 @@ def test_a_second_approval_pays_nothing(bank, way):
 def test_parallel_calls_are_answered_each_by_its_id(bank, way):
     agent = scripted([call("pay", amount=n) for n in (1, 2, 3)], "Over.", tools=[bank.pay])
     ids = {q.value["args"]["amount"]: q.id for q in way.run(agent, "Pay", session_id="s").pending}
-    with pytest.raises(UnknownInterruptError):
+    with pytest.raises(UnknownInterruptError, match=r"Session 's'.*answer=\{question.id"):
         way.resume(agent, "s", True)
     assert [q.id for q in way.resume(agent, "s", {ids[1]: True, ids[2]: False}).pending] == [ids[3]]
     way.resume(agent, "s", True)
@@ -108,6 +108,39 @@ def test_a_new_prompt_drops_the_pending_call_and_tells_the_model(bank):
     assert kinds == ["system", "human", "ai", "tool", "human"]
     agent.resume_sync("s", True)
     assert bank.paid() == []
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_a_new_prompt_keeps_the_result_of_a_call_that_had_finished(bank, tmp_path, durability):
+    def agent():
+        calls = [call("pay", amount=5), call("add", a=1, b=2)]
+        return scripted(calls, "Over.", tools=[bank.pay, add], db=tmp_path / "a.db")
+
+    with agent() as first:
+        assert first.run_sync("Pay", session_id="s").interrupted
+    with agent() as second:
+        config = {"configurable": {"thread_id": "s"}}
+        state = second.graph.invoke({"messages": ["Never mind"]}, config, durability=durability)
+    assert [m.text for m in state["messages"]] == ["Pay", "", "3", "Never mind", "Over."]
+    assert asked(second).count("No result") == 1 and bank.paid() == []
+
+
+def test_a_policy_or_a_handler_may_leave_out_the_user(bank, way):
+    policy = PerUserPermissions({"ada": lambda call: "ask"}, Permissions(deny=["*"]))
+    agent = payer(bank, permissions=policy, approval_handler=lambda call: call.tool == "pay")
+    way.run(agent, "Pay", user_id="ada")
+    assert bank.paid() == [5]
+
+
+def test_rules_that_could_never_apply_are_refused_at_once(bank):
+    with pytest.raises(TypeError, match="approval_handler"):
+        payer(bank, approval_handler=lambda: True)
+    with pytest.raises(TypeError, match="A policy is"):
+        payer(bank, permissions=lambda tool, args, user: "deny")
+    with pytest.raises(TypeError, match="policy for 7 would never apply"):
+        PerUserPermissions({7: Permissions(deny=["*"])})
+    with pytest.raises(TypeError, match="'pay' is destructive"):
+        Workflow("w").add_node("pay", bank.pay)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +193,7 @@ def test_a_handler_answers_in_place_of_a_person(bank, way):
 
 
 @pytest.mark.parametrize("option", ["approval_handler", "permissions"])
-@pytest.mark.parametrize("faulty", [lambda c, u: 1 / 0, lambda c, u: None, lambda c: True])
+@pytest.mark.parametrize("faulty", [lambda c, u: 1 / 0, lambda c, u: None, lambda c: 1])
 def test_a_failing_handler_or_policy_denies(bank, option, faulty, caplog):
     result = payer(bank, **{option: faulty}).run_sync("Pay")
     assert bank.paid() == [] and "denied" in tool_replies(result)[0] and "failed" in caplog.text

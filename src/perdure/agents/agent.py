@@ -27,7 +27,7 @@ from perdure.agents.keeping import Keeping
 from perdure.agents.memory.tools import tools_on
 from perdure.agents.models import Model
 from perdure.agents.outputs import OutputSchema
-from perdure.agents.permissions import Policy, checked_policy
+from perdure.agents.permissions import Policy, checked_policy, is_judge
 from perdure.agents.sessions import Sessions, count
 from perdure.agents.tools import Toolbox
 
@@ -65,8 +65,8 @@ class Agent(Sessions):
     ) -> None:
         if not isinstance(instructions, str):
             raise TypeError(f"instructions must be text, not {instructions!r:.100}.")
-        if not (approval_handler is None or callable(approval_handler)):
-            raise TypeError("approval_handler must be a function of (call, user_id).")
+        if not (approval_handler is None or is_judge(approval_handler)):
+            raise TypeError("approval_handler must be a function of (call) or (call, user_id).")
         self.instructions = instructions
         self.description = instructions.strip()[:300] if description is None else description
         self.model = Model(model, count("model_retries", model_retries, 0))

@@ -17,7 +17,15 @@ from perdure.agents import loops
 from perdure.agents.context import get_run_context
 from perdure.agents.events import EventKind, emit
 from perdure.agents.models import recorded
-from perdure.agents.permissions import RULINGS, Decision, Permissions, Policy, ToolCall, decision_in
+from perdure.agents.permissions import (
+    RULINGS,
+    Decision,
+    Permissions,
+    Policy,
+    ToolCall,
+    arguments_for,
+    decision_in,
+)
 
 logger = logging.getLogger("perdure.agents")
 
@@ -71,7 +79,7 @@ async def _ruling(io: Driver, call: ToolCall) -> str:
             if isinstance(policy, Permissions):
                 ruling = policy(call, user_id)
             else:
-                ruling = await loops.call(io, policy, deepcopy(call), user_id)
+                ruling = await _consult(io, policy, call)
             if ruling not in RULINGS:
                 raise ValueError(f"A policy returns 'allow', 'ask' or 'deny', not {ruling!r:.100}.")
         except Exception as error:
@@ -81,6 +89,11 @@ async def _ruling(io: Driver, call: ToolCall) -> str:
             ruling = "deny"
         strictest = max(strictest, RULINGS.index(ruling))
     return RULINGS[strictest]
+
+
+async def _consult(io: Driver, function: Any, call: ToolCall) -> Any:
+    arguments = arguments_for(function, deepcopy(call), get_run_context().user_id)
+    return await loops.call(io, function, *arguments)
 
 
 def _was_asked(scope: Scope) -> bool:
@@ -102,7 +115,7 @@ def _from_person(scope: Scope, call: ToolCall, check: Check) -> Decision:
 async def _from_handler(io: Driver, handler: Any, call: ToolCall, check: Check) -> dict[str, Any]:
     await emit(io, EventKind.PERMISSION_ASK, call=shown(call), interrupt_id=None)
     try:
-        answer = await loops.call(io, handler, deepcopy(call), get_run_context().user_id)
+        answer = await _consult(io, handler, call)
         return asdict(_checked(answer, check))
     except Exception as error:
         if not is_failure(error):

@@ -33,6 +33,7 @@ def get_run_context() -> RunContext:
         return RunContext()
     root = scope.run.root
     run_id, metadata = root.run_id, user_metadata(root.config.get("metadata") or {})
+    metadata.pop("lc_tool_call_id", None)  # a session begun inside a tool inherits it
     for depth, stored in enumerate(reversed(list(_stored_contexts(scope)))):
         run_id = run_id if depth else stored.get("run_id")
         metadata |= deepcopy(stored.get("metadata") or {})

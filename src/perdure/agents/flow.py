@@ -19,6 +19,7 @@ from perdure._plan.actions import is_async
 from perdure.agents import history, loops
 from perdure.agents.approvals import RULES
 from perdure.agents.context import RUN_KEY
+from perdure.agents.salvage import with_finished_calls
 from perdure.agents.state import USAGE_KEY, AgentInput, AgentOutput, AgentState, messages_of
 from perdure.agents.turn import FINISH, Turn
 
@@ -101,9 +102,10 @@ def _begin(state: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(
             "An agent needs something to answer: {'prompt': ...} or {'messages': [...]}."
         )
+    scope = current_scope("begin")
     return {
-        "messages": added,
-        RUN_KEY: {**(state.get("run_options") or {}), "run_id": current_scope("").effect_key},
+        "messages": [*with_finished_calls(scope.run, messages or ()), *added],
+        RUN_KEY: {**(state.get("run_options") or {}), "run_id": scope.effect_key},
         USAGE_KEY: Overwrite({}),
         "notes": {},
         "output": "",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -24,7 +25,7 @@ class ToolCall:
     destructive: bool = False
 
 
-Policy = Callable[[ToolCall, str | None], Any]  # gives a Ruling
+Policy = Callable[[ToolCall, str | None], Any] | Callable[[ToolCall], Any]  # gives a Ruling
 
 
 class Permissions:
@@ -62,13 +63,39 @@ class PerUserPermissions:
         self.policies, self.default = policies, default or Permissions()
         for policy in (*policies.values(), self.default):
             checked_policy(policy)
+        if strays := [user for user in policies if not isinstance(user, str | None)]:
+            raise TypeError(
+                f"A user_id is text, so the policy for {strays[0]!r:.100} would never apply. "
+                "Use str(user_id) as its key."
+            )
 
     def __call__(self, call: ToolCall, user_id: str | None) -> Any:
-        return self.policies.get(user_id, self.default)(call, user_id)
+        policy = self.policies.get(user_id, self.default)
+        return policy(*arguments_for(policy, call, user_id))
+
+
+def arguments_for(function: Any, call: ToolCall, user_id: str | None) -> tuple[Any, ...]:
+    """A policy or a handler may leave out `user_id`."""
+    return (call, user_id) if _takes(function, 2) else (call,)
+
+
+def is_judge(given: Any) -> bool:
+    """Whether it can be called as a policy or a handler is. If not, it would deny every call."""
+    return callable(given) and (_takes(given, 2) or _takes(given, 1))
+
+
+def _takes(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # it does not tell
+        pass
+    return True
 
 
 def checked_policy(policy: Any) -> Any:
-    if not callable(policy) or isinstance(policy, type):
+    if not is_judge(policy) or isinstance(policy, type):
         raise TypeError(
             "A policy is Permissions(...), PerUserPermissions(...) or a function of (call, "
             f"user_id) that returns 'allow', 'ask' or 'deny', not {policy!r:.100}."

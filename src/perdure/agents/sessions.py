@@ -24,6 +24,7 @@ from perdure._model.errors import GraphBubbleUp, PerdureError
 from perdure.agents.context import RUN_KEY, checked_metadata, speaker
 from perdure.agents.events import LISTENING, Event, EventKind
 from perdure.agents.outputs import OutputSchema
+from perdure.agents.refusals import not_theirs, reworded
 from perdure.agents.results import RunResult, Usage
 from perdure.agents.spending import with_open_step
 from perdure.agents.state import USAGE_KEY, charge, messages_of
@@ -136,10 +137,11 @@ class Sessions:
         base = Event(EventKind.STARTED, {"prompt": prompt}, _session_of(run), self.name)
         yield base
         try:
-            async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
-                async for _, chunk in chunks:
-                    ours = isinstance(chunk, Event)
-                    yield chunk if ours else _like(base, EventKind.CUSTOM, data=chunk)
+            with reworded(run):
+                async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
+                    async for _, chunk in chunks:
+                        ours = isinstance(chunk, Event)
+                        yield chunk if ours else _like(base, EventKind.CUSTOM, data=chunk)
             result = await self._outcome(run)
         except GraphBubbleUp:
             raise
@@ -189,16 +191,14 @@ class Sessions:
         log: Any = calls.log_of(self.graph.checkpointer, _config(session_id))
         if (thread := await io.blocking(log.thread, session_id)) is None:
             raise UnknownSessionError(
-                f"Agent {self.name!r} has no session {session_id!r}. Check the id, and that the "
-                "agent has the same db= as the one that began the session."
+                f"{self.name!r} has no session {session_id!r}. Check the id, and that db= is what "
+                "it was when the session began. Without db=, sessions are only in memory."
             )
         return thread.owner  # type: ignore[no-any-return]
 
     async def _check_owner(self, session_id: str, user_id: str | None) -> None:
         if await self._owner(aio.ASYNC, session_id) not in (None, speaker(user_id)):
-            raise PermissionError(
-                f"Session {session_id!r} belongs to another user. Pass its owner's user_id."
-            )
+            raise PermissionError(not_theirs(session_id, speaker(user_id)))
 
     def _new_run(
         self, io: Driver, session_id: str | None, user_id: str | None, budget: Budget | None
@@ -213,7 +213,8 @@ class Sessions:
     async def _execute(self, run: Run, input: Any) -> RunResult:
         if run.caller is not None:
             calls.listen(run, None)
-        await run.execute(input)
+        with reworded(run):
+            await run.execute(input)
         return await self._outcome(run)
 
     async def _outcome(self, run: Run) -> RunResult:

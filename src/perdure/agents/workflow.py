@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 from langchain_core.messages import BaseMessage
+from langchain_core.tools import BaseTool
 from pydantic_core import to_json
 
 from perdure._api.builder import StateGraph
@@ -271,6 +272,11 @@ def _action(node: Any) -> Action:
         return twofold(node.graph, partial(_ask, node))
     if isinstance(node, Workflow):
         return twofold(node.graph, partial(_nested, _Runs(node)))
+    if isinstance(node, BaseTool) and (node.metadata or {}).get("destructive"):
+        raise TypeError(
+            f"Tool {node.name!r} is destructive, and only an agent asks for approval of a call. "
+            "Give it to an Agent, or call it from a node that asks with interrupt() first."
+        )
     if inspect.isgeneratorfunction(node) or inspect.isasyncgenfunction(node):
         raise TypeError(
             f"{node!r:.100} yields, and must return its value. To stream, use `writer`."
