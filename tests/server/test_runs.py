@@ -58,6 +58,35 @@ def test_an_answer_to_no_question_fails_its_run_and_leaves_the_thread(client, th
     assert client.threads.get(thread)["status"] == "interrupted"
 
 
+def queued_together(client, thread, *runs):
+    batch = [{"thread_id": thread, "assistant_id": "steps", **run} for run in runs]
+    ids = [run["run_id"] for run in client.runs.create_batch(batch)]
+    return [client.runs.join(thread, id) for id in ids]
+
+
+def test_a_second_click_does_not_answer_the_next_question(client, thread):
+    client.runs.wait(thread, "steps", input={"do": {"ask": ["Pay 1?", "Pay 1000?"]}})
+    _, *repeats = queued_together(client, thread, *[{"command": {"resume": "yes"}}] * 3)
+    assert [one["__error__"]["error"] for one in repeats] == ["UnknownInterruptError"] * 2
+    assert client.threads.get(thread)["status"] == "interrupted"
+    assert client.runs.wait(thread, "steps", command={"resume": "no"})["log"][1:] == ["yes", "no"]
+
+
+def test_answers_may_be_queued_behind_their_input(client, thread):
+    runs = {"input": {"do": {"ask": ["A?", "B?"]}}}, *[{"command": {"resume": "yes"}}] * 2
+    assert queued_together(client, thread, *runs)[-1]["log"] == ["first", "yes", "yes"]
+
+
+def test_a_misnamed_answer_or_payload_is_refused(http, thread):
+    run = {"assistant_id": "steps", "command": {"answer": True}}
+    for path, body, named in [
+        ("runs", run, "resume"),
+        ("signals", {"name": "a", "data": 1}, "data"),
+    ]:
+        refused = http.post(f"/threads/{thread}/{path}", json=body)
+        assert refused.status_code == 422 and named in refused.json()["detail"]
+
+
 def test_a_failure_reaches_the_waiter_the_run_and_the_thread(client, thread):
     failed = client.runs.wait(thread, "steps", input={"do": {"fail": "no"}}, raise_error=False)
     assert failed == {"__error__": {"error": "ValueError", "message": "no"}}

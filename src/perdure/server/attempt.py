@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
-from perdure._core import state
+from perdure._core import answers, state
 from perdure._drive import aio, waking
 from perdure._drive.aio import ASYNC
 from perdure._drive.config import merge
@@ -22,10 +22,11 @@ from perdure._drive.questions import ANY_QUESTION
 from perdure._drive.run import Run as EngineRun
 from perdure._model.constants import CONF, INTERRUPT
 from perdure._model.control import Command, has_answer
-from perdure._model.errors import PerdureError, StaleRunError
+from perdure._model.errors import PerdureError, StaleRunError, UnknownInterruptError
 from perdure._model.records import Saved
 from perdure._model.runtime import RunControl
 from perdure.server import frames, orders, wire
+from perdure.server.settings import MAX_THREAD_QUEUE
 from perdure.server.streams import Publisher
 from perdure.server.tables.runs import Run
 from perdure.server.wire import Json
@@ -141,7 +142,36 @@ class Attempt:
                 raise waking.NotDue(mine.thread_id)
             journal.writer.stage_settings(waking.settings_of(run))
             run.waking = True
+        if isinstance(input, Command) and has_answer(input) and "checkpoint" not in self._order:
+            await self._check_not_overtaken(run, journal, input.resume)
         return input
+
+    async def _check_not_overtaken(self, run: EngineRun, journal: Journal, resume: Any) -> None:
+        """A second click waits in the queue, and must not approve what the first one led to."""
+        head, mine = await journal.load(run.io, ""), self._run
+        records = head.records.values() if head else ()
+        pending = [question for record in records for question in record.pending()]
+        unseen = [q for q in pending if q.kind == "answer" and (q.since or 0) > mine.created_at]
+        if not unseen or answers.is_map(resume, pending):
+            return
+        if await ASYNC.blocking(self._was_sent_behind_an_input):
+            return
+        raise UnknownInterruptError(
+            f"Thread {mine.thread_id!r} moved on while this answer was queued, and now asks a "
+            "question that its sender cannot have seen. Nothing was changed. Read the thread's "
+            "interrupts, and answer again.",
+            reason="not_pending",
+            pending_ids=[question.interrupt.id for question in pending],
+        )
+
+    def _was_sent_behind_an_input(self) -> bool:
+        """Then its sender meant to answer what had not been asked yet."""
+        backend, mine = self._backend, self._run
+        return any(
+            backend.run_json(other)["kwargs"].get("input") is not None
+            for other in backend.runs.of_thread(mine.thread_id, None, 2 * MAX_THREAD_QUEUE, 0)
+            if other.created_at <= mine.created_at <= other.updated_at
+        )
 
     def _look(self, unowned: bool) -> tuple[Run | None, str | None]:
         thread = self._backend.threads.get(self._run.thread_id) if unowned else None

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 from fastapi import Query, Response
-from pydantic import Field
+from pydantic import ConfigDict, Field, model_validator
 
 from perdure._drive.waiting import checked_name
 from perdure._model.errors import (
@@ -67,6 +67,15 @@ class Command(Body):
     goto: str | Send | list[str | Send] | None = None
     resume: Any = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _says_something(cls, given: Any) -> Any:
+        """Clients add keys of their own, but with no other the run would go on unanswered."""
+        keys = given.keys() if isinstance(given, dict) else ()
+        if keys and cls.model_fields.keys().isdisjoint(keys):
+            raise ValueError('it needs resume, update or goto, as in {"resume": true}')
+        return given
+
 
 class Update(Body):
     values: Any = None
@@ -116,6 +125,8 @@ class HistoryQuery(Located):
 
 
 class Signal(Body):
+    model_config = ConfigDict(extra="allow")  # to notice a misnamed payload
+
     name: str
     payload: Any = None
 
@@ -202,6 +213,9 @@ async def update_state(api: Api, thread_id: Id, given: StateEdit) -> Response:
 async def send_signal(api: Api, thread_id: Id, given: Signal) -> Response:
     """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet."""
     await api.thread(thread_id, "update", metadata={})
+    if given.model_extra and given.payload is None:
+        stray = next(iter(given.model_extra))
+        raise Refused(422, f"A signal has `name` and `payload`. Send {stray!r:.100} as `payload`.")
     try:
         name = checked_name(given.name)
     except (TypeError, ValueError) as error:
