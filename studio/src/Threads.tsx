@@ -1,9 +1,11 @@
 import { useRef } from "preact/hooks";
 import { studio } from "./api";
-import { nodeName, number, relative, shortId } from "./format";
+import { graphOf, nodeNames, number, relative, shortId } from "./format";
 import { subjectOf } from "./forms/Question";
-import { useAbout, useKeys, useListKeys, useLoad, useTitle } from "./hooks";
+import { useAbout, useKeys, useListKeys, useTitle } from "./hooks";
+import { useLoad } from "./load";
 import { amend, amended, type Route, threadLink } from "./router";
+import { TROUBLES } from "./standing";
 import type { Page, Thread } from "./types";
 import { Empty, Loading, Pager, Problem, Status, Time } from "./ui/parts";
 
@@ -16,18 +18,10 @@ const STATUSES = {
   done: "Done",
 };
 
-export const TROUBLES = {
-  crashed: "Its process died, and no worker has taken it up.",
-  overdue: "It is due, but no worker has taken it up. Is one running for its graph?",
-  parked: "Workers died on it again and again, so they leave it alone.",
-  stalled: "It is running, but has finished no step for over ten minutes.",
-  damaged: "Its newest record cannot be read.",
-};
-
 export function Threads({ query, onNew }: { query: Route["query"]; onNew: () => void }) {
   const { status, graph, user, text, metadata, after } = query;
   const wanted = { status, graph, user, text, metadata, after };
-  const { data, error } = useLoad<Page<Thread>>(studio("threads", wanted), 2000);
+  const { data, error } = useLoad<Page<Thread>>(studio("threads", wanted), { every: () => 2000 });
   useTitle("Threads");
   useListKeys(".threads a");
   return (
@@ -44,7 +38,7 @@ export function Threads({ query, onNew }: { query: Route["query"]; onNew: () => 
           <a href="#/threads">Clear the filters</a>
         </Empty>
       ) : (
-        <None onNew={onNew} />
+        <NoThreads onNew={onNew} />
       )}
       {data && <Pager page={data} paged={!!after} />}
     </main>
@@ -52,7 +46,7 @@ export function Threads({ query, onNew }: { query: Route["query"]; onNew: () => 
 }
 
 function Filters({ query, seen }: { query: Route["query"]; seen: Thread[] }) {
-  const graphs = new Set([...useAbout().graphs, ...seen.map((one) => one.graph_id ?? one.graph)]);
+  const graphs = new Set([...useAbout().graphs, ...seen.map(graphOf)]);
   const search = useRef<HTMLDivElement>(null);
   useKeys({ "/": () => search.current!.querySelector("input")!.focus() });
   const box = (name: string, label: string, placeholder = label) => (
@@ -61,10 +55,7 @@ function Filters({ query, seen }: { query: Route["query"]; seen: Thread[] }) {
       aria-label={label}
       placeholder={placeholder}
       list={name === "graph" ? "graphs" : undefined}
-      // The address follows a moment later, and must not undo what was typed meanwhile.
-      ref={(input) => {
-        if (input && input !== document.activeElement) input.value = query[name] ?? "";
-      }}
+      value={query[name] ?? ""}
       onInput={(event) => amend({ [name]: event.currentTarget.value, after: null })}
     />
   );
@@ -114,7 +105,7 @@ function Table({ threads }: { threads: Thread[] }) {
               </a>
             </td>
             <td class="of-latest">{latestOf(thread)}</td>
-            <td class="of-graph">{thread.graph_id ?? thread.graph}</td>
+            <td class="of-graph">{graphOf(thread)}</td>
             <td class="of-user">{thread.owner}</td>
             <td class="of-step">{typeof thread.step === "number" && number(thread.step)}</td>
             <td class="of-active">
@@ -127,15 +118,17 @@ function Table({ threads }: { threads: Thread[] }) {
   );
 }
 
-function latestOf({ stuck, error, waits: [wait], status, next, gist }: Thread): string {
+function latestOf(thread: Thread): string {
+  const { stuck, error, status, next = [], gist = "" } = thread;
+  const wait = thread.cancelled ? undefined : thread.waits[0];
   if (stuck) return TROUBLES[stuck];
   if (error) return error.summary;
-  if (status === "running") return `At ${next?.map(nodeName).join(", ") || "its end"}`;
-  if (wait?.kind === "sleep") return `Wakes ${relative(wait.until!)}`;
-  return wait ? subjectOf(wait) : (gist ?? "");
+  if (status === "running") return `At ${nodeNames(next) || "its end"}`;
+  if (wait) return wait.kind === "sleep" ? `Wakes ${relative(wait.until!)}` : subjectOf(wait);
+  return status === "paused" && next.length ? `Before ${nodeNames(next)}` : gist;
 }
 
-function None({ onNew }: { onNew: () => void }) {
+function NoThreads({ onNew }: { onNew: () => void }) {
   return (
     <Empty title="No threads yet">
       <p>Every run of a graph on this database shows up here as it happens.</p>

@@ -2,13 +2,19 @@
 import { parse } from "./json";
 
 const KEY = "perdure.key";
+const PATIENCE = 60_000; // milliseconds for one reading
 
+/** Its status is 0 if the server gave none. */
 export class Refusal extends Error {
   constructor(
     readonly status: number,
     message: string,
   ) {
     super(message);
+  }
+
+  get mayPass() {
+    return this.status === 0 || this.status === 429 || this.status >= 500;
   }
 }
 
@@ -29,9 +35,13 @@ export function withQuery(path: string, query: Query = {}): string {
 
 export const studio = (name: string, query?: Query) => withQuery(`studio/api/${name}`, query);
 
-/** A path whose interpolated parts may be any text. */
-export const path = (parts: TemplateStringsArray, ...values: string[]) =>
-  String.raw(parts, ...values.map(encodeURIComponent));
+/** A path whose interpolated parts are ids, which may hold any character. */
+export function path(parts: TemplateStringsArray, ...ids: string[]): string {
+  // A browser resolves these however they are escaped, and the request would go to another route.
+  const dots = ids.find((id) => id === "." || id === "..");
+  if (dots) throw new Error(`No address can hold the id "${dots}". Use the perdure command.`);
+  return String.raw(parts, ...ids.map(encodeURIComponent));
+}
 
 async function request(url: string, init: RequestInit): Promise<Response> {
   const secret = key.get();
@@ -50,8 +60,8 @@ async function request(url: string, init: RequestInit): Promise<Response> {
   throw new Refusal(response.status, said);
 }
 
-export async function getText(url: string, signal?: AbortSignal): Promise<string> {
-  return (await request(url, { signal })).text();
+export async function getText(url: string): Promise<string> {
+  return (await request(url, { signal: AbortSignal.timeout(PATIENCE) })).text();
 }
 
 export async function get<T>(url: string): Promise<T> {

@@ -1,19 +1,19 @@
-import type { Counted, Row, Usage } from "./types";
+import type { Asker, Counted, Row, Usage } from "./types";
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 const UNITS = [
-  [86_400, "d"],
-  [3600, "h"],
-  [60, "min"],
-] as const;
+  { unit: "d", size: 86_400, from: 2 * 86_400 },
+  { unit: "h", size: 3600, from: 2 * 3600 },
+  { unit: "min", size: 60, from: 60 },
+];
 
 export const number = (value: number) => value.toLocaleString("en");
 export const plural = (count: number, one: string, many = `${one}s`) =>
   `${number(count)} ${count === 1 ? one : many}`;
 
 export function duration(seconds: number): string {
-  const [size, unit] = UNITS.find(([size]) => seconds >= (size === 60 ? size : 2 * size)) ?? [];
-  if (size) return `${number(Math.round(seconds / size))} ${unit}`;
+  const large = UNITS.find(({ from }) => seconds >= from);
+  if (large) return `${number(Math.round(seconds / large.size))} ${large.unit}`;
   if (seconds >= 1) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
   return seconds < 0.001 ? "<1 ms" : `${Math.round(seconds * 1000)} ms`;
 }
@@ -35,6 +35,15 @@ export const spent = (usage: Usage) =>
 
 export const nodeName = (name: string) => name.replace(/^__(start|end)__$/, "$1");
 
+export const nodeNames = (names: string[]) => [...new Set(names)].map(nodeName).join(", ");
+
+/** The nodes that lead to a namespace, whose other parts are task ids and the numbers of calls. */
+export const nodesOf = (ns: string) =>
+  ns
+    .split("|")
+    .filter((part, n) => (n ? !/^[\d.]*$/.test(part) : part))
+    .map((part) => part.split(":")[0]!);
+
 export const counted = (names: Counted) =>
   names.map(([name, count]) => nodeName(name) + (count > 1 ? ` ×${number(count)}` : "")).join(", ");
 
@@ -43,6 +52,8 @@ export function titleOf(row: Row): string {
   if (row.source === "loop" || row.source === "open") return counted(row.nodes) || "Command";
   return { input: "Input", fork: "Fork", damaged: "Damaged record" }[row.source];
 }
+
+export const graphOf = (thread: Asker) => thread.graph_id ?? thread.graph;
 
 /** A UUID is known by its start. Any other id was chosen by someone, and stays whole. */
 export const shortId = (id: string) => (/^[\da-f]{8}-[\da-f-]{27}$/.test(id) ? id.slice(0, 8) : id);

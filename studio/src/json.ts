@@ -1,42 +1,52 @@
 import type { Json, JsonObject } from "./types";
 
-// Python's integers outgrow a double. Where the browser can, they keep their digits.
-const exact = JSON as JSON & {
-  rawJSON?: (text: string) => Json;
-  isRawJSON?: (value: unknown) => boolean;
-};
+const { rawJSON } = JSON as { rawJSON?: (text: string) => unknown };
 
+/** A number that JavaScript would write differently than Python did: 2.0, or a long integer. */
+class Exact extends Number {
+  constructor(readonly source: string) {
+    super(source);
+  }
+
+  toJSON() {
+    return rawJSON!(this.source);
+  }
+}
+
+/** Where the browser can, numbers are shown and sent back as they came. */
 export function parse(text: string): Json {
-  if (!exact.rawJSON || !/[\s:,[]-?\d{16}|^-?\d{16}/.test(text)) return JSON.parse(text);
+  // A reviver is many times slower, so a text that needs none gets none.
+  if (!rawJSON || !/(^|[\s:,[])-?(\d{16}|\d+\.0\b)/.test(text)) return JSON.parse(text);
   return JSON.parse(text, (_, value, context?: { source?: string }) =>
-    /^-?\d{16,}$/.test(context?.source ?? "") && !Number.isSafeInteger(value)
-      ? exact.rawJSON!(context!.source!)
+    typeof value === "number" && /^-?(\d{16,}|\d+\.0)$/.test(context!.source!)
+      ? new Exact(context!.source!)
       : value,
   );
 }
 
 export function isObject(value: unknown): value is JsonObject {
-  return typeof value === "object" && !!value && !Array.isArray(value) && !exact.isRawJSON?.(value);
+  return typeof value === "object" && !!value && !Array.isArray(value) && !(value instanceof Exact);
 }
+
+export const textOf = (value: Json | undefined) => (typeof value === "string" ? value : "");
 
 export const pretty = (value: unknown) => JSON.stringify(value, null, 2);
 
 /** A value in a line of at most `room` characters, without walking all of a large one. */
-export function glance(value: Json | undefined, room = 120): string {
-  const whole = Array.isArray(value) ? value : isObject(value) ? fieldsOf(value) : null;
-  if (!whole)
+export function glance(value: Json, room = 120): string {
+  if (!Array.isArray(value) && !isObject(value)) {
     return clip(JSON.stringify(typeof value === "string" ? clip(value, room) : value), room);
+  }
   let text = "";
-  for (const item of whole) {
+  for (const [key, inner] of Array.isArray(value) ? value.entries() : fieldsOf(value)) {
     if (text.length >= room) break;
-    const [key, inner] = Array.isArray(value) ? [null, item] : (item as [string, Json]);
-    text += `${text && ", "}${key === null ? "" : `${key}: `}`;
-    text += glance(inner as Json, Math.max(room - text.length, 0));
+    text += `${text && ", "}${typeof key === "string" ? `${key}: ` : ""}`;
+    text += glance(inner, Math.max(room - text.length, 0));
   }
   return clip(Array.isArray(value) ? `[${text}]` : `{${text}}`, room);
 }
 
-export const clip = (text = "", room: number) =>
+export const clip = (text: string, room: number) =>
   text.length > room ? `${text.slice(0, room)}…` : text;
 
 /** An object's fields, without the name of the class that it was stored from. */
@@ -44,4 +54,4 @@ export const fieldsOf = (value: JsonObject) =>
   Object.entries(value).filter(([key]) => key !== "__type__");
 
 export const classOf = (value: Json | undefined) =>
-  isObject(value) && typeof value.__type__ === "string" ? value.__type__.split(/[.:]/).at(-1) : "";
+  isObject(value) ? textOf(value.__type__).split(/[.:]/).at(-1)! : "";

@@ -3,12 +3,13 @@ import { useEffect, useState } from "preact/hooks";
 import { get, key, studio } from "./api";
 import { Form, Labelled } from "./forms/Form";
 import { NewRun } from "./forms/NewRun";
-import { AboutContext, useAbout, useEvent, useKeys, useLoad } from "./hooks";
-import { Inbox, type Questions } from "./Inbox";
+import { AboutContext, useAbout, useEvent, useKeys } from "./hooks";
+import { Inbox } from "./Inbox";
+import { useLoad } from "./load";
 import { go, useRoute } from "./router";
 import { ThreadScreen } from "./thread/Thread";
 import { Threads } from "./Threads";
-import type { About } from "./types";
+import type { About, Asked, Page } from "./types";
 import { Dialog, Empty, Problem } from "./ui/parts";
 
 const KEYS = {
@@ -29,13 +30,15 @@ const KEYS = {
 function App() {
   const [locked, setLocked] = useState(false);
   useEvent("unauthorized", () => setLocked(true));
-  return locked ? <Unlock onDone={() => setLocked(false)} /> : <Connected />;
-}
-
-function Connected() {
   const { data, error } = useLoad<About>(studio("about"));
-  if (!data)
-    return <main class="screen">{error?.status !== 401 && <Problem error={error} />}</main>;
+  if (locked || error?.status === 403) return <Unlock />;
+  if (!data) {
+    return (
+      <main class="screen">
+        <Problem error={error} />
+      </main>
+    );
+  }
   return (
     <AboutContext.Provider value={data}>
       <Shell />
@@ -43,14 +46,14 @@ function Connected() {
   );
 }
 
-function Unlock({ onDone }: { onDone: () => void }) {
+function Unlock() {
   const submit = async (data: FormData) => {
     key.set(String(data.get("key")).trim());
     await get(studio("about")).catch((error) => {
       key.forget();
       throw error.status === 401 ? new Error("The server did not accept that.") : error;
     });
-    onDone();
+    location.reload();
   };
   return (
     <main class="unlock">
@@ -72,48 +75,25 @@ const Brand = () => (
 );
 
 function Shell() {
-  const { graphs, read_only, user } = useAbout();
+  const { graphs } = useAbout();
   const { screen, id, query } = useRoute();
   const [dialog, setDialog] = useState<"run" | "keys" | null>(null);
-  const [after, every] = screen === "inbox" ? [query.after, 2000] : [null, 5000];
-  const inbox = useLoad<Questions>(studio("inbox", { after }), every, screen);
-  const waiting = inbox.data?.items.length;
-  const [newRun, close] = [() => setDialog("run"), () => setDialog(null)];
+  const newRun = () => setDialog("run");
+  const showKeys = () => setDialog("keys");
+  const close = () => setDialog(null);
+  // Every screen counts the questions.
+  const after = screen === "inbox" ? query.after : undefined;
+  const every = () => (screen === "inbox" ? 2000 : 5000);
+  const inbox = useLoad<Page<Asked>>(studio("inbox", { after }), { every, version: screen });
   useKeys({
     t: () => go("#/threads"),
     i: () => go("#/inbox"),
     n: graphs.length > 0 && newRun,
-    "?": () => setDialog("keys"),
+    "?": showKeys,
   });
   return (
     <>
-      <header class="bar">
-        <Brand />
-        <nav aria-label="Screens">
-          <a href="#/threads" aria-current={screen === "threads"}>
-            Threads
-          </a>
-          <a href="#/inbox" aria-current={screen === "inbox"}>
-            Inbox{" "}
-            {!!waiting && <span class="count">{`${waiting}${inbox.data!.after ? "+" : ""}`}</span>}
-          </a>
-        </nav>
-        {user && <span class="muted roomy">{user}</span>}
-        {read_only && (
-          <span class="tag" title="To act on threads, start Studio with their graphs.">
-            read-only
-          </span>
-        )}
-        <button class="quiet roomy" onClick={() => setDialog("keys")}>
-          Keys
-        </button>
-        <Theme />
-        {graphs.length > 0 && (
-          <button class="primary" onClick={newRun}>
-            New run
-          </button>
-        )}
-      </header>
+      <Bar screen={screen} inbox={inbox.data} onNew={newRun} onKeys={showKeys} />
       {screen === "inbox" ? (
         <Inbox inbox={inbox} paged={!!after} />
       ) : screen !== "threads" ? (
@@ -128,6 +108,46 @@ function Shell() {
       {dialog === "run" && <NewRun onClose={close} />}
       {dialog === "keys" && <Keys onClose={close} />}
     </>
+  );
+}
+
+interface BarProps {
+  screen: string;
+  inbox?: Page<Asked>;
+  onNew: () => void;
+  onKeys: () => void;
+}
+
+function Bar({ screen, inbox, onNew, onKeys }: BarProps) {
+  const { graphs, read_only, user } = useAbout();
+  const waiting = inbox?.items.length;
+  return (
+    <header class="bar">
+      <Brand />
+      <nav aria-label="Screens">
+        <a href="#/threads" aria-current={screen === "threads"}>
+          Threads
+        </a>
+        <a href="#/inbox" aria-current={screen === "inbox"}>
+          Inbox {!!waiting && <span class="count">{`${waiting}${inbox.after ? "+" : ""}`}</span>}
+        </a>
+      </nav>
+      {user && <span class="muted roomy">{user}</span>}
+      {read_only && (
+        <span class="tag" title="To act on threads, start Studio with their graphs.">
+          read-only
+        </span>
+      )}
+      <button class="quiet roomy" onClick={onKeys}>
+        Keys
+      </button>
+      <Theme />
+      {graphs.length > 0 && (
+        <button class="primary" onClick={onNew}>
+          New run
+        </button>
+      )}
+    </header>
   );
 }
 

@@ -32,7 +32,16 @@ export const threadLink = (id: string, query?: Query) =>
 export const amended = (changes: Query) =>
   withQuery(location.hash.split("?")[0] || "#/threads", { ...current().query, ...changes });
 
-export const go = (link: string) => location.assign(link);
+export function go(link: string) {
+  location.assign(link);
+  announce();
+}
 
 /** Without an entry in the browser's history. */
-export const amend = (changes: Query) => location.replace(amended(changes));
+export function amend(changes: Query) {
+  location.replace(amended(changes));
+  announce();
+}
+
+/** The browser's own event may come after the next key, which would act on the old address. */
+const announce = () => dispatchEvent(new Event("hashchange"));

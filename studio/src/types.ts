@@ -36,9 +36,15 @@ export interface Wait {
 export interface Asker {
   thread_id: string;
   graph: string;
+  /** Its graph, if the server has the code. */
   graph_id: string | null;
   owner?: string | null;
+  /** Whether the user may only answer a question on it, and not read it. */
   guest?: boolean;
+}
+
+export interface Asked extends Wait {
+  thread: Asker;
 }
 
 export interface Thread extends Asker {
@@ -64,7 +70,6 @@ export interface Thread extends Asker {
 }
 
 export interface Usage {
-  calls: number;
   input: number;
   output: number;
   cost: number | null;
@@ -89,7 +94,6 @@ export interface Row {
 export interface Branch {
   parent: number | null;
   leaves_at: number;
-  first: number;
   last: number;
   lane: number;
   tip: string;
@@ -112,6 +116,8 @@ export interface Task {
   name: string;
   kind: "task" | "tool" | "effect";
   status: "done" | "error" | "paused" | "pending";
+  /** The start of the argument, if a Send began it. */
+  sent: string | null;
   result: Json;
   error: Failure | null;
   handled: boolean;
@@ -136,7 +142,7 @@ export interface Step extends Row, Diff {
 
 export interface Path {
   visits: Counted;
-  edges: [from: string, to: string, count: number][];
+  edges: [from: string, to: string][];
   usage: Usage | null;
 }
 
@@ -156,10 +162,11 @@ export interface Schema {
   $ref?: string;
   $defs?: Record<string, Schema>;
   type?: string | string[];
-  title?: string;
   description?: string;
   default?: Json;
+  const?: Json;
   enum?: Json[];
+  format?: string;
   anyOf?: Schema[];
   properties?: Record<string, Schema>;
   required?: string[];

@@ -164,6 +164,34 @@ def wait(state: Wait, config):
 waits = StateGraph(Wait).add_node(wait).add_edge(START, "wait")
 
 
+class Signature(BaseModel):
+    role: Literal["witness"]
+    remark: str | None
+    share: float
+
+
+class Deed(TypedDict):
+    hold: str
+    signed: Annotated[list, operator.add]
+
+
+def sign(sent):
+    signature = interrupt(sent["who"], response_schema=Signature)
+    while os.path.exists(sent["hold"]):
+        time.sleep(0.01)
+    return {"signed": [signature.model_dump()]}
+
+
+def register(state: Deed):
+    raise ConnectionError("the registry is closed")
+
+
+deed = StateGraph(Deed).add_sequence([sign, register])
+deed.add_conditional_edges(
+    START, lambda state: [Send("sign", {**state, "who": who}) for who in ("Ann", "Ben")], ["sign"]
+)
+
+
 class Count(TypedDict):
     n: int
     until: int
@@ -188,4 +216,4 @@ def teller_says(messages):
 
 teller = agents.Agent("Help.", model=Model([teller_says]), tools=[wire], name="teller")
 
-NAMES = ["support", "research", "waits", "counter", "budgeted", "teller"]
+NAMES = ["support", "research", "waits", "deed", "counter", "budgeted", "teller"]

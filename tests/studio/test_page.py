@@ -1,14 +1,17 @@
 """Studio in real Chromium, against a real server."""
 
+import json
 import re
 
 from playwright.sync_api import expect
 
-from tests.server.servers import until
+from perdure.checkpoint import connect
+from tests.server.servers import PROJECT, Server, until
 from tests.studio import graphs
-from tests.studio.conftest import Studio
+from tests.studio.conftest import Script, Studio
 
 REFUND = {"messages": [("user", "I want a refund.")]}
+POLL = 1500  # milliseconds, which a test skips and need not wait for
 HTML = '<img src="x" onerror="alert(1)"><script>alert(2)</script><b id="planted">bold</b>'
 
 
@@ -109,6 +112,74 @@ def test_an_answer_that_the_graph_refuses_stays_in_its_form(page, studio, script
     assert got(script, thread) == {"decision": "revise", "copies": 3, "note": "Shorter, please"}
 
 
+def test_an_answer_spares_the_threads_other_forms_and_is_not_offered_twice(
+    page, studio, script, tmp_path
+):
+    (hold := tmp_path / "hold").touch()
+    thread = script.run("deed", {"hold": str(hold)})
+    page.goto(f"{studio.url}/#/inbox")
+    ann, ben = (question(page, thread).filter(has_text=who) for who in ("Ann", "Ben"))
+    for card in (ann, ben):
+        card.get_by_label("role").select_option("witness")
+        card.get_by_label("share").fill("0.5")
+    ben.get_by_label("remark").fill("Gladly")
+    button(ben, "Write JSON").click()
+    button(ben, "Use the form").click()
+
+    with page.expect_response(lambda got: "api/inbox" in got.url and thread not in got.text()):
+        button(ann, "Send answer").click()
+    hold.unlink()
+    expect(ann).to_have_count(0)
+    button(ben, "Send answer").click()
+    expect(ben.get_by_role("alert")).to_contain_text("the registry is closed")
+    expect(ben.get_by_role("button")).to_have_count(0)
+    signed = script.state("deed", thread).values["signed"]
+    assert [one["remark"] for one in signed] == [None, "Gladly"]
+
+
+def test_a_review_offers_only_what_is_allowed_and_an_edit_keeps_floats(page, studio, script):
+    request = {"name": "pay", "args": {"amount": 2.0}, "description": "It cannot be undone"}
+    given = {"action_requests": [request], "review_configs": [{"allowed_decisions": ["edit"]}]}
+    thread = script.run("waits", {"kind": "question", "given": given})
+    page.goto(f"{studio.url}/#/threads/{thread}")
+    expect(page.locator(".question")).to_contain_text("It cannot be undone")
+    expect(page.locator(".question button")).to_have_text(["Edit…"])
+    button(page, "Edit…").click()
+    button(page, "Approve as edited").click()
+    [decision] = got(script, thread)["decisions"]
+    assert repr(decision["edited_action"]["args"]) == "{'amount': 2.0}"
+
+
+def test_a_guest_answers_the_question_that_names_them(page, tmp_path):
+    served = {"waits": f"{graphs.__file__}:waits"}
+    config = {"graphs": served, "auth": {"path": f"{PROJECT / 'security.py'}:bare"}}
+    (tmp_path / "langgraph.json").write_text(json.dumps(config))
+    with connect(tmp_path / "t.db") as saver, Server(tmp_path / "t.db", cwd=tmp_path) as server:
+        thread = Script(saver).run("waits", {"kind": "reserved"}, user_id="ada")
+        page.goto(f"{server.url}/#/inbox")
+        page.get_by_label("API key").fill("bob")
+        page.keyboard.press("Enter")
+        button(page, "Approve").click()
+        assert got(Script(saver), thread) is True
+
+
+def test_a_thread_that_no_address_can_name_is_not_mistaken_for_another(page, studio, script):
+    script.run("waits", {"kind": "question", "given": "Go?"}, "..")
+    page.goto(f"{studio.url}/#/threads/..")
+    button(page, "Approve").click()
+    expect(page.get_by_role("alert")).to_contain_text('No address can hold the id ".."')
+
+
+def test_what_was_typed_outlasts_an_outage(page, studio, script):
+    page.clock.install()
+    page.goto(f"{studio.url}/#/threads/{script.run('waits', {'kind': 'form'})}")
+    page.get_by_label("note").fill("Half a thought")
+    page.route("**/api/thread?*", lambda route: route.fulfill(status=503))
+    page.clock.fast_forward(POLL)
+    expect(page.get_by_role("alert")).to_contain_text("503")
+    expect(page.get_by_label("note")).to_have_value("Half a thought")
+
+
 def test_unknown_outcomes_and_spent_budgets_are_settled_in_the_inbox(page, studio, script):
     unknown = script.run("waits", None, script.run("waits", {"kind": "effect"}))
     spent = script.run("budgeted", {"n": 0, "until": 100})
@@ -160,6 +231,36 @@ def test_a_fork_from_an_earlier_step_is_a_branch_to_compare(page, studio, script
     button(page, "Fork and run").click()
     expect(page.locator(".timeline header")).to_contain_text("3 branches")
     until(lambda: script.state("research", thread).values.get("draft") == "Notes on tides.")
+
+
+def test_a_fork_waits_for_the_step_that_was_selected(page, studio, script):
+    page.goto(f"{studio.url}/#/threads/{script.run('counter', {'n': 0, 'until': 9})}")
+    expect(page.locator(".inspector h2")).to_have_text("Step 9 count")
+    expect(rows(page)).to_have_count(11)
+    held, holding = [], True
+    page.route("**/api/step?*", lambda route: held.append(route) if holding else route.continue_())
+    page.keyboard.type("kkkf")
+    expect(page.locator(".rows [aria-current=true] .number")).to_have_text("6")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    holding = False
+    assert len(held) <= 1
+    for route in held:
+        route.continue_()
+    expect(page.get_by_role("dialog").locator("h2")).to_have_text("Fork after step 6")
+
+
+def test_a_timeline_that_was_scrolled_back_stays_as_the_thread_grows(page, studio, script):
+    thread = script.run("counter", {"n": 0, "until": 30})
+    page.clock.install()
+    page.goto(f"{studio.url}/#/threads/{thread}")
+    expect(rows(page).last).to_be_in_viewport()
+    page.locator(".rows").evaluate("box => box.scrollTo(0, 0)")
+    script.run("counter", {"until": 31}, thread)
+    page.clock.fast_forward(POLL)
+    expect(rows(page)).to_have_count(35)
+    expect(rows(page).first).to_be_in_viewport()
+    page.keyboard.press("G")
+    expect(rows(page).last).to_be_in_viewport()
 
 
 def test_a_failed_thread_shows_its_traceback_and_retries(page, studio, script):

@@ -81,12 +81,18 @@ def test_tokens_are_those_of_the_messages_and_cost_follows_a_budgets_prices(scri
 def test_the_path_has_only_the_edges_that_were_taken(script):
     path = timeline(script, script.run("research", {"topic": "tides"})).path(None)
     assert dict(path["visits"]) == {"__start__": 1, "plan": 1, "search": 2, "write": 1}
-    assert [edge[:2] for edge in path["edges"]] == [
+    assert path["edges"] == [
         ["__start__", "plan"],
         ["plan", "search"],
         ["search", "write"],
         ["write", "__end__"],
     ]
+
+
+def test_sent_tasks_are_told_apart_by_the_start_of_their_argument(script):
+    thread = script.run("deed", {"hold": "x" * 10_000})
+    ann, ben = (task["sent"] for task in steps.step(timeline(script, thread), None)["tasks"])
+    assert ("'who': 'Ann'" in ann, "'who': 'Ben'" in ben, len(ann) < 200) == (True, True, True)
 
 
 def test_branches_leave_where_they_were_forked_and_get_lanes_of_their_own(script):
@@ -127,6 +133,7 @@ def test_an_entrypoints_tasks_are_its_children(script):
     step = steps.step(timeline(script, "t"), None)
     assert step["values"] == 7
     assert [(c["name"], c["result"]) for c in step["tasks"][0]["children"]] == [("double", 6)]
+    assert timeline(script, "t").path(None)["edges"] == [["__start__", "main"], ["main", "__end__"]]
     with pytest.raises(UnknownCheckpointError, match="no steps here"):
         steps.step(timeline(script, "t", "elsewhere"), None)
 

@@ -53,18 +53,20 @@ export function Labelled(props: Parent & { label: string; hint?: string }) {
   );
 }
 
-export function JsonBox(props: {
+interface JsonBoxProps {
   name: string;
   value?: Json;
   required?: boolean;
   example?: string;
-}) {
+}
+
+export function JsonBox(props: JsonBoxProps) {
   const text = props.value === undefined ? "" : pretty(props.value);
   return (
     <textarea
       class="code"
       name={props.name}
-      rows={Math.min(Math.max(text.split("\n").length, 1), 12)}
+      rows={Math.min(text.split("\n").length, 12)}
       spellcheck={false}
       required={props.required}
       placeholder={props.example}
@@ -89,16 +91,21 @@ export function useFields(schema: Schema | null | undefined, label: string, requ
     const text = String(data.get(label)).trim();
     return text ? jsonIn(label, text) : undefined;
   };
+  const inputs = control.kind === "group" ? control.fields : [control];
   const view = (
-    <div class="fields">
-      {typed ? (
-        <Labelled label={label} hint="JSON">
-          <JsonBox name={label} value={typed.value} required={required} />
-        </Labelled>
-      ) : control.kind === "group" ? (
-        control.fields.map((field) => <Input key={field.name} control={field} />)
-      ) : (
-        <Input control={control} />
+    <div class="modes">
+      {/* Hidden and not removed, so that a look at the JSON loses nothing. */}
+      <fieldset class="fields" hidden={!!typed} disabled={!!typed}>
+        {inputs.map((field) => (
+          <Input key={field.name} control={field} />
+        ))}
+      </fieldset>
+      {typed && (
+        <fieldset class="fields">
+          <Labelled label={label} hint="JSON">
+            <JsonBox name={label} value={typed.value} required={required} />
+          </Labelled>
+        </fieldset>
       )}
       {control.kind !== "json" && (
         <button type="button" class="link mode" onClick={(e) => toggle(e.currentTarget.form!)}>
@@ -122,7 +129,7 @@ function Input({ control }: { control: Control }) {
       </fieldset>
     );
   }
-  const about = kind === "json" ? "JSON" : kind === "message" ? "from the user" : "";
+  const about = kind === "json" ? "JSON" : kind === "message" ? "from the user" : schema.format;
   const hint = [schema.description, about, control.required && "required"].filter(Boolean);
   return (
     <Labelled label={label} hint={hint.join(" · ")}>
@@ -134,8 +141,8 @@ function Input({ control }: { control: Control }) {
 function Box({ control }: { control: Control }) {
   const { name, required, schema } = control;
   const shown = (value: Json) => (typeof value === "string" ? value : glance(value));
-  const placeholder =
-    (schema.default ?? null) === null ? undefined : clip(shown(schema.default!), 60);
+  const usual = schema.default ?? null;
+  const placeholder = usual === null ? undefined : clip(shown(usual), 60);
   switch (control.kind) {
     case "choice":
       return (

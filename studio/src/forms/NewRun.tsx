@@ -1,7 +1,8 @@
 import { useState } from "preact/hooks";
 import * as actions from "../actions";
 import { path } from "../api";
-import { useAbout, useLoad } from "../hooks";
+import { useAbout } from "../hooks";
+import { useLoad } from "../load";
 import { go, threadLink } from "../router";
 import type { Schemas, Thread } from "../types";
 import { Dialog, Loading, Problem } from "../ui/parts";
@@ -17,13 +18,14 @@ interface Props {
 
 export function NewRun({ thread, onClose }: Props) {
   const { graphs } = useAbout();
-  const [graph, setGraph] = useState(thread?.graph_id ?? graphs[0]!);
+  const [chosen, choose] = useState<string>();
+  const graph = thread?.graph_id ?? chosen ?? graphs[0]!;
   const { data, error, fresh } = useSchemas(graph);
   return (
     <Dialog title={thread ? "New input" : "New run"} onClose={onClose}>
       {!thread && (
         <Labelled label="Graph">
-          <select value={graph} onChange={(event) => setGraph(event.currentTarget.value)}>
+          <select value={graph} onChange={(event) => choose(event.currentTarget.value)}>
             {graphs.map((id) => (
               <option value={id}>{id}</option>
             ))}
@@ -32,7 +34,8 @@ export function NewRun({ thread, onClose }: Props) {
       )}
       <Problem error={error} />
       {data && fresh ? (
-        <Inputs key={graph} {...{ graph, thread, onClose }} schemas={data} />
+        // Whoever goes through the graphs by arrow key keeps the focus there.
+        <Inputs key={graph} {...{ graph, thread, onClose }} schemas={data} focus={!chosen} />
       ) : (
         !error && <Loading />
       )}
@@ -40,7 +43,13 @@ export function NewRun({ thread, onClose }: Props) {
   );
 }
 
-function Inputs({ graph, schemas, thread, onClose }: Props & { graph: string; schemas: Schemas }) {
+interface InputsProps extends Props {
+  graph: string;
+  schemas: Schemas;
+  focus: boolean;
+}
+
+function Inputs({ graph, schemas, thread, focus, onClose }: InputsProps) {
   // A state's schema calls every key required, though an input rarely has them all.
   const input = useFields(schemas.input_schema, "Input", false);
   const context = useFields(schemas.context_schema, "Context", false);
@@ -52,7 +61,7 @@ function Inputs({ graph, schemas, thread, onClose }: Props & { graph: string; sc
     onClose();
   };
   return (
-    <Form focus onSubmit={submit} buttons={<button class="primary">Start</button>}>
+    <Form focus={focus} onSubmit={submit} buttons={<button class="primary">Start</button>}>
       {input.view}
       {schemas.context_schema && (
         <fieldset>

@@ -1,49 +1,49 @@
 // One thing that a thread waits for, with the form that ends the wait.
-import { useRef, useState } from "preact/hooks";
+import { useState } from "preact/hooks";
 import * as actions from "../actions";
 import { dollars, number } from "../format";
-import { useAbout, useEvent } from "../hooks";
-import { glance, isObject } from "../json";
-import type { Asker, Json, JsonObject, Schema, Wait } from "../types";
-import { Long, type Parent, Time } from "../ui/parts";
+import { useAbout } from "../hooks";
+import { glance, isObject, textOf } from "../json";
+import type { Asked, Asker, JsonObject, Schema, Wait } from "../types";
+import { Long, type Parent, Problem, Time } from "../ui/parts";
 import { Value } from "../ui/Value";
+import type { Open } from "./answering";
 import { type Approval, approvalIn } from "./approvals";
 import { Form, JsonBox, Labelled, useFields } from "./Form";
 import { jsonIn } from "./schema";
 
-type Reply = (answer: Json) => Promise<unknown>;
+type Reply = Open["reply"];
+
+const fieldsIn = ({ value }: Wait) => (isObject(value) ? value : {});
+
+/** The field that holds the words of a question. */
+const wordedIn = (fields: JsonObject) => ["question", "message"].find((key) => textOf(fields[key]));
 
 /** In a few words. */
 export function subjectOf(wait: Wait): string {
   const { kind, value, signal } = wait;
-  const fields = isObject(value) ? value : {};
+  const fields = fieldsIn(wait);
   if (kind === "sleep") return "Sleeps";
   if (kind === "signal") return `Waits for signal ${signal}`;
   if (kind === "budget") return `Budget of ${fields.limit} is spent`;
   if (kind === "unknown_outcome") return `Did ${fields.effect} take place?`;
   const calls = approvalIn(wait)?.calls;
   if (calls) return `Approve ${calls.map((call) => call.tool).join(", ")}?`;
-  const said = [value, fields.question, fields.message].find((one) => typeof one === "string");
-  return (said as string | undefined) ?? glance(value);
+  if (value === null || value === "") return "Waits for an answer";
+  const worded = wordedIn(fields);
+  return textOf(worded ? fields[worded] : value) || glance(value);
 }
 
-/** `waits`, and those that have gone while their answer is tried or its refusal is shown. */
-export function useOpen<W extends Wait>(waits: W[] = []): W[] {
-  const shown = useRef<W[]>([]);
-  const [, redraw] = useState({});
-  useEvent("refresh", () => redraw({}));
-  const isKept = ({ id }: W) => actions.answering.has(id) && !waits.some((one) => one.id === id);
-  return (shown.current = [...waits, ...shown.current.filter(isKept)]);
+function hindranceOf({ over, allowed, thread }: Asked, user: string | null): string | undefined {
+  if (over) return "It has expired, so the thread goes on without an answer.";
+  if (!thread.graph_id && !thread.guest) return "To answer, start Studio with this thread's graph.";
+  if (allowed && !allowed.some((one) => one === user))
+    return `Only ${allowed.join(", ")} may answer.`;
 }
 
-export function Question({ wait, thread, children }: Parent & { wait: Wait; thread: Asker }) {
-  const { read_only, user } = useAbout();
-  const excluded = wait.allowed && !wait.allowed.includes(user!);
-  const hindrance = wait.over
-    ? "It has expired, so the thread goes on without an answer."
-    : read_only || !thread.graph_id
-      ? "To answer here, start Studio with this thread's graph."
-      : excluded && `Only ${wait.allowed!.join(", ")} may answer.`;
+export function Question({ open, children }: Parent & { open: Open }) {
+  const { asked: wait, reply, failure } = open;
+  const hindrance = hindranceOf(wait, useAbout().user);
   return (
     <article class="question" tabIndex={-1}>
       <header>
@@ -58,17 +58,21 @@ export function Question({ wait, thread, children }: Parent & { wait: Wait; thre
       </header>
       {children}
       <Particulars wait={wait} />
-      {hindrance ? <p class="muted">{hindrance}</p> : <Answer wait={wait} thread={thread} />}
+      {failure !== undefined ? (
+        <Problem error={`The run that brought your answer failed: ${failure}`} />
+      ) : hindrance ? (
+        <p class="muted">{hindrance}</p>
+      ) : (
+        <Answer wait={wait} reply={reply} />
+      )}
     </article>
   );
 }
 
 function Particulars({ wait }: { wait: Wait }) {
   const { kind, value } = wait;
-  if (typeof value === "string") return null;
-  const { limit, used, args, key, question, message } = isObject(value)
-    ? value
-    : ({} as JsonObject);
+  const fields = fieldsIn(wait);
+  const { limit, used, args, key } = fields;
   if (kind === "budget") {
     return <p>Used so far: {limit === "cost" ? dollars(Number(used)) : number(Number(used))}.</p>;
   }
@@ -93,17 +97,16 @@ function Particulars({ wait }: { wait: Wait }) {
       </>
     );
   }
-  if (!isObject(value)) return <Value value={value} />;
-  const shown =
-    typeof question === "string" ? "question" : typeof message === "string" && "message";
-  const rest = Object.entries(value).filter(([name]) => name !== shown);
+  if (Array.isArray(value)) return <Value value={value} />;
+  const rest = Object.entries(fields).filter(([name]) => name !== wordedIn(fields));
   return rest.length ? <Value value={Object.fromEntries(rest)} depth={2} /> : null;
 }
 
-function Answer({ wait, thread }: { wait: Wait; thread: Asker }) {
-  const reply: Reply = (answer) => actions.answer(thread, wait.id, answer);
+function Answer({ wait, reply }: { wait: Asked; reply: Reply }) {
   const approval = approvalIn(wait);
-  if (wait.kind === "budget") return <Raise thread={thread} spent={wait.value as JsonObject} />;
+  if (wait.kind === "budget") {
+    return <Raise key={wait.since} thread={wait.thread} spent={fieldsIn(wait)} />;
+  }
   if (wait.kind === "unknown_outcome") return <Outcome reply={reply} />;
   if (approval) return <Review approval={approval} reply={reply} />;
   const schema = wait.response_schema;
@@ -111,13 +114,21 @@ function Answer({ wait, thread }: { wait: Wait; thread: Asker }) {
   return <Untyped reply={reply} onlyYesOrNo={!!schema} />;
 }
 
-function Typed({ schema, reply }: { schema: Schema; reply: Reply }) {
+/** `onBack` is given if the user chose this form over another. */
+function Typed({ schema, reply, onBack }: { schema: Schema; reply: Reply; onBack?: () => void }) {
   const fields = useFields(schema, "Answer", true);
+  const buttons = (
+    <>
+      <button class="primary">Send answer</button>
+      {onBack && (
+        <button type="button" onClick={onBack}>
+          Back
+        </button>
+      )}
+    </>
+  );
   return (
-    <Form
-      onSubmit={(data) => reply(fields.read(data) ?? null)}
-      buttons={<button class="primary">Send answer</button>}
-    >
+    <Form focus={!!onBack} onSubmit={(data) => reply(fields.read(data) ?? null)} buttons={buttons}>
       {fields.view}
     </Form>
   );
@@ -125,7 +136,9 @@ function Typed({ schema, reply }: { schema: Schema; reply: Reply }) {
 
 function Untyped({ reply, onlyYesOrNo }: { reply: Reply; onlyYesOrNo: boolean }) {
   const [writes, setWrites] = useState(false);
-  if (writes) return <Typed schema={{ type: "string" }} reply={reply} />;
+  if (writes) {
+    return <Typed schema={{ type: "string" }} reply={reply} onBack={() => setWrites(false)} />;
+  }
   const buttons = (
     <>
       <button class="primary" value="yes" title="Answers true">
@@ -143,12 +156,12 @@ function Untyped({ reply, onlyYesOrNo }: { reply: Reply; onlyYesOrNo: boolean })
 }
 
 function Review({ approval, reply }: { approval: Approval; reply: Reply }) {
-  const { calls, approve, refuse, editable } = approval;
+  const { calls, approve, edit, refuse } = approval;
   const [mode, setMode] = useState<"edit" | "refuse" | null>(null);
   const submit = (data: FormData) => {
     if (mode === "refuse") return reply(refuse!(String(data.get("reason")).trim()));
-    const edited = () => calls.map(({ tool }, n) => jsonIn(tool, String(data.get(`call${n}`))));
-    return reply(approve!(mode === "edit" ? edited() : undefined));
+    if (mode === null) return reply(approve!());
+    return reply(edit!(calls.map(({ tool }, n) => jsonIn(tool, String(data.get(`call${n}`))))));
   };
   const to = (next: typeof mode, label: string) => (
     <button key={label} type="button" onClick={() => setMode(next)}>
@@ -162,7 +175,7 @@ function Review({ approval, reply }: { approval: Approval; reply: Reply }) {
       ]
     : [
         approve && <button class="primary">Approve</button>,
-        editable && to("edit", "Edit…"),
+        edit && to("edit", "Edit…"),
         refuse && to("refuse", "Refuse…"),
       ];
   return (
@@ -186,7 +199,7 @@ function Outcome({ reply }: { reply: Reply }) {
   const submit = (data: FormData, choice: string) =>
     choice === "retry"
       ? reply({ retry: true })
-      : reply({ result: jsonIn("Its result", String(data.get("result")).trim() || "null") });
+      : reply({ result: jsonIn("Its result", String(data.get("result"))) });
   const buttons = (
     <>
       <button class="primary">It took place</button>
@@ -205,7 +218,7 @@ function Outcome({ reply }: { reply: Reply }) {
 function Raise({ thread, spent }: { thread: Asker; spent: JsonObject }) {
   const [limit, used] = [String(spent.limit), Number(spent.used)];
   const twice = limit === "cost" ? Math.ceil(used * 200) / 100 : Math.ceil(used * 2);
-  const submit = (data: FormData) => actions.raise(thread, limit, Number(data.get("limit")));
+  const submit = (data: FormData) => actions.raiseBudget(thread, limit, Number(data.get("limit")));
   return (
     <Form onSubmit={submit} buttons={<button class="primary">Raise and continue</button>}>
       <Labelled label={`New limit of ${limit}`} hint={limit === "cost" ? "dollars" : undefined}>

@@ -1,6 +1,7 @@
 // The dialogs that change a thread: edit or fork it, and send it a signal.
+import { useState } from "preact/hooks";
 import * as actions from "../actions";
-import { nodeName } from "../format";
+import { nodeNames } from "../format";
 import { isObject } from "../json";
 import { amend } from "../router";
 import type { Json, Schema, Schemas, Step, Thread } from "../types";
@@ -18,10 +19,11 @@ interface RewriteProps {
 }
 
 export function Rewrite(props: RewriteProps) {
-  const { thread, step, forks, onClose } = props;
+  const { thread, forks, onClose } = props;
+  const [step] = useState(props.step); // the one that it opened on, however the thread moves on
   const { data, error } = useSchemas(thread.graph_id!);
   const place = `${step.source === "open" ? "before" : "after"} step ${step.step}`;
-  const next = [...new Set(step.next)].map(nodeName).join(", ");
+  const next = nodeNames(step.next);
   return (
     <Dialog title={forks ? `Fork ${place}` : `Edit the state ${place}`} onClose={onClose}>
       <p class="muted">
@@ -31,30 +33,26 @@ export function Rewrite(props: RewriteProps) {
         What you fill in goes through the reducers, as if a node had returned it.
       </p>
       <Problem error={error} />
-      {data ? <Update {...props} schemas={data} /> : !error && <Loading />}
+      {data ? <Update {...props} step={step} schemas={data} /> : !error && <Loading />}
     </Dialog>
   );
 }
 
-function Update({
-  thread,
-  step,
-  nodes,
-  forks,
-  onClose,
-  schemas,
-}: RewriteProps & { schemas: Schemas }) {
+function Update(props: RewriteProps & { schemas: Schemas }) {
+  const { thread, step, nodes, forks, schemas, onClose } = props;
   const update = useFields(showing(step.values, schemas.state_schema), "Update", false);
   const submit = async (data: FormData) => {
-    const [values, node] = [update.read(data), String(data.get("node") ?? "") || undefined];
-    let checkpoint_id = step.checkpoint_id;
+    const values = update.read(data);
+    const node = String(data.get("node")) || undefined;
     if (values !== undefined || node) {
-      checkpoint_id = await actions.edit(thread, checkpoint_id, values ?? null, node);
-    } else if (!forks) throw new Error("Fill in what is to change.");
-    else if (!step.next.length)
-      throw new Error("Nothing runs after this step. Fork an earlier one.");
-    if (forks) await actions.run(thread, values !== undefined || node ? {} : { checkpoint_id });
-    amend({ step: null, ns: null });
+      await actions.edit(thread, step.checkpoint_id, values ?? null, node);
+      if (forks) await actions.run(thread);
+    } else {
+      if (!forks) throw new Error("Fill in what is to change.");
+      if (!step.next.length) throw new Error("Nothing runs after this step. Fork an earlier one.");
+      await actions.run(thread, { checkpoint_id: step.checkpoint_id });
+    }
+    amend({ step: null });
     onClose();
   };
   return (
@@ -88,7 +86,7 @@ function showing(values: Json, schema: Schema | null): Schema | null {
 
 export function Signal({ thread, onClose }: { thread: Thread; onClose: () => void }) {
   const submit = async (data: FormData) => {
-    const payload = jsonIn("Payload", String(data.get("payload")).trim() || "null");
+    const payload = jsonIn("Payload", String(data.get("payload")));
     await actions.signal(thread, String(data.get("name")), payload);
     onClose();
   };

@@ -1,12 +1,12 @@
 // The conventional shapes in which agents ask about tool calls, and the answers that each takes.
-import { isObject } from "../json";
+import { isObject, textOf } from "../json";
 import type { Json, JsonObject, Wait } from "../types";
 
 export interface Approval {
   calls: { tool: string; args: Json; description?: string }[];
-  /** With the arguments of each call, if they were edited. */
-  approve?: (edited?: Json[]) => Json;
-  editable: boolean;
+  /** Each of these makes an answer, and is absent if the question does not allow it. */
+  approve?: () => Json;
+  edit?: (argsOfEach: Json[]) => Json;
   refuse?: (reason: string) => Json;
 }
 
@@ -30,14 +30,12 @@ export function approvalIn({ value, response_schema }: Wait): Approval | undefin
   return middleware(requests, allows, (decisions) => ({ decisions }));
 }
 
-const text = (value: Json | undefined) => (typeof value === "string" ? value : "");
-
 /** `perdure.agents`. */
 function agentApproval(value: JsonObject): Approval {
   return {
-    calls: [{ tool: text(value.tool), args: value.args ?? {} }],
-    editable: true,
-    approve: (edited) => (edited ? { args: edited[0]! } : true),
+    calls: [{ tool: textOf(value.tool), args: value.args ?? {} }],
+    approve: () => true,
+    edit: ([args]) => ({ args: args! }),
     refuse: (reason) => (reason ? { approved: false, reason } : false),
   };
 }
@@ -48,16 +46,13 @@ function humanInterrupts(items: JsonObject[], listed: boolean): Approval {
     items.every(({ config }) => !isObject(config) || config[`allow_${what}`] !== false);
   const calls = items.map((item) => {
     const { action, args = {} } = item.action_request as JsonObject;
-    return { tool: text(action), args, description: text(item.description) };
+    return { tool: textOf(action), args, description: textOf(item.description) };
   });
   const each = (answer: (index: number) => Json) =>
     listed ? calls.map((_, n) => answer(n)) : answer(0);
-  const approve = (edited?: Json[]) =>
-    each((n) =>
-      edited
-        ? { type: "edit", args: { action: calls[n]!.tool, args: edited[n]! } }
-        : { type: "accept", args: null },
-    );
+  const approve = () => each(() => ({ type: "accept", args: null }));
+  const edit = (edited: Json[]) =>
+    each((n) => ({ type: "edit", args: { action: calls[n]!.tool, args: edited[n]! } }));
   const refuse = (reason: string) =>
     each(() =>
       allows("respond") && (reason || !allows("ignore"))
@@ -66,8 +61,8 @@ function humanInterrupts(items: JsonObject[], listed: boolean): Approval {
     );
   return {
     calls,
-    editable: allows("edit"),
-    approve: allows("accept") || allows("edit") ? approve : undefined,
+    approve: allows("accept") ? approve : undefined,
+    edit: allows("edit") ? edit : undefined,
     refuse: allows("respond") || allows("ignore") ? refuse : undefined,
   };
 }
@@ -78,21 +73,21 @@ function middleware(
   allows: (what: string) => boolean,
   wrap: (decisions: Json[]) => Json,
 ): Approval {
-  const calls = requests.map(({ name, args = {} }) => ({ tool: text(name), args }));
-  const approve = (edited?: Json[]) =>
-    wrap(
-      calls.map(({ tool }, n): Json =>
-        edited
-          ? { type: "edit", edited_action: { name: tool, args: edited[n]! } }
-          : { type: "approve" },
-      ),
-    );
-  const refuse = (message: string) =>
-    wrap(calls.map((): Json => (message ? { type: "reject", message } : { type: "reject" })));
+  const calls = requests.map(({ name, args = {}, description }) => ({
+    tool: textOf(name),
+    args,
+    // The usual one goes on to repeat the call.
+    description: textOf(description).split(`\n\nTool: ${name}\n`)[0],
+  }));
+  const each = (decide: (index: number) => Json) => wrap(calls.map((_, n) => decide(n)));
+  const approve = () => each(() => ({ type: "approve" }));
+  const edit = (edited: Json[]) =>
+    each((n) => ({ type: "edit", edited_action: { name: calls[n]!.tool, args: edited[n]! } }));
+  const refuse = (message: string) => each(() => ({ type: "reject", ...(message && { message }) }));
   return {
     calls,
-    editable: allows("edit"),
-    approve: allows("approve") || allows("edit") ? approve : undefined,
+    approve: allows("approve") ? approve : undefined,
+    edit: allows("edit") ? edit : undefined,
     refuse: allows("reject") ? refuse : undefined,
   };
 }

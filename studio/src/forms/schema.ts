@@ -2,7 +2,14 @@
 import { parse } from "../json";
 import type { Json, JsonObject, Schema } from "../types";
 
-export type Control = { name: string; label: string; schema: Schema; required: boolean } & (
+export type Control = {
+  name: string;
+  label: string;
+  schema: Schema;
+  required: boolean;
+  /** What it gives when left empty: null if the value must be given, but may be None. */
+  blank?: null;
+} & (
   | { kind: "group"; fields: Control[] }
   | { kind: "choice"; choices: Json[] }
   | { kind: "text" | "number" | "message" | "json" }
@@ -11,6 +18,7 @@ export type Control = { name: string; label: string; schema: Schema; required: b
 const MAX_DEPTH = 3; // a schema may refer to itself
 
 export function controlOf(root: Schema, label: string, required: boolean): Control {
+  /** Follows references, and takes `X | None` for `X`. */
   function resolve(given: Schema, room = 8): Schema {
     const { $ref, anyOf, ...own } = given;
     const options = anyOf?.filter((option) => option.type !== "null");
@@ -20,48 +28,60 @@ export function controlOf(root: Schema, label: string, required: boolean): Contr
     return inner && room ? { ...resolve(inner, room - 1), ...own } : given;
   }
 
-  function build(given: Schema, path: string[], required: boolean, needed: boolean): Control {
-    const schema = resolve(given ?? {});
-    const base = { name: JSON.stringify([label, ...path]), label: path.at(-1) ?? label, schema };
+  function build(given: Schema, path: string[], needed: boolean): Control {
+    const schema = resolve(given);
+    const nullable = !!given.anyOf?.some((option) => option.type === "null");
+    const base = {
+      name: JSON.stringify([label, ...path]),
+      label: path.at(-1) ?? label,
+      schema,
+      required: needed && !nullable,
+      blank: needed && nullable ? null : undefined,
+    };
+    const choices = choicesOf(schema);
+    if (choices) return { ...base, kind: "choice", choices };
     const fields = Object.entries(schema.properties ?? {});
-    const choices = schema.enum ?? (schema.type === "boolean" ? [true, false] : null);
-    if (choices) return { ...base, required, kind: "choice", choices };
     if (fields.length && path.length < MAX_DEPTH) {
-      const inner = fields.map(([key, field]) => {
-        const must = needed && !!schema.required?.includes(key);
-        return build(field, [...path, key], must, must);
-      });
-      return { ...base, required, kind: "group", fields: inner };
+      const inner = fields.map(([key, field]) =>
+        build(field ?? {}, [...path, key], base.required && !!schema.required?.includes(key)),
+      );
+      return { ...base, kind: "group", fields: inner };
     }
-    if (schema.type === "string") return { ...base, required, kind: "text" };
-    if (schema.type === "number" || schema.type === "integer") {
-      return { ...base, required, kind: "number" };
-    }
-    return { ...base, required, kind: path.join() === "messages" ? "message" : "json" };
+    if (schema.type === "string") return { ...base, kind: "text" };
+    if (schema.type === "number" || schema.type === "integer") return { ...base, kind: "number" };
+    return { ...base, kind: path.join() === "messages" ? "message" : "json" };
   }
 
-  return build(root, [], required, required);
+  return build(root, [], required);
 }
 
-/** Undefined for what was left empty. Throws if a field's JSON is malformed. */
+function choicesOf(schema: Schema): Json[] | undefined {
+  if (schema.const !== undefined) return [schema.const];
+  return schema.enum ?? (schema.type === "boolean" ? [true, false] : undefined);
+}
+
+/** Throws if a field's JSON is malformed. */
 export function valueOf(control: Control, form: FormData): Json | undefined {
   if (control.kind === "group") {
     const pairs = control.fields.map((field) => [field.label, valueOf(field, form)] as const);
     const given = pairs.filter(([, value]) => value !== undefined);
-    return given.length || control.required ? (Object.fromEntries(given) as JsonObject) : undefined;
+    if (!given.length && !control.required) return control.blank;
+    return Object.fromEntries(given) as JsonObject;
   }
   const text = String(form.get(control.name) ?? "");
-  if (!text.trim()) return undefined;
+  if (!text.trim()) return control.blank;
   if (control.kind === "choice") return control.choices[Number(text)];
   if (control.kind === "text") return text;
   if (control.kind === "message") return [{ role: "user", content: text }];
-  if (control.kind === "number" && !/^-?[1-9]\d*$/.test(text)) return Number(text);
+  // A number box also takes "007" and ".5", which are no JSON.
+  if (control.kind === "number" && !/^-?(0|[1-9]\d*)(\.\d+)?$/.test(text)) return Number(text);
   return jsonIn(control.label, text);
 }
 
+/** An empty box is null. */
 export function jsonIn(label: string, text: string): Json {
   try {
-    return parse(text);
+    return parse(text.trim() || "null");
   } catch (error) {
     throw new Error(`${label} is not valid JSON: ${(error as Error).message}`);
   }

@@ -2,7 +2,7 @@ import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { number } from "../format";
 import { Empty, Long } from "../ui/parts";
 import { Value } from "../ui/Value";
-import { dataIn, type Message } from "./messages";
+import { type Call, dataIn, type Message } from "./messages";
 
 export function Chat({ stored, stream }: { stored: Message[]; stream: Message[] }) {
   const [count, setCount] = useState(100);
@@ -40,18 +40,17 @@ export function Chat({ stored, stream }: { stored: Message[]; stream: Message[] 
   );
 }
 
-type Results = Map<Message["calls"][0], Message>;
+type Results = Map<Call, Message>;
 
 /** The result of each call. A model may use one id again in a later turn. */
 function pairUp(messages: Message[]): Results {
-  const [results, open]: [Results, Map<string | undefined, Message["calls"][0]>] = [
-    new Map(),
-    new Map(),
-  ];
+  const results: Results = new Map();
+  const open = new Map<string, Call>();
   for (const message of messages) {
+    const call = message.answers && open.get(message.answers);
+    if (call) results.set(call, message);
+    open.delete(message.answers);
     for (const call of message.calls) open.set(call.id, call);
-    const call = open.get(message.answers);
-    if (call && open.delete(message.answers)) results.set(call, message);
   }
   return results;
 }
@@ -66,29 +65,30 @@ function Turn({ message, results }: { message: Message; results: Results }) {
         </div>
       )}
       {message.blocks.length > 0 && <Value value={message.blocks} depth={0} />}
-      {message.calls.map((call) => {
-        const result = results.get(call);
-        return (
-          <div class="call">
-            <header>
-              <code>{call.name}</code>
-              {!result && <span class="tag wait">no result yet</span>}
-              {result?.failed && <span class="tag bad">failed</span>}
-            </header>
-            <Value value={call.args} />
-            {result && (
-              <div class="result">
-                <Value
-                  value={
-                    result.blocks.length ? [result.text, ...result.blocks] : dataIn(result.text)
-                  }
-                  depth={0}
-                />
-              </div>
-            )}
-          </div>
-        );
-      })}
+      {message.calls.map((call) => (
+        <CallView call={call} result={results.get(call)} />
+      ))}
+    </div>
+  );
+}
+
+function CallView({ call, result }: { call: Call; result?: Message }) {
+  return (
+    <div class="call">
+      <header>
+        <code>{call.name}</code>
+        {!result && <span class="tag wait">no result yet</span>}
+        {result?.failed && <span class="tag bad">failed</span>}
+      </header>
+      <Value value={call.args} />
+      {result && (
+        <div class="result">
+          <Value
+            value={result.blocks.length ? [result.text, ...result.blocks] : dataIn(result.text)}
+            depth={0}
+          />
+        </div>
+      )}
     </div>
   );
 }

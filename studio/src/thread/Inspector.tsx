@@ -1,11 +1,13 @@
 // The selected step: what it did, the conversation so far, and the state after it.
 import { useMemo } from "preact/hooks";
-import { dollars, duration, nodeName, number, plural, spent, titleOf } from "../format";
-import { type Loaded, useKeys } from "../hooks";
+import { dollars, duration, nodeName, nodeNames, number, plural, spent, titleOf } from "../format";
+import { useKeys } from "../hooks";
 import { glance } from "../json";
+import type { Loaded } from "../load";
 import { amend, amended, type Route } from "../router";
+import { standingOfTask } from "../standing";
 import type { Step, Task, Thread } from "../types";
-import { Loading, type Parent, Problem, Some, Time, type Tone, Traceback } from "../ui/parts";
+import { Loading, type Parent, Problem, Some, Time, Traceback } from "../ui/parts";
 import { Changes, Value } from "../ui/Value";
 import { Chat } from "./Chat";
 import { conversationIn, type Message } from "./messages";
@@ -53,7 +55,7 @@ export function Inspector({ thread, step: { data: step, error }, query, stream, 
       {shown === "chat" ? (
         <Chat stored={messages} stream={query.step ? [] : stream} />
       ) : (
-        <div class="body" tabIndex={0}>
+        <div key={shown} class="body" tabIndex={0}>
           {shown === "state" ? (
             <State step={step} thread={thread} />
           ) : (
@@ -86,7 +88,7 @@ function Details({ step, running }: { step: Step; running: boolean }) {
     Cost: usage && (usage.cost === null ? "price unknown" : dollars(usage.cost)),
     Model: usage?.models.join(", "),
     Retries: step.retries,
-    Next: step.source !== "open" && ([...new Set(step.next)].map(nodeName).join(", ") || "end"),
+    Next: step.source !== "open" && (nodeNames(step.next) || "end"),
   };
   return (
     <>
@@ -101,7 +103,12 @@ function Details({ step, running }: { step: Step; running: boolean }) {
             ),
         )}
       </dl>
-      {step.source === "input" && [<h3>Input</h3>, <Value value={step.input} depth={2} />]}
+      {step.source === "input" && (
+        <>
+          <h3>Input</h3>
+          <Value value={step.input} depth={2} />
+        </>
+      )}
       {step.tasks.length > 0 && <h3>Tasks</h3>}
       <Some
         of={step.tasks}
@@ -118,16 +125,8 @@ function Details({ step, running }: { step: Step; running: boolean }) {
   );
 }
 
-function standingOf(task: Task, running: boolean): [string, Tone] {
-  if (task.status === "done") return [task.handled ? "error handled" : "done", "ok"];
-  if (task.status === "error") return ["failed", "bad"];
-  if (task.status === "paused") return ["paused", "wait"];
-  if (running) return ["running", "live"];
-  return task.begun ? ["outcome unknown", "wait"] : ["not finished", "idle"];
-}
-
 function TaskView({ task, running, inner }: { task: Task; running: boolean; inner?: boolean }) {
-  const [word, tone] = standingOf(task, running);
+  const [word, tone] = standingOfTask(task, running);
   const returned = task.status === "done" && task.result !== null;
   return (
     <div class="task">
@@ -142,6 +141,7 @@ function TaskView({ task, running, inner }: { task: Task; running: boolean; inne
         {task.usage && <span class="muted">{spent(task.usage)}</span>}
         <span class={`status ${tone}`}>{word}</span>
       </header>
+      {task.sent && <code class="sent">sent {task.sent}</code>}
       {task.retries.length > 0 && (
         <details class="notice wait">
           <summary>

@@ -1,32 +1,36 @@
 // One thread. Without a step in the address, it follows the newest.
 import { useState } from "preact/hooks";
 import * as actions from "../actions";
-import { path as pathOf, studio } from "../api";
-import { spent } from "../format";
+import { path, studio } from "../api";
+import { graphOf, spent } from "../format";
+import { useAnswering } from "../forms/answering";
 import { NewRun } from "../forms/NewRun";
-import { Question, subjectOf, useOpen } from "../forms/Question";
+import { Question, subjectOf } from "../forms/Question";
 import { Rewrite, Signal } from "../forms/Steering";
-import { useAction, useKeys, useLoad, useTitle } from "../hooks";
+import { useAction, useKeys, useTitle } from "../hooks";
+import { useLoad } from "../load";
 import { amend, type Route } from "../router";
-import { TROUBLES } from "../Threads";
-import type { Drawing, Path, Step, Thread } from "../types";
-import { Empty, Loading, Problem, standingOf, Status, Time, Traceback } from "../ui/parts";
-import { Compare } from "./Compare";
-import { Graph, within } from "./Graph";
+import { isLive, TROUBLES } from "../standing";
+import type { Drawing, Path, Step, Thread, Usage, Wait } from "../types";
+import { Empty, Loading, Problem, Status, Time, Traceback } from "../ui/parts";
+import { Compare, OTHER } from "./Compare";
+import { Graph } from "./Graph";
 import { Inspector } from "./Inspector";
+import { END, within } from "./layout";
 import { useStream } from "./stream";
 import { Timeline } from "./Timeline";
 
 type Query = Route["query"];
+type DialogKind = "input" | "signal" | "fork" | "edit";
 
 export function ThreadScreen({ id, query }: { id: string; query: Query }) {
-  const [busy, setBusy] = useState(true);
-  const { data, error } = useLoad<Thread>(studio("thread", { id }), busy ? 400 : 1500);
-  if (data) setBusy(standingOf(data)[1] === "live");
+  const every = (thread?: Thread) => (thread && isLive(thread) ? 400 : 1500);
+  const { data, error } = useLoad<Thread>(studio("thread", { id }), { every });
   useTitle(id);
-  if (data) return <Loaded thread={data} query={query} offline={error?.message} />;
-  if (error?.status !== 404)
+  if (data) return <Found thread={data} query={query} offline={error?.message} />;
+  if (error?.status !== 404) {
     return <main class="screen">{error ? <Problem error={error} /> : <Loading />}</main>;
+  }
   return (
     <Empty title="There is no such thread">
       <p>{error.message} It may have been deleted, or be in another database.</p>
@@ -35,82 +39,88 @@ export function ThreadScreen({ id, query }: { id: string; query: Query }) {
   );
 }
 
-function Loaded({ thread, query, offline }: { thread: Thread; query: Query; offline?: string }) {
-  const ns = query.ns ?? "";
-  const place = { id: thread.thread_id, ns, step: query.step };
-  const running = thread.status === "running";
+const hasBegun = (thread: Thread) => !!(thread.head || thread.damage);
+
+/** The selected step, the path to it, and its graph. `version` changes when they may have. */
+function useStep(thread: Thread, place: { id: string; ns: string; step?: string }) {
+  const { ns } = place;
+  const ofThread = `${thread.head} ${thread.active_at} ${thread.status}`;
   // Tasks and subgraphs move on while the thread's newest checkpoint stays the same.
-  const version = `${thread.head} ${thread.active_at} ${thread.status}`;
-  const begun = !!(thread.head || thread.damage);
-  const [watch, setWatch] = useState(false);
-  const step = useLoad<Step>(
-    begun ? studio("step", place) : null,
-    running && watch ? 1000 : 0,
-    version + watch,
-  );
-  setWatch(step.data?.source === "open");
-  const moved = `${version} ${ns && step.data?.id}`;
+  const every = (step?: Step) =>
+    thread.status === "running" && step?.source === "open" ? 1000 : 0;
+  const step = useLoad<Step>(hasBegun(thread) ? studio("step", place) : null, {
+    every,
+    version: ofThread,
+  });
+  const version = `${ofThread} ${ns && step.data?.id}`;
   // Last, since it reads the whole branch.
-  const path = useLoad<Path>(step.data ? studio("path", place) : null, 0, moved).data;
-  const graph = thread.graph_id && pathOf`assistants/${thread.graph_id}/graph`;
+  const taken = useLoad<Path>(step.data ? studio("path", place) : null, { version }).data;
+  const graph = thread.graph_id && path`assistants/${thread.graph_id}/graph`;
   const declared = useLoad<Drawing>(graph && (ns ? `${graph}?xray=true` : graph));
   const drawing = declared.fresh && declared.data ? within(declared.data, ns) : undefined;
-  const stream = useStream(thread);
+  return { step, version, taken, drawing };
+}
 
-  // A dialog keeps the step that it was opened on, however the thread moves on.
-  const [dialog, setDialog] = useState<{ kind: string; step?: Step } | null>(null);
-  const open = (kind: string) => () => setDialog({ kind, step: step.data });
+function Found({ thread, query, offline }: { thread: Thread; query: Query; offline?: string }) {
+  const ns = query.ns ?? "";
+  const place = { id: thread.thread_id, ns, step: query.step };
+  const { step, version, taken, drawing } = useStep(thread, place);
+  const stream = useStream(thread);
+  // The step before stays on the screen until the selected one has come, but no dialog acts on it.
+  const selected = step.fresh ? step.data : undefined;
+
+  const [dialog, setDialog] = useState<DialogKind | null>(null);
+  const open = (kind: DialogKind) => () => setDialog(kind);
   const close = () => setDialog(null);
-  const rewrites = !!thread.graph_id && !ns && !!step.data && standingOf(thread)[1] !== "live";
-  const compare = () => step.data && amend({ compare: "other", step: step.data.id });
+  const rewrites = !!thread.graph_id && !ns && !!step.data && !isLive(thread);
+  const compare = () => amend({ compare: OTHER, step: query.step ?? selected?.id });
   useKeys({ f: rewrites && open("fork"), e: rewrites && open("edit"), c: compare });
 
   return (
     <main class="thread">
-      <Heading thread={thread} path={ns ? undefined : path} open={open} />
+      <Heading thread={thread} usage={ns ? null : taken?.usage} open={open} />
       <Notices thread={thread} offline={offline} />
-      {!begun ? (
-        <Empty title={thread.runs?.length ? "Starting…" : "This thread has no steps"} />
-      ) : (
+      {hasBegun(thread) ? (
         <div class="panes">
-          <Timeline
-            key={ns}
-            {...place}
-            version={moved}
-            thread={thread}
-            callers={step.data?.callers}
-          />
+          <Timeline key={ns} {...{ ...place, version, thread }} callers={step.data?.callers} />
           <Inspector thread={thread} step={step} query={query} stream={stream}>
             <button onClick={compare}>Compare</button>
             {rewrites && <button onClick={open("edit")}>Edit state</button>}
             {rewrites && <button onClick={open("fork")}>Fork</button>}
           </Inspector>
           <aside class="side">
-            <Waits thread={thread} />
-            <Graph thread={thread} drawing={drawing} path={path} step={step.data} />
+            <Waits key={thread.head} thread={thread} />
+            <Graph thread={thread} drawing={drawing} path={taken} step={step.data} />
           </aside>
         </div>
+      ) : (
+        <Empty title={isLive(thread) ? "Starting…" : "This thread has no steps"} />
       )}
-      {dialog?.kind === "input" && <NewRun thread={thread} onClose={close} />}
-      {dialog?.kind === "signal" && <Signal thread={thread} onClose={close} />}
-      {(dialog?.kind === "fork" || dialog?.kind === "edit") && (
+      {dialog === "input" && <NewRun thread={thread} onClose={close} />}
+      {dialog === "signal" && <Signal thread={thread} onClose={close} />}
+      {(dialog === "fork" || dialog === "edit") && selected && (
         <Rewrite
           thread={thread}
-          step={dialog.step!}
-          nodes={drawing?.nodes.map((node) => node.id).filter((id) => id !== "__end__") ?? []}
-          forks={dialog.kind === "fork"}
+          step={selected}
+          nodes={drawing?.nodes.map((node) => node.id).filter((id) => id !== END) ?? []}
+          forks={dialog === "fork"}
           onClose={close}
         />
       )}
-      {query.compare && step.data && <Compare {...place} step={step.data} other={query.compare} />}
+      {query.compare && selected && <Compare {...place} step={selected} other={query.compare} />}
     </main>
   );
 }
 
-function Heading(props: { thread: Thread; path?: Path; open: (kind: string) => () => void }) {
-  const { thread, path, open } = props;
+interface HeadingProps {
+  thread: Thread;
+  usage?: Usage | null;
+  open: (kind: DialogKind) => () => void;
+}
+
+function Heading({ thread, usage, open }: HeadingProps) {
   const { error, perform } = useAction();
-  const live = standingOf(thread)[1] === "live";
+  const live = isLive(thread);
   const wakes = !thread.cancelled && thread.waits.some((wait) => wait.until || wait.signal);
   const halted = thread.status !== "paused" || thread.cancelled || !thread.waits.length;
   const continues = !live && halted && !!thread.next?.length;
@@ -122,12 +132,12 @@ function Heading(props: { thread: Thread; path?: Path; open: (kind: string) => (
           <span class="id">{thread.thread_id}</span> <Status thread={thread} />
         </h1>
         <p class="facts">
-          <span>{thread.graph_id ?? thread.graph}</span>
+          <span>{graphOf(thread)}</span>
           {thread.owner && <span>{thread.owner}</span>}
           <span>
             began <Time at={thread.created_at} />
           </span>
-          {path?.usage && <span title="Up to the selected step">{spent(path.usage)}</span>}
+          {usage && <span title="Up to the selected step">{spent(usage)}</span>}
         </p>
       </div>
       {thread.graph_id && (
@@ -169,23 +179,28 @@ function Notices({ thread, offline }: { thread: Thread; offline?: string }) {
   );
 }
 
+const endsByItself = (wait: Wait) => wait.kind === "sleep" || wait.kind === "signal";
+
 function Waits({ thread }: { thread: Thread }) {
-  const waits = useOpen(thread.waits);
+  const passive = thread.cancelled ? [] : thread.waits.filter(endsByItself);
+  const asked = thread.waits.filter((wait) => !endsByItself(wait));
+  const questions = useAnswering(asked.map((wait) => ({ ...wait, thread })));
   return (
     <div class="waits">
-      {waits.map((wait) =>
-        wait.kind === "sleep" || wait.kind === "signal" ? (
-          <p class="notice">
-            {subjectOf(wait)}
-            {wait.until && [
-              wait.signal ? ", and gives up " : ", and is due ",
-              <Time at={wait.until} />,
-            ]}
-            .
-          </p>
-        ) : (
-          <Question key={wait.id} wait={wait} thread={thread} />
-        ),
+      {passive.map((wait) => (
+        <p key={wait.id} class="notice">
+          {subjectOf(wait)}
+          {wait.until && (
+            <>
+              , and {wait.signal ? "gives up" : "is due"} <Time at={wait.until} />
+            </>
+          )}
+          .
+        </p>
+      ))}
+      {/* The notices above tell of a run that failed. */}
+      {questions.map(
+        (open) => open.failure === undefined && <Question key={open.key} open={open} />,
       )}
     </div>
   );

@@ -1,17 +1,21 @@
 // Every step of one namespace, oldest first, with its branches drawn as rails.
 // Only the rows in view are fetched and rendered.
-import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { get, studio } from "../api";
-import { counted, duration, nodeName, plural, titleOf, tokens } from "../format";
-import { useKeys, useLoad } from "../hooks";
+import { counted, duration, nodeName, nodesOf, plural, titleOf, tokens } from "../format";
+import { useKeys } from "../hooks";
+import { useLoad } from "../load";
 import { amend, amended } from "../router";
+import { type Standing, standingOf } from "../standing";
 import type { Branch, Rows, Step, Thread } from "../types";
-import { Loading, Problem, standingOf } from "../ui/parts";
+import { Loading, Problem } from "../ui/parts";
 
 const ROW = 30; // pixels, as in timeline.css
 const LANE = 12;
 const MAX_LANES = 6;
 const BLOCK = 60; // rows. Three blocks are fetched: the one in view, and its neighbours
+
+type Place = NonNullable<Rows["selected"]>;
 
 interface Props {
   id: string;
@@ -23,46 +27,30 @@ interface Props {
 }
 
 export function Timeline({ id, ns, step, version, thread, callers }: Props) {
-  const box = useRef<HTMLDivElement>(null);
   const [offset, setOffset] = useState<number>();
   const query = { id, ns, step, offset, limit: 3 * BLOCK };
-  const { data, error, fresh } = useLoad<Rows>(studio("timeline", query), 0, version);
-  const local = data?.rows.findIndex((row) => row.id === step) ?? -1;
-  const selected =
-    local < 0 ? data?.selected : { index: data!.offset + local, branch: data!.rows[local]!.branch };
+  const { data, error, fresh } = useLoad<Rows>(studio("timeline", query), { version });
+  const found = data && locate(data, step);
+  const selected = found ?? data?.selected;
+  const box = useScrolling(selected?.index, !step);
 
-  useLayoutEffect(() => {
-    if (!selected) return;
-    const { scrollTop, clientHeight } = box.current!;
-    const top = selected.index * ROW;
-    if (top < scrollTop - ROW || top > scrollTop + clientHeight + ROW) {
-      box.current!.scrollTop = top - clientHeight / 2;
-    } else {
-      box.current!.scrollTop = Math.min(top, Math.max(scrollTop, top + ROW - clientHeight));
-    }
-  }, [selected?.index]);
-
-  // Keys may come faster than the address changes.
-  const aim = useRef(0);
-  useEffect(() => void (aim.current = selected?.index ?? 0), [selected?.index, fresh]);
   const select = async (index: number) => {
     if (!data || index < 0 || index >= data.total) return;
-    aim.current = index;
-    const far = () => get<Rows>(studio("timeline", { id, ns, offset: index, limit: 1 }));
-    amend({ step: (data.rows[index - data.offset] ?? (await far()).rows[0])?.id });
+    const from = location.hash;
+    const row = data.rows[index - data.offset] ?? (await rowAt(id, ns, index));
+    if (row && location.hash === from) amend({ step: row.id });
   };
-  useKeys({
-    j: () => select(aim.current + 1),
-    k: () => select(aim.current - 1),
-    g: () => select(0),
-    G: () => amend({ step: null }),
-  });
+  const follow = () => {
+    amend({ step: null });
+    box.current!.scrollTop = box.current!.scrollHeight;
+  };
+  const move = (by: number) => () => selected && (found || fresh) && select(selected.index + by);
+  useKeys({ j: move(1), k: move(-1), g: () => select(0), G: follow });
 
   const onScroll = () => {
     const middle = (box.current!.scrollTop + box.current!.clientHeight / 2) / ROW;
     setOffset(Math.max(Math.floor(middle / BLOCK) - 1, 0) * BLOCK);
   };
-  const reach = data && selected ? reachOf(data.branches, selected.branch) : new Map();
   return (
     <section class="timeline" aria-label="Timeline">
       <header>
@@ -77,50 +65,87 @@ export function Timeline({ id, ns, step, version, thread, callers }: Props) {
       <div class="rows" ref={box} onScroll={onScroll}>
         {error?.status !== 404 && <Problem error={error} />}
         {!data && !error && <Loading />}
-        <ol style={{ height: `${(data?.total ?? 0) * ROW}px` }}>
-          {data?.rows.map((row, n) => {
-            const index = data.offset + n;
-            const [word, tone] =
-              row.source !== "open"
-                ? []
-                : index === data.total - 1
-                  ? standingOf(thread)
-                  : ["unfinished", "idle"];
-            const isSelected = index === selected?.index;
-            return (
-              <li key={row.id} style={{ top: `${index * ROW}px` }}>
-                <a
-                  href={amended({ step: row.id })}
-                  class={`${row.source} ${index <= reach.get(row.branch) ? "" : "aside"}`}
-                  aria-current={isSelected}
-                  tabIndex={isSelected ? 0 : -1}
-                >
-                  <Rails branches={data.branches} index={index} own={row.branch} tone={tone} />
-                  <span
-                    class="number"
-                    style={{ minWidth: `${Math.max(String(data.total).length, 2)}ch` }}
-                  >
-                    {row.step}
-                  </span>
-                  <span class="name">
-                    {titleOf(row)} <small>{counted(row.children)}</small>
-                  </span>
-                  {row.retries > 0 && (
-                    <span class="tag wait">{plural(row.retries, "retry", "retries")}</span>
-                  )}
-                  {row.usage && <small>{tokens(row.usage)}</small>}
-                  {word ? (
-                    <span class={`word ${tone}`}>{word}</span>
-                  ) : (
-                    <small class="took">{row.seconds !== null && duration(row.seconds)}</small>
-                  )}
-                </a>
-              </li>
-            );
-          })}
-        </ol>
+        {data && selected && <List page={data} selected={selected} last={standingOf(thread)} />}
       </div>
     </section>
+  );
+}
+
+/** Where a step is, if that can be told without asking. No step means the newest. */
+function locate({ rows, offset, total, branches }: Rows, step?: string): Place | undefined {
+  if (!total) return undefined;
+  if (!step) return { index: total - 1, branch: branches.findIndex((b) => b.last === total - 1) };
+  const n = rows.findIndex((row) => row.id === step);
+  return n < 0 ? undefined : { index: offset + n, branch: rows[n]!.branch };
+}
+
+const rowAt = (id: string, ns: string, offset: number) =>
+  get<Rows>(studio("timeline", { id, ns, offset, limit: 1 })).then(
+    ({ rows }) => rows[0],
+    () => undefined, // the page tells of an outage by itself
+  );
+
+/** Brings a selected row into view. Whoever has scrolled away from a live thread's end stays. */
+function useScrolling(index: number | undefined, follows: boolean) {
+  const box = useRef<HTMLDivElement>(null);
+  const followed = useRef<number | undefined>(undefined);
+  useLayoutEffect(() => {
+    const before = followed.current;
+    followed.current = follows ? index : undefined;
+    if (index === undefined) return;
+    const { scrollTop, clientHeight } = box.current!;
+    const isNear = (row: number) =>
+      row * ROW >= scrollTop - ROW && row * ROW <= scrollTop + clientHeight + ROW;
+    if (follows && before !== undefined && !isNear(before)) return;
+    const top = index * ROW;
+    box.current!.scrollTop = isNear(index)
+      ? Math.min(top, Math.max(scrollTop, top + ROW - clientHeight))
+      : top - clientHeight / 2;
+  }, [index, follows]);
+  return box;
+}
+
+/** `last` is how the last step stands, if it is open. */
+function List({ page, selected, last }: { page: Rows; selected: Place; last: Standing }) {
+  const { rows, offset, total, branches } = page;
+  const reach = reachOf(branches, selected.branch);
+  const digits = Math.max(String(total).length, 2);
+  return (
+    <ol style={{ height: `${total * ROW}px` }}>
+      {rows.map((row, n) => {
+        const index = offset + n;
+        const standing = index === total - 1 ? last : ["unfinished", "idle"];
+        const [word, tone] = row.source === "open" ? standing : [];
+        const isOnTheWay = index <= (reach.get(row.branch) ?? -1);
+        return (
+          <li key={row.id} style={{ top: `${index * ROW}px` }}>
+            <a
+              href={amended({ step: row.id })}
+              class={`${row.source} ${isOnTheWay ? "" : "aside"}`}
+              aria-current={index === selected.index}
+              tabIndex={index === selected.index ? 0 : -1}
+            >
+              <Rails branches={branches} index={index} own={row.branch} tone={tone} />
+              <span class="number" style={{ minWidth: `${digits}ch` }}>
+                {row.step}
+              </span>
+              <span class="name">
+                {titleOf(row)} <small>{counted(row.children)}</small>
+              </span>
+              {row.retries > 0 && (
+                <span class="tag wait">{plural(row.retries, "retry", "retries")}</span>
+              )}
+              {row.usage && <small>{tokens(row.usage)}</small>}
+              {word ? (
+                <span class={`word ${tone}`}>{word}</span>
+              ) : (
+                <small class="took">{row.seconds !== null && duration(row.seconds)}</small>
+              )}
+            </a>
+          </li>
+        );
+      })}
+    </ol>
   );
 }
 
@@ -167,10 +192,3 @@ function Crumbs({ ns, callers }: { ns: string; callers: Step["callers"] }) {
     </nav>
   );
 }
-
-/** The nodes that lead to a namespace, whose other parts are task ids and the numbers of calls. */
-export const nodesOf = (ns: string) =>
-  ns
-    .split("|")
-    .filter((part, n) => (n ? !/^[\d.]*$/.test(part) : part))
-    .map((part) => part.split(":")[0]!);

@@ -1,16 +1,23 @@
 // Finds a conversation in a state, whether it is of LangChain's messages or of plain dicts.
-import { isObject, parse } from "../json";
+import { isObject, parse, textOf } from "../json";
 import type { Json, JsonObject } from "../types";
+
+export interface Call {
+  id: string;
+  name: string;
+  args: Json;
+}
 
 export interface Message {
   id: string;
   role: string;
-  name?: string;
+  name: string;
   text: string;
   /** Content that is no text, such as an image. It is shown as data, and never fetched. */
   blocks: Json[];
-  calls: { id: string; name: string; args: Json }[];
-  answers?: string;
+  calls: Call[];
+  /** The id of the call whose result this is. */
+  answers: string;
   failed: boolean;
   partial: boolean;
 }
@@ -23,37 +30,34 @@ const ROLES = new Map([
   ["system", "system"],
 ]);
 
-const text = (value: Json | undefined) => (typeof value === "string" ? value : undefined);
+const isText = (part: Json) => typeof part === "string" || (isObject(part) && part.type === "text");
+
+export const isChunk = (given: Json) => isObject(given) && given.type === "AIMessageChunk";
 
 export function messageOf(given: Json): Message | undefined {
   if (!isObject(given) || !("content" in given)) return undefined;
-  const role = text(given.role) ?? ROLES.get(text(given.type) ?? "");
+  const role = textOf(given.role) || ROLES.get(textOf(given.type));
   if (!role) return undefined;
   const parts = Array.isArray(given.content) ? given.content : [given.content ?? ""];
-  const said = (part: Json) => text(isObject(part) && part.type === "text" ? part.text : part);
+  const texts = parts.filter(isText).map((part) => textOf(isObject(part) ? part.text : part));
   const calls = Array.isArray(given.tool_calls) ? given.tool_calls.filter(isObject) : [];
   return {
-    id: text(given.id) ?? "",
+    id: textOf(given.id),
     role,
-    name: text(given.name),
-    text: parts.map(said).join(""),
-    blocks: parts.filter(
-      (part) => said(part) === undefined && !(isObject(part) && part.type === "tool_use"),
-    ),
+    name: textOf(given.name),
+    text: texts.join(""),
+    blocks: parts.filter((part) => !isText(part) && !(isObject(part) && part.type === "tool_use")),
     calls: calls.map(callOf).filter((call) => call.name),
-    answers: text(given.tool_call_id),
+    answers: textOf(given.tool_call_id),
     failed: given.status === "error",
-    partial: given.type === "AIMessageChunk",
+    partial: isChunk(given) && given.chunk_position !== "last",
   };
 }
 
-function callOf(call: JsonObject) {
+/** LangChain's, or OpenAI's with its arguments in a string. */
+function callOf(call: JsonObject): Call {
   const { name, args, arguments: written } = isObject(call.function) ? call.function : call;
-  return {
-    id: text(call.id) ?? "",
-    name: text(name) ?? "",
-    args: args ?? dataIn(text(written) ?? "{}"),
-  };
+  return { id: textOf(call.id), name: textOf(name), args: args ?? dataIn(textOf(written) || "{}") };
 }
 
 /** Tools often answer with JSON in a string. */

@@ -1,9 +1,8 @@
 import { useEffect, useState } from "preact/hooks";
 import { events, path } from "../api";
-import { refresh } from "../hooks";
-import { isObject } from "../json";
-import type { Json, Thread } from "../types";
-import { type Message, messageOf } from "./messages";
+import { refresh } from "../load";
+import type { Thread } from "../types";
+import { isChunk, type Message, messageOf } from "./messages";
 
 /** The messages of the server's run on this thread, as far as its models have come. */
 export function useStream({ thread_id, runs }: Thread): Message[] {
@@ -16,17 +15,7 @@ export function useStream({ thread_id, runs }: Thread): Message[] {
       return () => clearTimeout(timer);
     }
     const abort = new AbortController();
-    (async () => {
-      const growing = new Map<string, Message>();
-      const url = path`threads/${thread_id}/runs/${run}/stream`;
-      for await (const { name, data } of events(url, abort.signal)) {
-        for (const piece of piecesIn(name.split("|")[0]!, data)) {
-          const before = piece.partial ? growing.get(piece.id) : undefined;
-          growing.set(piece.id, { ...piece, text: (before?.text ?? "") + piece.text });
-          setMessages([...growing.values()]);
-        }
-      }
-    })()
+    follow(thread_id, run, abort.signal, setMessages)
       .catch(() => {}) // polling still shows each step as it closes
       .finally(() => abort.signal.aborted || refresh());
     return () => abort.abort();
@@ -34,8 +23,30 @@ export function useStream({ thread_id, runs }: Thread): Message[] {
   return messages;
 }
 
-function piecesIn(event: string, data: Json): Message[] {
-  if (!Array.isArray(data) || !event.startsWith("messages")) return [];
-  const given = event === "messages" ? data.slice(0, 1) : data;
-  return given.filter(isObject).flatMap((one) => messageOf(one) ?? []);
+async function follow(
+  id: string,
+  run: string,
+  signal: AbortSignal,
+  show: (all: Message[]) => void,
+) {
+  const growing = new Map<string, Message>();
+  for await (const { name, data } of events(path`threads/${id}/runs/${run}/stream`, signal)) {
+    const [kind] = name.split("|");
+    if (!Array.isArray(data) || !kind!.startsWith("messages")) continue;
+    // "messages" is a piece and its metadata. "messages/..." lists whole messages.
+    for (const one of kind === "messages" ? data.slice(0, 1) : data) {
+      const piece = messageOf(one);
+      if (!piece) continue;
+      const before = isChunk(one) ? growing.get(piece.id) : undefined;
+      growing.set(piece.id, before ? joined(before, piece) : piece);
+    }
+    show([...growing.values()]);
+  }
 }
+
+/** A call is named in one piece only. All its arguments come with the step. */
+const joined = (before: Message, piece: Message): Message => ({
+  ...piece,
+  text: before.text + piece.text,
+  calls: [...before.calls, ...piece.calls],
+});

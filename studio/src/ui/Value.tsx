@@ -60,10 +60,13 @@ function Field({ name, value, depth }: { name?: string | number; value: Json; de
 
 function preview(value: Json): string {
   if (Array.isArray(value)) return value.length && classOf(value[0]) ? "" : glance(value);
-  if (!isObject(value) || !classOf(value)?.endsWith("Message")) return glance(value);
+  if (!isObject(value) || !classOf(value).endsWith("Message")) return glance(value);
   const calls = Array.isArray(value.tool_calls) ? value.tool_calls.filter(isObject) : [];
-  const said = typeof value.content === "string" ? clip(value.content, 200) : glance(value.content);
-  return said || calls.map(({ name, args }) => `${name}(${glance(args).slice(1, -1)})`).join(", ");
+  const { content = "" } = value;
+  const said = typeof content === "string" ? clip(content, 200) : glance(content);
+  return (
+    said || calls.map(({ name, args = {} }) => `${name}(${glance(args).slice(1, -1)})`).join(", ")
+  );
 }
 
 function Leaf({ value }: { value: Json }) {

@@ -1,28 +1,14 @@
 // Small pieces that every screen uses.
 import type { ComponentChildren } from "preact";
-import { useEffect, useReducer, useRef, useState } from "preact/hooks";
+import { useEffect, useRef, useState } from "preact/hooks";
 import type { Refusal } from "../api";
 import { number, plural, relative } from "../format";
 import { amended } from "../router";
+import { standingOf } from "../standing";
 import type { Failure, Page, Thread } from "../types";
 
-export type Tone = "ok" | "live" | "wait" | "bad" | "idle";
 export interface Parent {
   children?: ComponentChildren;
-}
-
-export function standingOf(thread: Thread): [word: string, tone: Tone] {
-  if (thread.stuck) return [thread.stuck, "bad"];
-  if (thread.status === "running") return [thread.cancelled ? "stopping" : "running", "live"];
-  if (thread.runs?.length) return ["queued", "live"];
-  if (thread.status === "error") return ["failed", "bad"];
-  if (thread.status !== "paused") return [thread.status, thread.status === "done" ? "ok" : "idle"];
-  if (thread.cancelled) return ["cancelled", "idle"];
-  const kinds = thread.waits.map((wait) => wait.kind);
-  if (!kinds.length) return thread.stopped ? ["stopped", "idle"] : ["paused", "wait"];
-  if (kinds.every((kind) => kind === "sleep")) return ["sleeping", "idle"];
-  if (kinds.every((kind) => kind === "sleep" || kind === "signal")) return ["waiting", "idle"];
-  return ["paused", "wait"];
 }
 
 export function Status({ thread }: { thread: Thread }) {
@@ -31,9 +17,9 @@ export function Status({ thread }: { thread: Thread }) {
 }
 
 export function Time({ at }: { at: string }) {
-  const [, tick] = useReducer((count: number, _: void) => count + 1, 0);
+  const [, redraw] = useState({});
   useEffect(() => {
-    const timer = setInterval(tick, 5000);
+    const timer = setInterval(() => redraw({}), 5000);
     return () => clearInterval(timer);
   }, []);
   return (
@@ -105,11 +91,7 @@ export function Long({ text, room = 2000 }: { text: string; room?: number }) {
 }
 
 /** A list of any length, a part at a time. */
-export function Some<T>(props: {
-  of: T[];
-  show: (item: T, index: number) => ComponentChildren;
-  atOnce?: number;
-}) {
+export function Some<T>(props: { of: T[]; show: (item: T) => ComponentChildren; atOnce?: number }) {
   const { of, show, atOnce = 100 } = props;
   const [count, setCount] = useState(atOnce);
   return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -22,6 +23,10 @@ from perdure.server.studio.briefs import child_name
 from perdure.server.studio.timeline import OPEN, Timeline
 
 MAX_CHANGES = 500
+
+# Each of a thousand Sends may hold the whole state.
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxdict, _SHORT.maxstring = 2, 6, 80
 
 
 def step(timeline: Timeline, wanted: str | None) -> Data:
@@ -98,12 +103,15 @@ def _tasks(timeline: Timeline, saved: Saved, is_open: bool) -> Iterator[Data]:
             children.setdefault(key.partition("|")[0], []).append(_task(timeline, record, is_open))
     if (patch := records.get(PATCH)) and patch.writes:
         yield _task(timeline, TaskRecord("Command", True, patch.writes), is_open)
-    for key, node in inspection.tasks_due(saved):
+    sends = [*saved.checkpoint.frontier.sends, *(patch.goto if patch else ())]
+    sent = (_SHORT.repr(send.arg) for send in sends if not isinstance(send, str))
+    for key, node in inspection.tasks_due(saved):  # which has the Sends first
         ns = namespaces.join(timeline.ns, f"{node}:{task_id(saved.checkpoint.id, key)}")
         yield {
             **_task(timeline, records.get(key, TaskRecord(node)), is_open),
             **({} if is_open else {"status": "done"}),
             "name": to_data(node),
+            "sent": to_data(next(sent, None)),
             "children": children.pop(key, []),
             "subgraphs": to_data(_subgraphs(timeline.namespaces, ns)),
         }
@@ -125,6 +133,7 @@ def _task(timeline: Timeline, record: TaskRecord, is_open: bool) -> Data:
             to_data({**receipt._asdict(), "at": inspection.moment(receipt.at)})
             for receipt in record.receipts
         ],
+        "sent": None,
         "children": [],
         "subgraphs": [],
     }

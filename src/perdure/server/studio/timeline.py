@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import product
 
 from perdure._inspect.data import to_data
 from perdure._inspect.inspection import Data
@@ -144,14 +145,14 @@ class Timeline:
         return found[::-1]
 
     def path(self, step: str | None) -> Data:
-        """How often each node ran and each edge was taken up to `step`, and what all that used."""
+        """How often each node ran up to `step`, by which edges, and what all that used."""
         links = self.ancestry(self.resolve(step).removesuffix(OPEN))
         briefs = self.briefs(links).values()
         visits = Counter(node for brief in briefs if brief.source == "loop" for node in brief.ran)
-        edges = Counter(edge for brief in briefs for edge in set(_edges(brief)))
+        edges = dict.fromkeys(edge for brief in briefs for edge in _edges(brief))
         return {
             "visits": to_data(list(visits.items())),
-            "edges": to_data([[*edge, count] for edge, count in edges.items()]),
+            "edges": to_data(list(edges)),
             "usage": costs.usage((call for brief in briefs for call in brief.calls), self.prices),
         }
 
@@ -166,8 +167,9 @@ def _assign_lanes(branches: list[Branch]) -> None:
 
 def _edges(brief: Brief) -> Iterator[tuple[str, str]]:
     """A fixed edge is not stored, so it is taken to leave every node of the step."""
-    if brief.source not in ("loop", "update"):
-        return
-    yield from brief.chosen
-    fixed = {*brief.next} - {target for _, target in brief.chosen} if brief.next else {END}
-    yield from ((node, target) for node in {*brief.ran} for target in fixed - {START})
+    if brief.source == "input":  # an entrypoint has no step for its start
+        yield from ((START, node) for node in brief.next if node != START)
+    elif brief.source in ("loop", "update"):
+        yield from brief.chosen
+        fixed = {*(brief.next or [END])} - {target for _, target in brief.chosen} - {START}
+        yield from product(sorted({*brief.ran}), sorted(fixed))

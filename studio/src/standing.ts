@@ -1,0 +1,38 @@
+// How a thread or a task stands, in a word and a colour.
+import type { Task, Thread } from "./types";
+
+export type Tone = "ok" | "live" | "wait" | "bad" | "idle";
+export type Standing = [word: string, tone: Tone];
+
+export const TROUBLES = {
+  crashed: "Its process died, and no worker has taken it up.",
+  overdue: "It is due, but no worker has taken it up. Is one running for its graph?",
+  parked: "Workers died on it again and again, so they leave it alone.",
+  stalled: "It is running, but has finished no step for over ten minutes.",
+  damaged: "Its newest record cannot be read.",
+};
+
+/** Whether it has a run, under way or queued. */
+export const isLive = (thread: Thread) => thread.status === "running" || !!thread.runs?.length;
+
+export function standingOf(thread: Thread): Standing {
+  if (thread.stuck) return [thread.stuck, "bad"];
+  if (thread.status === "running") return [thread.cancelled ? "stopping" : "running", "live"];
+  if (isLive(thread)) return ["queued", "live"];
+  if (thread.status === "error") return ["failed", "bad"];
+  if (thread.status !== "paused") return [thread.status, thread.status === "done" ? "ok" : "idle"];
+  if (thread.cancelled) return ["cancelled", "idle"];
+  const kinds = thread.waits.map((wait) => wait.kind);
+  if (!kinds.length) return thread.stopped ? ["stopped", "idle"] : ["paused", "wait"];
+  if (kinds.every((kind) => kind === "sleep")) return ["sleeping", "idle"];
+  if (kinds.every((kind) => kind === "sleep" || kind === "signal")) return ["waiting", "idle"];
+  return ["paused", "wait"];
+}
+
+export function standingOfTask(task: Task, running: boolean): Standing {
+  if (task.status === "done") return [task.handled ? "error handled" : "done", "ok"];
+  if (task.status === "error") return ["failed", "bad"];
+  if (task.status === "paused") return ["paused", "wait"];
+  if (running) return ["running", "live"];
+  return task.begun ? ["outcome unknown", "wait"] : ["not finished", "idle"];
+}
