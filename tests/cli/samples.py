@@ -139,3 +139,7 @@ slow_parallel = graph_of(greet, slow, side_by_side=True)
 slow_on_loop = graph_of(greet, slow_async)
 slow_off_loop = graph_of(greet_async, slow)
 unfinished = StateGraph(State)
+
+
+def make_asking():
+    return asking

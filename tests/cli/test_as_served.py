@@ -211,3 +211,8 @@ def test_check_does_not_blame_a_factory_that_lacks_secrets(here, folder):
     done = here("check", "made:by_tone", "--json")
     assert (done.code, done.json["checked"], done.json["unmade"]) == (0, 0, {"by_tone": 1})
     assert "Not checked: 1 thread of by_tone" in here("check", "made:by_tone").out
+
+
+def test_check_does_not_pass_when_its_target_makes_no_graph(here):
+    leave_waiting("own")
+    assert here("check", "app:greet")[:2] == (2, "")

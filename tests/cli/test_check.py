@@ -18,6 +18,7 @@ from perdure.graph import START, MessagesState
 from perdure.prebuilt import ToolNode
 from perdure.types import Command, Send, interrupt
 from tests.graphs import THREAD, Log, Slot, beside, chain, say
+from tests.storage.kit import sql
 
 NEW = None
 
@@ -302,3 +303,10 @@ def test_it_leaves_the_database_as_it_was(command, folder):
 
 def test_a_database_that_is_not_there_does_not_pass(command):
     assert command(chain(Log, a=never))[:2] == (2, "")
+
+
+def test_an_imported_thread_needs_no_label_to_resume(pause, check):
+    pause(chain(Log, ask=ask))
+    sql(".perdure/perdure.db", "UPDATE perdure_threads SET graph = ''")
+    assert check(chain(Log, ask=never).compile()) == []
+    assert check(chain(Log, other=never).compile()) == ["missing_node"]

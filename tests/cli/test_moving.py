@@ -58,8 +58,9 @@ def as_javascript_would(text):
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: as_javascript_would(text).encode(),
+        lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
     ],
-    ids=["as it is", "notepad", "powershell", "reformatted"],
+    ids=["as it is", "notepad", "powershell", "reformatted", "all floats"],
 )
 def test_an_export_comes_back_exactly_and_goes_on(here, exported, resave):
     exported.write_bytes(resave(exported.read_text()))

@@ -140,6 +140,13 @@ def test_a_failed_run_exits_1_with_the_users_frames_and_can_continue(here, folde
     assert (done.code, done.json["values"]) == (0, {"log": ["hello"]})
 
 
+def test_another_graphs_thread_is_pointed_out_and_not_reported_as_failed(here):
+    here("run", "mine=app:make_asking", *NEW)
+    refused = here("run", "app:builder", "--thread", "t", "--resume", "1")
+    assert (refused.code, refused.out) == (1, "")
+    assert "another graph, 'mine'" in refused.err and "\nGraphChangedError: " in refused.err
+
+
 def test_a_node_that_exits_is_a_failure(here):
     failed = here("run", "app:exiting", *NEW, "--json")
     assert (failed.code, failed.json["status"]) == (1, "error")
@@ -164,6 +171,10 @@ def test_a_node_that_exits_is_a_failure(here):
         (["app.py", *NEW], "Its graphs: flow, builder"),
         (["app.py:biulder", *NEW], "has no 'biulder'"),
         (["app.py:NASTY", *NEW], "of type str"),
+        (["app.py:State", *NEW], "is a class"),
+        (["app:builder", *NEW, "--db", "host=h password=sesame"], "no URL"),
+        (["app:builder", *NEW, "--db", "postgresql:/u:sesame@h/d"], "no URL"),
+        (["app:builder", *NEW, "--db", "u:sesame@h/d"], "no URL"),
         (["app.py:unfinished", *NEW], "does not compile"),
         (["apq.py:builder", *NEW], "Did you mean 'app.py'?"),
         (["apq:builder", *NEW], "No module named 'apq'"),
@@ -174,7 +185,7 @@ def test_wrong_usage_exits_2_with_the_cause_and_stores_nothing(here, folder, arg
     refused = here("run", *arguments)
     assert (refused.code, refused.out) == (2, "")
     assert cause in refused.err
-    assert "Traceback" not in refused.err
+    assert "Traceback" not in refused.err and "sesame" not in refused.err
     assert not (folder / ".perdure").exists()
 
 

@@ -127,3 +127,17 @@ def test_commands_take_their_keys_from_the_environment(here, monkeypatch):
     for command in (("show", "t"), (*start, "another"), ("reencrypt",)):
         assert KEY in here(*command).err
     assert names(here) == ["t"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["fork", "t", ""],
+        ["threads", "--limit", "9" * 30],
+        ["history", "t", "--limit", "9" * 30],
+        ["worker", "app:builder", "--once", "--concurrency", "9" * 30],
+    ],
+)
+def test_an_empty_id_or_an_absurd_number_is_wrong_usage(here, arguments):
+    here("run", "app:builder", "--thread", "t", "--input", "{}")
+    assert here(*arguments)[:2] == (2, "")

@@ -27,6 +27,7 @@ from perdure._storage.log import RowLog
 from perdure.cli.exits import UsageError
 from perdure.cli.misfits import misfits, rejection
 from perdure.cli.plans import NeedsSecrets, Plans
+from perdure.cli.terminal import stderr
 from perdure.server.graphs import Served
 
 # "running" comes first and last, so that a thread that changes its status meanwhile is still seen.
@@ -50,13 +51,17 @@ def survey(log: RowLog, served: Sequence[Served]) -> Data:
         seen.add(info.thread_id)
         try:
             problems = _problems(log, info, plans)
-        except NeedsSecrets:
+        except NeedsSecrets as error:
+            if not unmade[info.graph]:
+                stderr().paragraph(f"Warning: {error}", "yellow")
             unmade[info.graph] += 1
             continue
         skipped += problems is None
         unseen.update({p.subgraph for p in problems or () if p.kind == "unseen"})
         if found := [p._asdict() for p in dict.fromkeys(problems or ()) if p.kind != "unseen"]:
             stuck.append({**inspection.summary(info), "problems": to_data(found)})
+    if skipped and plans.unproven:  # the skipped threads may be the very ones to check
+        raise next(iter(plans.unproven.values()))
     counts = {"checked": len(seen) - skipped - unmade.total(), "skipped": skipped}
     unchecked = {"unseen_subgraphs": dict(unseen), "unmade": dict(unmade)}
     return {**counts, "threads": stuck, **to_data(unchecked)}
@@ -68,14 +73,17 @@ def _problems(log: RowLog, info: ThreadInfo, plans: Plans) -> list[Problem] | No
         if plan := plans.of(info):
             return list(_Thread(log, info.thread_id, plan).problems())
         is_named = info.graph and not info.graph.startswith("#")
-        if is_named or not (plan := _likeliest(log, info.thread_id, [*plans.by_label.values()])):
+        if is_named or not (plan := _likeliest(log, info.thread_id, plans.own)):
             return None
+        problems = list(_Thread(log, info.thread_id, plan).problems())
+        if not info.graph:  # it was imported, so it waits for a caller and for no worker
+            return problems
         message = (
-            f"It was run by a graph without a name, known as {info.graph or 'nothing'}, and this "
+            f"It was run by a graph without a name, known as {info.graph}, and this "
             f"one goes by {plan.label}. No worker would take it up until `perdure run` has "
             "continued it once. If it is another graph's, give that as a target too."
         )
-        return [Problem("fingerprint", message), *_Thread(log, info.thread_id, plan).problems()]
+        return [Problem("fingerprint", message), *problems]
     except UsageError as error:
         return [Problem("factory", str(error))]
     except StorageError as error:

@@ -15,6 +15,7 @@ from perdure.cli import json_input
 from perdure.cli.exits import UsageError
 
 PROJECT_FILE = "langgraph.json"
+_LOCALE = "this locale lacks one of its characters. Set PYTHONUTF8=1"
 
 
 def load(arguments: Sequence[str]) -> list[str]:
@@ -27,8 +28,9 @@ def load(arguments: Sequence[str]) -> list[str]:
         try:
             if value is not None:
                 os.environ.setdefault(name, value if isinstance(value, str) else json.dumps(value))
-        except (ValueError, OSError):
-            raise UsageError(f"{name!r} cannot be set as an environment variable.") from None
+        except (ValueError, OSError) as error:
+            why = _LOCALE if isinstance(error, UnicodeError) else error
+            raise UsageError(f"{name!r} cannot be set as an environment variable: {why}.") from None
     return notes
 
 

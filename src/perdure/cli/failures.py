@@ -8,7 +8,7 @@ import sysconfig
 import traceback
 
 import perdure
-from perdure._model.errors import SetupError
+from perdure._model.errors import GraphChangedError, SetupError, ThreadBusyError
 
 _STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
 _PLUMBING = ("asyncio", "concurrent", "importlib")
@@ -46,8 +46,15 @@ def without_our_frames(trace: str) -> str:
     return _OUR_FRAME.sub("", trace)
 
 
+def is_refusal(error: BaseException | None) -> bool:
+    """Whether the run never began, so that the thread is as it was."""
+    if not isinstance(error, ThreadBusyError | GraphChangedError):
+        return False
+    return not _users(traceback.extract_tb(error.__traceback__))  # or a node's own call met it
+
+
 def trace_of(error: BaseException) -> str:
-    if isinstance(error, SetupError):
+    if isinstance(error, SetupError) or is_refusal(error):
         return f"{type(error).__name__}: {error}\n"
     whole = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = whole

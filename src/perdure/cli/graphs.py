@@ -52,7 +52,8 @@ def of_targets(given: Sequence[str]) -> list[Served]:
     found: dict[str, tuple[str, Any]] = {}
     served = []
     for name, source in dict.fromkeys(map(projects.named, given)):
-        served.append(one := Served.of(name, loaded.get(source) or targets.find(source), source))
+        meant = loaded.get(source) or targets.find(source, "graph")
+        served.append(one := Served.of(name, meant, source))
         graph = loaded.setdefault(source, one.graph)
         labels, identity = (graph._plan.labels, graph._plan) if graph else ([name], one.factory)
         for label in labels:
@@ -117,7 +118,10 @@ def entered(runner: asyncio.Runner, served: Served, making: Any) -> Iterator[Any
     try:
         graph = stack.enter_context(driving.entered(runner.get_loop(), making))
     except (Exception, SystemExit) as error:
-        raise UsageError(f"Called as a factory, {served.id} failed: {cause_of(error)}") from None
+        cause = cause_of(error)
+        if isinstance(error, ModuleNotFoundError) and error.name == "langgraph_sdk":
+            cause += ". Its `runtime` needs: pip install 'perdure[server]'"
+        raise UsageError(f"Called as a factory, {served.id} failed: {cause}") from None
     try:
         yield graph
     finally:

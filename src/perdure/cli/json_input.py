@@ -49,7 +49,9 @@ def parse(content: bytes | str, where: str) -> Any:
         if not error.doc.strip():
             raise UsageError(f"{where} is empty. Give JSON, such as {{}}.") from None
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
-        cause = f"{error.msg} at line {error.lineno}, column {error.colno}, near {near!r}"
+        cause = (
+            f"{error.msg} at line {error.lineno}, column {error.colno}, near {near!r}{_slip(error)}"
+        )
     except UnicodeDecodeError as error:
         cause = f"byte {error.start} is not {error.encoding.upper()}. Save it as UTF-8"
     except RecursionError:
@@ -57,6 +59,16 @@ def parse(content: bytes | str, where: str) -> Any:
     except ValueError as error:
         cause = str(error)
     raise UsageError(f"{where} is not valid JSON: {cause}.")
+
+
+def _slip(error: json.JSONDecodeError) -> str:
+    """What editors' JSON allows, and the parser's message does not name."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if rest.startswith(("//", "/*", "#")):
+        return ". JSON has no comments"
+    if re.match(r",\s*[\]}]", before[-1:] * (rest[:1] != ",") + rest):
+        return ". Remove the comma after the last item"
+    return ""
 
 
 def _finite(text: str) -> float:

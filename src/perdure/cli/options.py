@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -18,6 +19,10 @@ from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stderr
 
 DEFAULT_DB = os.path.join(".perdure", "perdure.db")
+_SERVER = re.compile(
+    r"(?i)\s*(?:postgres[\w+]*:|(?:host|hostaddr|port|dbname|user|password|service)\s*="
+    r"|[^/\\@:]+:[^/\\@]*@)"
+)
 
 Target = Annotated[
     str,
@@ -36,7 +41,9 @@ Db = Annotated[
     typer.Option("--db", metavar="PATH|URL", envvar="PERDURE_DB", help=f"By default {DEFAULT_DB}."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="List only the newest N.")]
+Limit = Annotated[
+    int | None, typer.Option(min=1, max=10**9, metavar="N", help="List only the newest N.")
+]
 
 
 def encryption() -> Encryption | None:
@@ -47,7 +54,17 @@ def encryption() -> Encryption | None:
         raise UsageError(str(error)) from None
 
 
+def check_address(option: str, given: str | None) -> None:
+    """Taken for a path, a server's address would make a file whose name holds the password."""
+    if given and "://" not in given and _SERVER.match(given):
+        raise UsageError(
+            f"{option} looks like the address of a server, but is no URL. Write "
+            "postgresql://user:password@host:port/database, or begin a file's path with ./"
+        )
+
+
 def open_saver(db: str | None, create: bool) -> Saver:
+    check_address("--db", db)
     try:
         saver = connect(DEFAULT_DB if db is None else db, create=create, serde=encryption())
         if create:

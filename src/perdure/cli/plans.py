@@ -10,7 +10,6 @@ from perdure._plan.plan import Plan
 from perdure._storage.log import RowLog
 from perdure.cli import graphs
 from perdure.cli.exits import UsageError
-from perdure.cli.terminal import stderr
 from perdure.server.graphs import Served
 
 _IDS = ("thread_id", "run_id")
@@ -25,16 +24,19 @@ class Plans:
         self._log = log
         self._factories = {one.id: one for one in served if one.factory}
         self._made: dict[str, Plan | UsageError] = {}  # a factory may be slow, and threads many
+        self.unproven: dict[str, UsageError] = {}  # factories that failed, and that no thread names
         names = [one.id for one in served]
         labelled = [one.labelled for one in served if one.labelled and names.count(one.id) == 1]
-        plans = [graph._plan for graph in (*labelled, *graphs.compiled(served))]
-        plans[:0] = filter(None, map(_as_scripts_make_it, self._factories.values()))
-        self.by_label = {label: plan for plan in plans for label in plan.labels}
+        made = filter(None, map(self._as_scripts_make_it, self._factories.values()))
+        self.own = [*made, *(graph._plan for graph in graphs.compiled(served))]
+        plans = [*(graph._plan for graph in labelled), *self.own]
+        self._by_label = {label: plan for plan in plans for label in plan.labels}
 
     def of(self, info: ThreadInfo) -> Plan | None:
         """Raises `NeedsSecrets` or `UsageError` if the thread's factory fails."""
         if (served := self._factories.get(info.graph)) is None:
-            return self.by_label.get(info.graph)
+            return self._by_label.get(info.graph)
+        self.unproven.pop(served.id, None)
         given, context = graphs.last_call(self._log, info.thread_id)
         key = repr((served.id, [item for item in given.items() if item[0] not in _IDS], context))
         if key not in self._made:
@@ -46,14 +48,13 @@ class Plans:
         if isinstance(made := self._made[key], Plan):
             return made
         row = self._log.tables.thread(info.thread_id)
-        raise NeedsSecrets if row and diagnosis.withheld(self._log, row) else UsageError(str(made))
+        withheld = row and diagnosis.withheld(self._log, row)
+        raise (NeedsSecrets if withheld else UsageError)(str(made))
 
-
-def _as_scripts_make_it(served: Served) -> Plan | None:
-    """A script calls a factory by itself, so its threads go by the graph's own label."""
-    try:
-        return graphs.made_for_reading(served)._plan
-    except UsageError as error:
-        said = f"{error}. It had an empty config. Threads that scripts began with it are skipped."
-        stderr().say(("Warning: ", "yellow"), said)
-        return None
+    def _as_scripts_make_it(self, served: Served) -> Plan | None:
+        """A script calls a factory by itself, so its threads go by the graph's own label."""
+        try:
+            return graphs.made_for_reading(served)._plan
+        except UsageError as error:  # it may only need a config
+            self.unproven[served.id] = error
+            return None

@@ -36,9 +36,15 @@ def function(target: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def find(target: str) -> Any:
+def find(target: str, noun: str = "object") -> Any:
     """Whatever `target` names."""
-    return _find(target, "object", _offer)
+    found = _find(target, noun, _offer)
+    try:
+        if callable(found):
+            inspect.signature(found)
+    except ValueError:  # as for a TypedDict
+        raise UsageError(f"{target} is a class or a built-in, and not the {noun} itself.") from None
+    return found
 
 
 def _find(target: str, noun: str, offer: Callable[[ModuleType], str]) -> Any:

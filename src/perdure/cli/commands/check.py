@@ -43,7 +43,10 @@ def _report(report: Data) -> Iterator[Line]:
         yield [("Not checked: ", "yellow"), f"a graph that {name} calls unseen, in {threads}."]
     for name, count in report["unmade"].items():
         threads = counted(count, "thread")
-        yield [("Not checked: ", "yellow"), f"{threads} of {name}, whose factory needs secrets."]
+        yield [
+            ("Not checked: ", "yellow"),
+            f"{threads} of {name}, whose factory fails without secrets.",
+        ]
     checked, stuck = counted(report["checked"], "unfinished thread"), len(report["threads"])
     verdict = (f"{stuck:,} could not", "bold red") if stuck else ("none would fail to", "green")
     yield [f"Checked {checked}: ", verdict, " be resumed." if stuck else " resume."]

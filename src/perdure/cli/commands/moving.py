@@ -104,6 +104,7 @@ def import_(
     json: options.Json = False,
 ) -> None:
     """Copy threads and store items from a LangGraph database, or a thread from an export."""
+    options.check_address("--from", source)
     screen = terminal.private_stdout() if graphs else stdout()
     if "://" in source or _is_sqlite(Path(os.path.expanduser(source))):
         report = _from_database(source, graphs or [], thread, db)

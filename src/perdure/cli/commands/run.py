@@ -39,7 +39,7 @@ from perdure.cli import (
     terminal,
 )
 from perdure.cli.exits import FAILED, INTERRUPTED, UsageError
-from perdure.cli.failures import cause_of, trace_of
+from perdure.cli.failures import cause_of, is_refusal, trace_of
 from perdure.cli.progress import Progress
 from perdure.cli.terminal import Line, stderr
 
@@ -111,7 +111,7 @@ def run(
         outcome, standing = session.outcome(error)
     if json:
         screen.json({**outcome, "waits": standing["waits"], "cancelled": standing["cancelled"]})
-    else:
+    elif not is_refusal(error):
         screen.lines(_report(outcome, standing))
         if outcome["next"]:
             commands = advice.Commands(thread_id, db, target, standing["owner"] and user)
@@ -187,6 +187,8 @@ class _Session:
             was = "new" if info is None else f"was {inspection.status_of(info)}"
             screen.say(("Thread ", "dim"), (self.thread_id, "bold"), (f" ({was})", "dim"))
         warning, keys = ("Warning: ", "yellow"), self.graph._plan.input_keys
+        if info and info.graph[:1] not in ("", "#") and info.graph not in self.graph._plan.labels:
+            screen.say(warning, f"the thread was last run by another graph, {info.graph!r}.")
         if isinstance(given, Command) and info and info.status == "done":
             screen.say(warning, "the thread has finished, so the answer is not used.")
         if isinstance(given, dict) and keys and not self.graph._plan.state.bare:

@@ -54,7 +54,9 @@ def serve(
     max_queue: Annotated[
         int, _option("--max-queue", "N", "Unfinished runs.", min=1, max=10**9)
     ] = 10_000,
-    concurrency: Annotated[int, _option("--concurrency", "N", "Runs at once.", min=1)] = 100,
+    concurrency: Annotated[
+        int, _option("--concurrency", "N", "Runs at once.", min=1, max=10**6)
+    ] = 100,
     drain_timeout: Annotated[
         float, _option("--drain-timeout", "SECONDS", "How long runs get to stop.", min=0)
     ] = 30.0,

@@ -52,6 +52,7 @@ def studio(
 def _for_reading(db: str | None) -> savers.Saver:
     """SQLite is told so, since it would otherwise tidy the file when it closes it."""
     where = options.DEFAULT_DB if db is None else db
+    options.check_address("--db", db)
     if where.lower().startswith("postgres") and "://" in where:
         return options.open_saver(db, create=False)
     try:

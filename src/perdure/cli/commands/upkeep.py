@@ -34,6 +34,8 @@ def fork(
     json: options.Json = False,
 ) -> None:
     """Copy a thread, or its history up to a checkpoint, and print the copy's id."""
+    if new_id == "":  # most likely a shell variable that is not set
+        raise UsageError("NEW_ID is empty. Give an id, or omit it for a random one.")
     with options.reading(db) as log:
         options.known_thread(log, thread_id)
         end = None if at is None else checkpoint_named(log, thread_id, at)

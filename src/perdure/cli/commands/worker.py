@@ -35,7 +35,7 @@ def worker(
     given: options.Targets = None,
     config: Config = None,
     concurrency: Annotated[
-        int, typer.Option(min=1, metavar="N", help="How many threads run at once.")
+        int, typer.Option(min=1, max=10**6, metavar="N", help="How many threads run at once.")
     ] = 32,
     drain_timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How long runs get to stop.")

@@ -171,6 +171,8 @@ _SPELT_OUT: dict[str, Any] = {
 def _tree(data: Any) -> Tree:
     if type(data) is list:
         return list(map(_tree, data))
+    if type(data) is float and data.is_integer():  # a float of the thread's would be spelt out
+        return int(data)
     if type(data) is not dict:
         return data
     if len(data) == 1 and (key := next(iter(data))) in _SPELT_OUT:
