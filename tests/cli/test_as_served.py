@@ -1,6 +1,7 @@
 """A graph that needs a store or a factory works with the other commands as it does served."""
 
 import json
+import signal
 import sqlite3
 from contextlib import closing
 
@@ -9,12 +10,13 @@ import pytest
 from perdure.checkpoint import connect
 from perdure.durable import wait_for
 from perdure.store.sqlite import SqliteStore
+from tests.cli.conftest import finish
 from tests.graphs import Log, chain
 
 NEW = ("--thread", "t", "--input", "{}")
 DB = ".perdure/perdure.db"
 SOURCE = """
-import asyncio, contextvars, os
+import asyncio, contextvars, os, threading
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -78,6 +80,13 @@ def by_tone(config):
 
 def tone_in(config):
     return config["configurable"].get("tone")
+
+def quitting():
+    raise SystemExit(3)
+
+def hanging():
+    print("making", flush=True)
+    threading.Event().wait()
 
 def embed(texts):
     return [[1.0, 0.0] for _ in texts]
@@ -183,6 +192,14 @@ def test_a_factory_that_fails_exits_2_with_its_line(here, folder):
         assert (refused.code, refused.out) == (2, "")
         assert "KeyError: 'broken' (" in refused.err and "made.py, line" in refused.err
     assert here("run", "app:greet", *NEW).err.endswith("no graph.\n")
+    assert here("run", "made:quitting", *NEW).code == 2
+
+
+def test_ctrl_c_does_not_wait_for_a_factory(start):
+    process = start("run", "made:hanging", *NEW)
+    assert process.stdout.readline() == b"making\n"
+    process.send_signal(signal.SIGINT)
+    assert finish(process).code == 130
 
 
 def test_check_holds_each_thread_to_the_graph_of_its_own_config(here, value, folder):

@@ -86,15 +86,18 @@ def entered(
     over = asyncio.Event()
 
     async def hold() -> None:
-        async with manager as value:
-            inside.set_result((value, copy_context()))
-            await over.wait()
+        try:
+            async with manager as value:
+                inside.set_result((value, copy_context()))
+                await over.wait()
+        except BaseException as error:  # out of a task, SystemExit would tear the loop down
+            if inside.done():
+                raise
+            inside.set_exception(error)
 
     holder = loop.create_task(hold())
-    either: list[asyncio.Future[Any]] = [holder, inside]
-    loop.run_until_complete(asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED))
-    if not inside.done():
-        holder.result()
+    with _on_ctrl_c(lambda: os._exit(INTERRUPTED)):  # nothing has begun, and a thread may hang
+        loop.run_until_complete(asyncio.wait([inside]))
     value, context = inside.result()
     tokens = [variable.set(held) for variable, held in context.items()]
     try:

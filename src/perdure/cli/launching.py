@@ -13,7 +13,7 @@ from perdure._drive.opening import coerce_context
 from perdure._inspect import diagnosis
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF
-from perdure._model.errors import DamagedRecordError
+from perdure._model.errors import StorageError
 from perdure.cli import budgeting, driving, graphs
 from perdure.server.graphs import Served
 from perdure.server.project import Project
@@ -53,7 +53,7 @@ class Launch:
         """A command line has no config to give, so a thread goes on with the one that it had."""
         given: graphs.Config = {}
         context = None
-        with suppress(DamagedRecordError):  # the run says so, if it needs what is damaged
+        with suppress(StorageError):  # the run says so, if it needs what cannot be read
             if self.continues:
                 given, context = graphs.last_call(self.saver._log, self.thread_id)
         given.pop("run_id", None)  # this is no run of the server's
