@@ -112,6 +112,14 @@ export interface Diff {
   more_changes: number;
 }
 
+export interface Answer {
+  question: Json;
+  answer: Json;
+  by: string | null;
+  at: string;
+  source: "resume" | "signal" | "timer" | "default" | "timeout";
+}
+
 export interface Task {
   name: string;
   kind: "task" | "tool" | "effect";
@@ -124,7 +132,7 @@ export interface Task {
   begun: number | null;
   retries: string[];
   usage: Usage | null;
-  answers: { question: Json; answer: Json; by: string | null; at: string; source: string }[];
+  answers: Answer[];
   children: Task[];
   subgraphs: string[];
 }

@@ -13,6 +13,13 @@ import { Chat } from "./Chat";
 import { conversationIn, type Message } from "./messages";
 
 const TABS = { step: "Step", chat: "Chat", state: "State" };
+const ENDINGS = {
+  resume: "answered",
+  signal: "received",
+  timer: "woke",
+  default: "defaulted",
+  timeout: "timed out",
+};
 
 interface Props extends Parent {
   thread: Thread;
@@ -35,7 +42,8 @@ export function Inspector({ thread, step: { data: step, error }, query, stream, 
     );
   }
   const talks = messages.length + stream.length > 0 && !thread.error;
-  const shown = query.tab ?? (talks && !query.step ? "chat" : "step");
+  const usual = talks && !query.step ? "chat" : "step";
+  const shown = Object.keys(TABS).find((tab) => tab === query.tab) ?? usual;
   const running = thread.status === "running" && step.newest;
   return (
     <section class="inspector" aria-label="Step">
@@ -155,7 +163,7 @@ function TaskView({ task, running, inner }: { task: Task; running: boolean; inne
         <p class="notice">
           {glance(question)} → <code>{glance(answer, 400)}</code>{" "}
           <span class="muted">
-            {source === "resume" ? `answered${by ? ` by ${by}` : ""}` : source} <Time at={at} />
+            {ENDINGS[source]} {by && `by ${by}`} <Time at={at} />
           </span>
         </p>
       ))}

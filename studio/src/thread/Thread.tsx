@@ -179,11 +179,11 @@ function Notices({ thread, offline }: { thread: Thread; offline?: string }) {
   );
 }
 
-const endsByItself = (wait: Wait) => wait.kind === "sleep" || wait.kind === "signal";
+const takesNoAnswer = (wait: Wait) => wait.kind === "sleep" || wait.kind === "signal";
 
 function Waits({ thread }: { thread: Thread }) {
-  const passive = thread.cancelled ? [] : thread.waits.filter(endsByItself);
-  const asked = thread.waits.filter((wait) => !endsByItself(wait));
+  const passive = thread.cancelled ? [] : thread.waits.filter(takesNoAnswer);
+  const asked = thread.waits.filter((wait) => !takesNoAnswer(wait));
   const questions = useAnswering(asked.map((wait) => ({ ...wait, thread })));
   return (
     <div class="waits">

@@ -108,15 +108,16 @@ export function Some<T>(props: { of: T[]; show: (item: T) => ComponentChildren; 
 
 export function Pager({ page, paged }: { page: Page<unknown>; paged: boolean }) {
   if (!paged && !page.after) return null;
+  const toTop = () => document.querySelector(".screen")!.scrollTo(0, 0);
   return (
     <nav class="pager" aria-label="Pages">
       {paged && (
-        <a class="button" href={amended({ after: null })}>
+        <a class="button" href={amended({ after: null })} onClick={toTop}>
           Newest
         </a>
       )}
       {page.after && (
-        <a class="button" href={amended({ after: page.after.join(" ") })}>
+        <a class="button" href={amended({ after: page.after.join(" ") })} onClick={toTop}>
           Older
         </a>
       )}
