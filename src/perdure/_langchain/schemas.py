@@ -40,14 +40,16 @@ def model_of(name: str, kind: Any) -> type[BaseModel]:
         and issubclass(kind, BaseModel)
     ):
         return kind
-    return create_model_v2(name, root=_readable(kind, {}) or NoneType)
+    return create_model_v2(name, root=readable(kind) or NoneType)
 
 
 def model_with(name: str, fields: Mapping[str, tuple[Any, Any]]) -> type[BaseModel]:
     """A model from each field's type and default, which is `...` if it has none."""
     twins: dict[Any, Any] = {}
-    readable = {key: (_readable(kind, twins), default) for key, (kind, default) in fields.items()}
-    return create_model_v2(name, field_definitions=readable)
+    definitions = {
+        key: (_readable(kind, twins), default) for key, (kind, default) in fields.items()
+    }
+    return create_model_v2(name, field_definitions=definitions)
 
 
 def config_model(name: str, context_schema: Any, include: Sequence[str]) -> type[BaseModel]:
@@ -64,7 +66,7 @@ def state_json(name: str, schema: Any, channels: Mapping[str, Any]) -> dict[str,
     defaults = {key: make() for key, make in defaults_of(schema).items()}
     kinds = {key: channels[key].UpdateType for key in keys}
     if keys == [ROOT]:
-        return json_of(create_model_v2(name, root=(_readable(kinds[ROOT], {}), None)))
+        return json_of(create_model_v2(name, root=(readable(kinds[ROOT]), None)))
     fields = {k: (t, defaults.get(k, None if _is_optional(t) else ...)) for k, t in kinds.items()}
     return json_of(model_with(name, fields))
 
@@ -98,8 +100,12 @@ def _is_optional(kind: Any) -> bool:
     return get_origin(kind) in (Union, UnionType) and NoneType in get_args(kind)
 
 
-def _readable(kind: Any, twins: dict[Any, Any], in_dict: bool = False) -> Any:
+def readable(kind: Any) -> Any:
     """The type as pydantic takes it: before Python 3.12 it refuses `typing.TypedDict`."""
+    return _readable(kind, {})
+
+
+def _readable(kind: Any, twins: dict[Any, Any], in_dict: bool = False) -> Any:
     if is_typeddict(kind) and sys.version_info < (3, 12):
         return twins.get(kind) or _twin(kind, twins)
     origin, arguments = get_origin(kind), get_args(kind)

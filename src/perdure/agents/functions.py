@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableConfig, run_in_executor
 from langchain_core.tools import BaseTool, StructuredTool
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from perdure._langchain.schemas import _readable
+from perdure._langchain.schemas import readable
 from perdure._langchain.tools.requests import ToolRuntime
 from perdure._plan.actions import is_async, name_of
 
@@ -131,7 +131,7 @@ def _arguments(
         if text := next((note for note in notes if isinstance(note, str)), None):
             hint = Annotated[hint, Field(description=text)]
         # The types of a runtime's state and context are for the reader, and need no validating.
-        hint = ToolRuntime if get_origin(hint) is ToolRuntime else _readable(hint, {})
+        hint = ToolRuntime if get_origin(hint) is ToolRuntime else readable(hint)
         fields[key] = hint, ... if is_required else parameter.default
     return create_model(name, __config__=ConfigDict(arbitrary_types_allowed=True), **fields)
 

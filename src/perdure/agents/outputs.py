@@ -13,7 +13,7 @@ from typing import Any
 from langchain_core.messages import AIMessage
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from perdure._langchain.schemas import _readable
+from perdure._langchain.schemas import readable
 from perdure._model.errors import PerdureError
 from perdure._model.ids import digest
 from perdure._model.json_schemas import checked, last_fitting, located, misfits, request_for
@@ -39,7 +39,7 @@ class OutputSchema:
             self.json = checked(dict(given))
             return
         try:
-            self._adapter = TypeAdapter(_readable(given, {}))
+            self._adapter = TypeAdapter(readable(given))
             self.json = self._adapter.json_schema()
         except (PydanticUserError, SyntaxError) as error:
             raise TypeError(
