@@ -93,8 +93,8 @@ class Bench:
         self.row(name, case.unit, *times, memory, "; ".join(notes))
         return ours
 
-    def best(self, workload: str, *options: object) -> float:
-        return min(self.measure(workload, *options)["min_wall_us"] for _ in range(self.rounds))
+    def best(self, workload: str) -> float:
+        return min(self.measure(workload)["min_wall_us"] for _ in range(self.rounds))
 
     def larger(self, case: Case) -> None:
         """The case at ten times its size, and beside its other rivals."""
@@ -111,8 +111,8 @@ class Bench:
                 _number(self.measure(f"dbos-{kind}")["min_wall_us"]),
             )
         if case.workload == "fanout":
-            small, large = (self.best("fanout-linear", "--scale", scale) for scale in (1, 10))
-            growth = 10 * large / small
+            figures = self.measure("growth-fanout")
+            growth, large = figures["growth"], figures["min_wall_us"]
             self.hold(growth <= MOST_FANOUT_GROWTH, f"10,000 Sends cost {growth:.1f} times 1,000")
             note = f"{growth:.1f} times the cost of 1,000"
             self.row(
@@ -124,10 +124,10 @@ class Bench:
         self.compare(delta, label=" (DeltaChannel)", rounds=1)
         for turns in (1000, 2000):
             ours = self.measure(case.workload, "--turns", turns)
-            growth = ours["last20_wall_ms"] / ours["first20_wall_ms"]
+            growth = self.measure(f"growth-{kind}", "--turns", turns)["growth"]
             self.hold(_stored(ours) <= case.most_bytes, f"{turns} turns store {_stored(ours):.1f}x")
             note = (
-                f"bytes per byte of text: {_stored(ours):.2f}; {growth:.1f} times an early turn; "
+                f"bytes per byte of text: {_stored(ours):.2f}; {growth:.1f} times turn 10; "
                 f"first read {_number(ours['read_final_ms'])} ms"
             )
             cells = (_number(ours["last20_wall_ms"]), "", "", "", ours["peak_mb"], note)
@@ -170,7 +170,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("workloads", nargs="*", default=[case.workload for case in CASES])
     parser.add_argument("--postgres", metavar="URL", help="a server where databases may be created")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--full", action="store_true", help="also the larger sizes, and DBOS")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     args = parser.parse_args()

@@ -197,38 +197,72 @@ def invoke(opts: Options) -> Figures:
     return timed(lambda _: [app.invoke({"n": n}) for n in calls], want, len(calls), opts.repeats)
 
 
-def fanout(opts: Options, schema: type = Gathered) -> Figures:
-    """Per Send of one wide step."""
-
+def wide_steps(opts: Options, schema: type, width: int, repeats: int) -> Figures:
     async def square(state: Count) -> dict[str, Any]:
         return {"items": [state["n"] ** 2]}
 
-    width = 1000 * opts.scale
     send, inputs = api(opts, "types").Send, range(width)
     graph = api(opts, "graph").StateGraph(schema).add_node("square", square)
     graph.add_conditional_edges("__start__", lambda _: [send("square", {"n": n}) for n in inputs])
     app, want = graph.compile(), {"items": [n**2 for n in inputs]}
-    return timed(lambda _: asyncio.run(app.ainvoke({"items": []})), want, width, opts.repeats)
+    return timed(lambda _: asyncio.run(app.ainvoke({"items": []})), want, width, repeats)
+
+
+def fanout(opts: Options) -> Figures:
+    """Per Send of one wide step."""
+    return wide_steps(opts, Gathered, 1000 * opts.scale, opts.repeats)
+
+
+def fanout_growth(opts: Options) -> Figures:
+    """The cost of 10,000 Sends over that of 1,000, in pairs that meet the same machine."""
+    pairs = [
+        [wide_steps(opts, Extended, *size)["wall_us"] for size in [(1000, 9), (10_000, 1)]]
+        for _ in range(21)
+    ]
+    growth = median(10 * large / small for small, large in pairs)
+    return {"growth": growth, "min_wall_us": min(large for _, large in pairs)}
+
+
+def chatter(opts: Options, texts: list[str], schema: object = None) -> Any:
+    """A graph that answers each of `texts` with the next."""
+    lc, graphs = import_module("langchain_core.messages"), api(opts, "graph")
+    graph = graphs.StateGraph(schema or graphs.MessagesState)
+    graph.add_node("reply", lambda s: {"messages": [lc.AIMessage(texts[len(s["messages"])])]})
+    return graph.add_edge("__start__", "reply")
+
+
+def turn(app: Any, texts: list[str], n: int, name: object = 0) -> Figures:
+    human = import_module("langchain_core.messages").HumanMessage
+
+    def say(_repeat: int) -> object:
+        said = {"messages": [human(texts[2 * n])]}
+        return app.invoke(said, thread(name), durability="sync")["messages"][-1].content
+
+    return timed(say, texts[2 * n + 1], 1, repeats=1)
+
+
+def chat_growth(opts: Options, kind: str) -> Figures:
+    """The cost of a chat's last turns over that of another's tenth, in pairs."""
+    texts, growths = prose(2 * opts.turns, 1024), []
+    with database(opts, kind) as where, saver(opts, kind, where) as opened:
+        app = chatter(opts, texts).compile(checkpointer=opened)
+        for n in range(opts.turns):
+            late = turn(app, texts, n)["wall_us"]
+            if n >= opts.turns - 40:
+                *_, tenth = (turn(app, texts, early, name=n)["wall_us"] for early in range(10))
+                growths.append(late / tenth)
+    return {"growth": median(growths)}
 
 
 def chat(opts: Options, kind: str, schema: object = None) -> Figures:
-    """One long thread: per-turn time early and late, and what it leaves on disk."""
-    lc, graphs = import_module("langchain_core.messages"), api(opts, "graph")
-    texts = prose(2 * opts.turns, 1024)
-    graph = graphs.StateGraph(schema or graphs.MessagesState)
-    graph.add_node("reply", lambda s: {"messages": [lc.AIMessage(texts[len(s["messages"])])]})
-    graph.add_edge("__start__", "reply")
-    turns = []
+    """One long thread: the time of its last turns, and what it leaves on disk."""
+    texts, turns = prose(2 * opts.turns, 1024), []
+    graph = chatter(opts, texts, schema)
     with database(opts, kind) as where:
         with saver(opts, kind, where) as opened:
             app = graph.compile(checkpointer=opened)
-
-            def turn(n: int, _repeat: int) -> object:
-                said = {"messages": [lc.HumanMessage(texts[2 * n])]}
-                return app.invoke(said, thread(0), durability="sync")["messages"][-1].content
-
             for n in range(opts.turns):
-                turns.append(timed(partial(turn, n), texts[2 * n + 1], 1, repeats=1))
+                turns.append(turn(app, texts, n))
                 if n == opts.turns // 2:
                     past, past_texts = app.get_state(thread(0)).config, texts[: 2 * n + 2]
         figures = storage(kind, where) | {"turns": opts.turns, "raw_bytes": sum(map(len, texts))}
@@ -240,9 +274,8 @@ def chat(opts: Options, kind: str, schema: object = None) -> Figures:
                 figures[f"read_{label}_ms"] = (perf_counter() - start) * 1e3
                 check([m.content for m in messages], want)
                 check([m.type for m in messages], ["human", "ai"] * (len(want) // 2))
-    for label, part in [("first20", turns[:20]), ("last20", turns[-20:])]:
-        for clock in ("wall", "cpu"):
-            figures[f"{label}_{clock}_ms"] = median(t[f"{clock}_us"] for t in part) / 1e3
+    for clock in ("wall", "cpu"):
+        figures[f"last20_{clock}_ms"] = median(t[f"{clock}_us"] for t in turns[-20:]) / 1e3
     return figures
 
 
@@ -383,8 +416,9 @@ WORKLOADS: dict[str, Callable[[Options], Figures]] = {
     **{f"delta-{kind}": partial(chat_with_delta_channel, kind=kind) for kind in DATABASES},
     **{f"insert-{kind}": partial(insert, kind=kind) for kind in DATABASES},
     **{f"dbos-{kind}": partial(dbos_step, kind=kind) for kind in DATABASES},
+    **{f"growth-{kind}": partial(chat_growth, kind=kind) for kind in DATABASES},
+    "growth-fanout": fanout_growth,
     "bare-loop": bare_loop,
-    "fanout-linear": partial(fanout, schema=Extended),
     "conversation": conversation,
     "concurrent": concurrent,
 }
