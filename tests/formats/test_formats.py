@@ -12,6 +12,7 @@ from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.compat.importer import import_archive
 from perdure.durable import Budget, Encryption
+from perdure.server.tables.relocation import copy_file
 from perdure.testing import FakeClock
 from perdure.types import Command
 from perdure.worker import Worker
@@ -46,12 +47,18 @@ def format(request):
     assert ran == []
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", "postgres", "copied to postgres"])
 def where(request, format, tmp_path):
+    file = shutil.copy(stored(format, "db"), tmp_path)
     if request.param == "sqlite":
-        return shutil.copy(stored(format, "db"), tmp_path)
-    url, dump = request.getfixturevalue("postgres_url"), stored(format, "sql").read_text("utf-8")
-    request.getfixturevalue("postgres_server").sql(dump.replace(SCHEMA, schema_of(url)))
+        return file
+    url = request.getfixturevalue("postgres_url")
+    if request.param == "postgres":
+        dump = stored(format, "sql").read_text("utf-8")
+        request.getfixturevalue("postgres_server").sql(dump.replace(SCHEMA, schema_of(url)))
+        return url
+    with connect(file) as source, connect(url) as target:
+        copy_file(source, target)
     return url
 
 

@@ -162,7 +162,7 @@ def connect(
     """
     saver: SqliteSaver | PostgresSaver
     where = os.fspath(url)
-    if re.match(r"(?i)postgres(ql)?(\+\w+)?://", where):
+    if is_postgres(where):
         options = postgres | ({} if timeout is None else {"timeout": timeout})
         saver = PostgresSaver(postgres_database(where, create=create, **options), serde=serde)
     elif postgres:
@@ -176,6 +176,10 @@ def connect(
         saver.close()
         raise
     return saver
+
+
+def is_postgres(url: str) -> bool:
+    return bool(re.match(r"(?i)postgres(ql)?(\+\w+)?://", url))
 
 
 def _path(path: str) -> str:

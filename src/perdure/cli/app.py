@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from perdure import __version__
-from perdure._model.errors import StorageError, ThreadBusyError
+from perdure._model.errors import StorageError, ThreadBusyError, UnstorableValueError
 from perdure.cli import environment, tracing
 from perdure.cli.commands import (
     check,
+    copy,
     demo,
     diff,
     draw,
@@ -50,6 +51,7 @@ for command in (
     prune.prune,
     upkeep.reencrypt,
     moving.export,
+    copy.copy,
     draw.draw,
     demo.demo,
     python.python,
@@ -86,7 +88,7 @@ def dispatch(arguments: list[str]) -> int:
     except UsageError as error:
         stderr().error(str(error))
         return WRONG_USAGE
-    except (StorageError, ThreadBusyError, OSError) as error:
+    except (StorageError, ThreadBusyError, UnstorableValueError, OSError) as error:
         stderr().error(str(error))
         return FAILED
     except Exception as error:

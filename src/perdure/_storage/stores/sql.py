@@ -189,7 +189,7 @@ class SqlShelf:
         """The ids and scores of the `perdure_items` that meet `where`, the highest first."""
         found = self._db.query(f"SELECT id FROM perdure_items WHERE {where}", arguments)
         vectors = (
-            (id, _unpack(packed))
+            (id, unpack_vector(packed))
             for page in _pages([id for (id,) in found])
             for id, packed in self._db.query(
                 f"SELECT item, embedding FROM perdure_vectors WHERE item IN ({_marks(page)})", page
@@ -198,7 +198,7 @@ class SqlShelf:
         return rank(query, metric, vectors)
 
 
-def _unpack(packed: bytes) -> Vector:
+def unpack_vector(packed: bytes) -> Vector:
     vector = array("f", packed)
     if sys.byteorder == "big":
         vector.byteswap()

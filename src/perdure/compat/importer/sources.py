@@ -64,8 +64,12 @@ class Source(ABC):
                 "or PostgresSaver. A shallow saver's cannot be imported."
             )
         if not self.has_threads and not self.has_items:
+            is_ours = self.columns("perdure_meta")
+            advice = (
+                "It is Perdure's: see `perdure copy` and `export`" if is_ours else "Check --from"
+            )
             raise NotADatabaseError(
-                f"{self.where} holds neither LangGraph's checkpoints nor its store. Check --from."
+                f"{self.where} holds neither LangGraph's checkpoints nor its store. {advice}."
             )
 
     def thread_ids(self) -> list[str]:

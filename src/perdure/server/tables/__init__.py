@@ -6,5 +6,5 @@ of runs with their recent events, and crons. A thread's state is only ever in th
 A transaction that concerns a thread's runs begins by updating its card, which serves as a lock.
 
 `perdure._storage.served` deletes a thread's rows and encrypts sealed columns anew, so it must learn
-of any new table or sealed column.
+of any new table or sealed column. So must `relocation` of any new table.
 """

@@ -1,0 +1,57 @@
+"""`perdure copy`: a whole database, from a file to Postgres."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from perdure._model.errors import StorageError
+from perdure._storage.savers import connect, is_postgres
+from perdure.cli import options
+from perdure.cli.commands.upkeep import counted
+from perdure.cli.exits import UsageError
+from perdure.cli.terminal import stdout
+
+_COUNTED = {
+    "thread": "perdure_threads",
+    "signal": "perdure_signals",
+    "item": "perdure_items",
+    "assistant": "perdure_assistants",
+    "run": "perdure_runs",
+    "cron": "perdure_crons",
+}
+
+
+def copy(
+    file: Annotated[str, typer.Argument(metavar="PATH", help="A Perdure database on SQLite.")],
+    db: Annotated[
+        str, typer.Option("--db", metavar="URL", envvar="PERDURE_DB", help="An empty Postgres.")
+    ],
+    json: options.Json = False,
+) -> None:
+    """Copy a whole database from a file to Postgres. Stop all that uses the file first."""
+    options.check_address("PATH", file)
+    options.check_address("--db", db)
+    if is_postgres(file) or not is_postgres(db):
+        raise UsageError(
+            "This copies a file to Postgres: perdure copy app.db --db postgresql://host/database. "
+            "Between others, move single threads with `perdure export`."
+        )
+    try:
+        source = connect(file, create=False)
+    except (StorageError, ValueError) as error:
+        raise UsageError(str(error)) from None
+    with source, options.open_saver(db, create=True) as target:
+        from perdure.server.tables.relocation import CannotCopy, copy_file
+
+        try:
+            rows = copy_file(source, target)
+        except CannotCopy as error:
+            raise UsageError(f"{error} Nothing was copied.") from None
+    if json:
+        stdout().json({f"{noun}s": rows[table] for noun, table in _COUNTED.items()})
+        return
+    some = ", ".join(counted(rows[table], noun) for noun, table in _COUNTED.items() if rows[table])
+    stdout().say(f"Copied {some or 'an empty database'}.")
+    stdout().say(f"Run nothing more on {file}, or its unfinished threads would go on twice.")
