@@ -44,6 +44,12 @@ def exported(here):
     return Path("t.json")
 
 
+def test_an_export_warns_of_the_signals_that_it_leaves_out(here, exported):
+    assert here("export", "t").err == ""
+    here("signal", "t", "paid")
+    assert "waiting signals are not exported" in here("export", "t").err
+
+
 def as_javascript_would(text):
     def number(digits):
         return int(float(digits)) if float(digits).is_integer() else float(digits)
