@@ -189,6 +189,28 @@ def swarm(saver):
     return create_swarm(agents, default_active_agent="desk").compile(saver), "yes"
 
 
+BOTH = [("transfer_to_clerk", {}), ("transfer_to_porter", {})]
+
+
+def staff():
+    refunder = Scripted(script={"refunded": "Refunded.", "": [("confirmed_refund", {"order": 7})]})
+    return [
+        create_agent(refunder, [confirmed_refund], name="clerk"),
+        create_agent(Scripted(script={"": "Carried."}), [], name="porter"),
+    ]
+
+
+def swarm_of_two(saver):
+    handoffs = [create_handoff_tool(agent_name=name) for name in ("clerk", "porter")]
+    desk = create_agent(Scripted(script={"": BOTH}), handoffs, name="desk")
+    return create_swarm([desk, *staff()], default_active_agent="desk").compile(saver), "yes"
+
+
+def supervised_two(saver):
+    boss = Scripted(script={"help": BOTH, "": "All done."})
+    return create_supervisor(staff(), model=boss, parallel_tool_calls=True).compile(saver), "yes"
+
+
 EDIT = {"type": "edit", "edited_action": {"name": "refund", "args": {"order": 8}}}
 PROGRAMS = {
     "approved": reviewed(APPROVE),
@@ -196,6 +218,7 @@ PROGRAMS = {
     "rejected": reviewed({"decisions": [{"type": "reject", "message": "Rejected."}]}),
     **{program.__name__: program for program in (summarized, guarded, structured)},
     **{program.__name__: program for program in (deep, deep_in_parallel, supervised, swarm)},
+    **{program.__name__: program for program in (swarm_of_two, supervised_two)},
 }
 
 

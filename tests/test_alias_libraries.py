@@ -52,6 +52,17 @@ def test_a_library_pauses_and_resumes_as_on_langgraph(ours, theirs, name, driver
     assert done == theirs[f"{name} {driver} resume"]
 
 
+@pytest.mark.parametrize("driver", ["sync", "async"])
+@pytest.mark.parametrize("name", ["swarm_of_two", "supervised_two"])
+def test_two_hand_offs_in_one_reply_both_take_place(ours, name, driver):
+    done = ours["resume"][f"{name} {driver} resume"]
+    assert done["effects"] == ["refund 7, yes"]
+    assert {"ai: Refunded.", "ai: Carried."} <= set(done["messages"])
+    if name == "swarm_of_two":
+        replies = [f"tool: Successfully transferred to {to}" for to in ("clerk", "porter")]
+        assert (done["messages"][2:4], done["state"]) == (replies, {"active_agent": "'porter'"})
+
+
 def test_no_module_of_the_real_langgraph_is_loaded(ours, theirs):
     assert "langgraph.pregel.main" in theirs["real"]
     assert ours["start"]["real"] == ours["resume"]["real"] == []

@@ -21,6 +21,6 @@ Invariants:
 
 state.py reads and writes values, results.py turns what a node returned into writes and targets,
 frontier.py decides what runs next, step.py joins them, answers.py matches answers to questions,
-edits.py is a step that a person performs with `update_state`, and upgrades.py reads checkpoints
-that an earlier version of the graph wrote.
+handoffs.py joins a step's Commands for the calling graph, edits.py is a step that a person performs
+with `update_state`, and upgrades.py reads checkpoints that an earlier version of the graph wrote.
 """

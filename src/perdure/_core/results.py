@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from perdure._core import handoffs
 from perdure._model.constants import END, INTERRUPT, ROOT, START
 from perdure._model.control import Command, Send
 from perdure._model.errors import InvalidUpdateError, ParentCommand, UnknownNodeError, nearest
@@ -25,15 +26,16 @@ def interpret(plan: Plan, node: Node, returned: Any) -> tuple[list[Write], list[
         if allowed.issuperset(returned):
             return list(returned.items()), []
     mixed = isinstance(returned, list | tuple) and any(isinstance(r, Command) for r in returned)
+    parts = returned if mixed else (returned,)
+    if leaving := [p for p in parts if isinstance(p, Command) and p.graph == Command.PARENT]:
+        raise ParentCommand(handoffs.joined(leaving))
     writes: list[Write] = []
     goto: list[Target] = []
-    for part in returned if mixed else (returned,):
+    for part in parts:
         if isinstance(part, Send):
             goto += targets(plan, node.name, part)
         elif not isinstance(part, Command):
             writes += _known(plan, node, _pairs(plan, node, part))
-        elif part.graph == Command.PARENT:
-            raise ParentCommand(part)
         else:
             writes += command_writes(plan, node, part)
             goto += targets(plan, node.name, part.goto)
@@ -41,6 +43,9 @@ def interpret(plan: Plan, node: Node, returned: Any) -> tuple[list[Write], list[
 
 
 def command_writes(plan: Plan, node: Node, command: Command[Any]) -> list[Write]:
+    if parts := handoffs.parts_of(command):
+        writes = [write for part in parts for write in command_writes(plan, node, part)]
+        return handoffs.last_wins(plan, writes)
     update = command.update
     if isinstance(update, dict) and plan.state.bare and ROOT in update:
         update = list(update.items())
@@ -106,7 +111,7 @@ def _point_out(plan: Plan, node: Node, key: Any) -> None:
 def targets(plan: Plan, source: str, given: Any) -> list[Target]:
     """The nodes and Sends in `given`, checked against the graph."""
     found: list[Target] = []
-    for target in given if isinstance(given, (list, tuple, set, frozenset)) else (given,):
+    for target in handoffs.listed(given):
         is_send = isinstance(target, Send)
         name = target.node if is_send else target
         if isinstance(name, str) and name in plan.nodes and name != plan.entry:

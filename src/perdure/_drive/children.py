@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perdure._core import handoffs
 from perdure._core.step import Task
 from perdure._drive import events
 from perdure._drive.attempt import merged, retried
@@ -16,7 +17,7 @@ from perdure._drive.imported import key_of_child
 from perdure._drive.scope import Scope
 from perdure._drive.tasks import admit, reopen, storable
 from perdure._model.constants import PUSH, RETURN
-from perdure._model.errors import GraphBubbleUp, GraphInterrupt
+from perdure._model.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from perdure._model.records import TaskRecord, Write, child_key
 from perdure._model.snapshots import Config
 from perdure._plan.actions import Action
@@ -61,7 +62,8 @@ async def gather(
     """Run named calls as hidden children, side by side, and return their results in order.
 
     They share the parent's namespace and run with `config`. Every call runs to its end or its
-    pause before anything is raised: the first error or, if there is none, all pauses as one.
+    pause before anything is raised: the first error, or else all pauses as one, or else all
+    parent Commands as one.
     """
     first, slot = parent.count("children", len(calls)), parent.count("graphs", len(calls))
     scopes = []
@@ -84,10 +86,12 @@ async def gather(
         raise
     raised = [outcomes[scope][1] for scope in scopes if outcomes[scope][1] is not None]
     for error in raised:
-        if not isinstance(error, GraphInterrupt):
+        if not isinstance(error, GraphInterrupt | ParentCommand):
             raise error
+    if pauses := [error.args[0] for error in raised if isinstance(error, GraphInterrupt)]:
+        raise GraphInterrupt(merged(pauses))
     if raised:
-        raise GraphInterrupt(merged([pause.args[0] for pause in raised]))
+        raise handoffs.raised_together(raised)
     return [outcomes[scope][0] for scope in scopes]
 
 

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
+from perdure._core import handoffs
 from perdure._core.step import Task
 from perdure._drive import tasks
 from perdure._drive.attempt import merged
 from perdure._drive.driver import Stopped, now
-from perdure._model.errors import GraphBubbleUp, GraphDrained, GraphInterrupt, is_invalid_resume
+from perdure._model.errors import (
+    GraphBubbleUp,
+    GraphDrained,
+    GraphInterrupt,
+    ParentCommand,
+    is_invalid_resume,
+)
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
@@ -72,16 +79,20 @@ class _Parallel:
                 journal.running.discard(task)
 
     def _outcome(self) -> BaseException:
-        """The first error, or else a parent Command, or else all pauses as one, or a drain."""
+        """The first error, or else all pauses as one, a drain, or all parent Commands as one."""
         run, raised = self.run, list(self.raised.values())
         for error in sorted(raised, key=lambda error: isinstance(error, GraphBubbleUp)):
             is_error = isinstance(error, Exception | KeyboardInterrupt | SystemExit)
-            if is_error and not isinstance(error, GraphInterrupt | GraphDrained):
+            if is_error and not isinstance(error, GraphInterrupt | GraphDrained | ParentCommand):
                 return error
         stopped = [self.raised.get(task) for task in self.todo if not task.done]
         if stopped and all(isinstance(error, GraphBubbleUp) for error in stopped):
-            pauses = [error.args[0] for error in stopped if isinstance(error, GraphInterrupt)]
-            return GraphInterrupt(merged(pauses)) if pauses else raised[0]
+            if pauses := [error.args[0] for error in stopped if isinstance(error, GraphInterrupt)]:
+                return GraphInterrupt(merged(pauses))
+            if drains := [error for error in raised if isinstance(error, GraphDrained)]:
+                return drains[0]
+            in_order = map(self.raised.get, run.step.tasks)
+            return handoffs.raised_together([e for e in in_order if isinstance(e, ParentCommand)])
         if run.abandoned and run.journal is not None and run.caller is None:
             return run.journal.stale()
         return next((e for e in raised if not isinstance(e, Exception)), Stopped())

@@ -193,6 +193,10 @@ class UntrackedValue(_Guarded[Value]):
         return bool(values) and self._set(self._pick(values))
 
 
+def takes_one_write(channel: BaseChannel) -> bool:
+    return isinstance(channel, LastValue) or (isinstance(channel, _Guarded) and channel.guard)
+
+
 def _reducer_identity(reducer: Callable[..., Any]) -> object:
     # Two schemas that spell out the same lambda mean the same reducer.
     return "<lambda>" if getattr(reducer, "__name__", "") == "<lambda>" else reducer

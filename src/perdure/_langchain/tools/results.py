@@ -16,6 +16,7 @@ from langchain_core.messages import (
 )
 from langchain_core.tools.base import TOOL_MESSAGE_BLOCK_TYPES
 
+from perdure._core.handoffs import joined
 from perdure._langchain.messages import REMOVE_ALL_MESSAGES
 from perdure._langchain.tools.requests import Result
 from perdure._model.constants import MISSING
@@ -121,10 +122,10 @@ class Shape:
     def combined(self, parts: Sequence[Any]) -> Any:
         if not any(isinstance(part, Command) for part in parts):
             return self._update(list(parts))
-        fanned = [part for part in parts if _sends_from_parent(part)]
-        kept = [part for part in parts if not _sends_from_parent(part)]
-        updates = [part if isinstance(part, Command) else self._update([part]) for part in kept]
-        return [*updates, _as_one(fanned)] if fanned else updates
+        leaving = [part for part in parts if _is_for_parent(part)]
+        if leaving and all(map(_only_sends, leaving)):  # LangGraph returns these as one
+            parts = [*(part for part in parts if not _is_for_parent(part)), joined(leaving)]
+        return [part if isinstance(part, Command) else self._update([part]) for part in parts]
 
     def _update(self, messages: list[Any]) -> Any:
         return messages if self.bare else {self.key: messages}
@@ -158,19 +159,9 @@ def _owes_reply(returned: Any, messages: list[BaseMessage]) -> bool:
     )
 
 
-def _sends_from_parent(part: Any) -> bool:
-    return (
-        isinstance(part, Command)
-        and part.graph == Command.PARENT
-        and isinstance(part.goto, list)
-        and all(isinstance(target, Send) for target in part.goto)
-    )
+def _is_for_parent(part: Any) -> bool:
+    return isinstance(part, Command) and part.graph == Command.PARENT
 
 
-def _as_one(commands: list[Any]) -> Command[Any]:
-    """Only one Command can leave a graph, so parallel hand-offs travel together."""
-    updates = [command.update for command in commands if command.update]
-    if len(updates) > 1:
-        updates = [[w for u in updates for w in (u.items() if isinstance(u, dict) else u)]]
-    sends = [send for command in commands for send in command.goto]
-    return Command(graph=Command.PARENT, goto=sends, update=updates[0] if updates else None)
+def _only_sends(command: Command[Any]) -> bool:
+    return isinstance(command.goto, list) and all(isinstance(to, Send) for to in command.goto)
