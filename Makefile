@@ -18,6 +18,7 @@ test: $(READY)
 bench: $(READY)
 	$(call install,dbos)
 	$(BIN)/python tests/postgres_programs.py
+	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.compare --full --chart docs/performance.svg
 
 soak: $(READY)

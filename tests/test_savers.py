@@ -10,7 +10,7 @@ from langgraph.checkpoint.memory import InMemorySaver as PeerMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver as PeerSqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver as PeerAsyncSqliteSaver
 
-from perdure.checkpoint import connect
+from perdure.checkpoint import connect, register
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.checkpoint.serde.encrypted import EncryptedSerializer
 from perdure.durable import Budget, effect
@@ -132,6 +132,29 @@ def test_a_tuple_shows_real_objects_and_pending_writes(saver):
     assert ("__interrupt__", [asked]) in [write[1:] for write in found.pending_writes]
     (first,) = saver.list(THREAD, filter={"source": "input"})
     assert first.checkpoint["channel_values"][START] == {"messages": [HumanMessage("hi", id="1")]}
+
+
+async def test_a_listing_decodes_only_the_states_that_it_returns(saver):
+    class Counted:
+        pass
+
+    decoded = []
+    register(Counted, encode=lambda _: None, decode=decoded.append)
+    graph = chain(Slot, a=lambda _: None).compile(saver)
+    graph.invoke({"value": Counted()}, THREAD)
+    for _ in range(3):
+        graph.invoke({}, THREAD)
+    newest = saver.get_tuple(THREAD).config
+    for options, steps in [
+        ({"filter": {"step": 4}}, [4]),
+        ({"filter": {"source": "input"}, "limit": 2}, [8, 5]),
+        ({"before": newest, "limit": 2}, [9, 8]),
+        ({"limit": 0}, []),
+    ]:
+        decoded.clear()
+        assert [one.metadata["step"] for one in saver.list(THREAD, **options)] == steps
+        assert [one.metadata["step"] async for one in saver.alist(None, **options)] == steps
+        assert len(decoded) == 2 * len(steps)
 
 
 def test_a_thread_is_deleted_whole_but_not_under_its_run(saver):

@@ -61,14 +61,15 @@ class RowReader:
         return rows[0].id if rows else None
 
     async def page(self, io: IO, ns: str, before: str | None, limit: int) -> list[Entry]:
-        entries = []
-        for stored in await self._do(io, self.stored_page, ns, before, limit):
-            with self._reading(stored.row):
-                extra = self.thawer.thaw(stored.body.get("metadata"))
-                parents = bodies.parents_from(stored.body)
-                metadata = full_metadata(stored.row.source, stored.body["step"], parents, extra)
-            entries.append(Entry(stored.row.id, metadata, partial(self.thaw, stored)))
-        return entries
+        page = await self._do(io, self.stored_page, ns, before, limit)
+        return [Entry(one.row.id, self.metadata(one), partial(self.thaw, one)) for one in page]
+
+    def metadata(self, stored: Stored) -> dict[str, Any]:
+        """Without decoding the state."""
+        with self.reading(stored.row):
+            extra = self.thawer.thaw(stored.body.get("metadata"))
+            parents = bodies.parents_from(stored.body)
+            return full_metadata(stored.row.source, stored.body["step"], parents, extra)
 
     async def with_origin(self, io: IO, after: str) -> list[TaskRecord]:
         return await self._do(io, self._with_origin, after)
@@ -78,7 +79,7 @@ class RowReader:
         found = []
         for ns, count in Counter(link.ns for link in links if link.ns and link.id > after).items():
             for row, _, chain, records in reversed(self.stored_page(ns, None, count)):
-                with self._reading(row):
+                with self.reading(row):
                     trees = [expand(r, chain.document) for r in records.values() if "origin" in r]
                     found += [bodies.record_from(tree, self.thawer) for tree in trees]
         return found
@@ -93,7 +94,7 @@ class RowReader:
 
     def thaw(self, stored: Stored) -> Saved:
         row, body, chain, records = stored
-        with self._reading(row):
+        with self.reading(row):
             if "sends" in body:
                 body = {**body, "sends": expand(body["sends"], chain.document)}
             checkpoint = bodies.checkpoint_from(row, body, revive(chain, self.thawer), self.thawer)
@@ -147,7 +148,7 @@ class RowReader:
         return next(iter(self._tables.span(self.thread_id, ns, id, id)), None)
 
     def _body(self, row: Row) -> Body:
-        with self._reading(row):
+        with self.reading(row):
             body: Body = unseal(row.body, self._log.serde)
             if body["check"] != link_check(row):
                 raise Damaged("its columns do not belong to its body")
@@ -161,7 +162,7 @@ class RowReader:
         return {}
 
     def _records(self, row: Row, tasks: list[TaskRow], successor: Body) -> Body:
-        with self._reading(row):
+        with self.reading(row):
             records = {task.key: unseal(task.body, self._log.serde) for task in tasks}
             return {**records, **successor.get("results", {})}
 
@@ -192,7 +193,7 @@ class RowReader:
         path = [(row, body)]
         while row.base != row.id and (after is None or row.parent != after):
             if row.parent not in span:
-                with self._reading(row):
+                with self.reading(row):
                     raise Damaged(f"checkpoint {row.parent}, which it builds on, is missing")
             row = span.pop(row.parent or "")
             path.append((row, self._body(row)))
@@ -201,7 +202,7 @@ class RowReader:
     def _patched(self, start: Chain, path: _Path) -> Chain:
         document, cost = start.document, start.cost
         for row, body in path:
-            with self._reading(row):
+            with self.reading(row):
                 referred = self._origin(row, *body["origin"]) if "origin" in body else document
                 delta = expand(body["state"], referred) if body.get("refers") else body["state"]
                 document = patch(document, delta)
@@ -221,7 +222,7 @@ class RowReader:
         return self._latest_chain(origin, self._body(origin), self._peek(origin.ns)).document
 
     @contextmanager
-    def _reading(self, row: Row) -> Iterator[None]:
+    def reading(self, row: Row) -> Iterator[None]:
         try:
             yield
         except (Damaged, *MALFORMED) as error:

@@ -106,7 +106,7 @@ class Trimmer(RowReader):
 
     def _run_id(self, row: Row) -> str | None:
         body = self._body(row)
-        with self._reading(row):
+        with self.reading(row):
             given = (self.thawer.thaw(body.get("metadata")) or {}).get("run_id")
         return None if given is None else str(given)
 

@@ -16,7 +16,6 @@ from perdure._model.records import (
     TaskRecord,
     Write,
     matches,
-    public_metadata,
 )
 from perdure._model.snapshots import Config
 from perdure._storage import bodies
@@ -43,43 +42,58 @@ def get_tuple(log: RowLog, config: Config) -> CheckpointTuple | None:
 
 
 def listed(
-    log: RowLog, config: Config | None, wanted: Mapping[str, Any] | None, before: Config | None
+    log: RowLog,
+    config: Config | None,
+    wanted: Mapping[str, Any] | None,
+    before: Config | None,
+    limit: int | None,
 ) -> Iterator[CheckpointTuple]:
     """Thread by thread, newest first. What the config leaves out matches everything."""
     located = (config or {}).get(CONF, {})
     older_than = before[CONF].get("checkpoint_id") if before else None
-    named = located.get("thread_id")
+    named, only = located.get("thread_id"), located.get("checkpoint_id")
+    size = _PAGE if wanted or limit is None else min(limit, _PAGE)
     for thread_id in [t.thread_id for t in log.threads()] if named is None else [str(named)]:
         reader, ns = log.reader(thread_id, NO_GRAPH), located.get("checkpoint_ns")
         spaces = log.tables.namespaces(thread_id) if ns is None else [ns]
-        each = (_rows(reader, ns, located.get("checkpoint_id"), older_than) for ns in spaces)
+        each = (_rows(reader, ns, only, older_than, size) for ns in spaces)
         for stored in merge(*each, key=lambda stored: stored.row.id, reverse=True):
-            found = _tuple(log, reader, stored)
-            if matches(found.metadata, wanted):
-                yield found
+            if not wanted or matches(_metadata(reader, stored), wanted):
+                yield _tuple(log, reader, stored)
 
 
-def _rows(reader: RowReader, ns: str, only: str | None, before: str | None) -> Iterator[Stored]:
+def _rows(
+    reader: RowReader, ns: str, only: str | None, before: str | None, size: int
+) -> Iterator[Stored]:
     if only:
         if (before is None or only < before) and (stored := reader.stored(ns, only)):
             yield stored
         return
-    while page := reader.stored_page(ns, before, _PAGE):
+    while page := reader.stored_page(ns, before, size):
         yield from page
         before = page[-1].row.id
+
+
+def _metadata(reader: RowReader, stored: Stored) -> Any:
+    if "envelope" not in stored.body:
+        return reader.metadata(stored)
+    with reader.reading(stored.row):
+        return dict(reader.thawer.thaw(stored.body["envelope"][1]))
 
 
 def _tuple(log: RowLog, reader: RowReader, stored: Stored) -> CheckpointTuple:
     saved, freezer = reader.thaw(stored), Freezer({}, log.serde)
     ours = saved.checkpoint
     whole: Any = tuples.foreign(ours, ours.step + 2, freezer)
-    metadata = public_metadata(ours)
     if "envelope" in stored.body:
-        whole, metadata = reader.thawer.thaw(stored.body["envelope"])
-        whole["channel_values"] |= ours.values
+        with reader.reading(stored.row):
+            whole = reader.thawer.thaw(stored.body["envelope"][0])
+            whole["channel_values"] |= ours.values
     parent = tuples.located(reader.thread_id, ours.ns, ours.parent) if ours.parent else None
     config = tuples.located(reader.thread_id, ours.ns, ours.id)
-    return CheckpointTuple(config, whole, metadata, parent, _pending(saved, freezer))
+    return CheckpointTuple(
+        config, whole, _metadata(reader, stored), parent, _pending(saved, freezer)
+    )
 
 
 def _pending(saved: Saved, freezer: Freezer) -> list[PendingWrite]:

@@ -62,7 +62,7 @@ class Saver(BaseCheckpointSaver):
         before: Config | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        return islice(methods.listed(self._log, config, filter, before), limit)
+        return islice(methods.listed(self._log, config, filter, before, limit), limit)
 
     def put(
         self,

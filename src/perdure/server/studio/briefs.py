@@ -76,7 +76,7 @@ def child_name(name: str) -> str:
 
 def _brief(reader: RowReader, row: Row) -> Brief:
     body, thaw = reader._body(row), reader.thawer.thaw
-    with reader._reading(row):
+    with reader.reading(row):
         results = body.get("results", {})
         records = {key: tree for key, tree in results.items() if key not in (PATCH, IMPORTED)}
         nodes = {key: tree for key, tree in records.items() if "|" not in key}
