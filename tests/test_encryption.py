@@ -199,7 +199,7 @@ def test_a_bad_key_is_refused_without_being_shown(key):
 
 def test_a_missing_package_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "cryptography.exceptions", None)
-    with pytest.raises(ImportError, match=r"pip install 'perdure\[encryption\]'"):
+    with pytest.raises(ImportError, match='pip install "cryptography>='):
         Encryption(NEW)
 
 

@@ -200,7 +200,7 @@ def test_a_malformed_address_is_refused_without_being_quoted(address):
 def test_without_the_sdk_the_import_says_how_to_install_it():
     code = "import sys; sys.modules['temporalio'] = None; import perdure.worker.temporal"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stderr.endswith("pip install 'perdure[temporal]'\n")
+    assert "pip install" in done.stderr and '"temporalio>=' in done.stderr
 
 
 def test_a_worker_on_sqlite_is_refused(via, tmp_path):

@@ -127,7 +127,7 @@ def test_a_missing_key_says_what_to_set_and_drawing_needs_none(name, monkeypatch
 def test_a_missing_package_says_what_to_install(name, monkeypatch):
     extra = "openai" if "gpt" in name else "anthropic"
     monkeypatch.setitem(sys.modules, f"langchain_{extra}", None)
-    with pytest.raises(ModelConfigError, match=rf"pip install 'perdure\[{extra}\]'"):
+    with pytest.raises(ModelConfigError, match=f'pip install "langchain-{extra}>='):
         Agent(model=name).run_sync("Hi")
 
 

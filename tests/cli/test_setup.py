@@ -23,7 +23,7 @@ def test_a_missing_extra_is_named_without_a_traceback(here, monkeypatch):
     monkeypatch.setitem(sys.modules, "langchain_openai", None)
     result = here("run", "assistants.py:named", *HELLO)
     assert result.code == 1
-    assert "pip install 'perdure[openai]'" in result.err
+    assert 'pip install "langchain-openai>=' in result.err
     assert "Traceback" not in result.err and "ModuleNotFoundError" not in result.err
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,6 +17,7 @@ from perdure._drive.fake_clock import FakeClock
 from perdure._model.constants import CONF
 from perdure._model.control import Command, Interrupt
 from perdure._model.fingerprints import fingerprint, plain
+from perdure._model.hints import signature_of
 from perdure._model.ids import effect_key_of, task_id
 from perdure._model.records import NEVER
 from perdure._model.snapshots import Config
@@ -124,9 +124,7 @@ class _Trial:
         self.config = {**config, CONF: {**config.get(CONF, {}), "thread_id": _THREAD}}
         self.tables = _Mortal(dies_at)
         self.saver = Saver(self.tables, None)
-        needs = [
-            p for p in inspect.signature(make_graph).parameters.values() if p.default is p.empty
-        ]
+        needs = [p for p in signature_of(make_graph).parameters.values() if p.default is p.empty]
         made = make_graph(self.saver) if needs else make_graph()
         made, self.observe = made if isinstance(made, tuple) else (made, self.observe)
         made = unwrapped(made)

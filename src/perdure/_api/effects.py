@@ -15,6 +15,7 @@ from perdure._drive import children, effects
 from perdure._drive.scope import current_scope, running_scope
 from perdure._drive.sync import SYNC, drive
 from perdure._model.fingerprints import plain
+from perdure._model.hints import signature_of
 from perdure._model.secrets import looks_secret
 from perdure._plan.actions import Action, is_async, name_of
 
@@ -86,7 +87,7 @@ def _recorded(func: Callable[..., Any], name: str, asks: bool) -> Callable[..., 
 
 def _by_name(func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
     try:
-        signature = inspect.signature(func)
+        signature = signature_of(func)
     except ValueError:  # some built-ins publish none
         named = {"args": args, **kwargs}
     else:

@@ -33,6 +33,7 @@ from perdure._model.deprecation import (
     ignored_arguments,
     renamed_argument,
 )
+from perdure._model.hints import signature_of
 from perdure._model.policies import CachePolicy, RetryPolicy, Timeout, TimeoutPolicy, retry_policies
 from perdure._model.records import Write
 from perdure._plan.actions import action_of, hints_of, name_of
@@ -175,7 +176,7 @@ class entrypoint(Generic[ContextT]):
                 "Generators are not supported in the Functional API. To stream from an "
                 "entrypoint, call get_stream_writer() or take a `writer` parameter."
             )
-        first = next(iter(inspect.signature(func).parameters), None)
+        first = next(iter(signature_of(func).parameters), None)
         if first is None:
             raise ValueError("Entrypoint function must have at least one parameter, for its input.")
         name, action, hints = name_of(func), action_of(func), hints_of(func)

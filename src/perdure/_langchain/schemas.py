@@ -14,10 +14,11 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.utils.pydantic import create_model_v2
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
-from typing_extensions import TypedDict, get_type_hints, is_typeddict
+from typing_extensions import TypedDict, is_typeddict
 
 from perdure._model.channels import BaseChannel
 from perdure._model.constants import ROOT
+from perdure._model.hints import required_hints
 from perdure._plan.schema import defaults_of, is_pydantic, is_record, keys_of
 
 
@@ -53,7 +54,7 @@ def model_with(name: str, fields: Mapping[str, tuple[Any, Any]]) -> type[BaseMod
 
 
 def config_model(name: str, context_schema: Any, include: Sequence[str]) -> type[BaseModel]:
-    hints = get_type_hints(RunnableConfig)
+    hints = required_hints(RunnableConfig)
     fields = {"configurable": context_schema} if context_schema else {}
     fields |= {key: hints[key] for key in hints if key in include and key != "configurable"}
     return model_with(name, {key: (kind, None) for key, kind in fields.items()})
@@ -128,6 +129,6 @@ def _twin(kind: Any, twins: dict[Any, Any]) -> Any:
         setattr(twin, name, getattr(kind, name))
     with suppress(AttributeError):
         twin.__pydantic_config__ = kind.__pydantic_config__
-    hints = get_type_hints(kind, include_extras=True)
+    hints = required_hints(kind)
     twin.__annotations__ = {key: _readable(hint, twins, True) for key, hint in hints.items()}
     return twin

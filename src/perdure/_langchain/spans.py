@@ -29,6 +29,7 @@ from perdure._langchain.callbacks import (
 )
 from perdure._langchain.listener import Listener
 from perdure._model.constants import TAG_HIDDEN
+from perdure._model.hints import signature_of
 from perdure._model.policies import TracePolicy
 from perdure._plan.actions import Action
 
@@ -180,7 +181,7 @@ def _listen(manager: BaseCallbackManager, scope: Scope) -> Listener | None:
 
 def _arguments(action: Action, args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
     try:
-        return dict(inspect.signature(action.source).bind_partial(*args, **kwargs).arguments)
+        return dict(signature_of(action.source).bind_partial(*args, **kwargs).arguments)
     except (TypeError, ValueError):
         return {"args": args, "kwargs": kwargs}
 

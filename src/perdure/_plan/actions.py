@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from typing_extensions import get_type_hints
-
 from perdure._model.control import Command
+from perdure._model.hints import known_hints, signature_of
 from perdure._plan.schema import annotations_of
 
 # The parameters that the runtime fills, and the type that marks each as meant for it.
@@ -71,7 +70,7 @@ def action_of(source: Any, positional: int = 1) -> Action:
 
 def wants_of(function: Callable[..., Any], positional: int = 1) -> tuple[Want, ...]:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature_of(function).parameters.values())
     except ValueError:
         return ()
     wants = []
@@ -97,21 +96,13 @@ def hints_of(source: Any) -> dict[str, Any]:
     """The annotations of a function or callable object. Those that do not resolve are left out."""
     if is_runnable(source) or isinstance(source, partial | type):
         return {}
-    function = source if inspect.isroutine(source) else type(source).__call__
-    with suppress(NameError, TypeError):
-        return get_type_hints(function)
-    hints: dict[str, Any] = {}
-    scope = getattr(inspect.unwrap(function), "__globals__", {})
-    for name, annotation in getattr(function, "__annotations__", {}).items():
-        with suppress(NameError, TypeError):
-            hints |= get_type_hints(type("One", (), {"__annotations__": {name: annotation}}), scope)
-    return hints
+    return known_hints(source if inspect.isroutine(source) else type(source).__call__)
 
 
 def input_schema_of(source: Any) -> Any:
     """The class with fields that annotates the first parameter, or None."""
     hints = hints_of(source)
-    hint = hints.get(next(iter(inspect.signature(source).parameters), "")) if hints else None
+    hint = hints.get(next(iter(signature_of(source).parameters), "")) if hints else None
     with suppress(NameError):
         if isinstance(hint, type) and annotations_of(hint):
             return hint

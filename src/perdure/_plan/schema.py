@@ -10,8 +10,6 @@ from functools import partial
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
 
-from typing_extensions import get_type_hints
-
 from perdure._model.channels import (
     BaseChannel,
     BinaryOperatorAggregate,
@@ -19,6 +17,7 @@ from perdure._model.channels import (
     LastValue,
 )
 from perdure._model.constants import ROOT
+from perdure._model.hints import required_hints, signature_of
 from perdure._model.managed import ManagedValueSpec, is_managed_value
 
 Key = BaseChannel | ManagedValueSpec
@@ -44,13 +43,7 @@ def annotations_of(schema: Any) -> dict[str, Any] | None:
         return {name: field.rebuild_annotation() for name, field in schema.model_fields.items()}
     if not isinstance(schema, type):
         return None
-    try:
-        hints = get_type_hints(schema, include_extras=True)
-    except NameError as error:
-        raise NameError(
-            f"Cannot read the annotations of {schema.__qualname__}: {error}. "
-            "Define or import that name at the top level of the schema's module."
-        ) from None
+    hints = required_hints(schema)
     if not hints and not hasattr(schema, "__total__") and not is_record(schema):
         return None
     return {name: hint for name, hint in hints.items() if not _is_class_variable(hint)}
@@ -116,7 +109,7 @@ def _is_reducer(key: str, marker: Any) -> bool:
     if not callable(marker) or isinstance(marker, type):
         return False
     try:
-        signature = inspect.signature(marker)
+        signature = signature_of(marker)
     except ValueError:  # built-ins such as `max` publish none
         return True
     try:

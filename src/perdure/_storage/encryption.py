@@ -12,6 +12,7 @@ from hashlib import sha256
 from typing import Any, Self
 
 from perdure._model.errors import StorageError, ThreadBusyError
+from perdure._model.extras import install_command
 from perdure._storage.blobs import CIPHER, Damaged, seal, serialized, unseal
 from perdure._storage.interop.encrypted import EncryptedSerializer
 from perdure._storage.log import RowLog
@@ -89,7 +90,7 @@ class _Keys:
             from cryptography.exceptions import InvalidTag
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
         except ImportError:
-            raise ImportError("Encryption needs `pip install 'perdure[encryption]'`.") from None
+            raise ImportError(f"Encryption needs: {install_command('encryption')}") from None
         self._refusal = InvalidTag
         self._by_id = {_id_of(key): AESGCM(key) for key in reversed(keys)}
         self.newest = _id_of(keys[0])

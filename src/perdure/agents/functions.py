@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Annotated, Any, get_args, get_origin, get_type_hints, overload
+from typing import Annotated, Any, get_args, get_origin, overload
 
 from langchain_core.runnables import RunnableConfig, run_in_executor
 from langchain_core.tools import BaseTool, StructuredTool
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from perdure._langchain.schemas import readable
 from perdure._langchain.tools.requests import ToolRuntime
+from perdure._model.hints import required_hints, signature_of, written_hints
 from perdure._plan.actions import is_async, name_of
 
 _CONFIGS = (RunnableConfig, RunnableConfig | None)
@@ -96,7 +97,7 @@ def of_function(function: Any) -> BaseTool:
         )
     if not inspect.isroutine(function):
         function = _as_function(function)
-    name, hints = function.__name__.strip("<>"), get_type_hints(function, include_extras=True)
+    name, hints = function.__name__.strip("<>"), required_hints(function)
     config = next((key for key, hint in hints.items() if hint in _CONFIGS), None)
     form: Any = {"coroutine" if is_async(function) else "func": function}
     return FunctionTool(
@@ -112,7 +113,7 @@ def _arguments(
     name: str, function: Any, hints: dict[str, Any], config: str | None
 ) -> type[BaseModel]:
     fields: dict[str, Any] = {}
-    for key, parameter in inspect.signature(function).parameters.items():
+    for key, parameter in signature_of(function).parameters.items():
         hint, is_required = hints.get(key, Any), parameter.default is parameter.empty
         if key == config or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
@@ -139,7 +140,7 @@ def _arguments(
 def _as_function(given: Any) -> Any:
     """A partial or a callable object. What a partial has filled in is hidden from the model."""
     source = given.func if isinstance(given, partial) else given.__call__
-    signature, filled = inspect.signature(given), getattr(given, "keywords", {})
+    signature, filled = signature_of(given), getattr(given, "keywords", {})
     left = {name: p for name, p in signature.parameters.items() if name not in filled}
 
     async def awaited(**kwargs: Any) -> Any:
@@ -148,5 +149,5 @@ def _as_function(given: Any) -> Any:
     function: Any = wraps(source)(awaited if is_async(given) else lambda **kwargs: given(**kwargs))
     function.__name__ = name_of(getattr(given, "func", given))
     function.__signature__ = signature.replace(parameters=list(left.values()))
-    function.__annotations__ = {k: v for k, v in source.__annotations__.items() if k in left}
+    function.__annotations__ = {k: v for k, v in written_hints(source).items() if k in left}
     return function

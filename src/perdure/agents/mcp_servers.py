@@ -17,6 +17,7 @@ from perdure._api.threads import async_driver
 from perdure._drive.driver import Driver
 from perdure._drive.sync import SYNC, drive
 from perdure._model.errors import PerdureError
+from perdure._model.extras import install_command
 from perdure.agents.loops import background_loop
 from perdure.agents.permissions import is_listed, names
 
@@ -223,5 +224,5 @@ def _sdk() -> Any:
     try:
         import mcp
     except ImportError as error:
-        raise ImportError("MCP servers need the SDK: pip install 'perdure[mcp]'") from error
+        raise ImportError(f"MCP servers need the SDK: {install_command('mcp')}") from error
     return mcp

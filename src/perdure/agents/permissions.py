@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
+
+from perdure._model.hints import signature_of
 
 Ruling = Literal["allow", "ask", "deny"]
 RULINGS = ("allow", "ask", "deny")  # each stricter than the one before
@@ -86,7 +87,7 @@ def is_judge(given: Any) -> bool:
 
 def _takes(function: Any, count: int) -> bool:
     try:
-        inspect.signature(function).bind(*[None] * count)
+        signature_of(function).bind(*[None] * count)
     except TypeError:
         return False
     except ValueError:  # it does not tell

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from perdure._model.errors import SetupError
+from perdure._model.extras import install_command
 
 
 class ModelConfigError(SetupError, ValueError):
@@ -45,7 +46,7 @@ def load(name: str) -> Any:
     if provider not in _PROVIDERS:
         return _through_langchain(provider, model)
     known = _PROVIDERS[provider]
-    module = _imported(f"langchain_{provider}", name, f"'perdure[{provider}]'")
+    module = _imported(f"langchain_{provider}", name, install_command(provider))
     if not os.environ.get(known.key):
         raise ModelConfigError(
             f"The model {name!r} needs a key. Set the environment variable {known.key}, or pass "
@@ -57,17 +58,17 @@ def load(name: str) -> Any:
 
 def _through_langchain(provider: str, model: str) -> Any:
     name = f"{provider}:{model}"
-    chat_models = _imported("langchain.chat_models", name, "langchain")
+    chat_models = _imported("langchain.chat_models", name, "pip install langchain")
     try:
         return chat_models.init_chat_model(model, model_provider=provider)
     except (ImportError, ValueError) as error:
         raise ModelConfigError(f"Cannot make the model {name!r}: {error}") from error
 
 
-def _imported(module: str, name: str, package: str) -> Any:
+def _imported(module: str, name: str, command: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
         raise ModelConfigError(
-            f"The model {name!r} needs a package that is not installed: pip install {package}"
+            f"The model {name!r} needs a package that is not installed: {command}"
         ) from error

@@ -18,6 +18,7 @@ from typing import Any
 from perdure._api.graph import AnyGraph
 from perdure._model.constants import CONF
 from perdure._model.errors import nearest
+from perdure._model.extras import install_command
 from perdure._plan.schema import is_record
 from perdure._storage import contexts
 from perdure._storage.codec.thaw import Thawer
@@ -120,7 +121,7 @@ def entered(runner: asyncio.Runner, served: Served, making: Any) -> Iterator[Any
     except (Exception, SystemExit) as error:
         cause = cause_of(error)
         if isinstance(error, ModuleNotFoundError) and error.name == "langgraph_sdk":
-            cause += ". Its `runtime` needs: pip install 'perdure[server]'"
+            cause += f". Its `runtime` needs: {install_command('server')}"
         raise UsageError(f"Called as a factory, {served.id} failed: {cause}") from None
     try:
         yield graph

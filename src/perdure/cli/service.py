@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from perdure._model.extras import install_command
 from perdure._storage import live
 from perdure.cli.commands.upkeep import counted
 from perdure.cli.exits import FAILED, INTERRUPTED, UsageError
@@ -35,7 +36,7 @@ def needing_the_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UsageError(f"{error}. Install it with: pip install 'perdure[server]'") from None
+        raise UsageError(f"{error}. Install it with: {install_command('server')}") from None
 
 
 class _Formatter(logging.Formatter):

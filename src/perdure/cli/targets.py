@@ -17,6 +17,7 @@ from perdure._api.builder import StateGraph
 from perdure._api.graph import Pregel
 from perdure._api.wrappers import wraps_a_graph
 from perdure._model.errors import nearest
+from perdure._model.hints import signature_of
 from perdure.cli.exits import UsageError
 from perdure.cli.failures import cause_of
 
@@ -28,7 +29,7 @@ def function(target: str) -> Callable[..., Any]:
     if not callable(found) or inspect.iscoroutinefunction(found):
         raise UsageError(f"{target} must be a function, and not an async one.")
     try:
-        inspect.signature(found).bind(None)
+        signature_of(found).bind(None)
     except TypeError:
         raise UsageError(f"{target} must take one argument, the thread's ThreadInfo.") from None
     except ValueError:  # some built-ins publish no signature
@@ -41,7 +42,7 @@ def find(target: str, noun: str = "object") -> Any:
     found = _find(target, noun, _offer)
     try:
         if callable(found):
-            inspect.signature(found)
+            signature_of(found)
     except ValueError:  # as for a TypedDict
         raise UsageError(f"{target} is a class or a built-in, and not the {noun} itself.") from None
     return found

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 from perdure._api.calls import MAX_USER_ID
+from perdure._model.hints import signature_of
 from perdure.server import labels
 from perdure.server.errors import Refused
 from perdure.server.labels import Labels
@@ -145,7 +146,7 @@ def wanted_arguments(auth: Any) -> tuple[str, ...]:
         raise ValueError(f"it is of type {type(auth).__name__}, and not a langgraph_sdk.Auth")
     if auth._authenticate_handler is None:
         raise ValueError("it has no @auth.authenticate handler, so nobody could be identified")
-    parameters = inspect.signature(auth._authenticate_handler).parameters.values()
+    parameters = signature_of(auth._authenticate_handler).parameters.values()
     for one in parameters:
         needed = one.default is one.empty and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
         if needed and one.name not in ARGUMENTS:

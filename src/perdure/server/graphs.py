@@ -14,6 +14,7 @@ from perdure._api.builder import StateGraph
 from perdure._api.graph import AnyGraph, Pregel
 from perdure._api.wrappers import wraps_a_graph
 from perdure._model.constants import CONF
+from perdure._model.hints import signature_of
 from perdure.cli.exits import UsageError
 from perdure.cli.failures import cause_of
 
@@ -113,7 +114,7 @@ def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
     """Those that the server fills in."""
     return [
         one
-        for one in inspect.signature(factory).parameters.values()
+        for one in signature_of(factory).parameters.values()
         if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
         and (one.default is one.empty or one.name in ("config", "runtime"))
     ]

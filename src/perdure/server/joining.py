@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from perdure._model.extras import install_command
 from perdure._model.records import ThreadInfo
 from perdure.server.graphs import Served
 from perdure.server.project import Project
@@ -56,7 +57,7 @@ class JoiningRunner(Runner):
                 id,
             )
         if ours and find_spec("cronsim") is None:
-            logger.error("To take the server's runs: pip install 'perdure[server]'")
+            logger.error("To take the server's runs: %s", install_command("server"))
         elif queue := self._queue or (ours and self._new_queue()):
             queue.take_runs_of(ours)
             self.graphs, self.labels, self.timetable = queue.graphs, queue.labels, queue.timetable

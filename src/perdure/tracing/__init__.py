@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from perdure._model.extras import install_command
+
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
@@ -22,7 +24,7 @@ def enable(provider: TracerProvider | None = None, *, content: bool = False) -> 
     except ModuleNotFoundError as error:
         if not (error.name or "").startswith("opentelemetry"):
             raise
-        raise ImportError("Tracing needs OpenTelemetry: pip install 'perdure[otel]'") from error
+        raise ImportError(f"Tracing needs OpenTelemetry: {install_command('otel')}") from error
     _switch.turn_on(provider, content)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
@@ -11,6 +10,7 @@ from langchain_core.tools import ToolException
 from pydantic import ValidationError
 
 from perdure._drive.attempt import is_failure
+from perdure._model.hints import signature_of
 from perdure._plan.actions import hints_of
 
 # Models read these, and prompts are tuned to them, so they match LangGraph's.
@@ -97,7 +97,7 @@ class ErrorPolicy:
 def handled_types(handler: Callable[..., Any]) -> tuple[type[Exception], ...]:
     """The exceptions that the annotation of the handler's parameter names."""
     try:
-        first = next(iter(inspect.signature(handler).parameters), "")
+        first = next(iter(signature_of(handler).parameters), "")
     except ValueError:  # a built-in
         first = ""
     hint = hints_of(handler).get(first, Any)

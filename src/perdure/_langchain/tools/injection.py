@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from langchain_core.tools import BaseTool, InjectedToolArg
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
@@ -13,6 +13,7 @@ from langchain_core.utils.pydantic import get_fields
 
 from perdure._langchain.tools.requests import ToolRuntime
 from perdure._model.constants import MISSING
+from perdure._model.hints import required_hints
 
 
 class InjectedState(InjectedToolArg):
@@ -107,7 +108,7 @@ def _hints(tool: BaseTool) -> dict[str, Any]:
     """A tool with a schema of its own may declare injected parameters only on its function."""
     function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
     with suppress(NameError, TypeError):
-        hints = get_type_hints(function, include_extras=True)
+        hints = required_hints(function)
         return {name: hint for name, hint in hints.items() if name != "return"}
     return {}
 

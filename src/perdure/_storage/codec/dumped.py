@@ -10,10 +10,11 @@ import dataclasses
 from collections import abc, deque
 from contextlib import suppress
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from typing_extensions import is_typeddict
 
+from perdure._model.hints import required_hints
 from perdure._storage.codec import bases, classes
 from perdure._storage.codec.thaw import _model, _object_or_data
 
@@ -42,8 +43,8 @@ def instance(kind: Any, dump: dict[str, Any]) -> Any:
 def _hints(kind: Any) -> dict[str, Any]:
     if classes.is_model(kind):
         return {name: field.annotation for name, field in kind.__pydantic_fields__.items()}
-    with suppress(Exception):  # an annotation may name what only a type checker can find
-        return get_type_hints(kind)
+    with suppress(Exception):  # an annotation may name what cannot be imported here
+        return required_hints(kind)
     return {}
 
 

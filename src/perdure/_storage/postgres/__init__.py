@@ -6,9 +6,11 @@
 - A transaction that is not safe to repeat carries a receipt, which can commit only once.
 """
 
+from perdure._model.extras import install_command
+
 try:
     import psycopg  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        "Postgres needs the psycopg driver. Run `pip install 'perdure[postgres]'`."
+        f"Postgres needs the psycopg driver: {install_command('postgres')}"
     ) from error

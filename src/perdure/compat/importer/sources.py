@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from perdure._model.constants import TASKS
 from perdure._model.errors import NotADatabaseError, StorageError
+from perdure._model.extras import install_command
 
 Decode = Callable[[tuple[str, bytes]], Any]
 
@@ -179,7 +180,7 @@ class _Postgres(Source):
 
             from perdure._storage.postgres import address
         except ImportError:
-            raise ImportError("Postgres needs `pip install 'perdure[postgres]'`.") from None
+            raise ImportError(f"Postgres needs: {install_command('postgres')}") from None
         known, self._errors = address.Source(url).known, psycopg.Error
         self.where = repr(known)
         self._prefix = f"{address.quoted(known.schema)}." if known.schema else ""

@@ -14,6 +14,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.messages.utils import count_tokens_approximately
 
+from perdure._model.extras import install_command
 from perdure.server.errors import Refused
 from perdure.server.loop.keys import arguments_of
 from perdure.server.loop.outbound import Outbound, Signing
@@ -36,7 +37,7 @@ def model_class(provider: str) -> Any:
         module = import_module(f"langchain_{provider}")
     except ImportError:
         raise Refused(
-            422, f"This server cannot call {provider}. It needs: pip install 'perdure[{provider}]'"
+            422, f"This server cannot call {provider}. It needs: {install_command(provider)}"
         ) from None
     return module.ChatOpenAI if provider == "openai" else module.ChatAnthropic
 

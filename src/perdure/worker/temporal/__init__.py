@@ -8,10 +8,12 @@ is lost is started again, and one too many finds nothing to do.
 `schedules` keeps a Temporal Schedule for each cron.
 """
 
+from perdure._model.extras import install_command
+
 try:
     import temporalio  # noqa: F401
 except ImportError as error:
-    raise ImportError("Temporal needs its SDK: pip install 'perdure[temporal]'") from error
+    raise ImportError(f"Temporal needs its SDK: {install_command('temporal')}") from error
 
 from perdure.worker.temporal.connection import Temporal
 from perdure.worker.temporal.scheduler import TemporalScheduler
