@@ -12,8 +12,8 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from perdure._drive import offload
 from perdure._drive.driver import HAND_OVER, Driver, Job, Stopped
-from perdure._drive.sync import pool
 from perdure._plan.actions import Action
 
 T = TypeVar("T")
@@ -165,8 +165,7 @@ class _AsyncDriver:
         return await future
 
     async def blocking(self, function: Callable[..., T], /, *args: Any) -> T:
-        # On our own pool, which users' nodes cannot fill; and once begun, always completed.
-        future = pool().submit(copy_context().run, function, *args)
+        future: Future[T] = offload.submit(partial(copy_context().run, function, *args))
         await self.wait(future)
         return future.result()
 
