@@ -134,12 +134,13 @@ def test_a_tuple_shows_real_objects_and_pending_writes(saver):
     assert first.checkpoint["channel_values"][START] == {"messages": [HumanMessage("hi", id="1")]}
 
 
+@pytest.mark.anyio
 async def test_a_listing_decodes_only_the_states_that_it_returns(saver):
     class Counted:
         pass
 
     decoded = []
-    register(Counted, encode=lambda _: None, decode=decoded.append)
+    register(Counted, encode=lambda _: None, decode=lambda _: decoded.append(1) or Counted())
     graph = chain(Slot, a=lambda _: None).compile(saver)
     graph.invoke({"value": Counted()}, THREAD)
     for _ in range(3):
