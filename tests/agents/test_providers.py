@@ -31,7 +31,7 @@ def provider(server, monkeypatch):
         monkeypatch.setenv(name, "not-a-key")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(models, "_FIRST_WAIT", 0.0)
-    server.script, server.requests = [], []
+    server.reset()
     return server
 
 

@@ -15,7 +15,8 @@ from perdure.server.loop.schemas import Schemas
 from perdure.server.loop.shapes import PROVIDER_URLS, Http
 from perdure.server.settings import Settings
 from perdure.server.urls import AllowList
-from tests.server.loop_mocks import Answers, Hangs, Mock, Says, calls
+from tests.provider_replies import Says, calls
+from tests.server.loop_mocks import Answers, Hangs, Mock
 from tests.server.servers import Server
 
 KEY = "sk-request-0123456789abcdef"
@@ -142,7 +143,11 @@ def test_reads_are_called_and_a_write_comes_back_to_the_caller(each):
     told = json.dumps(each.mock.seen["model"][-1].body)
     assert all(part in told for part in ("You handle refunds.", "order 7", "paid back", "Pays."))
     if each.streams:
-        assert [data["text"] for name, data in each.events if name == "text"] == ["Refu", "nded."]
+        assert [data["text"] for name, data in each.events if name == "text"] == [
+            "Refu",
+            "nded",
+            ".",
+        ]
 
 
 def test_only_the_requests_key_reaches_the_model_and_nothing_else_gets_it(each):
