@@ -30,6 +30,7 @@ from perdure._model.errors import (
     UnknownNodeError,
     UnknownPriceError,
     UnstorableValueError,
+    WithheldError,
     create_error_message,
     is_invalid_resume,
 )
@@ -64,6 +65,7 @@ __all__ = [
     "UnknownNodeError",
     "UnknownPriceError",
     "UnstorableValueError",
+    "WithheldError",
     "create_error_message",
     "is_invalid_resume",
 ]

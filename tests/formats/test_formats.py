@@ -86,7 +86,8 @@ def test_a_question_in_a_subgraph_keeps_its_answers_effects_owner_and_context(ma
     (asked,) = graph.get_state(config).interrupts
     with pytest.raises(PermissionError):
         graph.invoke(Command(resume="two"), config, user_id="alice")
-    result = graph.invoke(Command(resume={asked.id: "two"}), config, user_id="bob")
+    graph.invoke(Command(resume={asked.id: "two"}), config, user_id="bob")
+    result = graph.get_state(config).values
     assert result["log"] == ["found", "one", "two", Context("eu"), "alice", 1, "end"]
     assert [answer.by for answer in graph.get_answers(config)] == ["alice", "bob"]
 
@@ -168,5 +169,7 @@ def test_a_server_keeps_its_assistants_threads_crons_and_queue(where):
 def test_an_export_imports_and_goes_on(format):
     saver = InMemorySaver()
     assert import_archive(json.loads(stored(format, "json").read_text()), saver).imported == 1
-    result = graphs(saver)["nested"].invoke(Command(resume="two"), thread("nested"), user_id="bob")
+    graph = graphs(saver)["nested"]
+    graph.invoke(Command(resume="two"), thread("nested"), user_id="bob")
+    result = graph.get_state(thread("nested")).values
     assert result["log"] == ["found", "one", "two", Context("eu"), "alice", 1, "end"]

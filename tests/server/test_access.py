@@ -4,7 +4,12 @@ import json
 import re
 
 import pytest
-from langgraph_sdk.errors import AuthenticationError, NotFoundError, PermissionDeniedError
+from langgraph_sdk.errors import (
+    AuthenticationError,
+    ConflictError,
+    NotFoundError,
+    PermissionDeniedError,
+)
 
 from tests.server.conftest import new_database
 from tests.server.servers import Server
@@ -137,6 +142,19 @@ def test_a_named_approver_may_answer_and_learns_nothing(bare):
     assert fay.threads.get(thread)["values"]["log"] == ["first", "ok"]
     with pytest.raises(NotFoundError):
         boss.threads.get(thread)
+
+
+def test_an_approver_streams_nothing_and_hears_when_they_are_late(bare):
+    fay, boss = bare.sdk("fay"), bare.sdk("boss")
+    thread = fay.threads.create()["thread_id"]
+    fay.runs.wait(thread, "steps", input={"do": {"ask": ["Pay?"], "allowed": ["boss"]}})
+    answer = {"command": {"resume": "ok"}}
+    parts = boss.runs.stream(thread, "steps", **answer, stream_mode=["values", "debug", "events"])
+    assert [part.event for part in parts] == ["metadata", "end"]
+    with pytest.raises(ConflictError, match="has its answer"):
+        boss.runs.create(thread, "steps", **answer)
+    with pytest.raises(NotFoundError):
+        bare.sdk("eve").runs.create(thread, "steps", **answer)
 
 
 def test_handlers_can_share_a_thread_and_forbid_an_action(ruled):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._api import hook
 from perdure._drive import config as configs
+from perdure._drive import guests
 from perdure._drive.driver import Driver
 from perdure._drive.opening import coerce_context
 from perdure._drive.outlet import MODES, Audience, Chunk, Outlet
@@ -211,10 +212,11 @@ def listen(run: Run, outlet: Outlet | None) -> None:
 def result(run: Run, version: str) -> Any:
     output = run.output()
     if version != "v1":
-        return GraphOutput(_typed(run.plan.output, output), run.interrupts)
-    if not run.interrupts:
+        value = None if run.is_guest else _typed(run.plan.output, output)
+        return GraphOutput(value, run.questions())
+    if not (run.interrupts and (asked := run.questions())):
         return output
-    return {**(output if isinstance(output, dict) else {}), INTERRUPT: list(run.interrupts)}
+    return {**(output if isinstance(output, dict) else {}), INTERRUPT: list(asked)}
 
 
 def _typed(view: View, values: Any) -> Any:
@@ -238,8 +240,12 @@ def open_stream(
             print(f"[{mode}]", *([f"[graph={ns}]"] if subgraphs and ns else []), repr(payload))
         if mode not in wanted:
             return
+        if is_guest := run.is_guest:
+            if (theirs := guests.chunk(run, chunk)) is None:
+                return
+            chunk, payload = theirs, theirs[2]
         if version == "v2":
-            yield _part(plan, chunk, own=len(ns) == depth)
+            yield _part(plan, chunk, own=len(ns) == depth and not is_guest)
         elif subgraphs:
             yield chunk if with_mode else (ns, payload)
         else:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._core import answers, frontier, results, state
 from perdure._core.step import Step, open_step
-from perdure._drive import waking
+from perdure._drive import guests, waking
 from perdure._drive.bridge import TRACE
 from perdure._drive.driver import now
 from perdure._drive.journal import Journal
@@ -71,6 +71,10 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
         writer.standing.crashes = 0
         writer.stage_settings(waking.settings_of(run) | trace)
     saved, starts, rewound = await _addressed(run, journal)
+    if run.is_guest and not answers.open_to_guest(
+        guests.pending_in(saved), run.speaker, input.resume
+    ):
+        raise await guests.refusal(run.io, writer, journal.thread_id, run.speaker, input.resume)
     continues = saved is not None and (input is None or command is not None)
     _open_meter(run, journal, writer.stored_spending() if continues else None)
     if saved is not None and continues:
@@ -99,14 +103,7 @@ def _admit_user(run: Run, journal: Journal, input: Any) -> None:
     run.user_id = standing.owner
     only_answers = answering and input.update is None and not input.goto
     if run.is_guest and not (only_answers and not run.config[CONF].get("checkpoint_id")):
-        raise _not_theirs(run, journal)
-
-
-def _not_theirs(run: Run, journal: Journal) -> PermissionError:
-    return PermissionError(
-        f"Thread {journal.thread_id!r} belongs to another user than {run.speaker!r}, who may only "
-        "answer an interrupt that names them in `allowed`. Nothing was changed."
-    )
+        raise guests.not_theirs(journal.thread_id, run.speaker)
 
 
 def _open_meter(run: Run, journal: Journal, spent: Any) -> None:
@@ -247,7 +244,7 @@ def _answer(run: Run, step: Step, resume: Any, forks: bool, changed: dict[str, T
     asking = [(task.key, task.record) for task in step.tasks if task.record is not None]
     pending = [q for _, record in asking for q in (record.questions if forks else record.pending())]
     if run.is_guest and not (pending := answers.open_to_guest(pending, run.speaker, resume)):
-        raise _not_theirs(run, run.journal)
+        raise guests.not_theirs(run.journal.thread_id, run.speaker)
     if forks:  # its tasks start afresh, so its questions have no deadlines yet
         pending = [question._replace(until=None) for question in pending]
     given, at = answers.match(resume, pending, run.journal.thread_id), now()

@@ -12,7 +12,7 @@ from msgspec import field
 from perdure._core import state
 from perdure._core.state import Values
 from perdure._core.step import Step, hits, open_step
-from perdure._drive import bridge, ending, events, nesting, opening, steps, tasks
+from perdure._drive import bridge, ending, events, guests, nesting, opening, steps, tasks
 from perdure._drive.config import stored_metadata, thread_id_of
 from perdure._drive.driver import CLOCK, Driver, Group, Stopped
 from perdure._drive.journal import Journal
@@ -161,7 +161,13 @@ class Run(Working):
         return derived_id(f"{self._seed}/{checkpoint.step}")
 
     def output(self) -> Any:
+        if self.speaker is not None and self.is_guest:
+            return {}
         return None if self.shown is None else state.read(self.plan, self.view, self.shown)
+
+    def questions(self) -> tuple[Interrupt[Any], ...]:
+        """Those of `interrupts` that the caller may see."""
+        return guests.questions(self, self.interrupts) if self.is_guest else self.interrupts
 
     def emit(self, mode: str, payload: Any, later: bool = False) -> None:
         """With `later`, the chunk waits for the next commit: what a caller sees is durable."""
@@ -189,6 +195,8 @@ class Run(Working):
         except BaseException as error:
             if self.span is not None and not isinstance(error, GeneratorExit):
                 await self._end_span(self.span, error)
+            if self.is_guest and (withheld := guests.withheld(self, error)):
+                raise withheld from None
             raise
         if self.span is not None:
             await self._end_span(self.span, None)

@@ -123,6 +123,11 @@ class Span:
         return {}
 
     async def resumed(self, run: Run) -> None:
+        if run.is_guest:  # tracers are the operator's, but these handlers stream to the caller
+            handlers = self._run.inheritable_handlers
+            self._run.inheritable_handlers = [
+                h for h in handlers if not hasattr(h, "tap_output_aiter")
+            ]
         await self._notify("on_resume", GraphResumeEvent(*self._where(run, "pending")))
 
     async def paused(self, run: Run, interrupts: Sequence[Any]) -> None:

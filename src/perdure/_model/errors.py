@@ -122,6 +122,10 @@ class UnknownPriceError(PerdureError, LookupError):
     """A budget limits cost, and nothing says what a model costs."""
 
 
+class WithheldError(PerdureError):
+    """The run failed after an approver's answer. The reason is the owner's, and goes to the log."""
+
+
 class TaskNotFound(PerdureError):
     """A task id names no task."""
 

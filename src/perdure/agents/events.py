@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
 from perdure._drive.driver import Driver
 from perdure._drive.scope import running_scope
 from perdure._model.constants import CONF
+from perdure._model.errors import GraphBubbleUp
+from perdure.agents.results import RunResult
 
 LISTENING = "__perdure_agent_events"  # in `configurable`: put events in the "custom" stream
 
@@ -56,3 +59,32 @@ async def emit(io: Driver, kind: EventKind, **payload: Any) -> None:
         for outlet in scope.run.audience.outlets:
             if room := outlet.room():
                 await io.wait(room)
+
+
+def of_chunk(started: Event, chunk: Any) -> Event:
+    """A chunk of the "custom" stream is one of our events, or else a tool's own data."""
+    return chunk if isinstance(chunk, Event) else _like(started, EventKind.CUSTOM, data=chunk)
+
+
+def of_error(started: Event, error: Exception) -> Iterator[Event]:
+    if not isinstance(error, GraphBubbleUp):
+        yield _like(started, EventKind.ERROR, type=type(error).__name__, message=str(error))
+
+
+def of_result(started: Event, result: RunResult) -> Iterator[Event]:
+    """A run's last events. Only now are its questions stored, to be answered."""
+    for asked in result.pending:
+        value = asked.value
+        kind = value.get("kind") if isinstance(value, dict) else None
+        if kind == "approval" and value.keys() >= {"agent", "id", "tool", "args"}:
+            call = {key: value[key] for key in ("id", "tool", "args")}
+            source = replace(started, agent=value["agent"])
+            yield _like(source, EventKind.PERMISSION_ASK, call=call, interrupt_id=asked.id)
+        else:
+            named = EventKind.BUDGET_EXCEEDED if kind == "budget" else EventKind.QUESTION
+            yield _like(started, named, value=value, interrupt_id=asked.id)
+    yield _like(started, EventKind.COMPLETED, result=result)
+
+
+def _like(base: Event, kind: EventKind, **payload: Any) -> Event:
+    return replace(base, kind=kind, payload=payload)

@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -51,6 +51,17 @@ def block_on(work: Awaitable[T]) -> T:
     if error is not None:
         raise error
     return value  # type: ignore[no-any-return]
+
+
+def iterated(stream: AsyncGenerator[T]) -> Iterator[T]:
+    """The items of `stream`, each awaited on another thread when it is asked for."""
+    try:
+        while True:
+            yield block_on(anext(stream))
+    except StopAsyncIteration:
+        return
+    finally:
+        block_on(stream.aclose())
 
 
 async def call(io: Driver, function: Callable[..., Any], *args: Any) -> Any:

@@ -50,7 +50,7 @@ def _misfit(error: UnknownInterruptError) -> str:
             "answer={question.id: True for question in result.pending}."
         )
     if error.reason == "expired":
-        return f"Question {named} has expired. A worker, or resume() without an answer, goes on."
+        return f"Question {named} has expired. A worker, or the owner's resume(), goes on."
     if named:
         return f"Question {named} is unknown or has its answer. pending() lists the open ones."
     return (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -12,15 +12,17 @@ from langchain_core.messages import BaseMessage
 
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
-from perdure._drive import aio
+from perdure._core import answers
+from perdure._drive import aio, guests
 from perdure._drive.driver import Driver
 from perdure._drive.run import Run
 from perdure._drive.scope import running_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._drive.sync import SYNC, drive, drive_stream
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command, Interrupt
-from perdure._model.errors import GraphBubbleUp, PerdureError
+from perdure._model.errors import PerdureError
+from perdure.agents import events
 from perdure.agents.context import RUN_KEY, checked_metadata, speaker
 from perdure.agents.events import LISTENING, Event, EventKind
 from perdure.agents.outputs import OutputSchema
@@ -120,56 +122,128 @@ class Sessions:
 
         The last is "completed", with the result, or "error", after which the error is raised.
         """
-        if prompt is None:
-            input = await self._continuation(aio.ASYNC, session_id, answer)
-        elif answer is MISSING:
-            input = _input(prompt, metadata, output_schema, output_retries)
-        else:
-            raise TypeError("Give stream() a prompt or an answer, not both.")
+        options = (metadata, output_schema, output_retries)
+        input = await self._streamed_input(aio.ASYNC, prompt, session_id, answer, options)
         run = self._new_run(aio.ASYNC, session_id, user_id, budget)
-        async with aclosing(self._events(run, input, prompt)) as events:
-            async for event in events:
+        async with aclosing(self._events(run, input, prompt)) as stream:
+            async for event in stream:
                 yield event
 
-    async def _events(self, run: Run, input: Any, prompt: Any) -> AsyncGenerator[Event]:
-        run.config[CONF][LISTENING] = True
-        take = calls.open_stream(run, "custom", (), True, "v1")
-        base = Event(EventKind.STARTED, {"prompt": prompt}, _session_of(run), self.name)
-        yield base
+    def stream_sync(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        answer: Any = MISSING,
+        metadata: Mapping[str, Any] | None = None,
+        output_schema: Any = None,
+        output_retries: int | None = None,
+        budget: Budget | None = None,
+    ) -> Iterator[Event]:
+        """`stream`, for a plain `for` loop."""
+        options = (metadata, output_schema, output_retries)
+        input = drive(self._streamed_input(SYNC, prompt, session_id, answer, options))
+        run = self._new_run(SYNC, session_id, user_id, budget)
+        take, started = self._listen(run, prompt)
+        yield started
         try:
             with reworded(run):
-                async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
-                    async for _, chunk in chunks:
-                        ours = isinstance(chunk, Event)
-                        yield chunk if ours else _like(base, EventKind.CUSTOM, data=chunk)
-            result = await self._outcome(run)
-        except GraphBubbleUp:
-            raise
+                yield from drive_stream(run.execute(input), take)
+            result = drive(self._outcome(run))
         except Exception as error:
-            yield _like(base, EventKind.ERROR, type=type(error).__name__, message=str(error))
+            yield from events.of_error(started, error)
             raise
-        for event in _questions(base, result.pending):  # only now are they stored, to be answered
+        yield from events.of_result(started, result)
+
+    async def _streamed_input(
+        self, io: Driver, prompt: Any, session_id: str | None, answer: Any, options: tuple[Any, ...]
+    ) -> Any:
+        if prompt is None:
+            return await self._continuation(io, session_id, answer)
+        if answer is not MISSING:
+            raise TypeError("Give stream() a prompt or an answer, not both.")
+        return _input(prompt, *options)
+
+    def _listen(self, run: Run, prompt: Any) -> tuple[Callable[[], Iterator[Event]], Event]:
+        """What takes the run's waiting events, and its first event."""
+        run.config[CONF][LISTENING] = True
+        take = calls.open_stream(run, "custom", (), True, "v1")
+        started = Event(EventKind.STARTED, {"prompt": prompt}, _session_of(run), self.name)
+        return lambda: (events.of_chunk(started, chunk) for _, chunk in take()), started
+
+    async def _events(self, run: Run, input: Any, prompt: Any) -> AsyncGenerator[Event]:
+        take, started = self._listen(run, prompt)
+        yield started
+        try:
+            with reworded(run):
+                async with aclosing(aio.drive_stream(run.execute(input), take)) as stream:
+                    async for event in stream:
+                        yield event
+            result = await self._outcome(run)
+        except Exception as error:
+            for event in events.of_error(started, error):
+                yield event
+            raise
+        for event in events.of_result(started, result):
             yield event
-        yield _like(base, EventKind.COMPLETED, result=result)
 
     async def signal(
         self, session_id: str, name: str, payload: Any = None, *, user_id: str | None = None
     ) -> None:
         """Queue `payload` for the session's `wait_for(name)`. A worker or `resume` then goes on."""
-        await self._check_owner(session_id, user_id)
-        await self.graph.asignal(_config(session_id), name, payload)
+        await self._signal(aio.ASYNC, session_id, name, payload, user_id)
+
+    def signal_sync(
+        self, session_id: str, name: str, payload: Any = None, *, user_id: str | None = None
+    ) -> None:
+        """`signal`, blocking."""
+        drive(self._signal(SYNC, session_id, name, payload, user_id))
 
     async def messages(self, session_id: str, *, user_id: str | None = None) -> list[BaseMessage]:
         """The session's whole conversation."""
-        await self._check_owner(session_id, user_id)
-        return list((await self.graph.aget_state(_config(session_id))).values.get("messages", ()))
+        return await self._messages(aio.ASYNC, session_id, user_id)
+
+    def messages_sync(self, session_id: str, *, user_id: str | None = None) -> list[BaseMessage]:
+        """`messages`, blocking."""
+        return drive(self._messages(SYNC, session_id, user_id))
 
     async def pending(
         self, session_id: str, *, user_id: str | None = None
     ) -> tuple[Interrupt[Any], ...]:
-        """What the session waits for."""
-        await self._check_owner(session_id, user_id)
-        return tuple((await self.graph.aget_state(_config(session_id))).interrupts)
+        """What the session waits for. An approver gets the questions that name them."""
+        return await self._pending(aio.ASYNC, session_id, user_id)
+
+    def pending_sync(
+        self, session_id: str, *, user_id: str | None = None
+    ) -> tuple[Interrupt[Any], ...]:
+        """`pending`, blocking."""
+        return drive(self._pending(SYNC, session_id, user_id))
+
+    async def _signal(
+        self, io: Driver, session_id: str, name: str, payload: Any, user_id: str | None
+    ) -> None:
+        await self._check_owner(io, session_id, user_id)
+        await io.blocking(self.graph.signal, _config(session_id), name, payload)
+
+    async def _messages(
+        self, io: Driver, session_id: str, user_id: str | None
+    ) -> list[BaseMessage]:
+        await self._check_owner(io, session_id, user_id)
+        state = await self.graph._get_state(io, _config(session_id), False)
+        return list(state.values.get("messages", ()))
+
+    async def _pending(
+        self, io: Driver, session_id: str, user_id: str | None
+    ) -> tuple[Interrupt[Any], ...]:
+        config, user = _config(session_id), speaker(user_id)
+        if await self._owner(io, session_id) in (None, user):
+            return tuple((await self.graph._get_state(io, config, False)).interrupts)
+        reader = calls.log_of(self.graph.checkpointer, config).reader(session_id, self.graph._plan)
+        pending = guests.pending_in(await reader.load(io, ""))
+        if not (theirs := answers.open_to_guest(pending, user, None)):
+            raise PermissionError(not_theirs(session_id, user))
+        return tuple(question.interrupt for question in theirs)
 
     async def _as_subgraph(
         self, io: Driver, prompt: Prompt, output_schema: Any = None
@@ -196,8 +270,8 @@ class Sessions:
             )
         return thread.owner  # type: ignore[no-any-return]
 
-    async def _check_owner(self, session_id: str, user_id: str | None) -> None:
-        if await self._owner(aio.ASYNC, session_id) not in (None, speaker(user_id)):
+    async def _check_owner(self, io: Driver, session_id: str, user_id: str | None) -> None:
+        if await self._owner(io, session_id) not in (None, speaker(user_id)):
             raise PermissionError(not_theirs(session_id, speaker(user_id)))
 
     def _new_run(
@@ -219,7 +293,7 @@ class Sessions:
 
     async def _outcome(self, run: Run) -> RunResult:
         result = self._result(run)
-        if run.interrupts and run.caller is None:
+        if run.interrupts and run.caller is None and not run.is_guest:
             return replace(result, usage=await with_open_step(run, result.usage))
         return result
 
@@ -231,13 +305,14 @@ class Sessions:
         shape = context.get("output_schema")
         schema = OutputSchema.restored(shape) if shape else self.output_schema
         ended = reason is not None and not run.interrupts
+        unended = "answered" if run.is_guest and not run.questions() else "interrupted"
         if run.caller is not None:
             charge(values.get(USAGE_KEY, {}))
         return RunResult(
             output=values["output"] if ended else "",
             parsed=schema.parse(values["parsed"]) if ended and schema else None,
-            stop_reason=str(reason) if ended else "interrupted",
-            pending=tuple(run.interrupts),
+            stop_reason=str(reason) if ended else unended,
+            pending=run.questions(),
             usage=Usage(**values.get(USAGE_KEY, {})),
             session_id=_session_of(run),
             run_id=context.get("run_id"),
@@ -268,20 +343,3 @@ def _input(prompt: Any, metadata: Any, schema: Any, retries: int | None) -> dict
         "output_retries": None if retries is None else count("output_retries", retries, 0),
     }
     return {"messages": messages_of(prompt), "run_options": options}
-
-
-def _like(base: Event, kind: EventKind, **payload: Any) -> Event:
-    return replace(base, kind=kind, payload=payload)
-
-
-def _questions(base: Event, pending: tuple[Interrupt[Any], ...]) -> Iterator[Event]:
-    for asked in pending:
-        value = asked.value
-        kind = value.get("kind") if isinstance(value, dict) else None
-        if kind == "approval" and value.keys() >= {"agent", "id", "tool", "args"}:
-            call = {key: value[key] for key in ("id", "tool", "args")}
-            source = replace(base, agent=value["agent"])
-            yield _like(source, EventKind.PERMISSION_ASK, call=call, interrupt_id=asked.id)
-        else:
-            named = EventKind.BUDGET_EXCEEDED if kind == "budget" else EventKind.QUESTION
-            yield _like(base, named, value=value, interrupt_id=asked.id)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -174,7 +174,7 @@ class Workflow:
         answer: Any = MISSING,
         metadata: Mapping[str, Any] | None = None,
         budget: Budget | None = None,
-    ) -> AsyncIterator[Event]:
+    ) -> AsyncGenerator[Event]:
         """The events of `run` or, given a session and no value, of `resume`; its agents' too."""
         runs = _Runs(self)
         if value is MISSING and (session_id is not None or answer is not MISSING):
@@ -189,17 +189,29 @@ class Workflow:
             async for event in events:
                 yield event
 
+    def stream_sync(self, value: Any = MISSING, **options: Any) -> Iterator[Event]:
+        """`stream`, for a plain `for` loop."""
+        return loops.iterated(self.stream(value, **options))
+
     async def signal(
         self, session_id: str, name: str, payload: Any = None, *, user_id: str | None = None
     ) -> None:
         """Queue `payload` for the session's `wait_for(name)`. A worker or `resume` then goes on."""
         await _Runs(self).signal(session_id, name, payload, user_id=user_id)
 
+    def signal_sync(self, session_id: str, name: str, payload: Any = None, **options: Any) -> None:
+        """`signal`, blocking."""
+        _Runs(self).signal_sync(session_id, name, payload, **options)
+
     async def pending(
         self, session_id: str, *, user_id: str | None = None
     ) -> tuple[Interrupt[Any], ...]:
-        """What the session waits for."""
+        """What the session waits for. An approver gets the questions that name them."""
         return await _Runs(self).pending(session_id, user_id=user_id)
+
+    def pending_sync(self, session_id: str, **options: Any) -> tuple[Interrupt[Any], ...]:
+        """`pending`, blocking."""
+        return _Runs(self).pending_sync(session_id, **options)
 
     def invoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
         """What a graph calls when the workflow is its node. Otherwise use `run_sync`."""
@@ -237,7 +249,7 @@ class _Runs(Sessions):
         return result  # type: ignore[no-any-return]
 
     def _result(self, run: Run) -> Any:
-        values, waits = run.output() or {}, bool(run.interrupts)
+        values, waits = run.output() or {}, bool(run.questions())
         if run.caller is not None:
             charge(values.get(USAGE_KEY, {}))
         return WorkflowResult(
@@ -245,7 +257,7 @@ class _Runs(Sessions):
             visited=list(values.get("visited", ())),
             per_step=dict(values.get("per_step", {})),
             interrupted=waits,
-            pending=tuple(run.interrupts),
+            pending=run.questions(),
             usage=Usage(**values.get(USAGE_KEY, {})),
             session_id=run.config[CONF].get("thread_id"),
             run_id=values.get(RUN_KEY, {}).get("run_id"),

@@ -155,8 +155,10 @@ def result(api: Access, run: Run, cancels: bool = False, withheld: bool = False)
 
 
 def _told(error: Any, withheld: bool) -> Any:
-    """An error's message may tell of the state."""
-    return {**error, "message": "The run failed."} if error and withheld else error
+    """An error's message may tell of the state, unless it only refuses the guest's answer."""
+    if not (error and withheld) or error["error"] == "UnknownInterruptError":
+        return error
+    return {**error, "message": "The run failed."}
 
 
 async def _values(api: Access, thread_id: str) -> Any:

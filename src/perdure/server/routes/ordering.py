@@ -9,8 +9,11 @@ from uuid import uuid4
 from pydantic import Field, TypeAdapter
 
 from perdure._core import answers
+from perdure._drive import guests
+from perdure._drive.sync import SYNC, drive
 from perdure._inspect import inspection
 from perdure._model.constants import CONF
+from perdure._model.errors import UnknownInterruptError
 from perdure.server import views, wire
 from perdure.server.auth import Grant, as_uuid
 from perdure.server.backend import Draft
@@ -155,11 +158,12 @@ async def _as_guest(api: Access, order: Json, thread_id: str) -> Draft | None:
     if thread is None or thread.owner == caller.identity:
         return None
     saved = await to_thread(inspection.newest, backend.log, thread_id)
-    pending = [q for record in (saved.records.values() if saved else ()) for q in record.pending()]
-    last = await to_thread(backend.runs.of_thread, thread_id, None, 1, 0)
-    served = backend.served_for(thread)
-    if served is None or not answers.open_to_guest(pending, caller.identity, command["resume"]):
+    if (served := backend.served_for(thread)) is None:
         return None
+    if not answers.open_to_guest(guests.pending_in(saved), caller.identity, command["resume"]):
+        await to_thread(_refuse_if_late, api, thread_id, command["resume"])
+        return None
+    last = await to_thread(backend.runs.of_thread, thread_id, None, 1, 0)
     id = last[0].assistant_id if last else api.assistant_id(served.id)
     assistant = await to_thread(backend.assistants.get, id) or await api.assistant(served.id, "use")
     if not thread.revision:
@@ -168,6 +172,13 @@ async def _as_guest(api: Access, order: Json, thread_id: str) -> Draft | None:
     own["user"] = {"identity": thread.owner} if thread.owner else None
     answer = {"command": {"resume": command["resume"]}, "guest": caller.identity}
     return backend.draft(assistant, {**own, **answer}, thread_id)
+
+
+def _refuse_if_late(api: Access, thread_id: str, resume: object) -> None:
+    reader = api.backend.log.reader(thread_id, None)
+    error = drive(guests.refusal(SYNC, reader, thread_id, api.caller.identity, resume))
+    if isinstance(error, UnknownInterruptError):
+        raise Refused(409, str(error))
 
 
 async def submit(api: Access, drafts: list[tuple[Draft, Thread | None]]) -> None:
