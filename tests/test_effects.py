@@ -21,6 +21,10 @@ class Killed(BaseException):
     """Ends a call without an outcome, as the death of its process does."""
 
 
+class Declined(Exception):
+    pass
+
+
 class Bank:
     def __init__(self, *failures):
         self.calls, self.failures = [], list(failures)
@@ -235,10 +239,18 @@ def test_a_malformed_verdict_leaves_the_question_open(in_doubt, answer):
     assert len(bank.calls) == 1
 
 
-@pytest.mark.parametrize(("error", "asks"), [(TimeoutError(), True), (ValueError(), False)])
+@pytest.mark.parametrize(
+    ("error", "asks"),
+    [
+        (TimeoutError(), True),
+        (ValueError(), True),
+        (ExceptionGroup("", [Declined()]), True),
+        (Declined(), False),
+    ],
+)
 def test_a_retry_policy_repeats_an_ask_effect_only_after_a_clear_failure(saver, error, asks):
     bank = Bank(error)
-    charge = effect(bank.charge, on_unknown="ask")
+    charge = effect(bank.charge, on_unknown="ask", failures=[Declined])
     builder = chain(Slot).add_node("pay", lambda _: {"value": charge(5)}, retry_policy=AT_ONCE)
     result = builder.set_entry_point("pay").compile(saver).invoke({}, THREAD)
     assert ("__interrupt__" in result, len(bank.calls)) == (asks, 1 if asks else 2)

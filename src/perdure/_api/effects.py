@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar, cast, overload
 from uuid import uuid4
 
 from perdure._api.calls import one_of
 from perdure._api.threads import async_driver
-from perdure._drive import children, effects
+from perdure._drive import children, effects, plain_threads
 from perdure._drive.scope import current_scope, running_scope
 from perdure._drive.sync import SYNC, drive
 from perdure._model.fingerprints import plain
@@ -21,6 +22,7 @@ from perdure._plan.actions import Action, is_async, name_of
 
 F = TypeVar("F")
 OnUnknown = Literal["retry", "ask"]
+Failures = type[Exception] | Iterable[type[Exception]]
 
 # What the runtime or LangChain fills in, anew in each process.
 _NO_ARGUMENTS = {"self", "cls", "config", "runtime", "store", "writer", "callbacks", "run_manager"}
@@ -29,21 +31,40 @@ _key_outside_runs: ContextVar[str | None] = ContextVar("perdure_effect_key", def
 
 
 @overload
-def effect(func: F, /, *, on_unknown: OnUnknown = "retry", name: str | None = None) -> F: ...
+def effect(
+    func: F,
+    /,
+    *,
+    on_unknown: OnUnknown = "retry",
+    name: str | None = None,
+    failures: Failures = (),
+) -> F: ...
 @overload
-def effect(*, on_unknown: OnUnknown = "retry", name: str | None = None) -> Callable[[F], F]: ...
-def effect(func: Any = None, /, *, on_unknown: OnUnknown = "retry", name: str | None = None) -> Any:
+def effect(
+    *, on_unknown: OnUnknown = "retry", name: str | None = None, failures: Failures = ()
+) -> Callable[[F], F]: ...
+def effect(
+    func: Any = None,
+    /,
+    *,
+    on_unknown: OnUnknown = "retry",
+    name: str | None = None,
+    failures: Failures = (),
+) -> Any:
     """Record a function's or tool's result, so that a node that runs again does not repeat it.
 
-    If the process dies during the call, "retry" calls it again with the same `effect_key()`,
-    and "ask" pauses the run for a person to say what happened. Outside a run it is a plain call.
+    If the process dies during the call, or the call raises, its outcome is unknown. Then "retry"
+    calls it again with the same `effect_key()`, and "ask" pauses the run for a person to say what
+    happened. `failures` lists the exception classes which prove that the call had no effect.
+    Outside a run it is a plain call.
     """
     asks = one_of("on_unknown", on_unknown, ("retry", "ask")) == "ask"
+    recorded = functools.partial(_recorded, asks=asks, failures=_exception_classes(failures))
 
     def decorate(func: Any) -> Any:
         if hasattr(func, "tool_call_schema") and hasattr(func, "coroutine"):
             parts = {part: getattr(func, part) for part in ("func", "coroutine")}
-            marked = {k: _recorded(f, name or func.name, asks) for k, f in parts.items() if f}
+            marked = {k: recorded(f, name or func.name) for k, f in parts.items() if f}
             return func.model_copy(update=marked)
         generates = inspect.isgeneratorfunction(func) or inspect.isasyncgenfunction(func)
         if generates or not callable(func):
@@ -52,46 +73,72 @@ def effect(func: Any = None, /, *, on_unknown: OnUnknown = "retry", name: str | 
                 f"{func!r:.100}. For a model, use effect(model.invoke)."
             )
         unwrapped = func.func if isinstance(func, functools.partial) else func
-        return _recorded(func, name or name_of(unwrapped), asks)
+        return recorded(func, name or name_of(unwrapped))
 
     return decorate if func is None else decorate(func)
 
 
-def _recorded(func: Callable[..., Any], name: str, asks: bool) -> Callable[..., Any]:
+def _exception_classes(given: Any) -> tuple[type[BaseException], ...]:
+    listed = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
+    if not all(isinstance(one, type) and issubclass(one, Exception) for one in listed):
+        raise TypeError(f"failures must list exception classes, not {given!r:.100}.")
+    return listed
+
+
+def _recorded(
+    func: Callable[..., Any], name: str, asks: bool, failures: tuple[type[BaseException], ...]
+) -> Callable[..., Any]:
     action = Action(func, None, func) if is_async(func) else Action(func, func, None)
     node = children.child_node(name, action, hidden=True)
+    plain_threads.watch()
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> effects.Call:
-        return effects.Call(node, asks, args, kwargs, _by_name(func, args, kwargs))
+        named = _by_name(func, args, kwargs)
+        return effects.Call(node, asks, failures, named, args, kwargs, _as_data(named))
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
         if (scope := running_scope()) is not None:
             return drive(effects.perform(scope, SYNC, call(args, kwargs)))
-        token = _key_outside_runs.set(str(uuid4()))
-        try:
+        with _outside_runs(name):
             return func(*args, **kwargs)
-        finally:
-            _key_outside_runs.reset(token)
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         if (scope := running_scope()) is not None:
             return await effects.perform(scope, async_driver(), call(args, kwargs))
-        token = _key_outside_runs.set(str(uuid4()))
-        try:
+        with _outside_runs(name):
             return await func(*args, **kwargs)
-        finally:
-            _key_outside_runs.reset(token)
 
     return functools.wraps(func)(blocking if action.func else awaited)
+
+
+@contextmanager
+def _outside_runs(name: str) -> Iterator[None]:
+    """A plain call, unless it is made for a node that could run again."""
+    scope = plain_threads.working_for()
+    if scope is not None and (scope.run.root.journal is not None or scope.may_retry):
+        scope.fail_with(
+            RuntimeError(
+                f"Node {scope.top.node.name!r} called effect {name!r} on a thread of its own, "
+                "where it could not be recorded, so the call was not made. Run parallel calls as "
+                "@task functions, or with asyncio.to_thread or contextvars.copy_context().run."
+            )
+        )
+    token = _key_outside_runs.set(str(uuid4()))
+    try:
+        yield
+    finally:
+        _key_outside_runs.reset(token)
 
 
 def _by_name(func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
     try:
         signature = signature_of(func)
     except ValueError:  # some built-ins publish none
-        named = {"args": args, **kwargs}
-    else:
-        named = dict(signature.bind(*args, **kwargs).arguments)
+        return {"args": args, **kwargs}
+    return dict(signature.bind(*args, **kwargs).arguments)
+
+
+def _as_data(named: dict[str, Any]) -> dict[str, Any]:
     given = {k: v for k, v in named.items() if k not in _NO_ARGUMENTS or isinstance(v, str | int)}
     return cast("dict[str, Any]", plain(given, hide=looks_secret))
 

@@ -120,6 +120,12 @@ def given_by_caller(record: TaskRecord) -> bool:
     return not automatic.issuperset(record.answers or ())
 
 
+def has_replaced_one(record: TaskRecord | None) -> bool:
+    """Whether a person has answered one of its questions anew, after the task failed."""
+    ids = [receipt.interrupt_id for receipt in record.receipts] if record else []
+    return len(set(ids)) < len(ids)
+
+
 def unanswered(record: TaskRecord | None) -> list[Question]:
     """What a task waits for, if waiting is all that it has to do."""
     if record is None or (record.error and not record.handled):

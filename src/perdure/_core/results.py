@@ -97,8 +97,7 @@ def _known(plan: Plan, node: Node, pairs: Iterable[Write]) -> list[Write]:
 def _point_out(plan: Plan, node: Node, key: Any) -> None:
     expected = key == INTERRUPT or any(key == name for name, _ in node.view.managed)
     # A subgraph returns its private keys too, by design.
-    is_graph = node.action is not None and hasattr(type(node.action.source), "_is_graph")
-    if expected or is_graph or (node.name, key) in plan.warned:
+    if expected or node.is_graph or (node.name, key) in plan.warned:
         return
     plan.warned.add((node.name, key))
     warnings.warn(

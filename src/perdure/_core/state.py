@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
-from copy import copy
-from typing import Any
+from copy import copy, deepcopy
+from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from perdure._model.records import Checkpoint, Target, Write
 from perdure._plan.plan import Plan, View
 from perdure._plan.schema import is_record
 
+T = TypeVar("T")
 Values = dict[str, Any]
 
 _PURE_REDUCERS = (operator.add, operator.or_, operator.concat, max, min)
@@ -162,6 +163,14 @@ def _may_edit_in_place(plan: Plan, key: str) -> bool:
     if reducer is None:
         return key in plan.channels and key not in plan.untracked
     return reducer not in _PURE_REDUCERS and not hasattr(reducer, "_is_pure")
+
+
+def detached(value: T) -> T:
+    """A copy that no edit of `value` reaches. It shares only what cannot be copied."""
+    try:
+        return deepcopy(value)
+    except Exception:  # it holds a lock or a connection
+        return cast("T", _isolate(value, {}))
 
 
 def _isolate(value: Any, copies: dict[int, Any]) -> Any:

@@ -78,6 +78,7 @@ async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> Task
         except BaseException as error:
             if counters.questions == scope.counters.questions:
                 scope.answered = None  # the node has acted on its answer, so that one stands
+            scope.told_results = ()
             record = TaskRecord(node.name, False, writes, goto, unrouted=counters)
             if type(returned := scope.outcome[0]) is dict:
                 record.loose = {k: returned[k] for k in returned.keys() - dict(writes).keys()}
@@ -117,6 +118,8 @@ async def _after_error(scope: Scope, error: BaseException) -> Any:
             group.cancel()
         if isinstance(error, Exception) or not scope.run.root.offloaded:
             await group.join(scope.io)
+    if isinstance(error, GraphInterrupt) and scope.fatal is not None:
+        raise scope.fatal
     if isinstance(error, GraphInterrupt) and scope.pauses:
         raise GraphInterrupt(merged([error.args[0], *scope.pauses]))
     if isinstance(error, ParentCommand) and scope.parent is None:
@@ -132,6 +135,8 @@ async def _after_error(scope: Scope, error: BaseException) -> Any:
 async def _after_return(scope: Scope) -> None:
     for group in scope.groups.values():
         await group.join(scope.io)
+    if scope.fatal is not None:
+        raise scope.fatal
     if scope.pauses:
         raise GraphInterrupt(merged(scope.pauses))
     if scope.paused:

@@ -116,15 +116,14 @@ async def _perform(scope: Scope) -> Any:
     if run.modes:
         events.started(scope)
     record = scope.finished_children.get(scope.key) or (scope.step.records or {}).get(scope.key)
-    if record is None:
-        if journal is not None:
-            journal.running.add(scope)
-        try:
-            record = await _run(scope)
-        finally:
-            if journal is not None:
-                journal.running.discard(scope)
-    return result_of(record, parent)
+    if record is not None:
+        return result_of(parent.for_retries(record), parent)
+    running = set() if journal is None else journal.running
+    try:
+        running.add(scope)
+        return result_of(await _run(scope), parent)
+    finally:
+        running.discard(scope)
 
 
 def result_of(record: TaskRecord, parent: Scope) -> Any:
@@ -165,7 +164,7 @@ async def _run(scope: Scope) -> TaskRecord:
             if run.modes:
                 events.stopped(scope, error, later=False)
         raise
-    scope.finished_children[scope.key] = record
+    scope.finished_children[scope.key] = parent.for_retries(record)
     if run.modes:
         events.finished(scope, replace(record, writes=record.writes[-1:]), from_cache, later=False)
     return record

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perdure._core.state import detached
 from perdure._drive.driver import Driver
 from perdure._drive.sync import SYNC, ThreadGroup
 from perdure._model import ids
@@ -30,7 +31,11 @@ class _Held:
     checkpoint: Checkpoint
     stored: bool
     parent: str | None = None  # its nearest stored ancestor
-    records: dict[str, tuple[TaskRecord, object]] = field(default_factory=dict)
+    records: dict[str, object] = field(default_factory=dict)  # encoded
+
+
+def _detached(checkpoint: Checkpoint) -> Checkpoint:
+    return replace(checkpoint, values=detached(checkpoint.values))
 
 
 class Journal:
@@ -54,7 +59,9 @@ class Journal:
         self._tail = ids.id_tail(int(clock.random() * 2**53))
         self._lock = threading.Lock()
         self._closing = self._closed = False
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, _Held] = {}  # by namespace
+        self._unstaged: dict[str, _Held] = {}  # those of them that have anything left to stage
+        self._calls_under: dict[str | None, set[str]] = {}  # namespaces, by enclosing checkpoint
         self._background: ThreadGroup | None = None
         self._failure: Exception | None = None
 
@@ -83,13 +90,17 @@ class Journal:
     async def load(self, io: Driver, ns: str, id: str | None = None) -> Saved | None:
         held = self._held.get(ns)
         if held and not held.stored and id in (None, held.checkpoint.id):
-            return Saved(held.checkpoint, {key: r for key, (r, _) in held.records.items()})
+            return Saved(_detached(held.checkpoint), self._decoded(held))
         await self._catch_up(io)
         saved = await self.writer.load(io, ns, id)
         self._note(saved and saved.checkpoint.id)
         if saved and held and held.checkpoint.id == saved.checkpoint.id:
-            saved.records.update({key: r for key, (r, _) in held.records.items()})
+            saved.records.update(self._decoded(held))
         return saved
+
+    def _decoded(self, held: _Held) -> dict[str, TaskRecord]:
+        decode = self.writer.decode_record
+        return {key: decode(held.checkpoint, encoded) for key, encoded in [*held.records.items()]}
 
     async def newest(self, io: Driver, ns: str, before: str | None = None) -> str | None:
         held = self._held.get(ns)
@@ -120,13 +131,22 @@ class Journal:
             skipped = old is not None and not old.stored and old.checkpoint.id == checkpoint.parent
             parent = old.parent if old and skipped else checkpoint.parent
             # The subgraph calls of a closed step are over; only a lasting namespace lives on.
-            self._held = {
-                ns: held
-                for ns, held in self._held.items()
-                if ":" not in ns
-                or checkpoint.parent not in held.checkpoint.lineage.parents.values()
-            }
-            self._held[checkpoint.ns] = _Held(checkpoint, False, parent)
+            for ns in self._calls_under.pop(checkpoint.parent, ()):
+                self._held.pop(ns, None)
+                self._unstaged.pop(ns, None)
+            self._hold(_Held(checkpoint, False, parent))
+
+    def _hold(self, held: _Held) -> _Held:
+        ns = held.checkpoint.ns
+        self._held[ns] = self._unstaged[ns] = held
+        for id in held.checkpoint.lineage.parents.values() if ":" in ns else ():
+            self._calls_under.setdefault(id, set()).add(ns)
+        return held
+
+    def detach(self, ns: str) -> None:
+        """A subgraph has ended, and its caller may edit the values that wait to be encoded."""
+        if (held := self._held.get(ns)) is not None and not held.stored:
+            held.checkpoint = _detached(held.checkpoint)
 
     def record(
         self,
@@ -141,9 +161,10 @@ class Journal:
         encoded = self.writer.encode_record(at, record)
         if self.defers:
             with self._lock:
-                held = self._held.setdefault(at.ns, _Held(at, True))
+                held = self._held.get(at.ns) or self._hold(_Held(at, True))
+                self._unstaged[at.ns] = held
                 if held.checkpoint.id == at.id and taken is None:
-                    held.records[key] = (record, encoded)
+                    held.records[key] = encoded
                 if now:
                     self._stage(held)
         if taken is not None:
@@ -155,7 +176,7 @@ class Journal:
         if not held.stored:
             self.writer.stage_checkpoint(replace(held.checkpoint, parent=held.parent), False)
             held.stored = True
-        for key, (_, encoded) in held.records.items():
+        for key, encoded in held.records.items():
             self.writer.stage_record(held.checkpoint, key, encoded)
         held.records.clear()
 
@@ -180,10 +201,14 @@ class Journal:
 
     async def persist(self, io: Driver) -> None:
         """Make all that has happened durable, whatever the run asked for."""
-        with self._lock:
-            for held in self._held.values():
-                self._stage(held)
+        self._stage_all()
         await self.commit(io, now=True)
+
+    def _stage_all(self) -> None:
+        with self._lock:
+            for held in self._unstaged.values():
+                self._stage(held)
+            self._unstaged.clear()
 
     async def _flush_in_background(self, _: Any) -> None:
         try:
@@ -215,8 +240,7 @@ class Journal:
             while self.running:
                 await io.sleep(_POLL)
             if ending is not None:
-                for held in self._held.values():
-                    self._stage(held)
+                self._stage_all()
         except BaseException:
             ending = Ending("error") if self.claimed else None
             raise

@@ -247,6 +247,7 @@ def _answer(run: Run, step: Step, resume: Any, forks: bool, changed: dict[str, T
         raise guests.not_theirs(run.journal.thread_id, run.speaker)
     if forks:  # its tasks start afresh, so its questions have no deadlines yet
         pending = [question._replace(until=None) for question in pending]
+    resume = state.detached(resume)  # its sender may go on using it
     given, at = answers.match(resume, pending, run.journal.thread_id), now()
     chosen = {q.interrupt.id: q for q in pending if q.interrupt.id in given}
     for question in chosen.values():

@@ -9,6 +9,7 @@ from math import isfinite
 from typing import Any, NoReturn, TypeVar, overload
 
 from perdure._core import answers
+from perdure._core.state import detached
 from perdure._drive import leftovers
 from perdure._drive.driver import now
 from perdure._drive.imported import id_of_question
@@ -165,7 +166,7 @@ def answer_to(scope: Scope, question: Question) -> Answer | None:
     if record is not None and record.answers and id in record.answers:
         receipt = next((one for one in reversed(record.receipts) if one.interrupt_id == id), None)
         given = Answer(id, question.interrupt.value, None, None, 0.0, "resume")
-        return (receipt or given)._replace(answer=record.answers[id])
+        return (receipt or given)._replace(answer=detached(record.answers[id]))
     if not answers.may_answer(question, run.speaker, run.is_guest) or run.journal is None:
         return None
     if offer is MISSING and question.kind == "answer" and not is_over(question):
@@ -177,9 +178,10 @@ def settle(
     scope: Scope, question: Question, value: Any, source: Any, signal: int | None = None
 ) -> Answer:
     """Record an answer that arose while the task ran, before the task acts on it."""
+    question = question._replace(interrupt=detached(question.interrupt))
     root, asked = scope.root, question.interrupt
     by, journal = root.run.speaker if source == "resume" else None, root.run.journal
-    answer = Answer(asked.id, asked.value, value, by, now(), source)
+    answer = Answer(asked.id, asked.value, detached(value), by, now(), source)
     if question.kind != "answer" and source != "resume":
         leftovers.note_wait(scope, question, answer)
     with root.ledger.lock:
@@ -191,4 +193,4 @@ def settle(
         root.task.record = record
     if journal is not None and (journal.writer.background or signal is not None):
         drive(journal.commit(SYNC, now=True))
-    return answer
+    return answer._replace(answer=detached(value))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import Context, ContextVar, copy_context
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from msgspec.structs import replace
 
 from perdure._core import state
 from perdure._core.step import Step, Task
@@ -67,6 +69,8 @@ class Scope(Working):
     paused: bool = False  # a pause has been raised into its code
     unsettled: bool = False  # it has children, or a pause has been raised into its code
     answered: Question | None = None  # the last question that it got an answer to
+    told_results: Sequence[Question] = ()  # those by which a person gave an effect's result
+    fatal: Exception | None = None  # fails the attempt, even if its code catches it
     outcome: tuple[Any, Sequence[Target]] = (None, ())  # what the node returned, and its goto
     relays: bool = False  # its outcome is a Command that a subgraph sent up
     effort: Effort | None = None
@@ -89,7 +93,7 @@ class Scope(Working):
         """Begin the next attempt, whose calls match the records of this one by position."""
         self.attempt += 1
         self.counters, self.writes, self.groups, self.pauses = Counters(), (), NOTHING, ()
-        self.paused, self._config, self._books = False, None, None
+        self.paused, self.fatal, self._config, self._books = False, None, None, None
 
     def book(self, name: str, make: Callable[[Scope, str], Any]) -> Any:
         """This attempt's account of its calls of one effect."""
@@ -124,6 +128,21 @@ class Scope(Working):
         """A child has paused, so this task pauses too, whatever its code does about it."""
         with _counting:
             self.pauses, self.unsettled = [*self.pauses, asked], True
+
+    def fail_with(self, error: Exception) -> NoReturn:
+        self.fatal, self.unsettled = error, True
+        raise error
+
+    @property
+    def may_retry(self) -> bool:
+        """Whether a retry policy can make this task's code run again in this process."""
+        return any(scope.node.retry for scope in self.and_callers())
+
+    def for_retries(self, record: TaskRecord) -> TaskRecord:
+        """A child's record, with values that no other attempt of this task has seen."""
+        if record.writes and self.may_retry:
+            return replace(record, writes=state.detached(record.writes))
+        return record
 
     @property
     def finished_children(self) -> dict[str, TaskRecord]:
@@ -195,11 +214,19 @@ class Scope(Working):
             return True
         return self.parent is not None and self.parent.repeats
 
-    def within(self, other: Scope) -> bool:
+    @property
+    def in_tool_call(self) -> bool:
+        return any(scope.slot for scope in self.and_callers())
+
+    def and_callers(self) -> Iterator[Scope]:
+        """This task, and then each that it runs under, through subgraphs too."""
         scope: Scope | None = self
-        while scope is not None and scope is not other:
+        while scope is not None:
+            yield scope
             scope = scope.parent or scope.run.caller
-        return scope is other
+
+    def within(self, other: Scope) -> bool:
+        return self is other or other in self.and_callers()
 
     # Calling users' code
 

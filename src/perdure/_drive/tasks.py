@@ -131,7 +131,7 @@ async def _handle(failed: Scope, error: BaseException) -> TaskRecord:
     scope = Scope(failed.run, failed.step, failed.task, failed.node.handler, failed.io, key)
     scope.stand_in_for = failed
     scope.error = NodeError(failed.node.name, error)
-    failed.answered = None
+    failed.answered, failed.told_results = None, ()
     try:
         return replace(await retried(scope), handled=True)
     finally:
@@ -212,5 +212,5 @@ def _failed(scope: Scope, record: TaskRecord, error: Exception) -> TaskRecord:
 
 def reopen(scope: Scope) -> None:
     """The task failed, perhaps because of its last answer: let a new answer replace that one."""
-    if scope.answered is not None:
-        scope.ledger.reopened[scope.answered.interrupt.id] = scope.answered
+    for question in (*scope.told_results, *filter(None, [scope.answered])):
+        scope.ledger.reopened[question.interrupt.id] = question

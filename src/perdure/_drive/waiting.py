@@ -6,6 +6,7 @@ from collections.abc import Generator
 from datetime import UTC, datetime
 from typing import Any
 
+from perdure._core.state import detached
 from perdure._drive.journal import Journal
 from perdure._drive.leftovers import ended_wait
 from perdure._drive.questions import When, answer_to, deadline, is_over, pause, pose, settle
@@ -54,7 +55,7 @@ def wait_for(name: str, timeout: When | None = None) -> Any:
     if answer is None and (ended := ended_wait(scope, question)) is not None:
         if not ended.writes:
             raise _too_late(name)
-        return ended.writes[0][1]
+        return detached(ended.writes[0][1])
     if answer is None:
         with journal.receiving:  # parallel tasks take one signal each
             if found := drive(journal.writer.signal(SYNC, name)):

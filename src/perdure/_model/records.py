@@ -165,6 +165,7 @@ class TaskRecord(Struct):
     handoff: Command[Any] | None = None  # set if the node finished with a parent Command
     loose: Mapping[str, Any] | None = None  # with `unrouted`: what it returned outside the state
     effect: tuple[str, int] | None = None  # a digest of its arguments, and how often it was begun
+    harmless: bool = False  # for an effect with an `error`: it is known not to have happened
     # If an edit carried it over: the checkpoint that its effects and waits take their ids from.
     seed: str | None = None
     version: str | None = None  # of the graph that made the writes

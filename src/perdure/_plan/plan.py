@@ -77,6 +77,10 @@ class Node:
         self.function = self.action.plain if self.action and is_bare else None  # of its input alone
         self.passive = self.action is None and not self.routers  # none of the user's code runs
 
+    @property
+    def is_graph(self) -> bool:
+        return self.action is not None and hasattr(type(self.action.source), "_is_graph")
+
     @cached_property
     def identity(self) -> str:
         """Tells its callable from every other, as that was when first asked."""

@@ -82,6 +82,8 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
             tree["goto"] = [_target_tree(target, freezer) for target in record.goto]
         if record.effect:
             tree["effect"] = list(record.effect)
+        if record.harmless:
+            tree["harmless"] = True
         if record.effort:
             retries, calls = record.effort
             tree["effort"] = freezer.freeze([list(retries), [list(call) for call in calls]])
@@ -137,6 +139,8 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
         receipts=[Answer(*receipt) for receipt in fields.get("receipts", ())],
         loose=fields.get("loose"),
         effect=tuple(fields["effect"]) if "effect" in fields else None,
+        # Format 1 has no such field. Of the errors that it noted, only a pause is known to be so.
+        harmless="harmless" in fields or fields.get("error") == ["GraphInterrupt", ""],
         seed=fields.get("seed"),
         version=fields.get("version"),
         origin=Origin(*fields["origin"]) if "origin" in fields else None,

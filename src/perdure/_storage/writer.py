@@ -20,7 +20,7 @@ from perdure._storage.codec.trees import Tree, pack
 from perdure._storage.delta import DICT, SET
 from perdure._storage.reader import ROW_COST, RowReader, link_check
 from perdure._storage.recent import Kept
-from perdure._storage.sharing import INPUT, share
+from perdure._storage.sharing import INPUT, expand, share
 from perdure._storage.tables import (
     Batch,
     Claim,
@@ -145,6 +145,11 @@ class RowWriter(RowReader):
         return share(
             bodies.record_tree(record, self.freezer), step.chain.document if step else None
         )
+
+    def decode_record(self, at: Checkpoint, encoded: Any) -> TaskRecord:
+        step = self._steps.get(at.id)
+        tree = expand(encoded, step.chain.document) if step else encoded
+        return bodies.record_from(tree, self.thawer)
 
     def stage_record(self, at: Checkpoint, key: str, encoded: Any) -> None:
         with self._staging:

@@ -219,8 +219,11 @@ class SaverWriter(SaverReader):
     def encode_record(self, at: Checkpoint, record: TaskRecord) -> object:
         return bodies.record_tree(record, self._freezer)
 
+    def decode_record(self, at: Checkpoint, encoded: Any) -> TaskRecord:
+        return bodies.record_from(encoded, self._thawer)
+
     def stage_record(self, at: Checkpoint, key: str, encoded: Any) -> None:
-        plain = tuples.plain_writes(bodies.record_from(encoded, self._thawer))
+        plain = tuples.plain_writes(self.decode_record(at, encoded))
         parts: Iterable[Any] = filter(None, ([tuples.record_write(key, encoded)], plain))
         config, task = self._config(at.ns, at.id), task_id(at.id, key)
         self._staged.extend([("put_writes", config, writes, task) for writes in parts])
