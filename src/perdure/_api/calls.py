@@ -11,6 +11,7 @@ from perdure._drive import guests
 from perdure._drive.driver import Driver
 from perdure._drive.opening import coerce_context
 from perdure._drive.outlet import MODES, Audience, Chunk, Outlet
+from perdure._drive.ownership import copied_state
 from perdure._drive.run import Run
 from perdure._drive.scope import Scope, ambient_config, scope_of
 from perdure._model.constants import (
@@ -211,6 +212,8 @@ def listen(run: Run, outlet: Outlet | None) -> None:
 
 def result(run: Run, version: str) -> Any:
     output = run.output()
+    if run.caller is not None and run.journal is not None and run.journal.defers:
+        output = copied_state(run, output, run.step.values)  # the journal has yet to encode it
     if version != "v1":
         value = None if run.is_guest else _typed(run.plan.output, output)
         return GraphOutput(value, run.questions())

@@ -9,6 +9,7 @@ from typing import Any
 
 from perdure._core import results, state
 from perdure._drive.driver import CLOCK, now
+from perdure._drive.ownership import own_writes
 from perdure._drive.scope import Scope
 from perdure._model.constants import MISSING
 from perdure._model.control import Interrupt
@@ -68,6 +69,8 @@ async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> Task
         writes, goto = results.interpret(scope.run.plan, node, returned)
         if scope.writes:
             writes[:0] = scope.writes
+        if scope.run.journal is not None and scope.parent is None and node.action is not None:
+            writes = own_writes(scope.run, scope.step.values, writes)
         scope.outcome = (returned, goto)
     if node.routers:
         counters = scope.counters

@@ -11,6 +11,7 @@ from perdure._drive import guests, waking
 from perdure._drive.bridge import TRACE
 from perdure._drive.driver import now
 from perdure._drive.journal import Journal
+from perdure._drive.ownership import copied_state, own_writes
 from perdure._drive.questions import ANY_QUESTION
 from perdure._drive.snapshots import step_of, unknown_checkpoint
 from perdure._drive.tasks import storable
@@ -157,6 +158,7 @@ def begin(run: Run, saved: Saved | None, input: Any, rewound: bool = False) -> N
     if entry.action is None and (run.journal is not None or plan.defaults):
         # Now, so that a malformed input is refused before anything is stored.
         given = dict(state.stamp(plan, results.interpret(plan, entry, input)[0]))
+        input = input if run.journal is None else copied_state(run, input, given)
     if saved is None:
         parent, values = None, state.seed(plan, given)
         start = Frontier((plan.entry,), (), NOTHING, (), input)
@@ -284,7 +286,7 @@ def _patch(run: Run, old: TaskRecord | None, command: Command[Any] | None) -> Ta
     plan, old = run.plan, old or TaskRecord(PATCH)
     writes = results.command_writes(plan, results.INPUT_COMMAND, command)
     goto = results.targets(plan, results.INPUT_COMMAND.name, command.goto)
-    writes = state.stamp(plan, writes, convert=True)
+    writes = own_writes(run, {}, state.stamp(plan, writes, convert=True))
     return storable(run, TaskRecord(PATCH, True, [*old.writes, *writes], [*old.goto, *goto]))
 
 

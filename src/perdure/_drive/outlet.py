@@ -89,12 +89,11 @@ class Audience:
         )
 
     def emit(self, ns: str, mode: str, payload: Any, later: bool) -> None:
-        if mode in self.modes:
-            chunk = (namespaces.segments(ns), mode, payload)
-            if later:
-                self.unsent.append(chunk)
-            else:
-                self._put(chunk)
+        chunk = (namespaces.segments(ns), mode, payload)
+        if later:
+            self.unsent.append(chunk)
+        else:
+            self._put(chunk)
 
     def _put(self, chunk: Chunk) -> None:
         for outlet in self.outlets:

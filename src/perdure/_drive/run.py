@@ -17,6 +17,7 @@ from perdure._drive.config import stored_metadata, thread_id_of
 from perdure._drive.driver import CLOCK, Driver, Group, Stopped
 from perdure._drive.journal import Journal
 from perdure._drive.outlet import Audience
+from perdure._drive.ownership import copied
 from perdure._drive.scope import Scope
 from perdure._model.constants import DEFAULT_RECURSION_LIMIT, MODELS, VERSION
 from perdure._model.control import Interrupt
@@ -171,8 +172,8 @@ class Run(Working):
 
     def emit(self, mode: str, payload: Any, later: bool = False) -> None:
         """With `later`, the chunk waits for the next commit: what a caller sees is durable."""
-        if self.audience is not None:
-            self.audience.emit(self.ns, mode, payload, later)
+        if self.audience is not None and mode in self.modes:
+            self.audience.emit(self.ns, mode, copied(self, payload), later)
 
     # The run, from start to end
 

@@ -12,6 +12,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResul
 
 from perdure._drive import namespaces
 from perdure._drive.outlet import Outlet
+from perdure._drive.ownership import copied
 from perdure._drive.scope import Scope
 from perdure._model.constants import TAG_NOSTREAM
 from perdure._model.control import Command, Overwrite
@@ -47,7 +48,7 @@ class Listener(BaseCallbackHandler):
         outlets = [o for o in self._readers if not once or message.id not in o.seen_messages]
         for outlet in outlets:
             outlet.seen_messages.add(message.id)
-        self._put(outlets, "messages", (message, metadata))
+        self._put(outlets, "messages", (copied(self.scope.run, message), metadata))
 
     def note_input(self, input: Any) -> None:
         """What a node was given is no news when it returns it."""
@@ -108,7 +109,8 @@ class Listener(BaseCallbackHandler):
             self._tool_event("tool-error", id, message=str(error))
 
     def _tool_event(self, event: str, id: str, **fields: Any) -> None:
-        self._put(self.outlets, "tools", {"event": event, "tool_call_id": id, **fields})
+        told = copied(self.scope.run, {"event": event, "tool_call_id": id, **fields})
+        self._put(self.outlets, "tools", told)
 
 
 def _messages_in(value: Any, in_state: bool = False) -> Iterator[BaseMessage]:

@@ -6,7 +6,7 @@ Logic that waits is written once, as a coroutine that takes an `IO`. Under the s
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perdure._model.records import Checkpoint, Ending, Saved, Standing, TaskRecord
@@ -107,6 +107,9 @@ class Writer(Reader, Protocol):
 
     def stage_checkpoint(self, checkpoint: Checkpoint, closes: bool) -> None:
         """`closes` says that the checkpoint is the outcome of its parent's tasks."""
+
+    def copy(self, value: T, kept: Iterable[Any] = ()) -> T:
+        """`value` with nothing in it that the run stores and others can edit, but those `kept`."""
 
     def encode_record(self, at: Checkpoint, record: TaskRecord) -> object: ...
 

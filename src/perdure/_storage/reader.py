@@ -89,7 +89,7 @@ class RowReader:
         if stored is None:
             return None
         if id is None and stored.chain.cost > _COSTLY:
-            self._log.recent.offer(self.thread_id, stored.row, stored.chain.unwatched())
+            self._log.recent.offer(self.thread_id, stored.row, stored.chain)
         return self.thaw(stored)
 
     def thaw(self, stored: Stored) -> Saved:

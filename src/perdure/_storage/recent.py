@@ -41,19 +41,19 @@ class Recent:
                 self.take(*next(iter(self._kept)))
 
     def offer(self, thread_id: str, row: Row, chain: Chain) -> None:
-        """`keep`, unless that would cost a run the live objects that it could reuse."""
+        """`keep`, unless that would cost a run the templates that it could use."""
         with self._lock:
             kept = self._kept.get((thread_id, row.ns))
-            if kept is None or not kept.chain.seen:
+            if kept is None or not kept.chain.templates:
                 self.keep(thread_id, row, chain)
 
     def peek(self, thread_id: str, ns: str) -> Kept | None:
-        """Without its live objects."""
+        """Without its templates."""
         kept = self._kept.get((thread_id, ns))
-        return kept and kept._replace(chain=kept.chain.unwatched())
+        return kept and kept._replace(chain=kept.chain.bare())
 
     def take(self, thread_id: str, ns: str) -> Kept | None:
-        """For a run, which alone may use the live objects in it."""
+        """For a run, which alone may use the templates in it."""
         with self._lock:
             kept = self._kept.pop((thread_id, ns), None)
             self._bytes -= kept.chain.cost if kept else 0

@@ -9,8 +9,9 @@ from typing import Any
 from msgspec import Struct, field
 
 from perdure._storage.codec.freeze import Freezer, Unstorable, check_size
+from perdure._storage.codec.template import Template
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import MODEL, Tree, same
+from perdure._storage.codec.trees import MODEL, Tree, is_list
 from perdure._storage.codec.watch import Watch
 from perdure._storage.delta import SET, Delta, appended, diff
 from perdure._storage.sharing import Document
@@ -22,10 +23,9 @@ _LONG = 32  # items
 class _Seen(Struct):
     """A live value as it was when it was last stored."""
 
-    # For a list, a copy, since reducers return a new list of the same items. It lacks those that
-    # another process has added.
-    value: Any
+    value: Any  # for a list, a copy, since reducers return a new list of the same items
     watch: Watch
+    template: Template | None = None  # what its first items were made from
 
 
 class Chain(Struct):
@@ -36,8 +36,10 @@ class Chain(Struct):
     cost: int = 0  # bytes
     limit: int = 0  # the cost at which another snapshot is next considered
     seen: dict[str, _Seen] = field(default_factory=dict)
+    templates: dict[str, Template] = field(default_factory=dict)  # between two runs
 
-    def unwatched(self) -> Chain:
+    def bare(self) -> Chain:
+        """Without what only one run at a time may use."""
         return Chain(self.document, self.base, self.cost, self.limit)
 
 
@@ -88,15 +90,10 @@ def _only_grew(seen: _Seen, value: Any, untouched: bool) -> bool:
 
 
 def _grown(tree: Tree, seen: _Seen, value: Any, freezer: Freezer) -> tuple[Tree, Delta, _Seen]:
-    if type(value) is not list or len(value) == len(seen.value) == len(tree):
+    if type(value) is not list or len(value) == len(tree):
         return tree, None, seen
-    watched, stored = len(seen.value), len(tree)
-    grown = tree[:watched] + freezer.freeze_items(value, watched, seen.watch)
-    if watched < stored and not same(tree[watched:], grown[watched:stored]):
-        change = diff(tree, grown)
-    else:
-        change = appended(stored, grown[stored:]) if len(grown) > stored else None
-    return grown, change, _Seen(value.copy(), seen.watch)
+    added = freezer.freeze_items(value, len(tree), seen.watch)
+    return tree + added, appended(len(tree), added), _Seen(value.copy(), seen.watch, seen.template)
 
 
 def _frozen(value: Any, freezer: Freezer) -> tuple[Tree, _Seen]:
@@ -107,19 +104,17 @@ def _frozen(value: Any, freezer: Freezer) -> tuple[Tree, _Seen]:
 
 
 def worth_keeping(chain: Chain) -> Chain:
-    """`chain` for the next run, which may reuse the items of its long lists of models.
+    """`chain` for the next run: with no live object, since the run's caller may hold any of them.
 
-    Decoding a long conversation is what would make each turn slower than the last. All else is
-    decoded afresh, so that the results of two runs share nothing but those items.
+    Decoding a long conversation is what would make each turn much slower than the last, so long
+    lists of models get a template.
     """
-    chain.seen = {
-        key: seen
-        for key, seen in chain.seen.items()
-        if type(seen.value) is list
-        and len(seen.value) >= _LONG
-        and _is_model(chain.document[key][0])
-    }
-    return chain
+    kept = chain.bare()
+    for key, seen in chain.seen.items():
+        tree = chain.document[key]
+        if type(seen.value) is list and len(tree) >= _LONG and _is_model(tree[0]):
+            kept.templates[key] = seen.template or Template()
+    return kept
 
 
 def _is_model(tree: Tree) -> bool:
@@ -127,21 +122,21 @@ def _is_model(tree: Tree) -> bool:
 
 
 def inheriting(chain: Chain, ancestor: Chain) -> Chain:
-    """`chain`, with the live items of those of `ancestor`'s lists that have only grown since."""
-    for key, seen in ancestor.seen.items():
-        old, new = ancestor.document[key], chain.document.get(key)
-        if type(new) is list and len(new) >= len(old) and all(map(is_, old, new)):
-            chain.seen[key] = seen
+    """`chain`, with `ancestor`'s templates for those lists that have only grown since."""
+    for key, template in ancestor.templates.items():
+        if is_list(tree := chain.document.get(key, "")) and template.starts(tree):
+            chain.templates[key] = template
     return chain
 
 
 def revive(chain: Chain, thawer: Thawer) -> dict[str, Any]:
-    """Live values for `chain`. Watched items are reused, unless someone has edited them."""
-    chain.seen = {key: seen for key, seen in chain.seen.items() if seen.watch.intact()}
+    """New live values for `chain`. Those from a template are watched from the start."""
+    templates, chain.templates = chain.templates, {}
     values = {}
     for key, tree in chain.document.items():
-        if (seen := chain.seen.get(key)) is None:
+        if (template := templates.get(key)) is None:
             values[key] = thawer.thaw(tree)
         else:
-            values[key] = [*seen.value, *map(thawer.thaw, tree[len(seen.value) :])]
+            values[key], watch = template.copy(tree, thawer)
+            chain.seen[key] = _Seen(values[key].copy(), watch, template)
     return values

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from msgspec import field
@@ -15,6 +15,7 @@ from perdure._model.structs import Working
 from perdure._storage import bodies, contexts, live
 from perdure._storage.blobs import seal
 from perdure._storage.bodies import Body
+from perdure._storage.codec.copying import copied
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.trees import Tree, pack
 from perdure._storage.delta import DICT, SET
@@ -139,6 +140,9 @@ class RowWriter(RowReader):
 
     def stage_context(self, context: Any) -> None:
         self._context = contexts.dump(context, self.freezer, self._log.serde)
+
+    def copy(self, value: Any, kept: Iterable[Any] = ()) -> Any:
+        return copied(value, self.thawer, kept)
 
     def encode_record(self, at: Checkpoint, record: TaskRecord) -> object:
         step = self._steps.get(at.id)

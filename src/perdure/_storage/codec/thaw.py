@@ -11,7 +11,7 @@ from msgspec.msgpack import Ext
 
 from perdure._storage.codec import bases, classes, kinds, trees
 from perdure._storage.codec.classes import Unresolved
-from perdure._storage.codec.freeze import Serializer
+from perdure._storage.codec.freeze import Freezer, Serializer
 from perdure._storage.codec.trees import Tree
 
 _CONTAINERS = {trees.TUPLE.code: tuple, trees.SET.code: set, trees.FROZENSET.code: frozenset}
@@ -31,6 +31,10 @@ class Thawer:
         self._declared = declared
         self._fallback = fallback
         self._resolved: dict[str, type | None] = {}
+
+    def freezer(self) -> Freezer:
+        """One that stores what this reads."""
+        return Freezer(self._declared or {}, self._fallback)
 
     def thaw(self, tree: Tree) -> Any:
         kind = type(tree)

@@ -36,6 +36,11 @@ pack = Encoder().encode
 unpack = Decoder().decode
 
 
+def is_list(tree: Tree) -> bool:
+    """Whether `tree` stands for a list, and not for a value with a tag."""
+    return type(tree) is list and not (tree and type(tree[0]) is Ext)
+
+
 def same(one: Tree, other: Tree) -> bool:
     """Exact equality: unlike `==`, it tells 1 from True and sees the order of a dict."""
     if one is other:

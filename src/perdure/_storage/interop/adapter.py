@@ -28,6 +28,7 @@ from perdure._model.records import (
     public_metadata,
 )
 from perdure._storage import bodies
+from perdure._storage.codec.copying import copied
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.interop import tuples
@@ -215,6 +216,9 @@ class SaverWriter(SaverReader):
             return self._thawer.thaw(self._freezer.freeze(value))
         except Unstorable as error:
             raise error.explained(what) from None
+
+    def copy(self, value: Any, kept: Iterable[Any] = ()) -> Any:
+        return copied(value, self._thawer, kept)
 
     def encode_record(self, at: Checkpoint, record: TaskRecord) -> object:
         return bodies.record_tree(record, self._freezer)

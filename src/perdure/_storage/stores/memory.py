@@ -8,6 +8,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from perdure._model.errors import UnstorableValueError
+from perdure._storage.codec.copying import copied
+from perdure._storage.codec.thaw import Thawer
 from perdure._storage.stores.items import IndexConfig, Namespace, TTLConfig
 from perdure._storage.stores.shelf import Address, Change, Row
 from perdure._storage.stores.store import SyncUpkeep
@@ -106,8 +108,4 @@ class MemoryShelf:
 
 
 def _copy(value: Any) -> Any:
-    """Copies the built-in containers. Other objects may be live resources, and stay themselves."""
-    kind = type(value)
-    if kind is dict:
-        return {key: _copy(item) for key, item in value.items()}
-    return kind(map(_copy, value)) if kind in (list, tuple, set) else value
+    return copied(value, Thawer({}))
