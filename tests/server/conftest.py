@@ -49,14 +49,20 @@ class _Hook(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(scope="session")
-def hooks():
+@contextmanager
+def receiving_hooks():
     """Lists in `got` the paths and bodies of its calls, and redirects the first of them."""
     with HTTPServer(("127.0.0.1", 0), _Hook) as receiver:
         receiver.got, receiver.url = [], f"http://127.0.0.1:{receiver.server_port}"
         threading.Thread(target=receiver.serve_forever, args=(0.1,), daemon=True).start()
         yield receiver
         receiver.shutdown()
+
+
+@pytest.fixture(scope="session")
+def hooks():
+    with receiving_hooks() as receiver:
+        yield receiver
 
 
 @pytest.fixture(scope="session", params=DATABASES)

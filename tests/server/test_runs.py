@@ -1,7 +1,7 @@
 import pytest
 from langgraph_sdk.errors import ConflictError, NotFoundError, UnprocessableEntityError
 
-from tests.server.servers import until
+from tests.server.servers import Server, until
 
 
 def log_of(client, thread):
@@ -265,3 +265,29 @@ def test_wrong_requests_say_what_is_wrong(client, thread, hooks):
         client.runs.create(thread, "steps", multitask_strategy="both")
     with pytest.raises(UnprocessableEntityError, match="--allow-url"):
         client.runs.create(thread, "steps", webhook=f"{hooks.url}/other")
+
+
+def test_a_run_ends_at_the_time_limit_which_counts_no_waiting(db, gate):
+    with Server(db, env={"BG_JOB_TIMEOUT_SECS": "2"}) as server, server.sdk() as client:
+        held, asleep = (client.threads.create()["thread_id"] for _ in range(2))
+        client.runs.create(asleep, "steps", input={"do": {"sleep": 2.5}})
+        late = client.runs.create(held, "steps", input={"do": {"gate": gate.path}})["run_id"]
+        behind = client.runs.create(held, "steps", input={"do": {}})["run_id"]
+        assert client.runs.join(held, late)["__error__"]["error"] == "RunTimeoutError"
+        assert client.runs.get(held, late)["status"] == "timeout"
+        assert client.runs.join(held, behind)["log"] == ["first", "first", "act"]
+        until(lambda: client.threads.get(asleep)["values"]["log"] == ["first", "act"])
+        assert "timeout" not in [run["status"] for run in client.runs.list(asleep)]
+
+
+def test_a_sync_node_that_hangs_does_not_keep_its_run_from_timing_out(tmp_path, gate):
+    env = {"BG_JOB_TIMEOUT_SECS": "1"}
+    with Server(tmp_path / "db", "agents.py:stuck", env=env) as server, server.sdk() as client:
+        thread = client.threads.create()["thread_id"]
+        run = client.runs.create(thread, "stuck", input={"do": {"gate": gate.path}})["run_id"]
+        assert "limit of 1 seconds" in client.runs.join(thread, run)["__error__"]["message"]
+        gate.open()
+        until(lambda: client.threads.get(thread)["log_status"] != "running")
+        stopped = client.threads.get(thread)
+        assert stopped["wake_at"] is None and "first" not in stopped["values"]["log"]
+        assert client.runs.wait(thread, "stuck")["log"] == ["hang", "first"]

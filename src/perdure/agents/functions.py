@@ -95,7 +95,7 @@ def of_function(function: Any) -> BaseTool:
             f"{function!r:.100} yields, and a tool must return its result. "
             "To report progress, use get_stream_writer()."
         )
-    if not inspect.isroutine(function):
+    if isinstance(function, partial) or not inspect.isroutine(function):  # 3.14 calls it a routine
         function = _as_function(function)
     name, hints = function.__name__.strip("<>"), required_hints(function)
     config = next((key for key, hint in hints.items() if hint in _CONFIGS), None)

@@ -22,8 +22,7 @@ from perdure._model.errors import (
     ThreadBusyError,
     UnknownCheckpointError,
 )
-from perdure.server import guard, studio
-from perdure.server.auth import logger
+from perdure.server import failures, guard, studio
 from perdure.server.backend import Backend
 from perdure.server.errors import Refused
 from perdure.server.loop.routes import loop_router
@@ -66,7 +65,9 @@ def guarded_app(settings: Settings, routers: Sequence[APIRouter]) -> FastAPI:
         lifespan=_lifespan,
     )
     app.state.settings, app.state.metrics = settings, meta.Metrics()
-    app.state.public = [lambda scope: scope["path"] == "/ok"]
+    app.state.public = [
+        lambda scope: scope["path"] == "/ok" and not guard.is_for(settings.app, scope)
+    ]
     if settings.app and not settings.guards_app:
         app.state.public.append(lambda scope: guard.is_for(settings.app, scope))
     for router in routers:
@@ -116,14 +117,14 @@ _CLOSING = {"Connection": "close"}
 async def _explain(_request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = Refused(422, faults_of(error))
-    elif isinstance(error, DamagedRecordError):
-        logger.error("A request failed. %s", error)
-        error = Refused(409, "A stored record cannot be read. The server's log says why.")
-    elif isinstance(error, StorageError):
-        logger.error("A request failed. %s", error)
-        error = Refused(503, "The database cannot be used. The server's log says why.")
     elif status := next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), None):
         error = Refused(status, str(error))
-    elif not isinstance(error, Refused):  # uvicorn then logs it, and closes the connection
-        error = Refused(500, "The request failed. The server's log says why.", _CLOSING)
+    elif not isinstance(error, Refused):
+        where = failures.logged(error, "A request failed")
+        if isinstance(error, DamagedRecordError):
+            error = Refused(409, f"A stored record cannot be read. {where}")
+        elif isinstance(error, StorageError):
+            error = Refused(503, f"The database cannot be used. {where}")
+        else:  # uvicorn then closes the connection
+            error = Refused(500, f"The request failed. {where}", _CLOSING)
     return guard.refusal(error)

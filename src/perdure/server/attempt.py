@@ -26,6 +26,7 @@ from perdure._model.errors import PerdureError, StaleRunError, UnknownInterruptE
 from perdure._model.records import Saved
 from perdure._model.runtime import RunControl
 from perdure.server import frames, orders, wire
+from perdure.server.errors import CrashesWorkers
 from perdure.server.settings import MAX_THREAD_QUEUE
 from perdure.server.streams import Publisher
 from perdure.server.tables.runs import Run
@@ -46,17 +47,19 @@ class FailedEarlier(PerdureError):
     """And that attempt had failed. This holds the summary of its error."""
 
 
-class CrashesWorkers(PerdureError):
-    """The run's worker has died too often in a row."""
-
-
 class Attempt:
     def __init__(
         self, backend: Backend, run: Run, order: Json, control: RunControl, max_crashes: int
     ) -> None:
         self._backend, self._run, self._order = backend, run, order
         self._control, self._max_crashes = control, max_crashes
-        self.claimed = False  # whether it has written to the thread
+        self._engine: EngineRun | None = None
+
+    @property
+    def claimed(self) -> bool:
+        """Whether it has written to the thread."""
+        journal = self._engine.journal if self._engine else None
+        return journal is not None and journal.claimed
 
     async def execute(self, publisher: Publisher, label: str | None) -> Any:
         """Run to a pause or the end, and return plain output. `label` is the thread's."""
@@ -73,7 +76,7 @@ class Attempt:
     async def _drive(self, graph: AnyGraph, config: Json, publisher: Publisher) -> Any:
         order, plan = self._order, graph._plan
         context = orders.context_of(order, plan.context_schema)
-        run = calls.new_run(graph, ASYNC, config, plan.state, context)
+        run = self._engine = calls.new_run(graph, ASYNC, config, plan.state, context)
         options = (order.get(key) for key in ("interrupt_before", "interrupt_after", "durability"))
         speaker = None if order.get("wakes") else order.get("guest") or orders.identity(order)
         calls.configure(run, *options, control=self._control, user_id=speaker)  # type: ignore[misc]
@@ -91,8 +94,6 @@ class Attempt:
                 await run.execute(input)
         except AlreadyOver:
             return await self._as_logged(graph, publisher)
-        finally:
-            self.claimed = run.journal is not None and run.journal.claimed
         values = run.step.values if run.shown is None else run.shown
         return with_interrupts(state.read(plan, plan.output, values), run.interrupts)
 

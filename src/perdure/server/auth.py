@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hmac
 import inspect
-import logging
 from asyncio import to_thread
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,11 +14,9 @@ from uuid import UUID
 
 from perdure._api.calls import MAX_USER_ID
 from perdure._model.hints import signature_of
-from perdure.server import labels
+from perdure.server import failures, labels
 from perdure.server.errors import Refused
 from perdure.server.labels import Labels
-
-logger = logging.getLogger("perdure.server")
 
 Resource = Literal["threads", "assistants", "crons", "store"]
 
@@ -182,11 +179,11 @@ def _refusals(status: int) -> Iterator[None]:
         yield
     except Refused:
         raise
-    except AssertionError as error:
-        raise Refused(status, str(error) or "Access is denied.") from None
     except Exception as error:
-        code = getattr(error, "status_code", None)
-        if isinstance(code, int) and hasattr(error, "detail"):
-            raise Refused(code, str(error.detail), getattr(error, "headers", None)) from None
-        logger.exception("An Auth handler failed.")
-        raise Refused(500, "An Auth handler failed. The server's log says why.") from None
+        if failures.is_http_exception(error):
+            meant: Any = error
+            raise Refused(meant.status_code, str(meant.detail), meant.headers) from None
+        where = failures.logged(error, "An Auth handler failed")
+        if isinstance(error, AssertionError):
+            raise Refused(status, f"Access is denied. {where}") from None
+        raise Refused(500, f"An Auth handler failed. {where}") from None

@@ -15,7 +15,7 @@ from perdure._storage.stores.beside import store_beside
 from perdure.server import orders, wire
 from perdure.server.graphs import Served, by_label
 from perdure.server.project import Project
-from perdure.server.settings import KEEP_EVENTS, Settings
+from perdure.server.settings import KEEP_EVENTS, Settings, run_timeout
 from perdure.server.streams import Streams
 from perdure.server.tables.assistants import Assistant, Assistants, id_of_graph
 from perdure.server.tables.base import Sql
@@ -39,6 +39,7 @@ class Draft(NamedTuple):
 class Backend:
     def __init__(self, saver: Any, project: Project, max_queue: int = Settings.max_queue) -> None:
         self.saver, self.project, self._max_queue = saver, project, max_queue
+        self.run_timeout = run_timeout()
         self.log: RowLog = saver._log
         self.sql = sql = Sql(saver)
         self.assistants, self.threads, self.runs = Assistants(sql), Threads(sql), Runs(sql)

@@ -11,8 +11,8 @@ from perdure._drive.aio import ASYNC
 from perdure._drive.driver import now
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure.server import wire
-from perdure.server.auth import logger
 from perdure.server.backend import Backend
+from perdure.server.failures import Audience, Teller, logger
 from perdure.server.tables.runs import Run
 
 _OFTEN, _SELDOM = 0.25, 5.0  # seconds
@@ -91,6 +91,8 @@ async def _post(backend: Backend, run: Run) -> None:
     url, output, error = await ASYNC.blocking(
         backend.runs.parts, run.run_id, "hook", "output", "error"
     )
+    operator = bool(error and error.get("by_operator"))
+    error = Teller.of_run(Audience(operator, not operator), run.run_id).record(error)
     body = {**await ASYNC.blocking(backend.run_json, run), "values": output, "error": error}
     content, headers = wire.dumps(body), {"Content-Type": "application/json"}
     async with (

@@ -108,7 +108,7 @@ def read(file: str) -> Project:
         raise UsageError(f'{file}: checkpointer.ttl.strategy must be "delete" or "keep_latest".')
     http = data.get("http", {})
     project.cors, project.app = http.get("cors", {}), "app" in http and _find(folder, http["app"])
-    project.guards_app = project.auth is None or http.get("enable_custom_route_auth", False)
+    project.guards_app = project.auth is None or http.get("enable_custom_route_auth", True)
     return project
 
 

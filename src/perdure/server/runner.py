@@ -15,13 +15,14 @@ from perdure._model.errors import GraphDrained, StaleRunError, StorageError, Thr
 from perdure._model.records import ThreadInfo
 from perdure._storage import live, retention
 from perdure._storage.log import NO_GRAPH
-from perdure.server import chores, orders, wire
-from perdure.server.attempt import Attempt, CrashesWorkers, FailedEarlier
-from perdure.server.auth import logger
+from perdure.server import chores, failures, orders
+from perdure.server.attempt import Attempt, FailedEarlier
 from perdure.server.backend import Backend, Draft
-from perdure.server.errors import Refused
+from perdure.server.errors import CrashesWorkers, Refused, RunTimeoutError
+from perdure.server.failures import logger
 from perdure.server.graphs import Served, by_label
 from perdure.server.schedules import Timetable
+from perdure.server.settings import RUN_TIMEOUT
 from perdure.server.streams import Publisher
 from perdure.server.tables.runs import Ending, Run
 from perdure.worker.jobs import telling
@@ -29,6 +30,7 @@ from perdure.worker.runner import Draining, Outcome, Runner
 
 _WATCH = 0.1  # seconds between looks for runs that another process wants stopped
 _SETTLE = 0.02
+_LAST_WORDS = 1.0  # seconds for which a run that is over its time limit may wind down
 
 
 class _Claim(NamedTuple):
@@ -170,18 +172,18 @@ class QueueRunner(Runner):
 
     async def _ending(self, claim: _Claim, attempt: Attempt, publisher: Publisher) -> Ending | None:
         """Raises if the run should be tried again."""
-        run = claim.run
+        run, by_operator = claim.run, not (claim.order.get("user") or claim.order.get("guest"))
         try:
             if run.cancel is None:
                 work = attempt.execute(publisher, claim.label)
                 task = self._active[run.run_id] = asyncio.create_task(work)
-                return Ending("success", await task)
+                return Ending("success", await self._in_time(task))
         except asyncio.CancelledError:
             if run.run_id not in self._stopping and self.control.drain_requested:
                 raise GraphDrained("the worker is shutting down") from None
         except FailedEarlier as error:
-            kind = str(error).partition("(")[0]
-            return Ending("error", error={"error": kind, "message": wire.plain(str(error))})
+            logger.error("Run %s of thread %r failed: %s", run.run_id, run.thread_id, error)
+            return Ending("error", error=failures.record_of_summary(str(error), by_operator))
         except NotDue:
             return None
         except GraphDrained:
@@ -193,11 +195,31 @@ class QueueRunner(Runner):
             if isinstance(error, CrashesWorkers):
                 await self._park(_info(run), str(error))
             logger.error("Run %s of thread %r failed.", run.run_id, run.thread_id, exc_info=error)
-            return Ending("error", error=wire.failure(error))
+            status = "timeout" if isinstance(error, RunTimeoutError) else "error"
+            return Ending(status, error=failures.record_of(error, by_operator))
         # A sync node cannot be stopped, and the thread is the run's until that has returned.
         while attempt.claimed and await ASYNC.blocking(self._is_running, run.thread_id):
             await asyncio.sleep(_SETTLE)
         return Ending("interrupted")
+
+    async def _in_time(self, task: asyncio.Task[Any]) -> Any:
+        """Unlike `asyncio.timeout`, it does not wait for good for a node that will not stop."""
+        limit = self._backend.run_timeout
+        try:
+            in_time, _ = await asyncio.wait([task], timeout=limit)
+        except asyncio.CancelledError:
+            task.cancel()
+            return await task
+        if in_time:
+            return task.result()
+        task.cancel()
+        stopped, _ = await asyncio.wait([task], timeout=_LAST_WORDS)
+        if stopped and not task.cancelled():
+            return task.result()
+        raise RunTimeoutError(
+            f"The run was stopped at the server's limit of {limit:g} seconds ({RUN_TIMEOUT}). "
+            "Its finished steps are kept, and a run without input goes on from there."
+        )
 
     def _is_running(self, thread_id: str) -> bool:
         row = self.log.tables.thread(thread_id)
@@ -208,7 +230,7 @@ class QueueRunner(Runner):
         current = backend.runs.get(run.run_id)
         if current is None or (current.attempts, current.status) != (run.attempts, "running"):
             return
-        if wrote and ending is not None and ending.status == "interrupted":
+        if wrote and ending is not None and ending.status in ("interrupted", "timeout"):
             self.log.cancel(thread_id)  # or a worker would go on with it
         if current.cancel == "rollback":
             with suppress(ThreadBusyError):

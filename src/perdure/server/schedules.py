@@ -11,8 +11,8 @@ from zoneinfo import ZoneInfo
 
 from perdure._drive.driver import now
 from perdure._model.errors import StorageError
-from perdure.server.auth import logger
 from perdure.server.errors import Refused
+from perdure.server.failures import logger
 from perdure.server.tables.crons import Cron
 from perdure.server.wire import Json
 from perdure.worker.runner import NextTick

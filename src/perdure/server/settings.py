@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from perdure.cli.exits import UsageError
 from perdure.server.urls import AllowList
 
 MAX_DEPTH = 64  # levels of JSON in a request
@@ -14,6 +18,16 @@ MAX_METADATA = 65_536  # bytes of JSON
 MAX_THREAD_QUEUE = 100  # unfinished runs of one thread
 KEEP_EVENTS = 600.0  # seconds after a run's end
 HEARTBEAT = 5.0  # seconds
+RUN_TIMEOUT = "BG_JOB_TIMEOUT_SECS"  # the variable, as LangGraph's server names it
+
+
+def run_timeout() -> float:
+    """The seconds for which a worker may be on one run."""
+    given = os.environ.get(RUN_TIMEOUT) or "86400"
+    with suppress(ValueError):
+        if 0 < (seconds := float(given)) < math.inf:
+            return seconds
+    raise UsageError(f"{RUN_TIMEOUT} must be a number of seconds above 0, not {given!r:.60}.")
 
 
 @dataclass(frozen=True)

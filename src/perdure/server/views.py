@@ -19,9 +19,10 @@ from perdure._model.errors import StorageError, UnknownCheckpointError
 from perdure._model.records import Saved, TaskRecord, matches, public_metadata
 from perdure._model.snapshots import PregelTask, StateSnapshot
 from perdure.server import orders, wire
-from perdure.server.auth import User, logger
+from perdure.server.auth import User
 from perdure.server.backend import Backend
 from perdure.server.errors import Refused
+from perdure.server.failures import Teller, logger, refusal_of
 from perdure.server.graphs import Served
 from perdure.server.tables.assistants import id_of_graph
 from perdure.server.tables.threads import Thread
@@ -86,12 +87,9 @@ async def made(
             opening = backend.graph(served, config, purpose, label=label)
             graph = await stack.enter_async_context(opening)
         except Exception as error:
-            logger.warning("The factory of graph %r failed for %s: %r", served.id, purpose, error)
-            raise Refused(
-                409,
-                f"The factory of graph {served.id!r} raised {type(error).__name__}. Outside a run, "
-                "its config has no secrets. The server's log says more.",
-            ) from None
+            what = f"Given no secrets, as outside any run, the factory of graph {served.id!r}"
+            operator = "langgraph_auth_user" not in config[CONF]
+            raise refusal_of(error, 409, what, operator) from None
         yield graph
 
 
@@ -152,12 +150,12 @@ def checkpoint_json(config: Mapping[str, Any] | None) -> Json | None:
     return {"checkpoint_id": None, **found}
 
 
-def state_json(shot: StateSnapshot) -> Json:
+def state_json(shot: StateSnapshot, teller: Teller) -> Json:
     here, parent = checkpoint_json(shot.config), checkpoint_json(shot.parent_config)
     return {
         "values": wire.plain(shot.values),
         "next": shot.next,
-        "tasks": [_task_json(task) for task in shot.tasks],
+        "tasks": [_task_json(task, teller) for task in shot.tasks],
         "interrupts": shot.interrupts,
         "metadata": shot.metadata or {},
         "created_at": shot.created_at,
@@ -168,17 +166,19 @@ def state_json(shot: StateSnapshot) -> Json:
     }
 
 
-def _task_json(task: PregelTask) -> Json:
+def _task_json(task: PregelTask, teller: Teller) -> Json:
     inner = task.state if isinstance(task.state, StateSnapshot) else None
     return {
         **task._asdict(),
-        "error": None if task.error is None else str(task.error),
+        "error": None if task.error is None else teller.text(str(task.error)),
         "checkpoint": None if inner else checkpoint_json(task.state),
-        "state": inner and state_json(inner),
+        "state": inner and state_json(inner, teller),
     }
 
 
-def thread_json(backend: Backend, thread: Thread, shot: StateSnapshot | None) -> Json:
+def thread_json(
+    backend: Backend, thread: Thread, shot: StateSnapshot | None, teller: Teller
+) -> Json:
     """Without `shot`, it has no values and no interrupts. It blocks."""
     info = backend.log.thread(thread.thread_id) if thread.label is not None else None
     served, written = backend.served_for(thread), shot is not None and shot.created_at is not None
@@ -193,7 +193,7 @@ def thread_json(backend: Backend, thread: Thread, shot: StateSnapshot | None) ->
         "config": {},
         "values": wire.plain(shot.values) if shot and written else None,
         "interrupts": {t.id: t.interrupts for t in shot.tasks if t.interrupts} if shot else {},
-        "error": failure and {"error": failure.summary.partition("(")[0], "message": failure[0]},
+        "error": failure and teller.summary(failure.summary),
         "ttl": thread.ttl and _ttl_json(thread),
         "user_id": thread.owner,
         "graph_id": served.id if served else thread.graph_id or thread.label,

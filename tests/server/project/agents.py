@@ -98,3 +98,12 @@ chat = StateGraph(MessagesState).add_node(reply).add_edge(START, "reply").compil
 async def made(config):
     word = config["configurable"].get("word", "unset")
     yield StateGraph(State).add_node("say", lambda _: {"log": [word]}).add_edge(START, "say")
+
+
+def hang(state):
+    while not os.path.exists(state["do"]["gate"]):
+        time.sleep(0.02)
+    return {"log": ["hang"]}
+
+
+stuck = StateGraph(State).add_sequence([hang, first]).add_edge(START, "hang")

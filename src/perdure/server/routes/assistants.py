@@ -13,8 +13,8 @@ from pydantic import ConfigDict, Field
 
 from perdure._api.graph import AnyGraph
 from perdure.server import labels, orders, views, wire
-from perdure.server.auth import logger
 from perdure.server.errors import Refused
+from perdure.server.failures import logger
 from perdure.server.routes import threads
 from perdure.server.routes.common import (
     MAX_OFFSET,

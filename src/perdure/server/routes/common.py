@@ -16,6 +16,7 @@ from perdure.server import wire
 from perdure.server.auth import Caller, Grant, as_uuid
 from perdure.server.backend import Backend
 from perdure.server.errors import Refused, not_found
+from perdure.server.failures import Audience, Teller
 from perdure.server.settings import MAX_METADATA, MAX_PAGE, Settings
 from perdure.server.tables.assistants import Assistant, id_of_graph
 from perdure.server.tables.runs import Run
@@ -126,6 +127,11 @@ class Access:
         self.caller: Caller = request.scope["caller"]
         self.backend: Backend = request.app.state.backend
         self.settings: Settings = request.app.state.settings
+        self.audience = Audience(self.caller.user is None, self.settings.auth is not None)
+
+    def teller(self, thread_id: str) -> Teller:
+        """For the errors that the thread has stored. Its methods block."""
+        return Teller(self.audience, lambda: self.backend.runs.last_failure(thread_id))
 
     async def thread(self, thread_id: str, verb: str = "read", **value: Any) -> Thread:
         """`value` is for the handler, which may change the containers in it."""

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from perdure.server import frames, views, wire
 from perdure.server.attempt import with_interrupts
+from perdure.server.failures import Teller
 from perdure.server.routes.common import Access, path_of
 from perdure.server.settings import HEARTBEAT
 from perdure.server.tables.runs import Run
@@ -109,8 +110,8 @@ def events(
         async with aclosing(_events(api, run, after, modes, "")) as some:
             async for chunk in some:
                 yield chunk
-        error = (await to_thread(api.backend.runs.parts, run.run_id, "error"))[0]
-        yield frame("error" if error else "end", wire.dumps(_told(error, withheld)))
+        error = await _error(api, run, withheld)
+        yield frame("error" if error else "end", wire.dumps(error))
 
     again = "stream" + (f"?stream_mode={','.join(modes)}" if modes else "")
     return _lasting(api, run, chunks(), "text/event-stream", again, cancels)
@@ -125,10 +126,15 @@ async def _events(
     if run.over and run.forget_at is None:
         yield frame("gap", b'{"reason":"expired"}')
         return
+    teller = Teller.of_run(api.audience, run.run_id)
     async with aclosing(api.backend.streams.follow(run.run_id, max(after, 0))) as chunks:
         async for chunk in chunks:
-            kept = (one for one in chunk if not modes or frames.mode_of(one.name) in modes)
-            yield b"".join(frame(name, data, f"{prefix}{id}") for id, name, data in kept) or _BEAT
+            kept = (
+                frame(name, teller.event(mode, data), f"{prefix}{id}")
+                for id, name, data in chunk
+                if (mode := frames.mode_of(name)) in (modes or [mode])
+            )
+            yield b"".join(kept) or _BEAT
 
 
 async def until_over(api: Access, run: Run) -> Chunks:
@@ -146,7 +152,7 @@ def result(api: Access, run: Run, cancels: bool = False, withheld: bool = False)
             async for beat in beats:
                 yield beat
         error, output = await to_thread(api.backend.runs.parts, run.run_id, "error", "output")
-        error, output = _told(error, withheld), {} if withheld else output
+        error, output = _told(api, run, error, withheld), {} if withheld else output
         if error is None and output is None:
             output = await _values(api, run.thread_id)
         yield wire.dumps({"__error__": error} if error else output)
@@ -154,11 +160,16 @@ def result(api: Access, run: Run, cancels: bool = False, withheld: bool = False)
     return _lasting(api, run, chunks(), "application/json", "join", cancels)
 
 
-def _told(error: Any, withheld: bool) -> Any:
-    """An error's message may tell of the state, unless it only refuses the guest's answer."""
-    if not (error and withheld) or error["error"] == "UnknownInterruptError":
-        return error
-    return {**error, "message": "The run failed."}
+async def _error(api: Access, run: Run, withheld: bool = False) -> Any:
+    (record,) = await to_thread(api.backend.runs.parts, run.run_id, "error")
+    return _told(api, run, record, withheld)
+
+
+def _told(api: Access, run: Run, record: Any, withheld: bool) -> Any:
+    """What is meant for the thread's user may tell a guest of its state, unless it refuses them."""
+    if record and withheld and record["error"] != "UnknownInterruptError":
+        record = {**record, "for_users": None}
+    return Teller.of_run(api.audience, run.run_id).record(record)
 
 
 async def _values(api: Access, thread_id: str) -> Any:
@@ -225,7 +236,7 @@ async def _of_run(api: Access, run: Run, after: int, modes: Sequence[str]) -> Ch
     async with aclosing(_events(api, run, start, only, f"{run.number}-")) as chunks:
         async for chunk in chunks:
             yield chunk
-    error = (await to_thread(api.backend.runs.parts, run.run_id, "error"))[0]
+    error = await _error(api, run)
     if "state_update" in modes:
         values = await _values(api, run.thread_id)
         yield frame("state_update", wire.dumps({"values": values}))

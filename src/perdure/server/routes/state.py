@@ -19,6 +19,7 @@ from perdure._model.errors import (
 from perdure._model.snapshots import StateUpdate
 from perdure.server import orders, views, wire
 from perdure.server.errors import Refused
+from perdure.server.failures import refusal_of
 from perdure.server.routes.common import (
     Access,
     Api,
@@ -133,7 +134,8 @@ class Signal(Body):
 
 async def _state(api: Access, thread_id: str, query: StateQuery) -> Response:
     async with views.opened(api.backend, await api.thread(thread_id), api.caller.user) as view:
-        state = await to_thread(lambda: views.state_json(view.state(query.at(), query.subgraphs)))
+        shot = await to_thread(view.state, query.at(), query.subgraphs)
+        state = await to_thread(views.state_json, shot, api.teller(thread_id))
     return reply(wire.selected(state, query.select))
 
 
@@ -163,11 +165,11 @@ async def find_state(api: Api, thread_id: Id, given: StateQuery) -> Response:
 
 @router.post("/threads/{thread_id}/history")
 async def search_history(api: Api, thread_id: Id, given: HistoryQuery | None = None) -> Response:
-    query = given or HistoryQuery()
+    query, teller = given or HistoryQuery(), api.teller(thread_id)
 
     def read() -> Response:
         found = view.history(query.at(), query.metadata, query.older_than(), query.limit)
-        return reply([wire.selected(views.state_json(one), query.select) for one in found])
+        return reply([wire.selected(views.state_json(one, teller), query.select) for one in found])
 
     async with views.opened(api.backend, await api.thread(thread_id), api.caller.user) as view:
         return await to_thread(read)
@@ -198,7 +200,7 @@ async def edit(
         except (StorageError, ThreadBusyError, StaleRunError, UnknownCheckpointError):
             raise
         except Exception as error:  # the graph's reducers and routers judge the values
-            raise Refused(422, f"{type(error).__name__}: {error}") from None
+            raise refusal_of(error, 422, "The update", api.audience.operator) from None
 
 
 @router.post("/threads/{thread_id}/state")

@@ -12,6 +12,7 @@ from pydantic import Field
 from perdure._model.errors import StorageError
 from perdure._storage.stores.items import NOT_PROVIDED, Item, Namespace
 from perdure.server.errors import Refused
+from perdure.server.failures import refusal_of
 from perdure.server.routes.common import (
     Access,
     Api,
@@ -72,13 +73,13 @@ async def _scoped(api: Access, action: str, value: Json) -> Namespace:
 
 
 @contextmanager
-def _checking() -> Iterator[None]:
+def _checking(api: Access) -> Iterator[None]:
     try:
         yield
     except StorageError:
         raise
-    except (ValueError, TypeError) as error:
-        raise Refused(422, str(error)) from None
+    except (ValueError, TypeError) as error:  # the store's own checks, or its embedder
+        raise refusal_of(error, 422, "The store", api.audience.operator) from None
 
 
 def _shown(item: Item, home: Namespace) -> Json:
@@ -91,7 +92,7 @@ async def put_item(api: Api, given: NewItem) -> Response:
         raise Refused(422, "An item's namespace needs at least one label.")
     await _scoped(api, "put", value := given.model_dump())
     item = [value[key] for key in ("namespace", "key", "value", "index")]
-    with _checking():
+    with _checking(api):
         await api.backend.store.aput(*item, ttl=value["ttl"] or NOT_PROVIDED)
     return nothing()
 
@@ -103,7 +104,7 @@ async def get_item(
     """The namespace's labels are joined by dots. An item that does not exist is null."""
     value: Json = {"namespace": namespace.split(".") if namespace else (), "key": key}
     home = await _scoped(api, "get", value)
-    with _checking():
+    with _checking(api):
         item = await api.backend.store.aget(
             value["namespace"], value["key"], refresh_ttl=refresh_ttl
         )
@@ -113,7 +114,7 @@ async def get_item(
 @router.delete("/store/items", status_code=204)
 async def delete_item(api: Api, given: Address) -> Response:
     await _scoped(api, "delete", value := given.model_dump())
-    with _checking():
+    with _checking(api):
         await api.backend.store.adelete(value["namespace"], value["key"])
     return nothing()
 
@@ -122,7 +123,7 @@ async def delete_item(api: Api, given: Address) -> Response:
 async def search_items(api: Api, given: ItemSearch) -> Response:
     options = given.model_dump(exclude={"namespace_prefix"})
     home = await _scoped(api, "search", value := {**options, "namespace": given.namespace_prefix})
-    with _checking():
+    with _checking(api):
         found = await api.backend.store.asearch(value["namespace"], **_taken(value, options))
     return reply({"items": [_shown(item, home) for item in found]})
 
@@ -134,7 +135,7 @@ async def list_namespaces(api: Api, given: NamespaceSearch) -> Response:
     options = _taken(value, options)
     options["suffix"] = tuple(options["suffix"]) if options["suffix"] else None
     options["max_depth"] = options["max_depth"] and options["max_depth"] + len(home)
-    with _checking():
+    with _checking(api):
         found = await api.backend.store.alist_namespaces(prefix=value["namespace"], **options)
     return reply({"namespaces": [one[len(home) :] for one in found if len(one) > len(home)]})
 

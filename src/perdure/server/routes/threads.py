@@ -85,10 +85,13 @@ class Pruning(Body):
 
 
 async def shown(api: Access, thread: Thread, with_state: bool = True) -> Json:
+    teller = api.teller(thread.thread_id)
     if not with_state or thread.label is None:
-        return await to_thread(views.thread_json, api.backend, thread, None)
+        return await to_thread(views.thread_json, api.backend, thread, None, teller)
     async with views.opened(api.backend, thread, api.caller.user) as view:
-        return await to_thread(lambda: views.thread_json(api.backend, thread, view.state({})))
+        return await to_thread(
+            lambda: views.thread_json(api.backend, thread, view.state({}), teller)
+        )
 
 
 async def _listed(api: Access, thread: Thread, with_state: bool = True) -> Json:

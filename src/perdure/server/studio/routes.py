@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from asyncio import to_thread
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from fastapi import Depends, Query, Request, Response
 
@@ -16,6 +16,7 @@ from perdure._storage.log import RowLog
 from perdure._storage.tables import Cursor
 from perdure.server.auth import Grant
 from perdure.server.errors import Refused, not_found
+from perdure.server.failures import OPERATOR, Teller
 from perdure.server.routes.common import Access, Limit, Offset, new_router, reply
 from perdure.server.studio import steps, threads
 from perdure.server.studio.briefs import Briefs
@@ -41,6 +42,9 @@ class Viewer:
     def __init__(self, request: Request) -> None:
         self.studio: Studio = request.app.state.studio
         self.api = Access(request) if self.studio.acts else None
+
+    def teller(self, thread_id: str) -> Teller:
+        return self.api.teller(thread_id) if self.api else Teller.of_run(OPERATOR, thread_id)
 
     async def cards(self, status: str | None) -> tuple[Cards, Grant]:
         if (api := self.api) is None:
@@ -70,7 +74,8 @@ class Viewer:
         try:
             return await to_thread(lambda: reply(read(Timeline(log, briefs, thread_id, ns))))
         except DamagedRecordError as error:
-            raise Refused(409, threads.damage_of(log, error)) from None
+            told = await to_thread(self.teller(thread_id).text, threads.damage_of(log, error))
+            raise Refused(409, told) from None
 
 
 async def _viewer(request: Request) -> Viewer:
@@ -118,7 +123,8 @@ async def list_threads(
     entries = {key.strip(): value.strip() if equals else None for key, equals, value in pairs}
     cards, _ = await view.cards(None)
     wanted = Filter(status, graph, user, text, entries)
-    return reply(await to_thread(view.studio.threads.page, cards, wanted, _cursor(after)))
+    page = view.studio.threads.page
+    return reply(await to_thread(page, cards, view.teller, wanted, _cursor(after)))
 
 
 @router.get("/inbox")
@@ -139,7 +145,8 @@ async def get_thread(view: View, id: str) -> Response:
         if (info := studio.log.thread(id)) is None:
             return {**threads.unbegun(id, card, found.created_at if found else 0), **runs}
         hidden = {"refused": None} if info.error or info.status == "running" else {}
-        return {**studio.threads.describe(info, card), **runs, **hidden}
+        row = threads.told(studio.threads.describe(info, card), view.teller(id))
+        return {**row, **runs, **hidden}
 
     return reply(await to_thread(read))
 
@@ -148,8 +155,8 @@ def _runs(api: Access, thread_id: str) -> Data:
     """Those yet to end, and why the last failed, of which the log may have no trace."""
     table = api.backend.runs
     unfinished = [run.run_id for run in table.unfinished(thread_id)]
-    failed = [run for run in table.of_thread(thread_id, None, 1, 0) if run.status == "error"]
-    error: Any = table.parts(failed[0].run_id, "error")[0] if failed else None
+    last = table.of_thread(thread_id, None, 1, 0)
+    error = api.teller(thread_id).record(table.parts(last[0].run_id, "error")[0] if last else None)
     return {"runs": unfinished, "refused": error and f"{error['error']}: {error['message']}"}
 
 
@@ -167,7 +174,8 @@ async def get_timeline(
 
 @router.get("/step")
 async def get_step(view: View, id: str, ns: str = "", step: str | None = None) -> Response:
-    return await view.timeline(id, ns, lambda timeline: steps.step(timeline, step))
+    teller = view.teller(id)
+    return await view.timeline(id, ns, lambda timeline: steps.step(timeline, step, teller))
 
 
 @router.get("/path")

@@ -18,6 +18,7 @@ from perdure._model.constants import MISSING
 from perdure._model.errors import UnknownCheckpointError
 from perdure._model.ids import task_id
 from perdure._model.records import PATCH, Saved, TaskRecord
+from perdure.server.failures import Teller
 from perdure.server.studio import costs
 from perdure.server.studio.briefs import child_name
 from perdure.server.studio.timeline import OPEN, Timeline
@@ -29,7 +30,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxdict, _SHORT.maxstring = 2, 6, 80
 
 
-def step(timeline: Timeline, wanted: str | None) -> Data:
+def step(timeline: Timeline, wanted: str | None, teller: Teller) -> Data:
     name = timeline.resolve(wanted)
     saved = _load(timeline, name)
     checkpoint, is_open = saved.checkpoint, name.endswith(OPEN)
@@ -40,6 +41,7 @@ def step(timeline: Timeline, wanted: str | None) -> Data:
     origin = saved if is_open else before if follows and checkpoint.source == "loop" else None
     records = inspection.records_of(origin).values() if origin else ()
     efforts = [record.effort for record in records if record.effort]
+    tasks = _tasks(timeline, origin, is_open) if origin else ()
     values, given = _values(saved), checkpoint.frontier.input
     return {
         **timeline.row(name, timeline.briefs([timeline.links[checkpoint.id]])),
@@ -51,7 +53,7 @@ def step(timeline: Timeline, wanted: str | None) -> Data:
         "input": None if given is MISSING else to_data(given),
         "values": values,
         **_diff(values if is_open else _values(before) if before else {}, values),
-        "tasks": list(_tasks(timeline, origin, is_open)) if origin else [],
+        "tasks": [_told(task, teller) for task in tasks],
         "callers": to_data([[ns, id + OPEN] for ns, id in checkpoint.lineage.parents.items()]),
         "metadata": to_data(dict(checkpoint.metadata or {})),
     }
@@ -136,6 +138,15 @@ def _task(timeline: Timeline, record: TaskRecord, is_open: bool) -> Data:
         "sent": None,
         "children": [],
         "subgraphs": [],
+    }
+
+
+def _told(task: Data, teller: Teller) -> Data:
+    return {
+        **task,
+        "error": teller.failure(task["error"]),
+        "retries": [teller.text(error) for error in task["retries"]],
+        "children": [_told(child, teller) for child in task["children"]],
     }
 
 

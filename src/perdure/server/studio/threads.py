@@ -22,6 +22,7 @@ from perdure._model.errors import DamagedRecordError
 from perdure._model.records import Saved, Status, ThreadInfo
 from perdure._storage.log import RowLog
 from perdure._storage.tables import LAST, Cursor
+from perdure.server.failures import Teller
 
 PAGE = 50
 STALLED = 600.0  # seconds in which a running thread has closed no step
@@ -43,6 +44,7 @@ class Card(NamedTuple):
     owner: str | None = None
 
 
+Tellers = Callable[[str], Teller]  # by thread id
 Cards = Callable[[str], Card | None]  # by thread id; None for one that the caller may not read
 
 
@@ -68,7 +70,7 @@ class Threads:
         self._log = log
         self._resting_head = lru_cache(4096)(lambda info, newest: self._read_head(info))
 
-    def page(self, cards: Cards, wanted: Filter, after: Cursor | None) -> Data:
+    def page(self, cards: Cards, tellers: Tellers, wanted: Filter, after: Cursor | None) -> Data:
         def rows(info: ThreadInfo) -> list[Data]:
             if wanted.text.lower() not in info.thread_id.lower():
                 return []
@@ -77,7 +79,11 @@ class Threads:
             row = self.describe(info, card)
             if wanted.status == "stuck" and not row["stuck"]:
                 return []
-            return [row] if _has(row["metadata"], wanted.metadata) else []
+            return (
+                [told(row, tellers(info.thread_id))]
+                if _has(row["metadata"], wanted.metadata)
+                else []
+            )
 
         return self._search(wanted.status, after, rows)
 
@@ -161,6 +167,12 @@ class Threads:
         records = {key: replace(record, writes=()) for key, record in saved.records.items()}
         light = Saved(replace(saved.checkpoint, values={}), records)
         return Head(light, to_data(_gist(saved.checkpoint.values)))
+
+
+def told(row: Data, teller: Teller) -> Data:
+    """A row of `describe`, with as much of its errors as the caller may see."""
+    damage = row["damage"] and teller.text(row["damage"])
+    return {**row, "error": teller.failure(row["error"]), "damage": damage}
 
 
 def damage_of(log: RowLog, error: DamagedRecordError) -> str:

@@ -132,6 +132,12 @@ class Runs:
         clause = "thread_id = ? AND status = coalesce(?, status) ORDER BY number DESC"
         return self._select(f"{clause} LIMIT ? OFFSET ?", thread_id, status, limit, offset)
 
+    def last_failure(self, thread_id: str) -> tuple[str, Json | None]:
+        """The id and the error of its last run that failed. A script's run leaves only a thread."""
+        sql = "SELECT run_id, error FROM perdure_runs WHERE thread_id = ? AND error IS NOT NULL"
+        rows = self._sql.query(f"{sql} ORDER BY number DESC LIMIT 1", thread_id)
+        return (rows[0][0], self._sql.unpack(rows[0][1])) if rows else (thread_id, None)
+
     def after(self, thread_id: str, number: int) -> list[Run]:
         return self._select("thread_id = ? AND number > ? ORDER BY number", thread_id, number)
 
