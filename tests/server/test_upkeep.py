@@ -1,7 +1,9 @@
 """Deletion, retention and key rotation reach the server's rows, with no server up."""
 
 import asyncio
+import json
 import re
+from contextlib import closing
 from typing import TypedDict
 
 import pytest
@@ -10,6 +12,7 @@ from perdure._model.errors import ThreadBusyError
 from perdure._storage import live, served
 from perdure._storage.encryption import Encryption
 from perdure.agents import Memory
+from perdure.cache.sqlite import SqliteCache
 from perdure.checkpoint import connect
 from perdure.durable import Retention, sleep
 from perdure.graph import START, StateGraph
@@ -105,6 +108,60 @@ def test_a_deleted_thread_takes_its_rows_and_no_others(db, backend, command, way
         queue(backend, "yet to run")
         delete("yet to run")
         assert counts(backend) == before
+
+
+def belongings(backend, user):
+    """One of each thing that a user can have outside their own threads."""
+    order = {"input": {"about": f"{user}'s asthma"}, "user": {"identity": user, "jwt": "hunter2"}}
+    body = {"graph_id": "g", "config": {"api_key": "hunter2"}, "context": {}}
+    backend.assistants.create(user, user, {**body, "name": "first"})
+    backend.assistants.revise(backend.assistants.get(user), {**body, "name": "second"})
+    backend.crons.create(Cron(user, user, None, id_of_graph("g"), 0, 0, 9e9, {"order": order}))
+    backend.store.put((*served.home_of(user), "notes"), "k", {"of": user})
+    queue(backend, None, **order)
+    return queue(backend, "shared", **order)
+
+
+def test_export_and_forget_reach_all_that_the_server_keeps_for_a_user(db, backend):
+    backend.threads.create(backend.new_thread("shared", "carol", {}))
+    belongings(backend, "a")
+    before = counts(backend), backend.assistants.all(None), backend.store.list_namespaces()
+    belongings(backend, "a.b")
+    with Memory(db) as memory:
+        data = json.loads(json.dumps(memory.export(user_id="a.b").to_dict()))
+        assert [cron["order"] for cron in data["crons"]] == [{"input": {"about": "a.b's asthma"}}]
+        assert [one["name"] for one in data["assistants"]] == ["first", "second"]
+        assert [run["order"]["input"] for run in data["runs"]] == [{"about": "a.b's asthma"}] * 2
+        assert [item["value"] for item in data["items"]] == [{"of": "a.b"}]
+        assert "hunter2" not in str(data)
+        memory.forget(user_id="a.b", sessions=False)
+        assert backend.crons.get("a.b")
+        memory.forget(user_id="a.b")
+    after = counts(backend), backend.assistants.all(None), backend.store.list_namespaces()
+    assert after == before
+    assert backend.sql.query("SELECT count(*) FROM perdure_assistant_versions") == [[3]]
+
+
+def test_forget_names_a_run_of_the_users_that_is_under_way_on_anothers_thread(db, backend):
+    backend.threads.create(backend.new_thread("shared", "carol", {}))
+    tables = backend.log.tables
+    live.enter(tables, token := tables.new_run(), "")
+    tables.announce(token)
+    run = backend.runs.claim(belongings(backend, "alice"), token)
+    with Memory(db) as memory:
+        with pytest.raises(ThreadBusyError, match="shared"):
+            memory.forget(user_id="alice")
+        backend.runs.finish(run, Ending("success", wakes=True))
+        live.leave(tables, token)
+        memory.forget(user_id="alice")
+    assert backend.runs.sleeper("shared") is None and backend.threads.get("shared")
+
+
+def test_forget_empties_the_node_cache_in_its_file(tmp_path):
+    with connect(path := tmp_path / "db") as saver, closing(SqliteCache(path=path)) as cache:
+        cache.set({(key := (("node",), "digest")): ("her asthma", None)})
+        Memory(saver).forget(user_id="alice")
+        assert cache.get([key]) == {}
 
 
 def test_a_thread_ages_out_with_its_rows_unless_a_run_is_queued(backend, monkeypatch):

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from perdure._storage.interop.serde import JsonPlusSerializer, SerializerProtocol
-from perdure._storage.sql import escape
+from perdure._storage.sql import Database, escape
 from perdure._storage.sqlite import SqliteDatabase
 
 ValueT = TypeVar("ValueT")
@@ -145,6 +145,12 @@ _SCHEMA = (
 )
 _GET = "SELECT encoding, body, expires_at FROM perdure_cache WHERE ns = ? AND key = ?"
 _PUT = "REPLACE INTO perdure_cache (ns, key, encoding, body, expires_at) VALUES (?, ?, ?, ?, ?)"
+
+
+def clear_beside(database: Database) -> None:
+    """Empty the cache that shares a saver's database, if there is one."""
+    if "perdure_cache" in database.tables():
+        database.execute("DELETE FROM perdure_cache", ())
 
 
 class SqliteCache(_Cache[ValueT]):

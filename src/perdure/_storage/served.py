@@ -1,4 +1,4 @@
-"""What upkeep knows of the server's tables: which rows are a thread's, and which are sealed.
+"""What upkeep knows of the server's tables: whose each row is, and which are sealed.
 
 `perdure.server.tables` creates and uses them. Any process must reach them without loading the
 server, and a database that no server has used has none of them.
@@ -31,6 +31,27 @@ _EVENTS = (
     "DELETE FROM perdure_events WHERE run_id IN "
     "(SELECT run_id FROM perdure_runs WHERE thread_id = ?)"
 )
+_ASSISTANTS = "SELECT assistant_id FROM perdure_assistants WHERE owner = ?"
+_ESCAPES = str.maketrans({mark: f"%{ord(mark):02X}" for mark in "%.*\0"})
+
+
+def home_of(user_id: str) -> tuple[str, str]:
+    """The namespace that a user of the server sees as the whole store."""
+    return "users", user_id.translate(_ESCAPES)
+
+
+class QueuedRun(NamedTuple):
+    """A run that keeps its order: it is unfinished, or its thread will wake and go on like it."""
+
+    run_id: str
+    thread_id: str
+    status: str
+    holder: int | None
+    order: bytes
+
+    @property
+    def over(self) -> bool:
+        return self.status not in ("pending", "running")
 
 
 class Cell(NamedTuple):
@@ -68,6 +89,59 @@ class ServerRows:
     def owned(self, owner: str) -> list[str]:
         sql = "SELECT thread_id FROM perdure_cards WHERE owner = ? ORDER BY created_at, thread_id"
         return [unescape(id) for (id,) in self._rows("perdure_cards", sql, owner)]
+
+    def in_use(self) -> bool:
+        return "perdure_cards" in self._db.tables()
+
+    def crons_of(self, owner: str) -> list[Any]:
+        sql = "SELECT cron_id, body FROM perdure_crons WHERE owner = ? ORDER BY created_at"
+        return self._rows("perdure_crons", sql, owner)
+
+    def assistants_of(self, owner: str) -> list[Any]:
+        table = "perdure_assistant_versions"
+        sql = f"SELECT assistant_id, version, body FROM {table} WHERE assistant_id IN"
+        return self._rows(table, f"{sql} ({_ASSISTANTS}) ORDER BY created_at", owner)
+
+    def delete_crons_and_assistants(self, owner: str) -> None:
+        name = (escape(owner),)
+
+        def work(execute: Execute) -> None:
+            for table in ("perdure_assistant_versions", "perdure_crons"):
+                execute(f"DELETE FROM {table} WHERE assistant_id IN ({_ASSISTANTS})", name)
+            for table in ("perdure_assistants", "perdure_crons"):
+                execute(f"DELETE FROM {table} WHERE owner = ?", name)
+
+        if "perdure_crons" in self._db.tables():  # which the server makes after the others
+            self._atomically(work)
+
+    def queued(self) -> Iterator[QueuedRun]:
+        """One at a time, since an order may be large."""
+        if "perdure_runs" not in self._db.tables():
+            return
+        sql = "SELECT run_id, thread_id, status, holder, work FROM perdure_runs WHERE run_id = ?"
+        for id in self._db.query("SELECT run_id FROM perdure_runs WHERE work IS NOT NULL", ()):
+            for run_id, thread_id, status, holder, order in self._db.query(sql, tuple(id)):
+                if order is not None:
+                    yield QueuedRun(run_id, unescape(thread_id), status, holder, order)
+
+    def withdraw(self, run: QueuedRun) -> bool:
+        """Delete the run or, if it is over, its order. False if a worker has it."""
+        if run.status == "running" and run.holder is not None and self._is_alive(run.holder):
+            return False
+        change = "UPDATE perdure_runs SET work = NULL" if run.over else "DELETE FROM perdure_runs"
+        as_read = "WHERE run_id = ? AND status = ? AND coalesce(holder, 0) = ?"
+        changed = False
+
+        def work(execute: Execute) -> None:
+            nonlocal changed
+            changed = bool(
+                execute(f"{change} {as_read}", (run.run_id, run.status, run.holder or 0))
+            )
+            if changed:
+                execute("DELETE FROM perdure_events WHERE run_id = ?", (run.run_id,))
+
+        self._atomically(work)
+        return changed
 
     def has_queue(self, thread_id: str) -> bool:
         """Whether any run of the thread is unfinished, even one that is not due."""

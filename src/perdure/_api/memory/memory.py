@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from dataclasses import replace as changed
 from typing import Any, NamedTuple, Self
 
@@ -30,6 +30,11 @@ class MemoryExport:
     facts: list[Fact]  # as believed now, those that have ended included
     entries: list[dict[str, Any]]  # all that was ever recorded, corrected or not
     sessions: list[dict[str, Any]]
+    # What a server keeps for the user.
+    crons: list[dict[str, Any]] = field(default_factory=list)
+    assistants: list[dict[str, Any]] = field(default_factory=list)  # every version of each
+    runs: list[dict[str, Any]] = field(default_factory=list)  # that are unfinished
+    items: list[dict[str, Any]] = field(default_factory=list)  # of their part of the store
 
     def to_dict(self) -> dict[str, Any]:
         """As data that JSON can hold."""
@@ -175,7 +180,7 @@ class Memory:
         await self._ledger(async_driver(), user_id).retract(fact, valid_until)
 
     def export(self, *, sessions: bool = True, user_id: str | None = None) -> MemoryExport:
-        """The user's facts, and the newest state of each of their sessions."""
+        """The user's facts, the newest state of each session, and what a server keeps for them."""
         return drive(self._export(self._ledger(SYNC, user_id), sessions))
 
     async def aexport(self, *, sessions: bool = True, user_id: str | None = None) -> MemoryExport:
@@ -183,12 +188,14 @@ class Memory:
 
     async def _export(self, ledger: Ledger, sessions: bool) -> MemoryExport:
         entries, user = await ledger.entries(), ledger.user_id
-        found = await ledger.io.blocking(threads.exported, self._savers if sessions else [], user)
+        searched = self._savers if sessions else []
+        found = await ledger.io.blocking(threads.exported, searched, user)
+        served = await ledger.io.blocking(threads.exported_by_servers, searched, user)
         facts = [span.fact for span in timeline(entries)]
-        return MemoryExport(user, facts, [entry.to_dict() for entry in entries], found)
+        return MemoryExport(user, facts, [entry.to_dict() for entry in entries], found, **served)
 
     def forget(self, *, sessions: bool = True, user_id: str | None = None) -> Forgotten:
-        """Delete the user's facts and sessions, with all their history.
+        """Delete the user's facts and sessions, their history, and what a server keeps for them.
 
         If a session is running, the rest is deleted and `ThreadBusyError` names it. The session
         that this is called from stays.

@@ -8,9 +8,11 @@ from typing import Any
 
 import msgspec
 
+from perdure._api.memory.served import Belongings
 from perdure._model.constants import CONF
 from perdure._model.errors import ThreadBusyError
 from perdure._model.fingerprints import plain
+from perdure._storage.caches import clear_beside
 from perdure._storage.log import RowLog
 
 
@@ -22,6 +24,19 @@ def exported(savers: Iterable[Any], user_id: str) -> list[dict[str, Any]]:
         for session in _sessions(saver, user_id)
     }
     return list(found.values())
+
+
+def exported_by_servers(savers: Iterable[Any], user_id: str) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    for saver in _databases(savers):
+        for kind, items in Belongings(saver, user_id).exported().items():
+            found.setdefault(kind, []).extend(_as_json(items))
+    return found
+
+
+def _databases(savers: Iterable[Any]) -> list[Any]:
+    """One saver for each database that a server could use."""
+    return list({_log(one).tables.where: one for one in savers if _log(one).tables.served}.values())
 
 
 def _sessions(saver: Any, user_id: str) -> Iterator[dict[str, Any]]:
@@ -48,8 +63,19 @@ def _as_json(value: Any) -> Any:
     return msgspec.to_builtins(value, enc_hook=str)
 
 
-def delete(savers: Iterable[Any], user_id: str, spared: str | None) -> tuple[int, list[str]]:
+def delete(savers: list[Any], user_id: str, spared: str | None) -> tuple[int, list[str]]:
     """How many threads are gone, and the ids of those that a live run kept."""
+    databases = _databases(savers)
+    for saver in databases:
+        Belongings(saver, user_id).delete_starters()
+    deleted, busy = _delete_threads(savers, user_id, spared)
+    for saver in databases:
+        clear_beside(saver._database)  # whose entries do not say whose they are
+        busy += Belongings(saver, user_id).delete_rest(spared)
+    return deleted, list(dict.fromkeys(busy))
+
+
+def _delete_threads(savers: list[Any], user_id: str, spared: str | None) -> tuple[int, list[str]]:
     deleted, busy = 0, []
     for log in map(_log, savers):
         # The server also knows threads that are yet to run, and those whose log is gone already.

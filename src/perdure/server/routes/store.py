@@ -10,7 +10,9 @@ from fastapi import Response
 from pydantic import Field
 
 from perdure._model.errors import StorageError
+from perdure._storage.served import home_of
 from perdure._storage.stores.items import NOT_PROVIDED, Item, Namespace
+from perdure.server.bounds import Items, up_to
 from perdure.server.errors import Refused
 from perdure.server.failures import refusal_of
 from perdure.server.routes.common import (
@@ -27,9 +29,7 @@ from perdure.server.wire import Json
 
 router = new_router("Store")
 
-Labels = Annotated[list[str], Field(max_length=100)]
-
-_ESCAPES = str.maketrans({mark: f"%{ord(mark):02X}" for mark in "%.*\0"})
+Labels = Annotated[list[str], up_to(100)]
 
 
 class Address(Body):
@@ -39,7 +39,7 @@ class Address(Body):
 
 class NewItem(Address):
     value: Json
-    index: Literal[False] | list[str] | None = None
+    index: Literal[False] | Items[str] | None = None
     ttl: Annotated[float, Field(gt=0, le=10**8, description="Minutes.")] | None = None
 
 
@@ -67,7 +67,7 @@ async def _scoped(api: Access, action: str, value: Json) -> Namespace:
     namespace = tuple(value["namespace"] or ())
     # Items have no metadata, so a filter by itself would protect none of them.
     private = grant.owner is not None or (grant.labels and namespace == asked)
-    home = ("users", str(api.caller.identity).translate(_ESCAPES)) if private else ()
+    home = home_of(str(api.caller.identity)) if private else ()
     value["namespace"] = (*home, *namespace)
     return home
 
