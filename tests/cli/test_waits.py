@@ -223,7 +223,7 @@ def test_names_and_payloads_stay_text(here, saver):
 def test_a_terminal_is_asked_questions_and_nothing_else(start, saver):
     terminal = Terminal(start, "run", target("mixed"), *NEW)
     terminal.expect("> ")
-    terminal.type("because\n")
+    terminal.type('"because"\n')
     assert terminal.wait() == 0
     assert terminal.shown.count(b"An empty line") == 1
     graph = durable_samples.mixed.compile(saver)

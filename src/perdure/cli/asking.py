@@ -10,7 +10,13 @@ from perdure.cli import advice, json_input
 from perdure.cli.exits import UsageError
 from perdure.cli.terminal import read_reply, stderr
 
-_HINT = "Answer in JSON (true, false, 42, {...}) or in plain text. An empty line leaves it open."
+_TEXT_HINT = "Answer in plain text. An empty line leaves it open."
+_YES_HINT = "Type yes or no. An empty line leaves it open."
+_JSON_HINT = (
+    'Answer in JSON: true for yes, false for no, "text in quotes", 42 or {...}. '
+    "An empty line leaves it open."
+)
+_YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
 _OUTCOME_HINT = (
     "Type `done` and its result in JSON if it took place, or `retry` to call it again. "
     "An empty line leaves it open."
@@ -62,18 +68,44 @@ def confirm(question: str) -> bool:
 
 
 def _answer(schema: dict[str, Any]) -> Any:
-    stderr().say((_HINT, "dim"))
+    options = [one for one in schema.get("anyOf", [schema]) if one != {"type": "null"}]
+    if options and all(map(_is_text, options)):
+        hint, read = _TEXT_HINT, _as_text
+    elif [one.get("type") for one in options] == ["boolean"]:
+        hint, read = _YES_HINT, _as_yes_or_no
+    else:
+        hint, read = _JSON_HINT, _as_json
+    stderr().say((hint, "dim"))
     while typed := read_reply("> "):
-        if schema.get("type") == "string" and not typed.startswith('"'):
-            return typed
         try:
-            return json_input.parse(typed, "The answer")
+            return read(typed)
         except UsageError as error:
-            # As text, Python's False would be true.
-            if typed in ("True", "False", "None"):
-                stderr().error("JSON spells these true, false and null. For text, add quotes.")
-            elif typed[0] in '{["':
-                stderr().error(str(error))
-            else:
-                return typed
+            stderr().error(str(error))
     return MISSING
+
+
+def _is_text(schema: dict[str, Any]) -> bool:
+    choices = schema.get("enum", [None])
+    return schema.get("type") == "string" or all(isinstance(one, str) for one in choices)
+
+
+def _as_text(typed: str) -> Any:
+    return json_input.parse(typed, "The answer") if typed.startswith('"') else typed
+
+
+def _as_yes_or_no(typed: str) -> Any:
+    if typed.lower() not in _YES_OR_NO:
+        raise UsageError("Nothing was sent. Type yes or no.")
+    return _YES_OR_NO[typed.lower()]
+
+
+def _as_json(typed: str) -> Any:
+    """Bare words are never sent as text: to `if interrupt(...)`, "no" would be a yes."""
+    try:
+        return json_input.parse(typed, "The answer")
+    except UsageError:
+        if typed[0] in '{["':
+            raise
+        raise UsageError(
+            'Nothing was sent. Type true for yes or false for no, or put "text in quotes".'
+        ) from None

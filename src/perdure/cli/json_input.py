@@ -35,7 +35,7 @@ def _advice(option: str, given: str) -> str:
     if re.match(r"'|[\[{][^\"]*$", given):  # as cmd.exe and older PowerShells pass it on
         return f" JSON needs double quotes. If the shell removes them, write {option} @FILE."
     if given[:1].isalpha():
-        return f""" Quote text, as in {option} '"yes"'. The constants are true and false."""
+        return f""" For yes or no, write true or false. Quote text, as in {option} '"Paris"'."""
     return ""
 
 

@@ -4,7 +4,7 @@ import * as actions from "../actions";
 import { dollars, number } from "../format";
 import { useAbout } from "../hooks";
 import { glance, isObject, textOf } from "../json";
-import type { Asked, Asker, JsonObject, Schema, Wait } from "../types";
+import type { Asked, Asker, Json, JsonObject, Schema, Wait } from "../types";
 import { Long, type Parent, Problem, Time } from "../ui/parts";
 import { Value } from "../ui/Value";
 import type { Open } from "./answering";
@@ -136,8 +136,18 @@ function Typed({ schema, reply, onBack }: { schema: Schema; reply: Reply; onBack
 
 function Untyped({ reply, onlyYesOrNo }: { reply: Reply; onlyYesOrNo: boolean }) {
   const [writes, setWrites] = useState(false);
+  const [doubted, setDoubted] = useState<Json>();
+  // To `if interrupt(...)`, the text "no" is a yes, and nothing says that this graph wants text.
+  const confirming: Reply = async (answer) => {
+    if (typeof answer !== "string" || answer === doubted) return reply(answer);
+    setDoubted(answer);
+    throw new Error(
+      "Not sent yet. A graph that expects yes or no takes any text for yes. " +
+        "To say no, go back and press Refuse. If it expects text, send this again.",
+    );
+  };
   if (writes) {
-    return <Typed schema={{ type: "string" }} reply={reply} onBack={() => setWrites(false)} />;
+    return <Typed schema={{ type: "string" }} reply={confirming} onBack={() => setWrites(false)} />;
   }
   const buttons = (
     <>
