@@ -1,12 +1,20 @@
 """Who may reach the server, what a request may hold, and which URLs the server may call."""
 
+import json
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
+from fastapi.exceptions import RequestValidationError
 
+from perdure.checkpoint import connect
+from perdure.server import wire
+from perdure.server.errors import Refused
 from perdure.server.urls import AllowList
 from tests.server.servers import PROJECT, Server
+from tests.server.test_failures import ASKING, serving
 
 JSON = {"Content-Type": "application/json"}
 
@@ -44,6 +52,64 @@ def test_bodies_beyond_the_limits_are_refused(http):
         assert status(b'{"metadata": {"a": %b}}' % value) == 422
     assert status("{}".encode("utf-8-sig")) == 200
     assert status(b"{}", {"Content-Type": "text/plain"}) == 415
+
+
+def arrays_in(schema, path=""):
+    if isinstance(schema, dict) and schema.get("type") == "array":
+        yield path, schema
+    children = enumerate(schema) if isinstance(schema, list) else ()
+    for key, child in schema.items() if isinstance(schema, dict) else children:
+        yield from arrays_in(child, f"{path}/{key}")
+
+
+def test_every_list_in_a_request_has_a_limit(http):
+    found = dict(arrays_in(http.get("/openapi.json").json()))
+    replies = ("LoopReply", "ValidationError")
+    open_ended = [path for path, array in found.items() if "maxItems" not in array]
+    assert len(found) > 30 and [p for p in open_ended if not any(r in p for r in replies)] == []
+
+
+WRONG, KEYS = [1] * 1000, dict.fromkeys(map(str, range(20_000)), 1)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/runs/wait", {"assistant_id": "steps", "stream_mode": WRONG * 100}),
+        ("/runs/batch", [{"assistant_id": "steps", "config": {"tags": WRONG}}] * 100),
+        ("/runs", {"assistant_id": "steps", "command": {"goto": WRONG, "update": WRONG}}),
+        ("/threads", {"supersteps": [{"updates": WRONG}] * 100}),
+        ("/threads/search", {"extract": KEYS, "select": WRONG, "ids": WRONG}),
+        ("/loop/runs", KEYS),
+        ("/loop/runs", {"history": [{"tool_calls": WRONG}] * 100, "limits": KEYS}),
+        ("/loop/runs", {"tools": [{"name": "a", "http": {"url": "", "headers": KEYS}}]}),
+    ],
+)
+def test_wrong_items_do_not_each_cost_an_error(tmp_path, monkeypatch, path, body):
+    counted, init = [], RequestValidationError.__init__
+
+    def counting(self, errors, **rest):
+        counted.append(len(errors))
+        init(self, errors, **rest)
+
+    monkeypatch.setattr(RequestValidationError, "__init__", counting)
+    with connect(tmp_path / "db") as saver, serving(saver, ASKING) as http:
+        refused = http.post(path, json=body)
+    assert refused.status_code == 422 and len(refused.text) < 2000 and counted[0] < 10
+
+
+def test_values_are_counted_before_they_are_decoded_and_text_is_one_value():
+    with pytest.raises(Refused, match="more than 1,000,000 values"):
+        wire.parse(b'["\\\\",' + b"0," * 1_000_000 + b"not even JSON")
+    texts = ['",[{\\' * 400_000, "\\", ",,"]
+    assert wire.parse(json.dumps(texts).encode()) == texts
+
+
+def test_a_query_is_limited_too(server, http):
+    assert "1000 items" in http.get("/threads/t/state?select=" + "a," * 1001).text
+    with closing(HTTPConnection("127.0.0.1", server.port)) as raw:  # httpx would not send it
+        raw.request("GET", "/threads/t/state?select=" + "a" * 66_000)
+        assert raw.getresponse().status == 400
 
 
 def test_json_that_names_a_class_stays_data(client):

@@ -13,7 +13,8 @@ from perdure.cli.exits import UsageError
 from perdure.server.urls import AllowList
 
 MAX_DEPTH = 64  # levels of JSON in a request
-MAX_PAGE = 1000  # items in one answer, and in one batch
+MAX_VALUES = 1_000_000  # in the JSON of a request, at all levels together
+MAX_PAGE = 1000  # items in one answer, and in a list or an object that the API itself reads
 MAX_METADATA = 65_536  # bytes of JSON
 MAX_THREAD_QUEUE = 100  # unfinished runs of one thread
 KEEP_EVENTS = 600.0  # seconds after a run's end

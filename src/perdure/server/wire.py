@@ -16,15 +16,18 @@ from perdure._model.control import Interrupt, Send
 from perdure._model.secrets import holds_password, looks_secret
 from perdure.server.auth import User
 from perdure.server.errors import Refused
-from perdure.server.settings import MAX_DEPTH
+from perdure.server.settings import MAX_DEPTH, MAX_VALUES
 
 Json = dict[str, Any]
 
 _DEEPEST = 200
+_NO_MARKS = bytes(set(range(256)) - set(b',[{"'))
 
 
 def parse(body: bytes) -> Any:
-    """A request's body as plain data: no NaN, no broken text, and not nested beyond the limit."""
+    """A request's body as plain data: no NaN, no broken text, and within the limits."""
+    if _count_values(body) > MAX_VALUES and _count_values(_without_text(body)) > MAX_VALUES:
+        raise Refused(422, f"The body has more than {MAX_VALUES:,} values. Send less at a time.")
     try:
         data = msgspec.json.decode(body.removeprefix(BOM_UTF8))
     except RecursionError:
@@ -43,6 +46,20 @@ def parse(body: bytes) -> Any:
         if not level:
             return data
     raise _too_deep()
+
+
+def _count_values(json: bytes) -> int:
+    """At most. Decoded, a value of 3 bytes can take 70, so they are counted before that."""
+    return sum(map(json.count, (b",", b"[", b"{")))
+
+
+def _without_text(json: bytes) -> bytes:
+    """Only the marks that `_count_values` counts, and only those outside strings."""
+    unescaped = json.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NO_MARKS).replace(b'""', b"")
+    if marks.count(b'"') > 4 * MAX_VALUES:  # more strings than there may be keys and values
+        return marks
+    return b"".join(marks.split(b'"')[::2])
 
 
 def _too_deep() -> Refused:

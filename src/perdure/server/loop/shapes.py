@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
+from perdure.server.bounds import Bounded, Items, at_most, up_to
+
 Json = dict[str, Any]
 Status = Literal["completed", "deferred", "limit_reached", "failed"]
 
@@ -20,7 +22,7 @@ _HeaderValue = Annotated[str, Field(pattern=r"^[\t -~]*$", max_length=16_384)]
 _OUR_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade", "expect")
 
 
-class _Exact(BaseModel):
+class _Exact(Bounded):
     model_config = ConfigDict(extra="forbid", strict=True, hide_input_in_errors=True)
 
 
@@ -45,8 +47,8 @@ class Model(_Exact):
 
 class Http(_Exact):
     url: str
-    headers: dict[_HeaderName, _HeaderValue] | None = Field(
-        default=None, max_length=100, repr=False
+    headers: Annotated[dict[_HeaderName, _HeaderValue] | None, at_most(100)] = Field(
+        default=None, repr=False
     )
 
     @field_validator("headers")
@@ -97,8 +99,8 @@ class Message(BaseModel):
     """In OpenAI's chat format. Its other fields are ignored."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Json] | None = None
-    tool_calls: list[Call] | None = None
+    content: str | Items[Json] | None = None
+    tool_calls: Items[Call] | None = None
     tool_call_id: Id | None = None
 
     @model_validator(mode="before")
@@ -131,8 +133,8 @@ class LoopRequest(_Exact):
     turn_id: Id = Field(description="The caller's id for this turn, the same on a retry.")
     model: Model
     prompt: str | None = Field(default=None, description="The system prompt.")
-    history: list[Message] = []
-    tools: list[Tool] = Field(default=[], max_length=512)
+    history: Annotated[list[Message], up_to(100_000)] = Field(default=[])
+    tools: Annotated[list[Tool], up_to(512)] = Field(default=[])
     limits: Limits = Limits()
     output_schema: Json | None = None
     stream: bool = False

@@ -13,6 +13,7 @@ from pydantic import ConfigDict, Field
 
 from perdure._api.graph import AnyGraph
 from perdure.server import labels, orders, views, wire
+from perdure.server.bounds import Items
 from perdure.server.errors import Refused
 from perdure.server.failures import logger
 from perdure.server.routes import threads
@@ -42,7 +43,7 @@ router = new_router("Assistants")
 class Config(Body):
     model_config = ConfigDict(extra="allow")
 
-    tags: list[str] | None = None
+    tags: Items[str] | None = None
     recursion_limit: Annotated[int, Field(ge=1, le=MAX_OFFSET)] | None = None
     max_concurrency: Annotated[int, Field(ge=1, le=100_000)] | None = None
     run_name: str | None = None

@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 from perdure.server import wire
 from perdure.server.auth import Caller, Grant, as_uuid
 from perdure.server.backend import Backend
+from perdure.server.bounds import Bounded, Items
 from perdure.server.errors import Refused, not_found
 from perdure.server.failures import Audience, Teller
 from perdure.server.settings import MAX_METADATA, MAX_PAGE, Settings
@@ -49,11 +50,11 @@ NewId = Annotated[str, Field(min_length=1, max_length=512), AfterValidator(_inde
 Metadata = Annotated[Json, AfterValidator(_small)]
 Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
 Offset = Annotated[int, Field(ge=0, le=MAX_OFFSET)]
-Names = Annotated[list[str] | None, BeforeValidator(listed)]
+Names = Annotated[Items[str] | None, BeforeValidator(listed)]
 IfExists = Literal["raise", "do_nothing"]
 
 
-class Body(BaseModel):
+class Body(Bounded):
     """A null counts as left out, as JavaScript clients mean it."""
 
     def __init__(self, /, **given: Any) -> None:
@@ -65,7 +66,7 @@ class Page(Body):
     limit: Limit = 10
     offset: Offset = 0
     sort_order: Literal["asc", "desc"] = "desc"
-    select: list[str] | None = None
+    select: Items[str] | None = None
 
 
 class StrictRoute(APIRoute):

@@ -17,6 +17,7 @@ from perdure._model.errors import UnknownInterruptError
 from perdure.server import views, wire
 from perdure.server.auth import Grant, as_uuid
 from perdure.server.backend import Draft
+from perdure.server.bounds import Items
 from perdure.server.errors import Refused, not_found
 from perdure.server.routes import threads
 from perdure.server.routes.assistants import Config
@@ -38,7 +39,7 @@ Mode = Literal[
     "tools",
     "events",
 ]
-Breakpoints = Literal["*"] | list[str]
+Breakpoints = Literal["*"] | Items[str]
 
 _KWARGS = ("input", "command", "config", "context")  # what a handler sees, and may change
 _NEW_ID = TypeAdapter(NewId)
@@ -55,7 +56,7 @@ class RunOptions(Body):
     interrupt_after: Breakpoints | None = None
     durability: Literal["sync", "async", "exit"] | None = None
     checkpoint_during: bool | None = None
-    stream_mode: Mode | list[Mode] = "values"
+    stream_mode: Mode | Items[Mode] = "values"
     stream_subgraphs: bool = False
     webhook: str | None = None
     multitask_strategy: Literal["enqueue", "reject", "interrupt", "rollback"] = "enqueue"

@@ -6,10 +6,11 @@ from asyncio import to_thread
 from typing import Annotated, Literal
 
 from fastapi import Header, Query, Response
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from perdure.server import orders, wire
 from perdure.server.backend import Draft, describe
+from perdure.server.bounds import Items
 from perdure.server.errors import Refused
 from perdure.server.routes import following, ordering
 from perdure.server.routes.common import (
@@ -28,7 +29,6 @@ from perdure.server.routes.common import (
 )
 from perdure.server.routes.ordering import BatchedRun, Mode, NewRun
 from perdure.server.routes.threads import Ids
-from perdure.server.settings import MAX_PAGE
 from perdure.server.tables.runs import Run
 
 router = new_router("Runs")
@@ -110,9 +110,7 @@ async def stream_threadless_run(api: Api, given: NewRun) -> Response:
 
 
 @router.post("/runs/batch")
-async def create_runs(
-    api: Api, given: Annotated[list[BatchedRun], Field(max_length=MAX_PAGE)]
-) -> Response:
+async def create_runs(api: Api, given: Items[BatchedRun]) -> Response:
     """All of them are accepted, or none."""
     drafts = [await ordering.draft(api, one, one.thread_id) for one in given]
     await ordering.submit(api, drafts)
@@ -166,7 +164,7 @@ async def join_stream(
     thread_id: Id,
     run_id: Id,
     cancel_on_disconnect: bool = False,
-    stream_mode: Annotated[list[Mode] | None, BeforeValidator(listed), Query()] = None,
+    stream_mode: Annotated[Items[Mode] | None, BeforeValidator(listed), Query()] = None,
     last_event_id: LastEventId = None,
 ) -> Response:
     """From the run's start, or after `Last-Event-ID`. `stream_mode` picks among the run's own."""
@@ -184,7 +182,7 @@ async def _followed(api: Access, thread_id: str, run_id: str, cancels: bool) -> 
 async def join_thread(
     api: Api,
     thread_id: Id,
-    stream_mode: Annotated[list[ThreadMode] | None, BeforeValidator(listed), Query()] = None,
+    stream_mode: Annotated[Items[ThreadMode] | None, BeforeValidator(listed), Query()] = None,
     last_event_id: LastEventId = None,
 ) -> Response:
     """Every unfinished and every later run of the thread. It ends when the thread is deleted."""

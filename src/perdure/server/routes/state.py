@@ -18,6 +18,7 @@ from perdure._model.errors import (
 )
 from perdure._model.snapshots import StateUpdate
 from perdure.server import orders, views, wire
+from perdure.server.bounds import Items, up_to
 from perdure.server.errors import Refused
 from perdure.server.failures import refusal_of
 from perdure.server.routes.common import (
@@ -37,6 +38,8 @@ from perdure.server.tables.threads import Thread
 from perdure.server.wire import Json
 
 router = new_router("State")
+
+MAX_SENDS = 10_000
 
 
 class Checkpoint(Body):
@@ -64,8 +67,8 @@ class Send(Body):
 class Command(Body):
     NULLABLE: ClassVar = ("resume",)
 
-    update: Json | list[tuple[str, Any]] | None = None
-    goto: str | Send | list[str | Send] | None = None
+    update: Json | Items[tuple[str, Any]] | None = None
+    goto: str | Send | Annotated[list[str | Send], up_to(MAX_SENDS)] | None = None
     resume: Any = None
 
     @model_validator(mode="before")
@@ -85,7 +88,7 @@ class Update(Body):
 
 
 class Superstep(Body):
-    updates: Annotated[list[Update], Field(min_length=1)]
+    updates: Annotated[Items[Update], Field(min_length=1)]
 
     def state_updates(self) -> list[StateUpdate]:
         return [
@@ -106,14 +109,14 @@ class StateEdit(Located):
 
 class StateQuery(Located):
     subgraphs: bool = False
-    select: list[str] | None = None
+    select: Items[str] | None = None
 
 
 class HistoryQuery(Located):
     limit: Limit = 10
     before: str | Json | None = None
     metadata: Metadata | None = None
-    select: list[str] | None = None
+    select: Items[str] | None = None
 
     def older_than(self) -> str | None:
         """Clients send an id, a checkpoint or a config."""

@@ -16,6 +16,7 @@ from pydantic import Field
 from perdure._model.errors import DamagedRecordError, ThreadBusyError
 from perdure.server import labels, views, wire
 from perdure.server.auth import as_uuid
+from perdure.server.bounds import Items, at_most
 from perdure.server.errors import Refused
 from perdure.server.routes import state
 from perdure.server.routes.common import (
@@ -39,7 +40,7 @@ from perdure.server.wire import Json
 
 router = new_router("Threads")
 
-Ids = Annotated[list[str], Field(max_length=MAX_PAGE)]
+Ids = Items[str]
 Expiry = Literal["delete", "keep_latest"]
 
 _STOP_WAIT = 10.0  # seconds for which a deletion waits for the thread's run to stop
@@ -60,7 +61,7 @@ class ThreadChange(Body):
 class NewThread(ThreadChange):
     thread_id: NewId | None = None
     if_exists: IfExists = "raise"
-    supersteps: Annotated[list[state.Superstep], Field(max_length=MAX_PAGE)] | None = None
+    supersteps: Items[state.Superstep] | None = None
 
 
 class ThreadFilter(Body):
@@ -76,7 +77,7 @@ class ThreadSearch(ThreadFilter, Page):
     sort_by: Literal["thread_id", "status", "created_at", "updated_at", "state_updated_at"] = (
         "created_at"
     )
-    extract: Annotated[dict[str, str], Field(max_length=10)] | None = None
+    extract: Annotated[dict[str, str], Field(max_length=10), at_most(10)] | None = None
 
 
 class Pruning(Body):
