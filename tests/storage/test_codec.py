@@ -10,11 +10,16 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain_core.messages import AIMessage
 
 from perdure._storage.codec import trees
+from perdure._storage.codec.freeze import Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure.checkpoint import connect
+from perdure.checkpoint.memory import InMemorySaver
 from perdure.errors import UnstorableValueError
+from perdure.graph import START, StateGraph
+from perdure.store.sqlite import SqliteStore
 from perdure.types import Command, Send, interrupt
 from tests.graphs import THREAD, Slot, chain
 from tests.storage import samples
@@ -171,6 +176,55 @@ UNSTORABLE = {
     "deep": (lambda: nested(lambda v: (v,), 500), "tuple.*200 levels"),
     "big": (lambda: bytes(trees.MAX_VALUE + 1), "bytes.*limit is 400 MB"),
 }
+VAST = {
+    "one text": lambda: ["x" * 2**20] * 10**5,
+    "one text in many dicts": lambda: [{"text": text} for text in ["é" * 2**20] * 10**4],
+    "one key": lambda: [{key: None} for key in ["x" * 2**20] * 10**4],
+    "one number": lambda: [1 << 2**22] * 10**4,
+    "one list": lambda: [[0.5] * 10**4] * 10**5,
+    "one model": lambda: [AIMessage("x" * 10**5)] * 10**5,
+    "lists that double": lambda: nested(lambda v: [v, v], 90),
+    "tuples that double": lambda: nested(lambda v: (v, v), 90),
+    "objects that double": lambda: nested(lambda v: Point(v, v), 60),
+    "deques that double": lambda: nested(lambda v: deque([v, v]), 50),
+    "lists at many depths": lambda: nested(lambda v: [v, [v]], 90),
+    "a broadcast array": lambda: np.broadcast_to(0, (10**11,)),
+}
+
+
+@pytest.mark.parametrize("case", VAST)
+def test_value_that_repeats_an_object_is_refused_without_being_encoded(case, little_memory):
+    value = VAST[case]()
+    graph = chain(Slot, load=lambda _: {"value": value}).compile(InMemorySaver())
+    for store_it in (
+        lambda: graph.invoke({}, THREAD),
+        lambda: graph.invoke({"value": value}, THREAD),
+        lambda: graph.signal(THREAD, "name", value),
+        lambda: SqliteStore(":memory:").put(("a",), "key", {"value": value}),
+    ):
+        with pytest.raises(UnstorableValueError, match="too large"):
+            store_it()
+
+
+def test_sends_that_all_carry_one_large_value_are_never_encoded_together(little_memory):
+    def fanning(text):
+        builder = StateGraph(Slot).add_node("work", lambda _: None)
+        builder.add_conditional_edges(START, lambda s: [Send("work", text(s)) for _ in range(1000)])
+        return builder.compile(InMemorySaver(), interrupt_before=["work"])
+
+    graph = fanning(lambda state: state)
+    graph.invoke({"value": "x" * 2**20}, THREAD)
+    assert len(graph.get_state(THREAD).tasks) == 1000
+    with pytest.raises(UnstorableValueError, match="limit is 900 MB"):
+        fanning(lambda _, text="y" * 2**20: text).invoke({"value": 1}, THREAD)
+
+
+def test_object_that_repeats_is_read_back_as_separate_objects():
+    first, second = round_trip([[Point([1])]] * 2)
+    assert first == second == [Point([1])] and first[0].x is not second[0].x
+    deep = nested(lambda v: [v], 150)
+    with pytest.raises(Unstorable):
+        encoded([deep, nested(lambda v: [v], 100, deep)])
 
 
 @pytest.mark.parametrize("case", UNSTORABLE)

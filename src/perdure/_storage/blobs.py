@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 from zlib import crc32
@@ -12,10 +13,8 @@ from msgspec.msgpack import Decoder
 
 from perdure._model.errors import PerdureError, StorageError, UnstorableValueError
 from perdure._storage.codec.freeze import Serializer
-from perdure._storage.codec.trees import Tree, pack, unpack
+from perdure._storage.codec.trees import MAX_RECORD, Tree, pack, unpack
 from perdure._storage.phrases import PHRASES
-
-MAX_RECORD = 900 * 2**20  # SQLite and Postgres both stop at about 1 GB
 
 CIPHER = "aes-256-gcm"  # the name under which encryption.py stores what it makes
 
@@ -34,13 +33,26 @@ class Damaged(Exception):
     """Whoever catches it knows which record this is."""
 
 
-def seal(tree: Tree, serde: Serializer | None = None) -> bytes:
-    payload, packing = pack(tree), 0
-    if len(payload) > MAX_RECORD:
+def check_record_size(size: int) -> None:
+    if size > MAX_RECORD:
         raise UnstorableValueError(
-            f"One step would store {len(payload) >> 20} MB; the limit is {MAX_RECORD >> 20} MB. "
+            f"One step would store {size >> 20} MB or more; the limit is {MAX_RECORD >> 20} MB. "
             "Keep large data in a file or a store, and its name in the state."
         )
+
+
+def within_one_record(parts: Iterable[Tree]) -> list[Tree]:
+    """`parts`, unless they are too large together. All may hold the same large object."""
+    kept, size = [], 0
+    for part in parts:
+        check_record_size(size := size + len(pack(part)))
+        kept.append(part)
+    return kept
+
+
+def seal(tree: Tree, serde: Serializer | None = None) -> bytes:
+    payload, packing = pack(tree), 0
+    check_record_size(len(payload))
     if len(payload) >= _COMPRESS_FROM and len(smaller := _compress(payload)) < len(payload):
         least = (len(payload) - _ANY_SIZE) // _MOST_RATIO + 1
         payload, packing = smaller.ljust(least, b"\0"), _ZSTD

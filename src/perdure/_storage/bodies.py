@@ -23,7 +23,7 @@ from perdure._model.records import (
     Target,
     TaskRecord,
 )
-from perdure._storage.codec.freeze import Freezer, Unstorable, check_size
+from perdure._storage.codec.freeze import Freezer, Freezing, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import Tree
 from perdure._storage.sharing import GAPS, INPUT
@@ -66,8 +66,8 @@ _CHECKPOINT = {
 
 
 def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
-    name = record.name
-    tree: Body = {"name": freezer.freeze(name if type(name) is str else str.__str__(name))}
+    name, freezing = record.name, freezer.at_once()
+    tree: Body = {"name": freezing.freeze(name if type(name) is str else str.__str__(name))}
     what = ""
     try:
         if record.done:
@@ -75,31 +75,29 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
         if record.writes:
             tree["writes"] = writes = []
             for what, value in record.writes:
-                writes.append([what, frozen := freezer.freeze(value)])
-                check_size(value, frozen)
+                writes.append([what, freezing.freeze(value)])
         if record.goto:
             what = "\x00a Send"
-            tree["goto"] = [_target_tree(target, freezer) for target in record.goto]
+            tree["goto"] = [_target_tree(target, freezing) for target in record.goto]
         if record.effect:
             tree["effect"] = list(record.effect)
         if record.harmless:
             tree["harmless"] = True
         if record.effort:
             retries, calls = record.effort
-            tree["effort"] = freezer.freeze([list(retries), [list(call) for call in calls]])
+            tree["effort"] = freezing.freeze([list(retries), [list(call) for call in calls]])
         if record.seed:
             tree["seed"] = record.seed
         if record.origin:
-            tree["origin"] = freezer.freeze(list(record.origin))
+            tree["origin"] = freezing.freeze(list(record.origin))
         if record.heir:
             tree["heir"] = record.heir
         if record.version is not None:
-            tree["version"] = freezer.freeze(record.version)
+            tree["version"] = freezing.freeze(record.version)
         if record.questions or record.answers or record.error or not record.done or record.handled:
             for what, field, value in _details(record):  # noqa: B007
                 if value:
-                    tree[field] = freezer.freeze(value)
-                    check_size(value, tree[field])
+                    tree[field] = freezing.freeze(value)
     except Unstorable as error:
         raise error.explained(_place(name, what)) from None
     return tree
@@ -178,13 +176,11 @@ def _fits(value: Any, shape: Any) -> bool:
     return len(value) == len(shapes) and all(map(_fits, value, shapes))
 
 
-def _target_tree(target: Target, freezer: Freezer) -> Tree:
+def _target_tree(target: Target, freezing: Freezing) -> Tree:
     if isinstance(target, str):
-        return freezer.freeze(str.__str__(target))
-    timeout = [freezer.freeze(target.timeout)] if target.timeout else []
-    arg = freezer.freeze(target.arg)
-    check_size(target.arg, arg)
-    return [freezer.freeze(str.__str__(target.node)), arg, *timeout]
+        return freezing.freeze(str.__str__(target))
+    timeout = [freezing.freeze(target.timeout)] if target.timeout else []
+    return [freezing.freeze(str.__str__(target.node)), freezing.freeze(target.arg), *timeout]
 
 
 def _target_from(stored: Any) -> Target:
@@ -210,8 +206,9 @@ def position_tree(checkpoint: Checkpoint, freezer: Freezer) -> Body:
     frontier, lineage = checkpoint.frontier, checkpoint.lineage
     tree: Body = {"step": checkpoint.step, "next": frontier.nodes, "writers": checkpoint.writers}
     if frontier.sends:
+        freezing = freezer.at_once()
         try:
-            tree["sends"] = [_target_tree(send, freezer) for send in frontier.sends]
+            tree["sends"] = [_target_tree(send, freezing) for send in frontier.sends]
         except Unstorable as error:
             raise error.explained("the argument of a Send") from None
     if frontier.joins:

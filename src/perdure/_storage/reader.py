@@ -18,8 +18,9 @@ from perdure._storage.bodies import Body
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED, pack
 from perdure._storage.delta import patch
+from perdure._storage.expansion import Expansion
 from perdure._storage.recent import Kept
-from perdure._storage.sharing import Document, expand
+from perdure._storage.sharing import expand, referred
 from perdure._storage.tables import Row, TaskRow
 from perdure._storage.tracker import Chain, inheriting, revive
 
@@ -49,6 +50,7 @@ class RowReader:
         self._tables = log.tables
         self.thread_id = thread_id
         self.thawer = Thawer(graph.classes if graph else None, log.serde)
+        self.expansion = Expansion()
 
     async def _do(self, io: IO, function: Callable[..., T], *args: Any) -> T:
         return await io.blocking(function, *args) if self._tables.blocks else function(*args)
@@ -199,27 +201,31 @@ class RowReader:
             path.append((row, self._body(row)))
         return path[::-1]
 
-    def _patched(self, start: Chain, path: _Path) -> Chain:
-        document, cost = start.document, start.cost
+    def _patched(self, chain: Chain, path: _Path) -> Chain:
         for row, body in path:
             with self.reading(row):
-                referred = self._origin(row, *body["origin"]) if "origin" in body else document
-                delta = expand(body["state"], referred) if body.get("refers") else body["state"]
-                document = patch(document, delta)
-                cost += len(pack(body["state"])) + ROW_COST
-        return Chain(document, path[-1][0].base, cost, start.limit)
+                delta, size = body["state"], chain.size
+                cost = len(pack(delta)) + ROW_COST
+                if body.get("refers"):
+                    source = self._origin(row, *body["origin"]) if "origin" in body else chain
+                    size = self.expansion.grown(chain, referred(delta, source.document), source)
+                    delta = expand(delta, source.document)
+                if type(document := patch(chain.document, delta)) is not dict:
+                    raise Damaged("its state is no map")
+            chain = Chain(document, row.base, chain.cost + cost, chain.limit, size + cost)
+        return chain
 
     def _peek(self, ns: str) -> Kept | None:
         return self._log.recent.peek(self.thread_id, ns)
 
     _recall = _peek  # a run takes it instead
 
-    def _origin(self, row: Row, ns: str, id: str) -> Document:
+    def _origin(self, row: Row, ns: str, id: str) -> Chain:
         """The state of the graph that called a subgraph, which its input may refer to."""
         origin = self._row(str(ns), str(id))
         if origin is None or len(ns) >= len(row.ns):
             raise Damaged(f"checkpoint {id}, which it builds on, is missing")
-        return self._latest_chain(origin, self._body(origin), self._peek(origin.ns)).document
+        return self._latest_chain(origin, self._body(origin), self._peek(origin.ns))
 
     @contextmanager
     def reading(self, row: Row) -> Iterator[None]:

@@ -8,8 +8,10 @@ replaces any part of a tree that resembles a value of a stored state with [REF, 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
+from perdure._storage.blobs import within_one_record
 from perdure._storage.codec.trees import MODEL, OBJECT, REF, Tree, pack
 from perdure._storage.delta import diff, patch
 
@@ -20,6 +22,7 @@ GAPS = "\x00gaps"
 
 _WORTHWHILE = 400  # bytes
 _LARGE = 4096  # bytes from which a tree is looked for inside the state's values too
+_FEW = 4  # writes and targets, which may be packed together
 _LONG = 16  # items
 _HEAD = 64  # characters
 _DEPTH = 12
@@ -33,19 +36,55 @@ class _Source(NamedTuple):
     path: list[str | int]
     tree: Tree
     marks: list[Tree]  # whatever resembles it holds one of these
+    packed_marks: list[bytes]
 
 
 def share(tree: Tree, state: Document | None) -> Tree:
     if not state or len(packed := pack(tree)) < _WORTHWHILE:
         return tree
-    sources: dict[type, list[_Source]] = {}
-    for key, value in state.items():
-        for path, part in _big_parts([key], value, _SOURCE_DEPTH if len(packed) > _LARGE else 0):
-            marks = _marks(part)
-            # A search of the bytes spares most trees the walk.
-            if any(_bytes_of(mark) in packed for mark in marks):
-                sources.setdefault(type(part), []).append(_Source(path, part, marks))
-    return _shared(tree, {list: [], dict: [], **sources}, _DEPTH) if sources else tree
+    return _shared_if_like(tree, packed, _sources(state, len(packed) > _LARGE), _DEPTH)
+
+
+def share_record(record: dict[str, Tree], state: Document | None) -> Tree:
+    if len(record.get("writes", ())) + len(record.get("goto", ())) <= _FEW:
+        return share(record, state)
+    lists = record.keys() & {"writes", "goto"}
+    return {
+        name: _share_each(part, state, _DEPTH - 1) if name in lists else part
+        for name, part in record.items()
+    }
+
+
+def share_sends(sends: list[Tree], state: Document) -> Tree:
+    return share(sends, state) if len(sends) <= _FEW else _share_each(sends, state, _DEPTH)
+
+
+def _share_each(trees: list[Tree], state: Document | None, room: int) -> list[Tree]:
+    """One at a time, since they are too large to pack together if each carries the state."""
+    sources = cache(lambda: _sources(state or {}, inner_too=True))
+
+    def shared(tree: Tree) -> Tree:
+        if len(packed := pack(tree)) < _WORTHWHILE:
+            return tree
+        return _shared_if_like(tree, packed, sources(), room - 1)
+
+    return within_one_record(map(shared, trees))
+
+
+def _sources(state: Document, inner_too: bool) -> list[_Source]:
+    room = _SOURCE_DEPTH if inner_too else 0
+    parts = (part for key, value in state.items() for part in _big_parts([key], value, room))
+    marked = ((path, part, _marks(part)) for path, part in parts)
+    return [_Source(path, part, marks, [*map(_bytes_of, marks)]) for path, part, marks in marked]
+
+
+def _shared_if_like(tree: Tree, packed: bytes, sources: list[_Source], room: int) -> Tree:
+    """A search of the bytes spares most trees the walk."""
+    likely: dict[type, list[_Source]] = {}
+    for source in sources:
+        if any(map(packed.__contains__, source.packed_marks)):
+            likely.setdefault(type(source.tree), []).append(source)
+    return _shared(tree, {list: [], dict: [], **likely}, room) if likely else tree
 
 
 def _big_parts(path: list[str | int], tree: Tree, room: int) -> list[_Part]:
@@ -71,7 +110,7 @@ def _is_big(tree: Tree) -> bool:
 
 def _shared(tree: Tree, sources: dict[type, list[_Source]], room: int) -> Tree:
     kind = type(tree)
-    for path, source, marks in sources.get(kind, ()):
+    for path, source, marks, _ in sources.get(kind, ()):
         # Far longer sources are skipped, so that the work follows the size of `tree`.
         if 4 * len(tree) >= len(source) and _resembles(tree, marks):
             delta = diff(source, tree)
@@ -115,8 +154,22 @@ def expand(tree: Tree, state: Document, room: int = _DEPTH) -> Tree:
     if type(tree) is not list:
         return tree
     if tree and tree[0] == REF:
-        source: Tree = state
-        for key in tree[1]:
-            source = source[key]
-        return patch(source, tree[2])
+        return patch(_referred(tree, state), tree[2])
     return [expand(item, state, room - 1) for item in tree] if room else tree
+
+
+def referred(tree: Tree, state: Document, room: int = _DEPTH) -> list[Tree]:
+    """The part of `state` that each of `tree`'s references names."""
+    if type(tree) is list and tree and tree[0] == REF:
+        return [_referred(tree, state)]
+    if not room or type(tree) not in (list, dict):
+        return []
+    parts = tree.values() if type(tree) is dict else tree
+    return [found for part in parts for found in referred(part, state, room - 1)]
+
+
+def _referred(reference: Tree, state: Document) -> Tree:
+    source: Tree = state
+    for key in reference[1]:
+        source = source[key]
+    return source

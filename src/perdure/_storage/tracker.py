@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from perdure._storage.codec.freeze import Freezer, Unstorable, check_size
+from perdure._storage.codec.freeze import Freezer, Unstorable, too_large
 from perdure._storage.codec.template import Template
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import MODEL, Tree, is_list
+from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, MODEL, Tree, is_list, pack
 from perdure._storage.codec.watch import Watch
 from perdure._storage.delta import SET, Delta, appended, diff
 from perdure._storage.sharing import Document
@@ -35,12 +35,13 @@ class Chain(Struct):
     base: str = ""
     cost: int = 0  # bytes
     limit: int = 0  # the cost at which another snapshot is next considered
+    size: int = 0  # a reader's high estimate of the state's bytes; see `Expansion`
     seen: dict[str, _Seen] = field(default_factory=dict)
     templates: dict[str, Template] = field(default_factory=dict)  # between two runs
 
     def bare(self) -> Chain:
         """Without what only one run at a time may use."""
-        return Chain(self.document, self.base, self.cost, self.limit)
+        return Chain(self.document, self.base, self.cost, self.limit, self.size)
 
 
 class KeyUnstorable(Exception):
@@ -62,9 +63,12 @@ def track(
     seen: dict[str, _Seen] = {}
     for key, value in values.items():
         change: Delta = None
+        limit = MAX_RECORD if key in old else MAX_VALUE  # many writes may add up to a value
         try:
             if type(value) in _SCALARS:
-                tree = old[key] if old.get(key, old) is value else freezer.freeze(value)
+                tree = (
+                    old[key] if old.get(key, old) is value else freezer.freeze(value, None, limit)
+                )
             elif key in before and _only_grew(before[key], value, untouched):
                 tree, change, seen[key] = _grown(old[key], before[key], value, freezer)
                 document[key] = tree
@@ -72,10 +76,11 @@ def track(
                     changes[key] = change
                 continue
             else:
-                tree, seen[key] = _frozen(value, freezer)
+                tree, seen[key] = _frozen(value, freezer, limit)
             document[key] = tree
             if change := diff(old[key], tree) if key in old else [SET, tree]:
-                check_size(value, change[1] if change[0] == SET else change)
+                if len(pack(change)) > MAX_VALUE:
+                    raise too_large(value)
                 changes[key] = change
         except Unstorable as error:
             raise KeyUnstorable(key, error) from None
@@ -92,15 +97,15 @@ def _only_grew(seen: _Seen, value: Any, untouched: bool) -> bool:
 def _grown(tree: Tree, seen: _Seen, value: Any, freezer: Freezer) -> tuple[Tree, Delta, _Seen]:
     if type(value) is not list or len(value) == len(tree):
         return tree, None, seen
-    added = freezer.freeze_items(value, len(tree), seen.watch)
+    added = freezer.at_once().freeze_items(value, len(tree), seen.watch, MAX_RECORD)
     return tree + added, appended(len(tree), added), _Seen(value.copy(), seen.watch, seen.template)
 
 
-def _frozen(value: Any, freezer: Freezer) -> tuple[Tree, _Seen]:
+def _frozen(value: Any, freezer: Freezer, limit: int) -> tuple[Tree, _Seen]:
     watch = Watch()
     if type(value) is list:
-        return freezer.freeze_items(value, 0, watch), _Seen(value.copy(), watch)
-    return freezer.freeze(value, watch), _Seen(value, watch)
+        return freezer.at_once().freeze_items(value, 0, watch, limit), _Seen(value.copy(), watch)
+    return freezer.freeze(value, watch, limit), _Seen(value, watch)
 
 
 def worth_keeping(chain: Chain) -> Chain:

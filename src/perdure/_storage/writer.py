@@ -13,7 +13,7 @@ from perdure._model.ports import IO, Holder, Storable
 from perdure._model.records import Checkpoint, Ending, Saved, Standing, TaskRecord
 from perdure._model.structs import Working
 from perdure._storage import bodies, contexts, live
-from perdure._storage.blobs import seal
+from perdure._storage.blobs import seal, within_one_record
 from perdure._storage.bodies import Body
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.freeze import Freezer
@@ -21,7 +21,7 @@ from perdure._storage.codec.trees import Tree, pack
 from perdure._storage.delta import DICT, SET
 from perdure._storage.reader import ROW_COST, RowReader, link_check
 from perdure._storage.recent import Kept
-from perdure._storage.sharing import INPUT, expand, share
+from perdure._storage.sharing import INPUT, expand, share, share_record, share_sends
 from perdure._storage.tables import (
     Batch,
     Claim,
@@ -146,7 +146,7 @@ class RowWriter(RowReader):
 
     def encode_record(self, at: Checkpoint, record: TaskRecord) -> object:
         step = self._steps.get(at.id)
-        return share(
+        return share_record(
             bodies.record_tree(record, self.freezer), step.chain.document if step else None
         )
 
@@ -183,13 +183,15 @@ class RowWriter(RowReader):
         body = bodies.position_tree(checkpoint, self.freezer)
         chain = self._encode_state(checkpoint, parent, body)
         if "sends" in body:
-            body["sends"] = share(body["sends"], chain.document)
+            body["sends"] = share_sends(body["sends"], chain.document)
         if checkpoint.metadata:
             if self._metadata[0] is not checkpoint.metadata:
                 self._metadata = (checkpoint.metadata, self.freezer.freeze(checkpoint.metadata))
             body["metadata"] = self._metadata[1]
         if closes and parent is not None:
             body["results"] = parent.records
+            if len(parent.records) > 1:
+                within_one_record(parent.records.values())
         row = Row(
             checkpoint.ns, checkpoint.id, checkpoint.parent, chain.base, checkpoint.source, b""
         )
@@ -225,16 +227,16 @@ class RowWriter(RowReader):
                 body["origin"] = [origin.row.ns, origin.row.id]
         cost = old.cost + len(pack(body["state"])) + ROW_COST
         if parent is None:
-            return Chain(document, checkpoint.id, cost, 0, seen)
+            return Chain(document, checkpoint.id, cost, 0, seen=seen)
         if cost <= old.limit:
-            return Chain(document, old.base, cost, old.limit, seen)
+            return Chain(document, old.base, cost, old.limit, seen=seen)
         size = len(pack(document))
         limit = 2 * size + _SNAPSHOT_SLACK
         if cost <= limit:
-            return Chain(document, old.base, cost, max(limit, cost + cost // 4), seen)
+            return Chain(document, old.base, cost, max(limit, cost + cost // 4), seen=seen)
         body["state"] = [SET, document]
         body.pop("refers", None)
-        return Chain(document, checkpoint.id, size + ROW_COST, limit, seen)
+        return Chain(document, checkpoint.id, size + ROW_COST, limit, seen=seen)
 
     def _caller(self, checkpoint: Checkpoint) -> _OpenStep | None:
         """The calling graph's step, if this starts a subgraph that lives no longer than it."""

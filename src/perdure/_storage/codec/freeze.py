@@ -13,6 +13,7 @@ from perdure._storage.codec.trees import Tree
 from perdure._storage.codec.watch import Watch
 
 _TOO_DEEP = f"it contains itself, or is nested more than {trees.MAX_DEPTH} levels deep"
+_TAG_SIZE = 3  # bytes
 
 
 class Serializer(Protocol):
@@ -46,21 +47,16 @@ class Unstorable(Exception):
         )
 
 
-def check_size(value: Any, tree: Tree) -> None:
-    """`tree` is what would be written for `value`."""
-    kind = type(tree)
-    if kind is str or kind is bytes:
-        size = len(tree) if kind is bytes or tree.isascii() else len(tree.encode())
-    elif kind is list or kind is dict:
-        size = len(trees.pack(tree))
-    else:
-        return
-    if size > trees.MAX_VALUE:
-        raise Unstorable(
-            value,
-            f"it takes {size:,} bytes, and the limit is {trees.MAX_VALUE >> 20} MB. "
-            "Keep large data in a file or a store, and its name in the state",
-        )
+def too_large(value: Any, limit: int = trees.MAX_VALUE) -> Unstorable:
+    return Unstorable(
+        value,
+        f"it is too large, and the limit is {limit >> 20} MB. An object counts as often as it "
+        "appears. Keep large data in a file or a store, and its name in the state",
+    )
+
+
+def _refusal(value: Any, error: Exception, limit: int) -> Unstorable:
+    return too_large(value, limit) if type(error) is _TooLarge else Unstorable(value, _TOO_DEEP)
 
 
 def is_text(value: str) -> bool:
@@ -76,42 +72,93 @@ class Freezer:
         self._declared = declared
         self._fallback = fallback
 
-    def freeze(self, value: Any, watch: Watch | None = None) -> Tree:
+    def freeze(self, value: Any, watch: Watch | None = None, limit: int = trees.MAX_VALUE) -> Tree:
         """`watch` is shown every mutable part of `value`."""
-        try:
-            return self._tree(value, watch, trees.MAX_DEPTH)
-        except RecursionError:
-            raise Unstorable(value, _TOO_DEEP) from None
+        return self.at_once().freeze(value, watch, limit)
 
-    def freeze_items(self, items: list[Any], start: int, watch: Watch) -> list[Tree]:
-        """The trees of a list's items from `start` on. The list itself is not watched."""
+    def at_once(self) -> Freezing:
+        """For values that one thread freezes in one go. What they have in common is frozen once."""
+        return Freezing(self._declared, self._fallback)
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class Freezing:
+    """Counts bytes as it goes, and walks no object twice, so that a vast value is refused early."""
+
+    __slots__ = ("_declared", "_fallback", "_frozen", "_left")
+
+    def __init__(self, declared: Mapping[str, type], fallback: Serializer | None) -> None:
+        self._declared = declared
+        self._fallback = fallback
+        self._left = 0  # bytes; some of those that give a length are not counted
+        # By id: the tree, its size, the room that it had, and the object, lest its id be reused.
+        self._frozen: dict[int, tuple[Tree, int, int, Any]] = {}
+
+    def freeze(self, value: Any, watch: Watch | None = None, limit: int = trees.MAX_VALUE) -> Tree:
+        self._left = limit
         try:
-            return self._items([], items[start:], watch, trees.MAX_DEPTH - 1, -start)
-        except RecursionError:
-            raise Unstorable(items, _TOO_DEEP) from None
+            tree = self._tree(value, watch, trees.MAX_DEPTH)
+        except (RecursionError, _TooLarge) as error:
+            raise _refusal(value, error, limit) from None
+        if self._left < 0:
+            raise too_large(value, limit)
+        return tree
+
+    def freeze_items(self, items: list[Any], start: int, watch: Watch, limit: int) -> list[Tree]:
+        """The trees of a list's items from `start` on. The list itself is not watched."""
+        self._left = limit
+        try:
+            tree = self._items([], items[start:], watch, trees.MAX_DEPTH - 1, -start)
+        except (RecursionError, _TooLarge) as error:
+            raise _refusal(items, error, limit) from None
+        if self._left < 0:
+            raise too_large(items, limit)
+        return tree
 
     def _tree(self, value: Any, watch: Watch | None, room: int) -> Tree:
         kind = type(value)
-        if kind is str:
-            if value.isascii() or is_text(value):
-                return value
-            return [trees.TEXT, value.encode("utf-8", "surrogatepass")]
-        if kind is int:
-            if -(2**63) <= value < 2**64:
-                return value
-            return [trees.INTEGER, value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
-        if value is None or kind is bool or kind is float or kind is bytes:
+        if (kind is str and value.isascii()) or kind is bytes:
+            self._left -= len(value) + 1
             return value
-        if room <= 0:
+        if kind is int and -(2**63) <= value < 2**64:
+            self._left -= value.bit_length() // 8 + 1
+            return value
+        if value is None or kind is bool or kind is float:
+            self._left -= 9 if kind is float else 1
+            return value
+        left, known = self._left, self._frozen.get(id(value))
+        self._left -= 1
+        if known is not None and known[2] <= room:
+            tree, self._left = known[0], left - known[1]
+        elif room <= 0 and kind is not str and kind is not int:
             raise RecursionError
-        if kind is dict:
+        elif kind is dict:
             if watch is not None:
                 watch.mapping(value)
-            return self._dict(value, watch, room - 1) if value else {}
-        if kind is list:
+            tree = self._dict(value, watch, room - 1) if value else {}
+        elif kind is list:
             if watch is not None:
                 watch.container(value)
-            return self._items([], value, watch, room - 1) if value else []
+            tree = self._items([], value, watch, room - 1) if value else []
+        else:
+            tree = self._other(value, kind, watch, room)
+        if self._left < 0:
+            raise _TooLarge
+        if tree and (known is None or room < known[2]):
+            self._frozen[id(value)] = (tree, left - self._left, room, value)
+        return tree
+
+    def _other(self, value: Any, kind: type, watch: Watch | None, room: int) -> Tree:
+        if kind is str:
+            self._left -= len(encoded := value.encode("utf-8", "surrogatepass"))
+            return value if is_text(value) else [trees.TEXT, encoded]
+        self._left -= _TAG_SIZE
+        if kind is int:
+            self._left -= (length := value.bit_length() // 8 + 1)
+            return [trees.INTEGER, value.to_bytes(length, signed=True)]
         if kind is tuple:
             return self._items([trees.TUPLE], value, watch, room - 1)
         if kind is set or kind is frozenset:
@@ -119,7 +166,10 @@ class Freezer:
                 watch.container(value)
             items = sorted(self._items([], value, watch, room - 1), key=trees.pack)
             return [trees.SET if kind is set else trees.FROZENSET, *items]
-        return self._instance(value, kind, watch, room - 2)
+        tree = self._instance(value, kind, watch, room - 2)
+        made_elsewhere = kind is classes.Unresolved or tree[0] is trees.FOREIGN
+        self._left -= len(trees.pack(tree) if made_elsewhere else tree[1])  # or its class's name
+        return tree
 
     def _items(
         self, tree: list[Tree], items: Any, watch: Watch | None, room: int, offset: int = 0
@@ -139,8 +189,8 @@ class Freezer:
             for key, item in value.items():
                 if type(key) is not str or not (key.isascii() or is_text(key)):
                     break
-                is_tree = item is None or (type(item) is str and item.isascii())  # as most are
-                tree[key] = item if is_tree else self._tree(item, watch, room)
+                self._left -= len(key) + 2
+                tree[key] = None if item is None else self._tree(item, watch, room)
             else:
                 return tree
             pairs: list[Tree] = [trees.MAP, *map(list, tree.items())]

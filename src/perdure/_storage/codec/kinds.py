@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from perdure._model.control import Command, Interrupt, Overwrite, Send, has_answer
 from perdure._model.policies import TimeoutPolicy
+from perdure._storage.codec.trees import MAX_RECORD
 
 
 class Kind(NamedTuple):
@@ -175,6 +176,8 @@ def _numpy() -> Iterator[Kind]:
 
     def array_parts(array: Any) -> list[Any]:
         dtype = array.dtype
+        if array.nbytes > MAX_RECORD:  # one that is broadcast takes next to no memory
+            raise ValueError(f"it takes {array.nbytes:,} bytes, which is too large")
         if not dtype.hasobject:
             return [np.lib.format.dtype_to_descr(dtype), array.shape, array.tobytes()]
         if dtype.kind not in "OT" or dtype != np.dtype(dtype.kind):

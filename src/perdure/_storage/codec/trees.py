@@ -12,6 +12,7 @@ Tree = Any
 
 MAX_DEPTH = 200  # a container takes one level, and any other object two
 MAX_VALUE = 400 * 2**20  # a step's record may hold a value twice: as a result, and in the state
+MAX_RECORD = 900 * 2**20  # SQLite and Postgres both stop at about 1 GB
 
 TUPLE = Ext(1, b"")  # *items
 SET = Ext(2, b"")  # *items, sorted by their bytes

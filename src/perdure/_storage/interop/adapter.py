@@ -31,6 +31,7 @@ from perdure._storage import bodies
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
+from perdure._storage.codec.trees import MAX_RECORD
 from perdure._storage.interop import tuples
 from perdure._storage.interop.serde import custom
 from perdure._storage.tables import busy, stale
@@ -213,7 +214,7 @@ class SaverWriter(SaverReader):
 
     def _copy(self, value: Any, what: str) -> Any:
         try:
-            return self._thawer.thaw(self._freezer.freeze(value))
+            return self._thawer.thaw(self._freezer.freeze(value, None, MAX_RECORD))
         except Unstorable as error:
             raise error.explained(what) from None
 
