@@ -124,6 +124,27 @@ def test_the_graph_knows_its_caller_and_the_caller_cannot_lie(bare):
     assert bare.sdk(KEY).threads.get(thread)["user_id"] == "cy@red"
 
 
+@pytest.mark.parametrize("graph", ["steps", "personal"])
+def test_an_answer_keeps_the_context_of_its_run_beside_what_the_server_adds(bare, graph):
+    hal, usual = bare.sdk("hal"), {"tone": "live"} if graph == "steps" else {}
+    assistant = hal.assistants.create(graph, context=usual)["assistant_id"]
+    thread, asking = hal.threads.create()["thread_id"], {"do": {"ask": ["1?", "2?"], "tell": []}}
+    hal.runs.wait(thread, assistant, input=asking, context={"tone": "dry run"})
+    hal.runs.wait(thread, assistant, command={"resume": "a"})
+    assert hal.runs.wait(thread, assistant, command={"resume": "b"})["log"][-1]["tone"] == "dry run"
+    fresh = hal.runs.wait(thread, assistant, input={"do": {"tell": []}})
+    assert fresh["log"][-1]["tone"] == usual.get("tone", "plain")
+
+
+def test_users_run_with_the_operators_secrets_and_do_not_read_them(bare):
+    operator, ivy = bare.sdk(KEY), bare.sdk("ivy")
+    operator.assistants.update("made", config={"configurable": {"word": "hi", "api_key": "k-55"}})
+    assert ivy.runs.wait(None, "made", input={})["log"] == ["hi"]
+    assert ivy.assistants.get("made")["config"] == {"configurable": {"word": "hi"}}
+    assert "k-55" not in str([ivy.assistants.search(), ivy.assistants.get_versions("made")])
+    assert "k-55" in str(operator.assistants.get("made"))
+
+
 def test_each_user_has_a_store_of_their_own(bare):
     bare.sdk("d.e").store.put_item(["mine"], "key", {"n": 1})
     assert bare.sdk("d.e").store.list_namespaces(max_depth=1)["namespaces"] == [["mine"]]

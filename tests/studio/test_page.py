@@ -112,6 +112,18 @@ def test_an_answer_that_the_graph_refuses_stays_in_its_form(page, studio, script
     assert got(script, thread) == {"decision": "revise", "copies": 3, "note": "Shorter, please"}
 
 
+def test_text_for_a_question_that_may_want_yes_or_no_is_confirmed(page, studio, script):
+    thread = script.run("waits", {"kind": "question", "given": "Refund?"})
+    page.goto(f"{studio.url}/#/inbox")
+    button(card := question(page, thread), "Write an answer").click()
+    card.get_by_label("Answer").fill("no")
+    button(card, "Send answer").click()
+    expect(card.get_by_role("alert")).to_contain_text("takes any text for yes")
+    assert script.state("waits", thread).interrupts
+    button(card, "Send answer").click()
+    assert got(script, thread) == "no"
+
+
 def test_an_answer_spares_the_threads_other_forms_and_is_not_offered_twice(
     page, studio, script, tmp_path
 ):

@@ -2,7 +2,8 @@
 
 An order has the fields of the request that made it, and these of the server's own:
 `user`, whom `authenticate` described; `vouched`, if a handler let them into the thread;
-`guest`, who brings an answer to another's thread; and `wakes`, if its thread was due.
+`guest`, who brings an answer to another's thread; `wakes`, if its thread was due; and
+`earlier_context`, which a continuation that brought no context keeps from the run before it.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _PRIVATE = ("metadata", "user", "vouched", "guest", "webhook")
 # What a thread that wakes takes over from the run that left it waiting.
 _LASTING = (
     *("config", "context", "metadata", "user", "interrupt_before", "interrupt_after"),
-    *("durability", "stream_mode", "stream_subgraphs", "webhook"),
+    *("durability", "stream_mode", "stream_subgraphs", "webhook", "earlier_context"),
 )
 
 
@@ -41,6 +42,17 @@ def on_assistant(order: Json, assistant: Json) -> Json:
         config[key] = {**(under.get(key) or {}), **(over.get(key) or {})}
     context = {**assistant["context"], **(order.get("context") or {})}
     return {**order, "config": config, "context": context, "metadata": order.get("metadata") or {}}
+
+
+def earlier_context(order: Json, last: Json, assistant: Json) -> Json:
+    """What the `last` order's context had that neither this one nor the assistant will give."""
+    own = {**((order.get("config") or {}).get(CONF) or {}), **(order.get("context") or {})}
+    usual = wire.without_secrets(assistant["context"])
+    return {
+        key: value
+        for key, value in last.get("context", {}).items()
+        if key not in own and (key not in usual or usual[key] != value)
+    }
 
 
 def waking(order: Json) -> Json:
@@ -89,18 +101,26 @@ def config_of_run(run: Run, order: Json) -> Json:
 
 
 def context_of(order: Json, schema: Any) -> Json | None:
+    """None lets a continuation have the stored context of the run before it."""
+    context = _fitted(order, order.get("context") or {}, schema)
+    if context:  # which may be only the assistant's, or the user's id
+        given = {**(order.get("context") or {}), **order.get("earlier_context", {})}
+        return _fitted(order, given, schema)
+    return None if schema is None or order.get("input") is None else context
+
+
+def _fitted(order: Json, context: Json, schema: Any) -> Json:
     """Older clients send as `configurable` what newer ones send as `context`."""
-    given = {**_cleaned((order.get("config") or {}).get(CONF)), **(order.get("context") or {})}
     if schema is None:
-        return order.get("context") or None
+        return context
     from perdure._plan.schema import annotations_of
 
+    given = {**_cleaned((order.get("config") or {}).get(CONF)), **context}
     fields = annotations_of(schema)
-    context = {key: value for key, value in given.items() if not fields or key in fields}
-    if order.get("user") and "user_id" in (fields or context):
-        context["user_id"] = identity(order)
-    # A continuation that brings no context has that of the run before it.
-    return context if context or order.get("input") is not None else None
+    fitted = {key: value for key, value in given.items() if not fields or key in fields}
+    if order.get("user") and "user_id" in (fields or fitted):
+        fitted["user_id"] = identity(order)
+    return fitted
 
 
 def input_of(order: Json) -> Any:

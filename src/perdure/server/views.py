@@ -118,7 +118,8 @@ def last_order(backend: Backend, thread: Thread) -> Json:
     """The config and context of the thread's last run, without their secrets."""
     for run in backend.runs.of_thread(thread.thread_id, None, 1, 0):
         kwargs = backend.run_json(run)["kwargs"]
-        return {key: kwargs.get(key) or {} for key in ("config", "context")}
+        context = {**(kwargs.get("context") or {}), **kwargs.get("earlier_context", {})}
+        return {"config": kwargs.get("config") or {}, "context": context}
     return {}
 
 

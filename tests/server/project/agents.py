@@ -27,6 +27,11 @@ class Context:
     tone: str = "plain"
 
 
+@dataclass
+class UsersContext(Context):
+    user_id: str = ""
+
+
 def first(state):
     return {"log": ["first"]}
 
@@ -74,12 +79,13 @@ async def act(state, config, runtime):
     return {"log": said or ["act"]}
 
 
-def build():
-    builder = StateGraph(State, context_schema=Context).add_sequence([first, act])
+def build(context=Context):
+    builder = StateGraph(State, context_schema=context).add_sequence([first, act])
     return builder.add_edge(START, "first")
 
 
 steps = build().compile()
+personal = build(UsersContext)
 
 nested = StateGraph(State).add_node("inner", build().compile()).add_edge(START, "inner")
 

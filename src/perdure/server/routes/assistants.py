@@ -86,9 +86,12 @@ class Version(Body):
     version: Annotated[int, Field(ge=1, le=MAX_OFFSET)]
 
 
-def _shown(one: Assistant) -> Json:
+def _shown(api: Access, one: Assistant) -> Json:
+    body = dict(one.body)
+    if one.owner is None and not api.audience.operator:  # the operator's, which all may read
+        body |= {key: wire.without_secrets(body[key]) for key in ("config", "context")}
     times = {key: wire.moment(getattr(one, key)) for key in ("created_at", "updated_at")}
-    return {"assistant_id": one.assistant_id, "version": one.version, **one.body, **times}
+    return {"assistant_id": one.assistant_id, "version": one.version, **body, **times}
 
 
 def _checked(api: Access, fields: Json, value: Json) -> Json:
@@ -114,16 +117,16 @@ async def create_assistant(api: Api, given: NewAssistant) -> Response:
     ):
         if given.if_exists == "raise":
             raise Refused(409, f"Assistant {id} exists already.")
-        return reply(_shown(await api.assistant(str(id))))
+        return reply(_shown(api, await api.assistant(str(id))))
     created = await to_thread(table.get, str(id))
-    return reply(created and _shown(created))
+    return reply(created and _shown(api, created))
 
 
 async def _matching(api: Access, given: AssistantFilter) -> list[Json]:
     grant = await api.caller.may("assistants", "search", value := given.model_dump())
     wanted, backend = labels.within(value["metadata"]), api.backend
     return [
-        _shown(one)
+        _shown(api, one)
         for one in await to_thread(backend.assistants.all, grant.owner)
         if (
             one.body["graph_id"] in backend.project.graphs
@@ -148,7 +151,7 @@ async def count_assistants(api: Api, given: AssistantFilter) -> Response:
 
 @router.get("/assistants/{assistant_id}")
 async def get_assistant(api: Api, assistant_id: Id) -> Response:
-    return reply(_shown(await api.assistant(assistant_id)))
+    return reply(_shown(api, await api.assistant(assistant_id)))
 
 
 @router.patch("/assistants/{assistant_id}")
@@ -164,7 +167,7 @@ async def update_assistant(api: Api, assistant_id: Id, given: AssistantChange) -
             raise Refused(409, "A graph's own assistant keeps its graph. Create another one.")
         if await to_thread(table.revise, old, body):
             new = await to_thread(table.get, old.assistant_id)
-            return reply(new and _shown(new))
+            return reply(new and _shown(api, new))
 
 
 @router.delete("/assistants/{assistant_id}", status_code=204)
@@ -187,7 +190,7 @@ async def list_versions(api: Api, assistant_id: Id, given: VersionSearch | None 
     found, given = await api.assistant(assistant_id), given or VersionSearch()
     versions = await to_thread(api.backend.assistants.versions, found.assistant_id)
     wanted = labels.within(given.metadata)
-    kept = [_shown(one) for one in versions if wanted <= labels.of(one.body["metadata"])]
+    kept = [_shown(api, one) for one in versions if wanted <= labels.of(one.body["metadata"])]
     return reply(kept[given.offset : given.offset + given.limit])
 
 
@@ -197,7 +200,7 @@ async def choose_version(api: Api, assistant_id: Id, given: Version) -> Response
     if not await to_thread(api.backend.assistants.choose, found.assistant_id, given.version):
         raise Refused(404, f"Assistant {assistant_id!r} has no version {given.version}.")
     chosen = await to_thread(api.backend.assistants.get, found.assistant_id)
-    return reply(chosen and _shown(chosen))
+    return reply(chosen and _shown(api, chosen))
 
 
 @asynccontextmanager

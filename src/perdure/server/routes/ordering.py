@@ -14,7 +14,7 @@ from perdure._drive.sync import SYNC, drive
 from perdure._inspect import inspection
 from perdure._model.constants import CONF
 from perdure._model.errors import UnknownInterruptError
-from perdure.server import views, wire
+from perdure.server import orders, views, wire
 from perdure.server.auth import Grant, as_uuid
 from perdure.server.backend import Draft
 from perdure.server.bounds import Items
@@ -130,6 +130,10 @@ async def draft(api: Access, given: NewRun, thread_id: str | None) -> tuple[Draf
     grant = await authorize(api, order, assistant, thread_id, run_id)
     if thread_id is not None:
         thread = await _thread(api, thread_id, order, grant)
+        if order["input"] is None and not given.context:
+            last = await to_thread(views.last_order, api.backend, thread)
+            if earlier := orders.earlier_context(order, last, assistant.body):
+                order["earlier_context"] = earlier
     return api.backend.draft(assistant, order, thread_id, run_id), thread
 
 
