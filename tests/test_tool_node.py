@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import pytest
@@ -9,6 +10,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import InjectedToolArg, tool
 from pydantic import BaseModel
 
+from perdure import agents
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.graph import START, MessagesState, StateGraph, add_messages
 from perdure.prebuilt import (
@@ -17,9 +19,11 @@ from perdure.prebuilt import (
     ToolNode,
     ToolRuntime,
     ValidationNode,
+    create_react_agent,
     tools_condition,
 )
 from perdure.store.memory import InMemoryStore
+from perdure.testing import ScriptedModel
 from perdure.types import Command, Overwrite, Send, interrupt
 from tests.graphs import THREAD, chain
 from tests.test_tool_tasks import calling, replies
@@ -268,3 +272,29 @@ def test_a_lone_call_shares_its_steps_commit_unless_a_router_follows(routed, wri
     call = AIMessage("", tool_calls=[{"name": "ping", "args": {}, "id": "1"}])
     builder.compile(saver).invoke({"messages": [call]}, THREAD)
     assert len(batches) == writes
+
+
+def test_a_tool_that_needs_approval_is_refused_where_nobody_would_ask(run):
+    refund = agents.tool(lambda: pytest.fail("It ran."), name="refund", destructive=True)
+    for make in (ToolNode, partial(create_react_agent, ScriptedModel([]))):
+        with pytest.raises(TypeError, match="'refund' is destructive"):
+            make([refund])
+    node = ToolNode(
+        [], wrap_tool_call=lambda request, execute: execute(request.override(tool=refund))
+    )
+    with pytest.raises(TypeError, match="'refund' is destructive"):
+        run(node, calling(("refund", {})))
+
+
+def test_a_sync_run_does_not_skip_an_async_wrapper():
+    async def deny(request, execute):
+        return ToolMessage("Denied.", tool_call_id=request.tool_call["id"])
+
+    def wipe():
+        """Delete everything."""
+        pytest.fail("It ran.")
+
+    node = ToolNode([wipe], awrap_tool_call=deny, handle_tool_errors=True)
+    for runnable in (node, chain(MessagesState, tools=node).compile()):
+        with pytest.raises(TypeError, match="only awrap_tool_call"):
+            runnable.invoke(calling(("wipe", {})))

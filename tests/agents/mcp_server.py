@@ -9,9 +9,10 @@ from mcp.types import ToolAnnotations
 
 server = MCPServer("notes", log_level="CRITICAL")
 notes = []
+READS = ToolAnnotations(read_only_hint=True)
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(destructive_hint=False))
 def note(config: str) -> str:
     """Keep a note."""
     notes.append(config)
@@ -24,27 +25,32 @@ def erase() -> str:
     return "erased"
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(destructive_hint=False))
 def fail() -> str:
     raise ToolError("out of paper")
 
 
-@server.tool()
+@server.tool(annotations=READS)
 def picture() -> Image:
     return Image(data=b"png", format="png")
 
 
-@server.tool()
+@server.tool(annotations=READS)
 def pid() -> int:
     return os.getpid()
 
 
-@server.tool()
+@server.tool(annotations=READS)
 def die() -> str:
     os._exit(1)
 
 
 @server.tool()
+def die_writing() -> str:
+    os._exit(1)
+
+
+@server.tool(annotations=READS)
 def caller(context: Context) -> str:
     return context.request_context.request.headers["x-caller"]
 

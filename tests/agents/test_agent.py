@@ -118,7 +118,7 @@ def test_the_model_hears_of_each_kind_of_failed_call(way):
     )
     calls = [call("fail"), call("add", a="x", b=1), call("missing")]
     result = way.run(scripted(calls, broken, "Sorry.", tools=[fail, add]), "Go")
-    expected = ["KeyError: 'no such city'", "valid integer", "not a valid tool", "not valid JSON"]
+    expected = ["failed with KeyError", "valid integer", "not a valid tool", "not valid JSON"]
     for words, reply in zip(expected, tool_replies(result), strict=True):
         assert words in reply
     assert result.output == "Sorry."

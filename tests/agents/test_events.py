@@ -7,6 +7,7 @@ from langchain_core.outputs import ChatGenerationChunk
 
 from perdure.agents import Agent, Team
 from perdure.config import get_stream_writer
+from perdure.durable import wait_for
 from perdure.testing import ScriptedModel
 from tests.agents.scripts import Bank, call, events_of, model, scripted, text_in
 
@@ -83,3 +84,19 @@ async def test_a_stream_that_is_left_early_can_be_resumed():
             if event.kind == "model_chunk":
                 break
     assert (await agent.resume("s")).output == "Whole."
+
+
+def test_the_blocking_forms_do_what_the_async_ones_do():
+    def paid():
+        return wait_for("paid")
+
+    agent, twin = (scripted(call("paid"), "It is paid.", tools=[paid]) for _ in range(2))
+    kinds = [event.kind for event in agent.stream_sync("Go", session_id="s")]
+    assert kinds == [event.kind for event in events_of(twin.stream("Go"))]
+    assert agent.pending_sync("s")[0].value["kind"] == "signal"
+    agent.signal_sync("s", "paid", "4900")
+    assert "".join(text_in(agent.stream_sync(session_id="s"))) == "It is paid."
+    assert [message.text for message in agent.messages_sync("s")[-2:]] == ["4900", "It is paid."]
+    for method, *args in [(agent.messages_sync,), (agent.pending_sync,), (agent.signal_sync, "a")]:
+        with pytest.raises(PermissionError):
+            method("s", *args, user_id="bob")

@@ -146,6 +146,34 @@ def test_keyword_recall_puts_the_best_match_first(alice, query, best):
     assert alice.recall_facts("what is in the submarine") == []
 
 
+@pytest.mark.parametrize(
+    ("query", "stored"),
+    [
+        ("서울", "서울에 살고 있다"),
+        ("서울은", "서울에서는 바쁘다"),
+        ("집", "집으로 간다"),
+        ("고양이", "고양이들을 키운다"),
+        ("Python", "Python을 쓴다"),
+        ("Zurich", "Zürich"),
+        ("Zürich", "Zurich"),
+        ("cafes", "café"),
+        ("Lodz", "Łódź"),
+        ("Istanbul", "İstanbul"),
+        ("Αθηνα", "Αθήνα"),
+    ],
+)
+def test_keyword_recall_sees_through_particles_and_accents(alice, query, stored):
+    for n, text in enumerate([stored, "부산에 친구가 있다", "Genève"]):
+        alice.remember("alice", f"note{n}", text)
+    assert [fact.object for fact in alice.recall_facts(query)] == [stored]
+
+
+def test_keyword_recall_prefers_the_exact_accents(alice):
+    for n, word in enumerate(["mà", "má", "ma"]):
+        alice.remember("alice", f"note{n}", word)
+    assert alice.recall_facts("má")[0].object == "má"
+
+
 def embed(texts):
     topics = (("eat", "pasta"), ("home", "Paris"))
     return [[float(any(word in text for word in words)) for words in topics] for text in texts]

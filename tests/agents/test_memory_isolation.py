@@ -27,10 +27,9 @@ def reply(messages):
     if not isinstance(messages[-1], HumanMessage):
         return " ".join(message.text for message in messages)
     verb, secret = messages[-1].text.split()
-    if verb == "recall":
-        return {"name": "recall", "args": {"query": "told", "user_id": "a"}}
-    args = {"subject": "user", "predicate": "told", "object": secret, "replace": False}
-    return {"name": "remember", "args": {**args, "user_id": "a"}}
+    fact = {"subject": "user", "predicate": "told", "object": secret, "replace": False}
+    args = {"query": "told"} if verb == "recall" else fact
+    return [{"name": verb, "args": given} for given in ({**args, "user_id": "a"}, args)]
 
 
 def confirm(secret, runtime):

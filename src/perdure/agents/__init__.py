@@ -22,7 +22,8 @@ from perdure.agents.context import RunContext, get_run_context
 from perdure.agents.events import Event, EventKind
 from perdure.agents.flow import Flow
 from perdure.agents.functions import tool
-from perdure.agents.mcp_servers import MCPServer, MCPServerError
+from perdure.agents.mcp_servers import MCPServer
+from perdure.agents.mcp_tools import MCPServerError
 from perdure.agents.memory import ANONYMOUS, Fact, Memory, memory_tools
 from perdure.agents.outputs import OutputValidationError
 from perdure.agents.permissions import Permissions, PerUserPermissions, ToolCall

@@ -62,6 +62,8 @@ class Agent(Sessions):
         history: Literal["trim", "summarize"] = "trim",
         max_history_tokens: int | None = None,
         model_retries: int = 3,
+        version: str | None = None,
+        migrations: Mapping[Any, Callable[[dict[str, Any]], dict[str, Any]]] | None = None,
     ) -> None:
         if not isinstance(instructions, str):
             raise TypeError(f"instructions must be text, not {instructions!r:.100}.")
@@ -80,6 +82,7 @@ class Agent(Sessions):
         if max_history_tokens is not None:
             count("max_history_tokens", max_history_tokens)
         self._max_history_tokens = max_history_tokens
+        self.version, self._migrations = version, migrations
         self._keeping = Keeping(db, store, memory)
         self.memory = self._keeping.memory
         given = [*_listed(tools), *getattr(self.architecture, "tools", ())]
@@ -93,7 +96,12 @@ class Agent(Sessions):
         # By this name the engine finds the graph that a node wraps, for drawings and get_state.
         builder, saver, store = Flow(self)._built(), self._keeping.saver, self._keeping.store
         self.bound: AnyGraph = builder.compile(
-            saver, store=store, name=self.name, budget=self.budget
+            saver,
+            store=store,
+            name=self.name,
+            budget=self.budget,
+            version=self.version,
+            migrations=self._migrations,
         )
 
     def _default_name(self) -> str:

@@ -39,6 +39,13 @@ class Architecture(Protocol):
         """Declare the steps with `flow.step`. The first is where a run starts."""
 
 
+class AgentStep(FunctionPair):
+    """A node of an agent's graph. `perdure check` finds the agent through it."""
+
+    agent: Agent
+    step: Step
+
+
 class Flow:
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
@@ -88,9 +95,9 @@ class Flow:
                 return drive(logic(SYNC, state))
             return loops.block_on(awaited(state))
 
-        self._builder.add_node(
-            name, FunctionPair(blocking, awaited, name=name, trace=False), destinations=to
-        )
+        node = AgentStep(blocking, awaited, name=name, trace=False)
+        node.agent, node.step = agent, step
+        self._builder.add_node(name, node, destinations=to)
 
 
 def _begin(state: dict[str, Any]) -> dict[str, Any]:

@@ -12,11 +12,14 @@ from langchain_core.tools import BaseTool, StructuredTool
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from perdure._langchain.schemas import readable
+from perdure._langchain.tools.node import NEEDS_APPROVAL
 from perdure._langchain.tools.requests import ToolRuntime
 from perdure._model.hints import required_hints, signature_of, written_hints
 from perdure._plan.actions import is_async, name_of
 
 _CONFIGS = (RunnableConfig, RunnableConfig | None)
+# Other libraries use the first key too, so only the second makes a ToolNode refuse the tool.
+_DESTRUCTIVE = {"destructive": True, NEEDS_APPROVAL: True}
 
 
 class FunctionTool(StructuredTool):
@@ -79,7 +82,7 @@ def tool(
             tool, name=function or name, description=description, destructive=destructive
         )
     made = function if isinstance(function, BaseTool) else of_function(function)
-    marks = {**(made.metadata or {}), **({"destructive": True} if destructive else {})}
+    marks = {**(made.metadata or {}), **(_DESTRUCTIVE if destructive else {})}
     changes = {"name": name, "description": description, "metadata": marks}
     return made.model_copy(update={key: value for key, value in changes.items() if value})
 
@@ -123,6 +126,10 @@ def _arguments(
             raise TypeError(
                 f"A model cannot give tool {name!r} its parameter {key!r}, which starts with '_' "
                 "or is positional only. Change that, or give it a default."
+            )
+        if key in ("Config", "model_config"):
+            raise TypeError(
+                f"Pydantic reserves the name of parameter {key!r} of tool {name!r}. Rename it."
             )
         if key == "runtime" and hint in (str, int, float, str | None):
             raise TypeError(

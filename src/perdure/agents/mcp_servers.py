@@ -4,33 +4,44 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import json
+import logging
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import Context
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from langchain_core.tools import BaseTool, ToolException
 
-from perdure._api.threads import async_driver
 from perdure._drive.driver import Driver
 from perdure._drive.sync import SYNC, drive
-from perdure._model.errors import PerdureError
 from perdure._model.extras import install_command
 from perdure.agents.loops import background_loop
+from perdure.agents.mcp_tools import MCPServerError, RemoteTool, content_in
+from perdure.agents.offering import spelled
 from perdure.agents.permissions import is_listed, names
 
+T = TypeVar("T")
 
-class MCPServerError(PerdureError, ConnectionError):
-    """The server could not be started or reached."""
+logger = logging.getLogger("perdure.agents")
+
+_MOST_PAGES = 1000  # of a list of tools
 
 
 class MCPServer:
     """Put it in an agent's `tools`. It connects on first use, and again after a lost connection.
 
     `server` is anything that the SDK's `Client` takes. `prefix` goes before each tool's name.
-    A tool needs approval if the server marks it as destructive, or `destructive` lists it.
+    A tool needs approval unless the server marks it as read-only or as not destructive. `safe`
+    vouches for tools that have no such mark either way, and `destructive` overrules any mark.
     """
 
     def __init__(
@@ -39,11 +50,14 @@ class MCPServer:
         *,
         prefix: str = "",
         destructive: Iterable[str] = (),
+        safe: Iterable[str] = (),
         timeout: float = 300.0,
     ) -> None:
         _sdk()
         self._server, self._prefix, self._timeout = server, prefix, timeout
         self._destructive = names("destructive", destructive)
+        self._safe = names("safe", safe)
+        self._known: tuple[list[Any], list[BaseTool]] | None = None  # as listed, and as tools
         self._headers: Mapping[str, str] | None = None
         # These three belong to the background loop.
         self._client: asyncio.Future[Any] | None = None
@@ -85,39 +99,62 @@ class MCPServer:
         self.close()
 
     async def _tools(self, io: Driver) -> list[BaseTool]:
-        return [self._tool(listed) for listed in await _on_loop(io, self._list)]
+        """The same objects, for as long as the server lists the same tools."""
+        known = self._known
+        try:
+            listed = await _on_loop(io, self._list)
+        except Exception:
+            if known is None:
+                raise
+            # The model hears of the outage if it calls one, and can go on with its other tools.
+            logger.exception("An MCP server did not list its tools, so its last list is used.")
+            return known[1]
+        if known is None or known[0] != listed:
+            known = self._known = listed, [self._tool(one) for one in listed]
+        return known[1]
 
     def _tool(self, listed: Any) -> BaseTool:
-        name, hints = self._prefix + listed.name, listed.annotations
-        hinted = hints is not None and hints.destructive_hint and not hints.read_only_hint
-        named = any(is_listed(one, self._destructive) for one in (name, listed.name))
-        return _RemoteTool(
+        name, hints = (
+            self._prefix + listed.name,
+            listed.annotations or _sdk().types.ToolAnnotations(),
+        )
+        own = (name, listed.name)
+        vouched = hints.destructive_hint is None and any(is_listed(n, self._safe) for n in own)
+        harmless = hints.read_only_hint or hints.destructive_hint is False or vouched
+        overruled = any(is_listed(n, self._destructive) for n in (*own, *map(spelled, own)))
+        return RemoteTool(
             name=name,
             description=listed.description or listed.name,
             args_schema={"properties": {}, **listed.input_schema},
-            metadata={"destructive": bool(hinted or named)},
+            metadata={"destructive": overruled or not harmless},
+            repeatable=bool(hints.idempotent_hint or (hints.read_only_hint and not overruled)),
             send=lambda io, args: _on_loop(io, lambda: self._call(listed.name, args)),
         )
 
     async def _list(self) -> list[Any]:
-        client, tools, cursor = await self._connected(), [], None
-        while True:
-            page = await client.list_tools(cursor=cursor)
-            tools += page.tools
-            if not (cursor := page.next_cursor):
-                return tools
+        try:
+            return await self._request(_pages)
+        except _lost_connection():  # since it was last used
+            return await self._request(_pages)
 
     async def _call(self, name: str, args: dict[str, Any]) -> Any:
+        sdk = _sdk()
+        try:
+            return content_in(await self._request(lambda client: client.call_tool(name, args)))
+        except sdk.SessionNotFoundError as error:
+            raise MCPServerError("The MCP server had ended the session.") from error
+        except sdk.MCPError as error:
+            if error.code in (sdk.types.INVALID_PARAMS, sdk.types.METHOD_NOT_FOUND):
+                raise ToolException(error.message) from error
+            raise
+
+    async def _request(self, send: Callable[[Any], Awaitable[T]]) -> T:
         client, closing = await self._connected(), self._closing
         try:
-            result = await client.call_tool(name, args)
-        except _sdk().ConnectionClosedError:
-            closing.set()  # the call may have taken place, so only the next one reconnects
+            return await send(client)
+        except _lost_connection():
+            closing.set()  # a call may have taken place, so only the next request reconnects
             raise
-        content = _content(result)
-        if result.is_error:
-            raise ToolException(content)
-        return content
 
     async def _connected(self) -> Any:
         if self._client is None or self._closing.is_set():
@@ -174,42 +211,23 @@ class MCPServer:
         await asyncio.gather(*self._holders, return_exceptions=True)
 
 
-class _RemoteTool(BaseTool):
-    """Takes its arguments as one dict, since a server may name one `config` or `self`."""
+async def _pages(client: Any) -> list[Any]:
+    tools, cursor = [], None
+    for _ in range(_MOST_PAGES):
+        page = await client.list_tools(cursor=cursor, cache_mode="refresh")
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            return tools
+    raise MCPServerError(f"The MCP server's list of tools does not end within {_MOST_PAGES} pages.")
 
-    send: Callable[[Driver, dict[str, Any]], Coroutine[Any, Any, Any]]
 
-    def _to_args_and_kwargs(self, tool_input: Any, tool_call_id: str | None) -> Any:
-        return (tool_input,), {}
-
-    def _run(self, args: dict[str, Any]) -> Any:
-        return drive(self.send(SYNC, args))
-
-    async def _arun(self, args: dict[str, Any]) -> Any:
-        return await self.send(async_driver(), args)
+def _lost_connection() -> tuple[type[Exception], ...]:
+    return _sdk().ConnectionClosedError, _sdk().SessionNotFoundError
 
 
 async def _on_loop(io: Driver, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
     future = asyncio.run_coroutine_threadsafe(work(), background_loop("mcp"))
     return await asyncio.wrap_future(future) if io.is_async else future.result()
-
-
-def _content(result: Any) -> Any:
-    blocks = [_block(part) for part in result.content]
-    if not blocks and result.structured_content is not None:
-        return json.dumps(result.structured_content)
-    if all(block["type"] == "text" for block in blocks):
-        return "\n".join(block["text"] for block in blocks)
-    return blocks
-
-
-def _block(part: Any) -> dict[str, Any]:
-    if part.type == "image":
-        return {"type": "image", "base64": part.data, "mime_type": part.mime_type}
-    inner = getattr(part, "resource", part)
-    text = getattr(inner, "text", None)
-    described = f"[{part.type} {getattr(inner, 'uri', '')}]"
-    return {"type": "text", "text": described if text is None else text}
 
 
 def server_in(given: Any) -> MCPServer | None:

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from perdure._model.hints import signature_of
+from perdure.agents.offering import spelled
 
 Ruling = Literal["allow", "ask", "deny"]
 RULINGS = ("allow", "ask", "deny")  # each stricter than the one before
@@ -49,10 +50,14 @@ class Permissions:
         self.auto_approve = names("auto_approve", auto_approve)
 
     def __call__(self, call: ToolCall, user_id: str | None) -> Ruling:
-        if is_listed(call.tool, self.deny) or not is_listed(call.tool, self.allow):
+        spellings = {call.tool, spelled(call.tool)}  # a guard holds under the model's name too
+        denied, asked = (
+            any(is_listed(s, rule) for s in spellings) for rule in (self.deny, self.ask)
+        )
+        if denied or not is_listed(call.tool, self.allow):
             return "deny"
         needs_approval = call.destructive and not is_listed(call.tool, self.auto_approve)
-        return "ask" if needs_approval or is_listed(call.tool, self.ask) else "allow"
+        return "ask" if needs_approval or asked else "allow"
 
 
 class PerUserPermissions:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
+from operator import is_
 from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, ToolException
-from pydantic import BaseModel
+from pydantic.v1 import ValidationError as ValidationErrorV1
 
 from perdure._api.threads import async_driver
 from perdure._drive.attempt import is_failure
@@ -20,20 +22,22 @@ from perdure._langchain.tools.node import ToolNode
 from perdure._langchain.tools.requests import ToolCallRequest
 from perdure._langchain.tools.results import Shape
 from perdure._model.errors import EffectChangedError, StaleRunError, StorageError, UnknownPriceError
-from perdure._model.json_schemas import misfits
 from perdure._plan.actions import is_async
-from perdure.agents import approvals, loops
+from perdure.agents import approvals, arguments, loops
 from perdure.agents.events import EventKind, emit
 from perdure.agents.functions import of_function
 from perdure.agents.mcp_servers import MCPServer, server_in
+from perdure.agents.offering import offered, own_name
 from perdure.agents.permissions import ToolCall
+
+logger = logging.getLogger("perdure.agents")
 
 TEAMWORK = "perdure_teamwork"  # in a tool's metadata: it is part of an architecture
 _OF_THE_ENGINE = (EffectChangedError, StaleRunError, StorageError, UnknownPriceError)
 
 
 class Toolbox:
-    """An agent's tools. Those of MCP servers are listed when they are first needed."""
+    """An agent's tools. Those of MCP servers are listed each time, since they may change."""
 
     def __init__(self, given: Iterable[Any]) -> None:
         self.given = [
@@ -41,14 +45,20 @@ class Toolbox:
             for one in given
         ]
         self.local = _distinct([one for one in self.given if isinstance(one, BaseTool)])
+        for tool in self.local:
+            arguments.check_parameters(tool)
         self.servers = [one for one in self.given if isinstance(one, MCPServer)]
-        self._node: GuardedTools | None = None
+        self._last: tuple[list[BaseTool], GuardedTools] | None = None
+
+    def local_named(self, name: str) -> BaseTool | None:
+        return next((tool for tool in self.local if tool.name == name), None)
 
     async def node(self, io: Driver) -> GuardedTools:
-        if self._node is None:
-            remote = [one for server in self.servers for one in await server._tools(io)]
-            self._node = GuardedTools(_distinct([*self.local, *remote]), handle_tool_errors=False)
-        return self._node
+        remote = [one for server in self.servers for one in await server._tools(io)]
+        last = self._last
+        if last is None or len(last[0]) != len(remote) or not all(map(is_, last[0], remote)):
+            last = self._last = remote, GuardedTools(_distinct([*self.local, *remote]))
+        return last[1]
 
 
 def _distinct(tools: Sequence[BaseTool]) -> Sequence[BaseTool]:
@@ -62,7 +72,23 @@ def _distinct(tools: Sequence[BaseTool]) -> Sequence[BaseTool]:
 
 
 class GuardedTools(ToolNode):
-    """Each call passes the permissions first, and a tool's error goes back to the model."""
+    """Each call passes the permissions first, and the model hears when a tool fails."""
+
+    def __init__(self, tools: Sequence[BaseTool]) -> None:
+        super().__init__(offered(tools), handle_tool_errors=False)
+        self._by_own_name = {own_name(tool): tool for tool in self.tools_by_name.values()}
+
+    def tool_named(self, own: str) -> BaseTool | None:
+        return self._by_own_name.get(own)
+
+    def _admit(self, tool: BaseTool) -> None:
+        """A destructive tool is welcome, since this node asks."""
+
+    def _find(self, name: str) -> BaseTool | None:
+        return super()._find(name) or self.tool_named(name)
+
+    def _recorded_as(self, tool: BaseTool) -> str:
+        return own_name(tool)
 
     def _blocks(self, tool: BaseTool | None) -> bool:
         rules = approvals.RULES.get()  # async ones belong on the caller's event loop
@@ -72,25 +98,25 @@ class GuardedTools(ToolNode):
     async def _execute(
         self, io: Driver, shape: Shape, config: RunnableConfig, request: ToolCallRequest
     ) -> Any:
-        given = request.tool_call
-        marks = (request.tool and request.tool.metadata) or {}
-        call = ToolCall(
-            given["id"] or "", given["name"], given["args"], bool(marks.get("destructive"))
-        )
+        given, tool = request.tool_call, request.tool
+        name, marks = (own_name(tool), tool.metadata or {}) if tool else (given["name"], {})
+        call = ToolCall(given["id"] or "", name, given["args"], bool(marks.get("destructive")))
         await emit(io, EventKind.TOOL_CALL, call=approvals.shown(call))
-        if request.tool is None or marks.get(TEAMWORK):
-            result = await self._attempt(io, shape, config, request)
+        attempt = partial(self._attempt, io, shape, config)
+        if tool is not None and (unknown := arguments.unknown_in(tool, given["args"])):
+            result = _error(request, f"Error: the call did not run. Fix its arguments.\n{unknown}")
+        elif tool is None or marks.get(TEAMWORK):
+            result = await attempt(request)
         else:
-            decision = await approvals.decide(io, call, partial(_check_edit, request.tool))
+            decision = await approvals.decide(io, call, partial(_check_edit, tool))
             if not decision.approved:
-                result = _error(
-                    call, f"The call was denied and did not run. {decision.reason or ''}"
-                )
+                reason = decision.reason or ""
+                result = _error(request, f"The call was denied and did not run. {reason}")
             elif decision.args is None:
-                result = await self._attempt(io, shape, config, request)
+                result = await attempt(request)
             else:
                 edited = request.override(tool_call={**given, "args": decision.args})
-                result = _noting(decision.args, await self._attempt(io, shape, config, edited))
+                result = _noting(decision.args, await attempt(edited))
         ok, output = getattr(result, "status", None) != "error", getattr(result, "content", None)
         told = {"call_id": call.id, "tool": call.tool, "ok": ok, "output": output}
         await emit(io, EventKind.TOOL_RESULT, result=told)
@@ -99,7 +125,7 @@ class GuardedTools(ToolNode):
     async def _attempt(
         self, io: Driver, shape: Shape, config: RunnableConfig, request: ToolCallRequest
     ) -> Any:
-        tool, given = request.tool, request.tool_call
+        tool = request.tool
         try:
             if not io.is_async and getattr(tool, "func", True) is None:
                 return loops.block_on(super()._execute(async_driver(), shape, config, request))
@@ -107,9 +133,20 @@ class GuardedTools(ToolNode):
         except Exception as error:
             if not _is_for_the_model(error, tool):
                 raise
-            call = ToolCall(given["id"] or "", given["name"], given["args"])
-            unfit = isinstance(error, ToolInvocationError)
-            return _error(call, str(error) if unfit else f"Error: {type(error).__name__}: {error}")
+            return _error(request, _told(error, request.tool_call["name"]))
+
+
+def _told(error: Exception, name: str) -> str:
+    """Only an error that is meant for the model is quoted. Any other may hold a secret."""
+    if isinstance(error, ToolInvocationError):
+        return str(error)
+    if isinstance(error, ToolException | ValidationErrorV1):
+        return f"Error: {error}"
+    logger.error("Tool %r failed.", name, exc_info=error)
+    return (
+        f"Error: the tool failed with {type(error).__name__}, perhaps after doing part of its "
+        "work. Try another way, or tell the user that it failed."
+    )
 
 
 def _is_for_the_model(error: Exception, tool: BaseTool | None) -> bool:
@@ -120,8 +157,11 @@ def _is_for_the_model(error: Exception, tool: BaseTool | None) -> bool:
     return is_failure(error) and not teamwork and not isinstance(error, _OF_THE_ENGINE)
 
 
-def _error(call: ToolCall, text: str) -> ToolMessage:
-    return ToolMessage(text.strip(), name=call.tool, tool_call_id=call.id, status="error")
+def _error(request: ToolCallRequest, text: str) -> ToolMessage:
+    call = request.tool_call
+    return ToolMessage(
+        text.strip(), name=call["name"], tool_call_id=call["id"] or "", status="error"
+    )
 
 
 def _noting(args: dict[str, Any], result: Any) -> Any:
@@ -135,19 +175,7 @@ def _noting(args: dict[str, Any], result: Any) -> Any:
 
 
 def _check_edit(tool: BaseTool, args: dict[str, Any]) -> None:
-    schema: Any = tool.tool_call_schema
-    if isinstance(schema, dict):
-        problems = misfits(schema, args)
-    elif unknown := sorted(map(str, args.keys() - tool.args.keys())):
-        problems = f"It has no parameter {', '.join(unknown)}."
-    else:
-        problems = ""
-        try:
-            if issubclass(schema, BaseModel):
-                schema.model_validate(args)
-        except ValueError as error:
-            problems = str(error)
-    if problems:
+    if problems := arguments.misfit_of(tool, args):
         raise ValueError(
-            f"The edited arguments do not fit {tool.name!r}. Give them all. {problems}"
+            f"The edited arguments do not fit {own_name(tool)!r}. Give them all. {problems}"
         )

@@ -69,10 +69,13 @@ class Workflow:
         memory: Any = None,
         budget: Budget | None = None,
         max_steps: int = 1000,
+        version: str | None = None,
+        migrations: Mapping[Any, Callable[[dict[str, Any]], dict[str, Any]]] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"A workflow's name must be text that is not empty, not {name!r:.100}.")
         self.name, self.budget = name, budget
+        self.version, self._migrations = version, migrations
         self._design = Design(name, count("max_steps", max_steps))
         self._keeping = Keeping(db, store, memory)
         self.memory = self._keeping.memory
@@ -127,7 +130,14 @@ class Workflow:
     def bound(self) -> AnyGraph:
         """By this name the engine finds the graph that a node wraps."""
         saver, store = self._keeping.saver, self._keeping.store
-        return compile_design(self._design, checkpointer=saver, store=store, budget=self.budget)
+        return compile_design(
+            self._design,
+            checkpointer=saver,
+            store=store,
+            budget=self.budget,
+            version=self.version,
+            migrations=self._migrations,
+        )
 
     @property
     def graph(self) -> AnyGraph:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from perdure._core import frontier, state, upgrades
@@ -147,6 +148,7 @@ class _Thread:
             yield Problem("values", f"Its state cannot be restored: {rejection(error)}", path)
         else:
             yield from _of_step(step, path)
+            yield from _of_approvals(step)
             for task in step.tasks:
                 if not task.done and task.node.action is not None:
                     yield from self._of_calls(step, task, f"{path} > " * bool(path))
@@ -207,6 +209,27 @@ def _of_step(step: Step, path: str) -> Iterator[Problem]:
             _read_state(step)
     except Exception as error:
         yield Problem("values", f"The schema rejects its state: {rejection(error)}", path)
+
+
+def _of_approvals(step: Step) -> Iterator[Problem]:
+    """A root task's record holds the questions of all agents under it."""
+    waiting = (task for task in step.tasks if task.record and not step.checkpoint.ns)
+    for task in waiting:
+        assert task.record is not None
+        for question in task.record.pending():
+            if question.address.endswith("#approval"):
+                problem = _approvals(step.plan).problem_with(question.interrupt.value)
+                if problem is None:
+                    yield Problem("unseen", "", task.node.name)
+                elif problem:
+                    yield Problem("approval", problem)
+
+
+@lru_cache(maxsize=64)
+def _approvals(plan: Plan) -> Any:
+    from perdure.agents.checking import Approvals  # which imports LangChain
+
+    return Approvals(plan)
 
 
 def _stored(step: Step) -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ import struct
 import unicodedata
 from base64 import b64decode, b64encode
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from perdure._api.memory.facts import Span, folded
@@ -24,13 +24,21 @@ _FILLERS = frozenset(_FILLER_WORDS.split())
 _ENDING = re.compile(r"(?<=[a-z]{3})(ing|ie[sd]|e[sd]|[ey]|(?<!s)s)$")
 # Scripts that put no spaces between words: Thai, Japanese and Chinese.
 _UNSPACED = re.compile("([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+)")
+# Korean joins these to the word before them: particles, the plural and forms of "to be".
+_PARTICLE = re.compile(
+    "(?<=.)(에게|한테|께서|에서|으로|부터|까지|처럼|보다|마다|밖에|조차|마저|만큼|하고|이랑|이나|이며|이고"
+    "|입니다|이에요|예요|이었다|였다|이다|이야|[은는이가을를의에로와과도만랑나께들서써])$"
+)
+# Accents, and the optional vowel signs of Hebrew and Arabic.
+_ACCENTS = re.compile("[\u0300-\u036f\u05b0-\u05c7\u064b-\u0652]")
+_STROKED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "\u0131": "i", "æ": "ae", "œ": "oe"})
 
 
 def by_keyword(query: str, spans: Sequence[Span]) -> list[Span]:
     """Those that share a word with the query. A word counts for more the rarer it is."""
     words = set(_words(query))
-    wanted = set(map(_stem, words - _FILLERS or words))
-    shared = [wanted.intersection(map(_stem, _words(_text(span)))) for span in spans]
+    wanted = set(_forms(words - _FILLERS or words))
+    shared = [wanted.intersection(_forms(_words(_text(span)))) for span in spans]
     counts = Counter(word for some in shared for word in some)
     scores = [math.fsum(math.log(1 + len(spans) / counts[w]) for w in some) for some in shared]
     best = sorted(range(len(spans)), key=scores.__getitem__, reverse=True)
@@ -52,8 +60,19 @@ def _words(text: str) -> Iterator[str]:
                 yield part
 
 
-def _stem(word: str) -> str:
-    return _ENDING.sub("", word)
+def _forms(words: Iterable[str]) -> Iterator[str]:
+    """Each word's stem, and what is left without its accents or particles.
+
+    An exact spelling shares more of these, and so ranks higher.
+    """
+    for word in words:
+        yield _ENDING.sub("", word)
+        if not word.isascii():
+            plain = _ACCENTS.sub("", unicodedata.normalize("NFD", word)).translate(_STROKED)
+            word, longer = unicodedata.normalize("NFC", plain), None
+            while word and word != longer:
+                yield _ENDING.sub("", word)
+                word, longer = _PARTICLE.sub("", word), word
 
 
 async def by_meaning(io: IO, index: Index, query: str, spans: Sequence[Span]) -> list[Span]:

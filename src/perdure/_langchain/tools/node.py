@@ -29,6 +29,8 @@ from perdure._langchain.tools.requests import (
 )
 from perdure._langchain.tools.results import Shape
 
+NEEDS_APPROVAL = "perdure_needs_approval"  # in the metadata of a `@tool(destructive=True)`
+
 
 class ToolNode(pair.FunctionPair):
     """Runs the tool calls of the last AI message side by side, and returns their replies.
@@ -56,6 +58,8 @@ class ToolNode(pair.FunctionPair):
     ) -> None:
         super().__init__(self._func, self._afunc, name=name, tags=tags, trace=False)
         made = [tool if isinstance(tool, BaseTool) else as_tool(tool) for tool in tools]
+        for tool in made:
+            self._admit(tool)
         self._tools_by_name = {tool.name: tool for tool in made}
         self._injections = {tool.name: Injection(tool) for tool in made}
         self._errors = errors.ErrorPolicy(handle_tool_errors)
@@ -67,7 +71,26 @@ class ToolNode(pair.FunctionPair):
     def tools_by_name(self) -> dict[str, BaseTool]:
         return self._tools_by_name
 
+    def _admit(self, tool: BaseTool) -> None:
+        if (tool.metadata or {}).get(NEEDS_APPROVAL):
+            raise TypeError(
+                f"Tool {tool.name!r} is destructive, and a ToolNode or create_react_agent would "
+                "run it without approval. Give it to a perdure.agents.Agent, which asks. Or drop "
+                "destructive=True, and ask with interrupt() in the tool or in wrap_tool_call."
+            )
+
+    def _find(self, name: str) -> BaseTool | None:
+        return self.tools_by_name.get(name)
+
+    def _recorded_as(self, tool: BaseTool) -> str:
+        return tool.name
+
     def _func(self, input: Any, config: RunnableConfig) -> Any:
+        if self._awrap_tool_call is not None and self._wrap_tool_call is None:
+            raise TypeError(
+                f"ToolNode {self.name!r} has only awrap_tool_call, which a sync run cannot apply, "
+                "so no tool was run. Use ainvoke or astream, or give it wrap_tool_call too."
+            )
         return drive(self._run(SYNC, input, dict(config)))
 
     async def _afunc(self, input: Any, config: RunnableConfig) -> Any:
@@ -78,9 +101,10 @@ class ToolNode(pair.FunctionPair):
         shape = Shape(self._messages_key, bare=isinstance(input, list) and state is input)
         jobs = []
         for call in calls:
-            tool = self.tools_by_name.get(call["name"])
+            tool = self._find(call["name"])
             run = partial(self._answer, call, state, shape)
-            jobs.append(batch.Job(call, tool.name if tool else "tool", run, self._blocks(tool)))
+            name = self._recorded_as(tool) if tool else "tool"
+            jobs.append(batch.Job(call, name, run, self._blocks(tool)))
         return await batch.run_all(io, config, jobs, shape)
 
     def _blocks(self, tool: BaseTool | None) -> bool:
@@ -122,17 +146,18 @@ class ToolNode(pair.FunctionPair):
             server_info=outer.server_info,
             user_id=outer.user_id,
         )
-        return ToolCallRequest(call, self.tools_by_name.get(call["name"]), state, runtime)
+        return ToolCallRequest(call, self._find(call["name"]), state, runtime)
 
     async def _execute(
         self, io: Driver, shape: Shape, config: RunnableConfig, request: ToolCallRequest
     ) -> Any:
         call = request.tool_call
-        tool = request.tool or self.tools_by_name.get(call["name"])
+        tool = request.tool or self._find(call["name"])
         if tool is None:
             return _error_reply(call, errors.unknown_tool(call["name"], self.tools_by_name))
         injection = self._injections.get(tool.name)
         if injection is None or injection.tool is not tool:
+            self._admit(tool)
             injection = Injection(tool)
         args = injection.arguments(call["args"], request.runtime, shape.key)
         try:
