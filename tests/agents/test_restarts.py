@@ -77,3 +77,38 @@ def test_a_team_is_a_target_of_the_command_line(tmp_path, here):  # noqa: F811
     assert json.loads(perdure("run", "--resume", "true", *thread))["values"]["output"] == "Done."
     assert (tmp_path / "ledger").read_text().startswith("5 None")
     assert "tools" in perdure("draw")
+
+
+KILLED = """
+import os, signal
+from mcp.server import MCPServer as ToolServer
+from perdure.agents import Agent, MCPServer
+from perdure.testing import ScriptedModel
+
+shop = ToolServer("shop", log_level="CRITICAL")
+
+@shop.tool()
+def refund() -> str:
+    with open("ledger", "a") as ledger:
+        print("refunded", file=ledger)
+    if __name__ == "__main__":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "ok"
+
+model = ScriptedModel([{"name": "refund", "args": {}}, "Done."])
+agent = Agent(model=model, tools=[MCPServer(shop)], db="a.db", name="shop")
+if __name__ == "__main__":
+    agent.run_sync("Refund.", session_id="s")
+    agent.resume_sync("s", True)
+"""
+
+
+def test_one_approval_makes_one_mcp_call_although_the_process_is_killed(tmp_path):
+    (tmp_path / "paying_team.py").write_text(KILLED)
+    assert subprocess.run([sys.executable, "paying_team.py"], check=False).returncode == -9
+    from paying_team import agent
+
+    with agent:
+        assert agent.resume_sync("s").pending[0].value["kind"] == "unknown_outcome"
+        assert agent.resume_sync("s", {"result": "ok"}).output == "Done."
+    assert (tmp_path / "ledger").read_text() == "refunded\n"

@@ -178,6 +178,17 @@ def test_an_approver_streams_nothing_and_hears_when_they_are_late(bare):
         bare.sdk("eve").runs.create(thread, "steps", **answer)
 
 
+def test_an_approver_hears_of_an_unfit_answer_and_not_of_the_runs_error(bare):
+    fay, boss = bare.sdk("fay"), bare.sdk("boss")
+    thread = fay.threads.create()["thread_id"]
+    do = {"ask": ["How much?"], "allowed": ["boss"], "number": True, "block": "asthma"}
+    fay.runs.wait(thread, "steps", input={"do": do})
+    with pytest.raises(Exception, match="valid integer"):
+        boss.runs.wait(thread, "steps", command={"resume": "much"})
+    with pytest.raises(Exception, match="TypeError: An internal error occurred"):
+        boss.runs.wait(thread, "steps", command={"resume": 5})
+
+
 def test_handlers_can_share_a_thread_and_forbid_an_action(ruled):
     gus, intern = ruled.sdk("gus@blue"), ruled.sdk("intern@blue")
     thread = gus.threads.create(metadata={"team": "red"})

@@ -82,6 +82,7 @@ class Run(Working):
     speaker: str | None = None  # who made the call
     waking: bool = False  # a worker made it
     vouched: bool = False  # a server has let the speaker in, whoever owns the thread
+    shields_guest: bool = True  # from errors. A server decides for each of its readers instead
     # Chooses the input once the thread is read, so that the run's claim fences that choice.
     admit: Callable[[Run, Journal, Any], Awaitable[Any]] | None = None
     options: Mapping[str, Any] = NOTHING  # the call's, for a worker to repeat
@@ -196,7 +197,7 @@ class Run(Working):
         except BaseException as error:
             if self.span is not None and not isinstance(error, GeneratorExit):
                 await self._end_span(self.span, error)
-            if self.is_guest and (withheld := guests.withheld(self, error)):
+            if self.is_guest and self.shields_guest and (withheld := guests.withheld(self, error)):
                 raise withheld from None
             raise
         if self.span is not None:

@@ -81,6 +81,7 @@ class Attempt:
         speaker = None if order.get("wakes") else order.get("guest") or orders.identity(order)
         calls.configure(run, *options, control=self._control, user_id=speaker)  # type: ignore[misc]
         run.admit, run.vouched = self._admit, order.get("vouched", False)
+        run.shields_guest = False
         asked, input = order.get("stream_mode", ()), orders.input_of(order)
         try:
             if modes := frames.engine_modes(asked):

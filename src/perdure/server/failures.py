@@ -95,6 +95,9 @@ def refusal_of(error: Exception, status: int, what: str, operator: bool) -> Refu
 def record_of(error: BaseException, by_operator: bool) -> Json:
     """As a failed run keeps it. `by_operator` says who began the run, and so chose its webhook."""
     told = {"message": to_data(str(error)), "for_users": to_data(_for_users(error))}
+    told["refusal"] = isinstance(error, errors.UnknownInterruptError) or errors.is_invalid_resume(
+        error
+    )
     return {"error": type(error).__name__, **told, "by_operator": by_operator}
 
 

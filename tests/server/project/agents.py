@@ -48,7 +48,8 @@ async def act(state, config, runtime):
         while not os.path.exists(do["gate"]):
             await asyncio.sleep(0.02)
     if "ask" in do:
-        said += [interrupt(question, allowed=do.get("allowed")) for question in do["ask"]]
+        terms = {"allowed": do.get("allowed"), "response_schema": int if "number" in do else None}
+        said += [interrupt(question, **terms) for question in do["ask"]]
     if "gate_after" in do:
         Path(do["gate_after"] + ".reached").touch()
         while not os.path.exists(do["gate_after"]):

@@ -167,7 +167,7 @@ async def _error(api: Access, run: Run, withheld: bool = False) -> Any:
 
 def _told(api: Access, run: Run, record: Any, withheld: bool) -> Any:
     """What is meant for the thread's user may tell a guest of its state, unless it refuses them."""
-    if record and withheld and record["error"] != "UnknownInterruptError":
+    if record and withheld and not record.get("refusal"):
         record = {**record, "for_users": None}
     return Teller.of_run(api.audience, run.run_id).record(record)
 
