@@ -111,7 +111,7 @@ def _begin(state: dict[str, Any]) -> dict[str, Any]:
         )
     scope = current_scope("begin")
     return {
-        "messages": [*with_finished_calls(scope.run, messages or ()), *added],
+        "messages": [*with_finished_calls(scope.run, state), *added],
         RUN_KEY: {**(state.get("run_options") or {}), "run_id": scope.effect_key},
         USAGE_KEY: Overwrite({}),
         "notes": {},
