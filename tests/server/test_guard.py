@@ -106,7 +106,7 @@ def test_values_are_counted_before_they_are_decoded_and_text_is_one_value():
 
 
 def test_a_query_is_limited_too(server, http):
-    assert "1000 items" in http.get("/threads/t/state?select=" + "a," * 1001).text
+    assert "1,000 items" in http.get("/threads/t/state?select=" + "a," * 1001).text
     with closing(HTTPConnection("127.0.0.1", server.port)) as raw:  # httpx would not send it
         raw.request("GET", "/threads/t/state?select=" + "a" * 66_000)
         assert raw.getresponse().status == 400

@@ -11,7 +11,7 @@ EXTRAS = {
     "encryption": "cryptography>=42",
     "otel": "opentelemetry-exporter-otlp-proto-http>=1.30 opentelemetry-sdk>=1.30",
     "temporal": "psycopg[binary,pool]>=3.2 temporalio>=1.18",
-    "server": "cronsim>=2.7 fastapi>=0.115 httptools>=0.6 httpx>=0.27 httpx2>=2.18 "
+    "server": "cronsim>=2.7 fastapi>=0.115 httptools>=0.8 httpx>=0.27 httpx2>=2.18 "
     "langgraph-sdk>=0.4 prometheus-client>=0.20 tzdata uvicorn>=0.30 watchfiles>=1.0",
 }
 

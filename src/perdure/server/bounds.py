@@ -11,7 +11,7 @@ from perdure.server.settings import MAX_PAGE
 T = TypeVar("T")
 
 
-def _checked(given: Any, most: int) -> Any:
+def checked_size(given: Any, most: int) -> Any:
     if isinstance(given, list | dict) and len(given) > most:
         raise ValueError(f"it may have {most:,} items, and has {len(given):,}")
     return given
@@ -19,7 +19,7 @@ def _checked(given: Any, most: int) -> Any:
 
 def at_most(most: int) -> BeforeValidator:
     """For a mapping, whose items pydantic would all check before its `max_length`."""
-    return BeforeValidator(lambda given: _checked(given, most))
+    return BeforeValidator(lambda given: checked_size(given, most))
 
 
 def up_to(most: int) -> Any:
@@ -36,4 +36,4 @@ class Bounded(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _has_few_keys(cls, given: Any) -> Any:
-        return _checked(given, MAX_PAGE)
+        return checked_size(given, MAX_PAGE)

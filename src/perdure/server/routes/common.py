@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from asyncio import to_thread
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import quote, unquote
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 from perdure.server import wire
 from perdure.server.auth import Caller, Grant, as_uuid
 from perdure.server.backend import Backend
-from perdure.server.bounds import Bounded, Items
+from perdure.server.bounds import Bounded, Items, checked_size
 from perdure.server.errors import Refused, not_found
 from perdure.server.failures import Audience, Teller
 from perdure.server.settings import MAX_METADATA, MAX_PAGE, Settings
@@ -23,6 +23,8 @@ from perdure.server.tables.assistants import Assistant, id_of_graph
 from perdure.server.tables.runs import Run
 from perdure.server.tables.threads import Thread
 from perdure.server.wire import Json
+
+T = TypeVar("T")
 
 MAX_OFFSET = 2**31 - 1
 
@@ -42,7 +44,7 @@ def _indexable(id: str) -> str:
 def listed(given: Any) -> Any:
     """A list in a query comes as repeated keys, joined by commas, or as JSON."""
     parts = (part.strip(' []"') for one in given or () for part in one.split(","))
-    return [part for part in parts if part]
+    return checked_size([part for part in parts if part], MAX_PAGE)
 
 
 Id = Annotated[str, AfterValidator(unquote)]  # in a path
@@ -50,7 +52,8 @@ NewId = Annotated[str, Field(min_length=1, max_length=512), AfterValidator(_inde
 Metadata = Annotated[Json, AfterValidator(_small)]
 Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
 Offset = Annotated[int, Field(ge=0, le=MAX_OFFSET)]
-Names = Annotated[Items[str] | None, BeforeValidator(listed)]
+Listed = Annotated[list[T] | None, Query(max_length=MAX_PAGE), BeforeValidator(listed)]
+Names = Listed[str]
 IfExists = Literal["raise", "do_nothing"]
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from asyncio import to_thread
 from typing import Annotated, Literal
 
-from fastapi import Header, Query, Response
-from pydantic import BeforeValidator
+from fastapi import Header, Response
 
 from perdure.server import orders, wire
 from perdure.server.backend import Draft, describe
@@ -19,9 +18,9 @@ from perdure.server.routes.common import (
     Body,
     Id,
     Limit,
+    Listed,
     Names,
     Offset,
-    listed,
     new_router,
     nothing,
     path_of,
@@ -124,7 +123,7 @@ async def list_runs(
     limit: Limit = 10,
     offset: Offset = 0,
     status: Status | None = None,
-    select: Annotated[Names, Query()] = None,
+    select: Names = None,
 ) -> Response:
     """Newest first."""
     await api.thread(thread_id)
@@ -164,7 +163,7 @@ async def join_stream(
     thread_id: Id,
     run_id: Id,
     cancel_on_disconnect: bool = False,
-    stream_mode: Annotated[Items[Mode] | None, BeforeValidator(listed), Query()] = None,
+    stream_mode: Listed[Mode] = None,
     last_event_id: LastEventId = None,
 ) -> Response:
     """From the run's start, or after `Last-Event-ID`. `stream_mode` picks among the run's own."""
@@ -182,7 +181,7 @@ async def _followed(api: Access, thread_id: str, run_id: str, cancels: bool) -> 
 async def join_thread(
     api: Api,
     thread_id: Id,
-    stream_mode: Annotated[Items[ThreadMode] | None, BeforeValidator(listed), Query()] = None,
+    stream_mode: Listed[ThreadMode] = None,
     last_event_id: LastEventId = None,
 ) -> Response:
     """Every unfinished and every later run of the thread. It ends when the thread is deleted."""

@@ -6,7 +6,7 @@ from asyncio import to_thread
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
-from fastapi import Query, Response
+from fastapi import Response
 from pydantic import ConfigDict, Field, model_validator
 
 from perdure._drive.waiting import checked_name
@@ -144,7 +144,7 @@ async def _state(api: Access, thread_id: str, query: StateQuery) -> Response:
 
 @router.get("/threads/{thread_id}/state")
 async def get_state(
-    api: Api, thread_id: Id, subgraphs: bool = False, select: Annotated[Names, Query()] = None
+    api: Api, thread_id: Id, subgraphs: bool = False, select: Names = None
 ) -> Response:
     return await _state(api, thread_id, StateQuery(subgraphs=subgraphs, select=select))
 
@@ -155,7 +155,7 @@ async def get_state_at(
     thread_id: Id,
     checkpoint_id: Id,
     subgraphs: bool = False,
-    select: Annotated[Names, Query()] = None,
+    select: Names = None,
 ) -> Response:
     query = StateQuery(checkpoint_id=checkpoint_id, subgraphs=subgraphs, select=select)
     return await _state(api, thread_id, query)
