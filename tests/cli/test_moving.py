@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from perdure.checkpoint import connect
-from perdure.durable import Encryption
+from perdure.durable import Encryption, wait_for
 from perdure.types import Command, interrupt
 from tests.graphs import THREAD, Slot, beside, chain
 from tests.storage.kit import encoded, sql
@@ -44,10 +44,16 @@ def exported(here):
     return Path("t.json")
 
 
-def test_an_export_warns_of_the_signals_that_it_leaves_out(here, exported):
-    assert here("export", "t").err == ""
-    here("signal", "t", "paid")
-    assert "waiting signals are not exported" in here("export", "t").err
+def test_a_thread_that_waits_for_a_signal_moves_with_those_that_have_come(here):
+    builder = chain(Slot, wait=lambda _: {"value": [wait_for("paid"), wait_for("sent")]})
+    with connect(DB) as saver:
+        builder.compile(saver).invoke({}, THREAD)
+    assert here("export", "t", "-o", "t.json")[:3] == (0, "", "")
+    assert here("import", "--from", "t.json", "--db", "new.db").code == 0
+    here("signal", "t", "paid", "9")
+    assert here("export", "t", "-o", "t.json")[:3] == (0, "", "")
+    assert here("import", "--from", "t.json", "--db", "new.db", "--json").json["updated"] == 1
+    assert here("show", "t", "--json", "--db", "new.db") == here("show", "t", "--json")
 
 
 def as_javascript_would(text):
@@ -115,11 +121,17 @@ def test_an_import_is_encrypted_with_the_targets_key(here, exported, monkeypatch
     "spoil",
     [
         lambda d: d.update(kind="other"),
-        lambda d: d.update(version=2),
+        lambda d: d.update(version=3),
         lambda d: d.update(status="running"),
         lambda d: d.update(thread_id=7),
         lambda d: d.update(updated_at=1e300),
         lambda d: d.pop("tasks"),
+        lambda d: d.pop("signals"),
+        lambda d: d.update(signals=[{"name": "", "payload": 1}]),
+        lambda d: d.update(signals=[{"name": "paid", "payload": [{"$tag": "model"}]}]),
+        lambda d: d.update(settings=7),
+        lambda d: d.update(error=["a", "b", "c"]),
+        lambda d: d.update(spending={"steps": "many"}),
         lambda d: d["checkpoints"].pop(0),
         lambda d: d["checkpoints"][1].update(body={"check": {"$tag": "unknown"}}),
         lambda d: d["checkpoints"][1]["body"].update(next=7),

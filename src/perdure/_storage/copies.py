@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from perdure._drive.driver import now
 from perdure._drive.snapshots import unknown_checkpoint
 from perdure._storage.blobs import check_key
 from perdure._storage.log import RowLog
 from perdure._storage.reader import RowReader
-from perdure._storage.tables import LAST, Batch, Claim, Release, Row, TaskRow, ThreadRow, busy
+from perdure._storage.tables import (
+    ALL,
+    LAST,
+    Batch,
+    Claim,
+    Release,
+    Row,
+    SignalRow,
+    TaskRow,
+    ThreadRow,
+    busy,
+)
 
 _TRIES = 5
 
@@ -19,31 +31,47 @@ class Copy:
     thread: ThreadRow
     checkpoints: list[Row]  # by namespace, and then oldest first
     tasks: list[TaskRow]
+    signals: list[tuple[str, bytes]] = field(default_factory=list)  # (name, body), oldest first
 
 
-def read(log: RowLog, thread_id: str) -> Copy | None:
-    """A thread that runs or has crashed is "stopped" in its copy."""
-    tables = log.tables
+def read(log: RowLog, thread_id: str, with_signals: bool = False) -> Copy | None:
+    """A thread that runs or has crashed is "stopped" in its copy.
+
+    A signal is meant for one thread, so it goes only with a copy that keeps the thread's id.
+    """
+    tables, most = log.tables, ALL if with_signals else 0
     for _ in range(_TRIES):
+        queue = tables.signals(thread_id, None, most)
         row, links = tables.thread(thread_id), tables.outline(thread_id)
         if row is None:
             return None
         spaces = dict.fromkeys(link.ns for link in links)
         tasks = [task for ns in spaces for task in tables.tasks(thread_id, ns, "", LAST)]
         rows = [r for ns in spaces for r in sorted(tables.span(thread_id, ns, "", LAST))]
-        if tables.outline(thread_id) == links and tables.thread(thread_id) == row:
+        if (
+            tables.outline(thread_id) == links
+            and tables.thread(thread_id) == row
+            and tables.signals(thread_id, None, most) == queue  # or a task may have taken one
+        ):
             if row.status == "running":
                 row = row._replace(status="stopped", wake_at=None)
-            return Copy(row, rows, tasks)
+            return Copy(row, rows, tasks, [(one.name, one.body) for one in queue])
     raise busy(thread_id)
 
 
-def write(log: RowLog, copy: Copy, replaces: ThreadRow | None = None) -> None:
-    """Raises `busy` if the thread exists, unless it still is the one that it `replaces`."""
+def write(
+    log: RowLog, copy: Copy, replaces: ThreadRow | None = None, queue: Sequence[SignalRow] = ()
+) -> None:
+    """Raises `busy` if the thread exists, unless it still is the one that it `replaces`.
+
+    The copy's signals take the place of those in `queue`.
+    """
     row, tables = copy.thread, log.tables
     after = replaces.run if replaces else None
     batch = Batch(row.thread_id, row.run, checkpoints=copy.checkpoints, tasks=copy.tasks)
-    batch.claim = Claim(after, row.graph, row.context, row.created_at, row.owner, row.settings)
+    kept = (row.owner, row.settings, row.crashes)
+    batch.claim = Claim(after, row.graph, row.context, row.created_at, *kept)
+    batch.taken, batch.queued = [signal.number for signal in queue], copy.signals
     batch.spending = row.spending or b""
     batch.release = Release(row.status, row.error, row.updated_at, row.wake_at)
     if replaces is not None:

@@ -20,7 +20,7 @@ from perdure._storage.retention import kind_of
 from perdure._storage.served import ServerRows
 from perdure._storage.stores.beside import store_beside
 from perdure._storage.stores.sql import SqlShelf
-from perdure._storage.tables import LAST, SEALED, STORED, ThreadRow, Upkeep, busy
+from perdure._storage.tables import ALL, LAST, SEALED, STORED, ThreadRow, Upkeep, busy
 
 VARIABLE = "PERDURE_ENCRYPTION_KEY"
 
@@ -237,7 +237,7 @@ class _Resealer:
     def changes(self, thread_id: str) -> Iterator[Upkeep]:
         if (row := self._tables.thread(thread_id)) is not None:
             yield from self._of_thread(row)
-        signals = self._tables.signals(thread_id, None, 2**31 - 1)
+        signals = self._tables.signals(thread_id, None, ALL)
         stale = [s._replace(body=self.anew(s.body)) for s in signals if self.is_stale(s.body)]
         yield Upkeep(thread_id, None, signals=stale)
         if row is not None and kind_of(self._log, row) == "running":

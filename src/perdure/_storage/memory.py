@@ -146,6 +146,8 @@ class MemoryTables:
                 thread.tasks.setdefault((task.ns, task.checkpoint), {})[task.key] = task
             if not batch.only_adds:
                 self._remove(thread, batch)
+                for name, body in batch.queued:
+                    self._queue(batch.thread_id, name, body)
                 thread.row = _updated(thread.row, batch)
 
     def _check_needs(self, batch: Batch) -> None:
@@ -244,11 +246,13 @@ class MemoryTables:
 
     def send(self, thread_id: str, name: str, body: bytes) -> None:
         with self._lock:
-            queue = self._signals.setdefault(thread_id, [])
-            queue.append(SignalRow(next(self._numbers), name, body))
+            self._queue(thread_id, name, body)
             thread = self._threads.get(thread_id)
             if thread and (thread.row.status == "running" or thread.row.wake_at is not None):
                 thread.row = thread.row._replace(wake_at=0.0)
+
+    def _queue(self, thread_id: str, name: str, body: bytes) -> None:
+        self._signals.setdefault(thread_id, []).append(SignalRow(next(self._numbers), name, body))
 
     def signals(self, thread_id: str, name: str | None, limit: int) -> list[SignalRow]:
         with self._lock:

@@ -124,6 +124,10 @@ _PUT_TASK = (
 _OF_HELD = f"thread = (SELECT key {_FENCED})"
 _FENCE = f"UPDATE perdure_threads SET run = run WHERE {_HELD}"
 _TAKE = f"DELETE FROM perdure_signals WHERE number = ? AND EXISTS (SELECT key {_FENCED})"
+_QUEUE = (
+    "INSERT INTO perdure_signals (thread_id, name, long_name, body) "
+    f"SELECT thread_id, ?, ?, ? {_FENCED}"
+)
 _CLOSE_STEP = f"DELETE FROM perdure_tasks WHERE ns = ? AND checkpoint = ? AND {_OF_HELD}"
 _REMOVE = f"DELETE FROM perdure_checkpoints WHERE ns = ? AND id = ? AND {_OF_HELD}"
 _NEED = f"UPDATE perdure_checkpoints SET base = base WHERE ns = ? AND id = ? AND {_OF_HELD}"
@@ -379,6 +383,8 @@ def statements(batch: Batch) -> Iterator[Statement]:
         yield _REMOVE, (_short(ns), escape(checkpoint), *held), stale
     for number in batch.taken:
         yield _TAKE, (number, *held), None
+    for name, body in batch.queued:
+        yield _QUEUE, (*_indexed(name, _NAME), body, *held), stale
     if batch.spending is not None:
         yield _SPEND, (batch.spending or None, *held), stale
     if batch.progressed:

@@ -106,6 +106,7 @@ class Batch(Struct):
     closed: list[tuple[str, str]] = field(default_factory=list)  # steps whose task rows go
     removed: list[tuple[str, str]] = field(default_factory=list)  # checkpoints, with their tasks
     taken: list[int] = field(default_factory=list)  # signals
+    queued: list[tuple[str, bytes]] = field(default_factory=list)  # signals: (name, body)
     spending: bytes | None = None  # empty to clear it
     progressed: bool = False  # sets `crashes` back to 0
     release: Release | None = None
@@ -120,6 +121,7 @@ class Batch(Struct):
             or self.closed
             or self.removed
             or self.taken
+            or self.queued
             or self.progressed
         )
 
@@ -145,6 +147,7 @@ class Upkeep(Struct):
 
 
 SEALED = ("context", "error", "settings", "spending")  # the thread's own fields that are blobs
+ALL = 2**31 - 1  # as the limit of a listing
 LAST = "\U0010ffff"  # sorts after every id
 
 

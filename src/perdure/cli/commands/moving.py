@@ -45,9 +45,6 @@ def export(
         info = options.known_thread(saver._log, thread_id)
         shown = inspection.detail(info, inspection.newest(saver._log, thread_id))
         document = export_thread(saver, thread_id)
-        if saver._log.tables.signals(thread_id, None, 1):
-            left = "The thread's waiting signals are not exported. `perdure show` lists them."
-            stderr().say(("Warning: ", "yellow"), left)
     records = {key: document.pop(key) for key in ("checkpoints", "tasks")}
     document |= {key: shown[key] for key in ("values", "next", "interrupts")} | records
     content = jsons.dumps(document, indent=1, allow_nan=False).encode() + b"\n"

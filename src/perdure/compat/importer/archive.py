@@ -6,15 +6,16 @@ and sort keys, so those are spelt out in objects whose one key starts with `$`.
 
 from __future__ import annotations
 
-import math
+import sys
 from base64 import b64decode, b64encode
 from typing import Any
 
 from msgspec.msgpack import Ext
 
 from perdure._drive.config import thread_id_of
+from perdure._drive.waiting import checked_name
 from perdure._model.constants import CONF
-from perdure._model.errors import DamagedRecordError
+from perdure._model.errors import DamagedRecordError, UnstorableValueError
 from perdure._storage import copies
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec import trees
@@ -22,31 +23,31 @@ from perdure._storage.codec.freeze import Serializer
 from perdure._storage.codec.trees import Tree
 from perdure._storage.copies import Copy
 from perdure._storage.interop.saver import Saver
-from perdure._storage.log import RowLog
-from perdure._storage.memory import MemoryTables
 from perdure._storage.tables import SEALED, Row, TaskRow, ThreadRow
+from perdure.compat.importer.checks import check_copy
 
-KIND, VERSION = "perdure thread", 1
+KIND, VERSION = "perdure thread", 2  # version 1 has no signals and no count of crashes
 
 _TAGS = {name.lower(): tag for name, tag in vars(trees).items() if type(tag) is Ext}
 _TAG_NAMES = {tag.code: name for name, tag in _TAGS.items()}
 _ORDER = "$order"
 _EXACT = 2**53  # the largest whole number that every JSON reader keeps
 _STATUSES = ("paused", "stopped", "done", "error")
+_ADDED: dict[str, Any] = {"signals": [], "crashes": 0}  # since version 1
 _WITHHELD = {"$withheld": True}
 
 
 def export_thread(saver: Saver, thread_id: str) -> dict[str, Any]:
     """The thread as data for `json.dump`. It is not encrypted, even if the database is."""
     log = saver._log
-    copy = copies.read(log, thread_id)
+    copy = copies.read(log, thread_id, with_signals=True)
     if copy is None:
         raise ValueError(f"There is no thread {thread_id!r} in {log.tables.where}.")
 
     def opened(blob: bytes | None) -> Any:
         try:
             return _spelt(unseal(blob, log.serde)) if blob else None if blob is None else _WITHHELD
-        except Damaged as error:
+        except (Damaged, *trees.MALFORMED) as error:
             raise DamagedRecordError(
                 f"A record of thread {thread_id!r} in {log.tables.where} is damaged: {error}."
             ) from error
@@ -56,8 +57,9 @@ def export_thread(saver: Saver, thread_id: str) -> dict[str, Any]:
     return {
         "kind": KIND,
         "version": VERSION,
-        **{name: getattr(row, name) for name in plain},
+        **{name: getattr(row, name) for name in (*plain, "crashes")},
         **{name: opened(getattr(row, name)) for name in SEALED},
+        "signals": [{"name": name, "payload": opened(body)} for name, body in copy.signals],
         "checkpoints": [{**r._asdict(), "body": opened(r.body)} for r in copy.checkpoints],
         "tasks": [{**task._asdict(), "body": opened(task.body)} for task in copy.tasks],
     }
@@ -67,17 +69,17 @@ def copy_from(document: Any, serde: Serializer | None) -> Copy:
     """Raises `ValueError` unless every checkpoint in `document` can be read."""
     if not isinstance(document, dict) or document.get("kind") != KIND:
         raise ValueError("it is not what `perdure export` writes")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"it has version {document.get('version')!r:.20}, and this release of Perdure reads "
-            f"version {VERSION}"
+            f"versions up to {VERSION}"
         )
     try:
-        copy = _copy(document, serde)
-        _check(copy, serde)
+        copy = _copy(_ADDED | document if document["version"] == 1 else document, serde)
+        check_copy(copy, serde)
     except KeyError as error:
         raise ValueError(f"it lacks {error}") from None
-    except (*trees.MALFORMED, OverflowError, DamagedRecordError) as error:
+    except (*trees.MALFORMED, OverflowError, DamagedRecordError, UnstorableValueError) as error:
         why = error.__cause__ if isinstance(error, DamagedRecordError) else error
         raise ValueError(f"a record in it has been altered ({why})") from None
     return copy
@@ -90,45 +92,44 @@ def _field(fields: dict[str, Any], name: str, kind: Any) -> Any:
 
 
 def _copy(document: dict[str, Any], serde: Serializer | None) -> Copy:
+    def row(kind: Any, fields: dict[str, Any]) -> Any:
+        texts = [_field(fields, n, str | None if n == "parent" else str) for n in kind._fields[:-1]]
+        return kind(*texts, seal(_tree(_field(fields, "body", dict)), serde))
+
+    def signal(fields: dict[str, Any]) -> tuple[str, bytes]:
+        return checked_name(fields["name"]), seal(_tree(fields["payload"]), serde)
+
+    return Copy(
+        _thread(document, serde),
+        [row(Row, one) for one in _field(document, "checkpoints", list)],
+        [row(TaskRow, one) for one in _field(document, "tasks", list)],
+        [signal(one) for one in _field(document, "signals", list)],
+    )
+
+
+def _thread(document: dict[str, Any], serde: Serializer | None) -> ThreadRow:
     def sealed(data: Any) -> Any:
         return None if data is None else b"" if data == _WITHHELD else seal(_tree(data), serde)
 
-    def row(kind: Any, fields: dict[str, Any]) -> Any:
-        texts = [_field(fields, n, str | None if n == "parent" else str) for n in kind._fields[:-1]]
-        return kind(*texts, sealed(_field(fields, "body", dict)))
-
-    def moment(name: str) -> float:
-        if not 0 <= (seconds := float(document[name])) <= (math.inf if name == "wake_at" else 2e11):
-            raise ValueError(f"its {name} cannot be {seconds}")
-        return seconds
+    def number(name: str, most: float = 2e11) -> float:
+        if not 0 <= (given := float(document[name])) <= most:
+            raise ValueError(f"its {name} cannot be {given}")
+        return given
 
     if document["status"] not in _STATUSES:
         raise ValueError(f"its status is not one of {', '.join(_STATUSES)}")
-    thread = ThreadRow(
+    return ThreadRow(
         thread_id_of({CONF: {"thread_id": _field(document, "thread_id", str)}}),
         0,
         document["status"],
         _field(document, "graph", str),
-        moment("created_at"),
-        moment("updated_at"),
+        number("created_at"),
+        number("updated_at"),
         owner=_field(document, "owner", str | None),
-        wake_at=None if document["wake_at"] is None else moment("wake_at"),
+        wake_at=None if document["wake_at"] is None else number("wake_at", sys.float_info.max),
+        crashes=int(number("crashes", 10**6)),
         **{name: sealed(document[name]) for name in SEALED},
     )
-    rows = [row(Row, one) for one in document["checkpoints"]]
-    return Copy(thread, rows, [row(TaskRow, one) for one in document["tasks"]])
-
-
-def _check(copy: Copy, serde: Serializer | None) -> None:
-    scratch = RowLog(MemoryTables(), serde)
-    copies.write(scratch, copy)
-    reader = scratch.reader(copy.thread.thread_id, None)
-    for ns in scratch.tables.namespaces(copy.thread.thread_id):
-        before = None
-        while page := reader.stored_page(ns, before, 100):
-            if before is None:
-                reader.thaw(page[0])
-            before = page[-1].row.id
 
 
 # Loops, not comprehensions: a tree may be half as deep as Python's stack.
@@ -149,7 +150,11 @@ def _spelt(tree: Tree) -> Any:
         return {"$bytes": b64encode(tree).decode()}
     if kind is float:
         return {"$float": repr(tree)}
-    return {"$int": str(tree)} if kind is int and abs(tree) > _EXACT else tree
+    if kind is int and abs(tree) > _EXACT:
+        return {"$int": str(tree)}
+    if kind not in (str, int, bool, type(None)):
+        raise ValueError(f"it holds a {kind.__name__}")
+    return tree
 
 
 def _sorts_alike(key: str) -> bool:

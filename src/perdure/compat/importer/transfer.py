@@ -6,8 +6,7 @@ import gc
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from hashlib import blake2b
-from typing import Any, Literal
+from typing import Any
 
 from perdure._api.functional import TaskFunction
 from perdure._api.graph import AnyGraph
@@ -23,12 +22,11 @@ from perdure._storage.interop.saver import Saver
 from perdure._storage.interop.serde import CipherProtocol
 from perdure._storage.log import RowLog
 from perdure._storage.memory import MemoryTables
-from perdure._storage.tables import ThreadRow
 from perdure.compat.importer import archive, sources
+from perdure.compat.importer.repeats import Here, Outcome, fingerprint
 from perdure.compat.importer.sources import Decode, Source, Unconvertible
 from perdure.compat.importer.threads import Converter, Graphs
 
-Outcome = Literal["imported", "updated", "unchanged", "kept"]
 Progress = Callable[[int, int], None]  # threads done, and threads in all
 
 SOURCE_KEY = "LANGGRAPH_AES_KEY"
@@ -78,11 +76,14 @@ def import_archive(document: Any, saver: Saver) -> ImportReport:
 
 def store_copy(copy: Copy, saver: Saver) -> ImportReport:
     report, log, thread_id = ImportReport(), saver._log, copy.thread.thread_id
-    content = _fingerprint([row.id for row in copy.checkpoints], copy.thread.updated_at)
+    ids, names = [row.id for row in copy.checkpoints], [name for name, _ in copy.signals]
     try:
-        here, ids = log.tables.thread(thread_id), {row.id for row in copy.checkpoints}
-        outcome = _outcome(log, here, content, ids, copy.thread.created_at)
-        _store(log, copy, here, content, outcome)
+        here = Here(log, thread_id, fingerprint(ids, copy.thread.updated_at, *names))
+        outcome = here.outcome(set(ids), copy.thread.created_at)
+        if outcome == "updated" and here.is_newer_than(copy):
+            outcome = "kept"
+        if outcome in ("imported", "updated"):
+            here.replace(copy)
         report.count(thread_id, outcome)
     except (Unconvertible, ThreadBusyError) as error:
         report.failed[thread_id] = str(error)
@@ -119,20 +120,20 @@ class Transfer:
         return report
 
     def _thread(self, thread_id: str) -> Outcome:
-        log, source = self._log, self._source
-        here = log.tables.thread(thread_id_of({CONF: {"thread_id": thread_id}}))
+        source = self._source
+        thread_id_of({CONF: {"thread_id": thread_id}})  # refuses one that is too long
         with source.snapshot():
             if not (places := source.places(thread_id)):
                 raise Unconvertible(f"{source.where} has no such thread")
-            content = _fingerprint(places, source.last_writes(thread_id, places))
-            if here is not None and here.run == _token(here, content):
+            content = fingerprint(places, source.last_writes(thread_id, places))
+            if (here := Here(self._log, thread_id, content)).is_unchanged:
                 return "unchanged"
             converter = Converter(source, thread_id, self._decoder(), self._graphs)
-            outcome = _outcome(log, here, content, {id for _, id in places}, converter.created_at)
+            outcome = here.outcome({id for _, id in places}, converter.created_at)
             if outcome == "kept":
                 return outcome
             copy = self._converted(thread_id, converter)
-        _store(log, copy, here, content, outcome)
+        here.replace(copy)
         return outcome
 
     def _converted(self, thread_id: str, converter: Converter) -> Copy:
@@ -180,39 +181,3 @@ class Transfer:
 def _task_names() -> Sequence[str]:
     """Every @task in this process. Nothing else lists those that a graph's code may call."""
     return [found.__name__ for found in gc.get_objects() if type(found) is TaskFunction]
-
-
-# An imported thread's token says so: half is made from its row, and half from what was imported.
-# Any run or edit replaces the token, so a thread that still has it has not gone on here.
-
-
-def _fingerprint(*parts: Any) -> int:
-    text = repr(parts).encode("utf-8", "surrogatepass")
-    return int.from_bytes(blake2b(text, digest_size=4).digest()) >> 1
-
-
-def _token(row: ThreadRow, content: int) -> int:
-    return _fingerprint(row.thread_id, row.updated_at) << 31 | content
-
-
-def _outcome(
-    log: RowLog, here: ThreadRow | None, content: int, ids: set[str], created_at: float
-) -> Outcome:
-    if here is None:
-        return "imported"
-    if here.run == _token(here, content):
-        return "unchanged"
-    ours = [link.id for link in log.tables.outline(here.thread_id) if not link.ns]
-    if ids.isdisjoint(ours) and here.created_at != created_at:
-        raise Unconvertible(
-            f"{log.tables.where} has another thread with this id. Delete that one first"
-        )
-    untouched = here.run >> 31 == _token(here, 0) >> 31
-    return "updated" if untouched and ids.issuperset(ours[-1:]) else "kept"
-
-
-def _store(log: RowLog, copy: Copy, here: ThreadRow | None, content: int, outcome: Outcome) -> None:
-    if outcome in ("imported", "updated"):
-        copy.thread = copy.thread._replace(run=_token(copy.thread, content))
-        copies.write(log, copy, here)
-        log.recent.forget(copy.thread.thread_id)
