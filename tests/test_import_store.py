@@ -54,3 +54,27 @@ def test_store_items_keep_their_times_expiry_and_vectors(source, tmp_path):
             store.put(("users", "é"), "dog", {"text": "newer"})
             assert import_database(source, saver).items == 0
             assert store.get(("users", "é"), "dog").value == {"text": "newer"}
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "prefix = x'ff'",
+        "key = x'ff'",
+        "updated_at = x'ff'",
+        "updated_at = 7",
+        "updated_at = NULL",
+        "ttl_minutes = 1e999",
+        "ttl_minutes = 1e15",
+        "value = '7'",
+    ],
+)
+def test_a_damaged_item_is_named_and_the_others_are_copied(tmp_path, harm):
+    with TheirSqliteStore.from_conn_string(source := str(tmp_path / "langgraph.db")) as store:
+        store.setup()
+        for key in ("bad", "good"):
+            store.put(("users",), key, {"n": 1})
+    sql(source, f"UPDATE store SET {harm} WHERE key = 'bad'")
+    with connect(":memory:") as saver:
+        report = import_database(source, saver)
+    assert (report.items, len(report.failed_items)) == (1, 1)

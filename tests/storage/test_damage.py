@@ -2,31 +2,27 @@
 
 import random
 from contextlib import suppress
-from zlib import crc32
 
 import pytest
 import zstandard
 
+from perdure._storage import copies
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec import trees
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import MALFORMED, VALUE, pack, unpack
-from perdure._storage.delta import COPY, EDIT, LIST, SPLICE, patch
+from perdure._storage.codec.trees import MALFORMED, REF, VALUE, pack, unpack
+from perdure._storage.delta import COPY, DICT, EDIT, LIST, SET, SPLICE, patch
 from perdure.checkpoint import connect
+from perdure.checkpoint.memory import InMemorySaver
+from perdure.compat.importer import export_thread, import_archive
 from perdure.errors import DamagedRecordError, StorageError
 from perdure.types import Command, Send, interrupt
-from tests.graphs import THREAD, Log, chain, say
+from tests.fuzz.mutations import JUNK, VAST, checksummed
+from tests.graphs import THREAD, Log, Slot, chain, say
 from tests.storage.kit import encoded, load, sql, store
 from tests.storage.samples import GROUPS, Point
 
 OTHER = {"configurable": {"thread_id": "other"}}
-VAST = [VALUE, "range", 0, 10**9, 1]
-TAGS = [tag for tag in vars(trees).values() if type(tag) is type(VALUE)]
-JUNK = [None, True, -1, 0, 10**9, 2**64 - 1, 1e308, "", "1e999999999", b"x", [], {}, VAST, *TAGS]
-
-
-def checksummed(payload, packing=0):
-    return bytes([packing]) + crc32(payload, packing).to_bytes(4) + payload
 
 
 def mutated_bytes(rng, data):
@@ -137,6 +133,62 @@ def test_small_tree_cannot_ask_for_a_vast_value(tree, little_memory):
 def test_delta_that_does_not_fit_or_multiplies_its_value_is_refused(old, delta):
     with pytest.raises(ValueError, match="a delta"):
         patch(old, delta)
+
+
+ITSELF = [REF, ["value"], None]
+
+
+def rewritten(start, change, **newest):
+    """A thread whose every checkpoint, from the third on, makes `change` to its value."""
+    saver, graph = InMemorySaver(), chain(Slot, a=lambda _: None).compile(source := InMemorySaver())
+    for given in [{"value": start}, *[{}] * 20]:
+        graph.invoke(given, THREAD)
+    copy = copies.read(source._log, "t")
+    last = copy.checkpoints[-1]
+    for n, row in list(enumerate(copy.checkpoints))[2:]:
+        body = unseal(row.body) | {"state": [DICT, {"value": change}, [], None], "refers": True}
+        copy.checkpoints[n] = row._replace(body=seal(body | newest if row is last else body))
+    copies.write(saver._log, copy)
+    return saver
+
+
+def test_references_that_double_the_state_are_refused(little_memory):
+    saver = rewritten([1], [SET, [ITSELF, ITSELF]])
+    with pytest.raises(DamagedRecordError, match="references expand"):
+        saver.get_tuple(THREAD)
+
+
+@pytest.mark.parametrize(
+    "start, change, newest",
+    [
+        ([1], [SET, [ITSELF, ITSELF]], {}),
+        ([[]] * 2000, None, {"sends": [["a", ITSELF]] * 2000}),
+    ],
+    ids=["doubling", "sends"],
+)
+def test_small_export_cannot_ask_for_a_vast_state(start, change, newest):
+    document = export_thread(rewritten(start, change, **newest), "t")
+    with pytest.raises(ValueError, match="references expand"):
+        import_archive(document, InMemorySaver())
+
+
+@pytest.mark.parametrize("field", ["error", "settings"])
+@pytest.mark.parametrize("tree", [7, ["a", "b", "c"], [trees.MAP, 1]])
+def test_thread_with_a_damaged_field_is_still_listed(field, tree):
+    copy = copies.read(rewritten(1, None)._log, "t")
+    copy.thread = copy.thread._replace(**{field: seal(tree)})
+    copies.write(log := InMemorySaver()._log, copy)
+    assert [info.thread_id for info in log.threads()] == ["t"]
+
+
+def test_damaged_pending_write_is_named():
+    saver = rewritten(1, None)
+    saver.put_writes(saver.get_tuple(THREAD).config, [("value", 1)], "task")
+    copy = copies.read(saver._log, "t")
+    copy.tasks[0] = copy.tasks[0]._replace(body=seal({"name": "task"}))
+    copies.write((saver := InMemorySaver())._log, copy)
+    with pytest.raises(DamagedRecordError):
+        saver.get_tuple(THREAD)
 
 
 def paused_graph(saver):

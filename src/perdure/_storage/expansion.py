@@ -6,7 +6,7 @@ from perdure._storage.blobs import Damaged
 from perdure._storage.codec.trees import MAX_RECORD, Tree
 from perdure._storage.tracker import Chain
 
-_ITEM = 8  # bytes that an item takes in memory, at the least
+_ITEM, _CONTAINER = 8, 56  # bytes that they take in memory
 _SIZED = frozenset({list, dict, str, bytes})
 
 
@@ -15,8 +15,8 @@ class Expansion:
 
     __slots__ = ("_sizes", "most")
 
-    def __init__(self, most: int = 2 * MAX_RECORD) -> None:
-        self.most = most  # bytes; the default allows a whole state, and a copy that replaces it
+    def __init__(self, most: int = 4 * MAX_RECORD) -> None:
+        self.most = most  # bytes of memory; the default allows a whole state, and a copy of it
         self._sizes: dict[int, tuple[int, Tree]] = {}
 
     def grown(self, chain: Chain, referred: list[Tree], source: Chain) -> int:
@@ -25,7 +25,8 @@ class Expansion:
         An estimate that takes each part for the whole does, until it comes near the limit.
         """
         size = max(chain.size, chain.cost) + len(referred) * max(source.size, source.cost)
-        return size if _ITEM * size <= self.most else self.check([chain.document, *referred])
+        is_far = (_ITEM + _CONTAINER) * size <= self.most
+        return size if is_far else self.check([chain.document, *referred])
 
     def check(self, trees: list[Tree]) -> int:
         if (size := sum(map(self._size, trees))) > self.most:
@@ -39,6 +40,6 @@ class Expansion:
         if id(tree) not in self._sizes:
             parts = [*tree, *tree.values()] if kind is dict else tree
             flat = _SIZED.isdisjoint(map(type, parts))
-            size = _ITEM * len(parts) + (0 if flat else sum(map(self._size, parts)))
+            size = _CONTAINER + _ITEM * len(parts) + (0 if flat else sum(map(self._size, parts)))
             self._sizes[id(tree)] = (size, tree)
         return self._sizes[id(tree)][0]

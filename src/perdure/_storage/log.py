@@ -17,6 +17,7 @@ from perdure._storage import contexts, live
 from perdure._storage.blobs import Damaged, check_key, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer
+from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.reader import RowReader
 from perdure._storage.recent import Recent
 from perdure._storage.tables import (
@@ -193,7 +194,7 @@ class RowLog:
         error = None
         if row.error is not None:
             error = Failure("(its stored error cannot be read)", "")
-            with suppress(Damaged, StorageError):
+            with suppress(Damaged, StorageError, *MALFORMED):
                 error = Failure(*Thawer(None).thaw(unseal(row.error, self.serde)))
         return ThreadInfo(
             row.thread_id,
@@ -210,7 +211,7 @@ class RowLog:
         )
 
     def _withholds_config(self, row: ThreadRow) -> bool:
-        with suppress(Damaged, StorageError):
+        with suppress(Damaged, StorageError, *MALFORMED):
             return row.settings is not None and "withheld" in unseal(row.settings, self.serde)
         return True
 

@@ -84,16 +84,15 @@ def _metadata(reader: RowReader, stored: Stored) -> Any:
 def _tuple(log: RowLog, reader: RowReader, stored: Stored) -> CheckpointTuple:
     saved, freezer = reader.thaw(stored), Freezer({}, log.serde)
     ours = saved.checkpoint
-    whole: Any = tuples.foreign(ours, ours.step + 2, freezer)
-    if "envelope" in stored.body:
-        with reader.reading(stored.row):
+    with reader.reading(stored.row):
+        whole: Any = tuples.foreign(ours, ours.step + 2, freezer)
+        if "envelope" in stored.body:
             whole = reader.thawer.thaw(stored.body["envelope"][0])
             whole["channel_values"] |= ours.values
+        pending = _pending(saved, freezer)
     parent = tuples.located(reader.thread_id, ours.ns, ours.parent) if ours.parent else None
     config = tuples.located(reader.thread_id, ours.ns, ours.id)
-    return CheckpointTuple(
-        config, whole, _metadata(reader, stored), parent, _pending(saved, freezer)
-    )
+    return CheckpointTuple(config, whole, _metadata(reader, stored), parent, pending)
 
 
 def _pending(saved: Saved, freezer: Freezer) -> list[PendingWrite]:

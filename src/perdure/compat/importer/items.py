@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
+from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.interop.saver import Saver
 from perdure._storage.sql import Execute
 from perdure._storage.stores.beside import store_beside
@@ -18,6 +19,7 @@ from perdure._storage.stores.store import now
 from perdure.compat.importer.sources import Source
 
 _PAGE = 200
+_MOST_MINUTES = 10**11  # more would overflow the column
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UPDATED = "SELECT updated_at FROM perdure_items WHERE ns = ? AND key = ?"
 _TIMES = "UPDATE perdure_items SET created_at = ?, expires_at = ? WHERE ns = ? AND key = ?"
@@ -37,18 +39,21 @@ def copy_items(source: Source, saver: Saver) -> Iterator[Outcome]:
     for page in _pages(source):
         changes, outcomes = [], []
         for prefix, key, value, created, updated, expires, minutes in page:
-            name, address = f"{prefix}/{key}", (tuple(prefix.split(".")), key)
+            name = f"{prefix}/{key}"
             try:
-                times = [_microseconds(moment) for moment in (updated, created, expires)]
+                address = (tuple(prefix.split(".")), key)
+                times = [*map(_microseconds, (updated, created or updated, expires))]
+                if times[0] is None:
+                    raise ValueError("it has no time of writing")
                 here = database.query(_UPDATED, _columns(address))
                 wanted = not (here and here[0][0] >= times[0]) and (times[2] or 2**63) > now()
                 if wanted:
                     body = shelf.encode(address, dict(json.loads(value)))
-                    ttl = None if minutes is None else round(minutes * 60e6)
+                    ttl = None if minutes is None else _lifetime(minutes)
                     found = _vectors(source, prefix, key) if vectors else []
                     changes.append((Change(*address, body, ttl, found), times))
                 outcomes.append(Outcome(name, wanted))
-            except (ValueError, TypeError, RecursionError, struct.error) as error:
+            except (*MALFORMED, OverflowError, struct.error) as error:
                 outcomes.append(Outcome(name, False, f"it cannot be read: {error}"))
         if changes:
             shelf._atomically(partial(_write, shelf, changes))
@@ -80,6 +85,13 @@ def _vectors(source: Source, prefix: str, key: str) -> list[Any]:
         for (one,) in source.query(sql, (prefix, key))
         if one is not None
     ]
+
+
+def _lifetime(minutes: float) -> int:
+    """In microseconds."""
+    if not abs(minutes) < _MOST_MINUTES:
+        raise ValueError(f"its time to live cannot be {minutes} minutes")
+    return round(minutes * 60e6)
 
 
 def _microseconds(moment: datetime | str | None) -> Any:
