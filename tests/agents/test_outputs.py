@@ -52,11 +52,54 @@ def test_json_is_found_in_the_reply(reply):
         (Day, '{"on": "2024-02-29"}', Day(date(2024, 2, 29))),
         (list[City], f"Here: [{TEXT}]", [OSLO]),
         (int, "42", 42),
-        ({"type": "object", "required": ["a"]}, '{"a": 1} {"b": 2}', {"a": 1}),
+        ({"type": "object", "required": ["a"]}, '{"b": 2} {"a": 1}', {"a": 1}),
     ],
 )
 def test_a_schema_is_any_type_or_a_json_schema(schema, reply, parsed):
     assert scripted(reply).run_sync("Go", output_schema=schema).parsed == parsed
+
+
+DRAFT = '{"name": "Draft", "people": 1}'
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f'<think>Perhaps {DRAFT}? No.</think>{{"name": "Oslo", "people": "many"}}',
+        f"Perhaps {DRAFT}?</think>I cannot tell.",
+        f"<thinking>Perhaps {DRAFT}",
+        f'{DRAFT}\nNo, rather:\n{{"name": "Oslo", "people": 0}}',
+        f'{DRAFT}\nNo, rather:\n{{"name": "Oslo", "people": None}}',
+        f"{DRAFT}\nNo, rather: {{'name': 'Oslo'}}",
+        f'{DRAFT}\nNo, rather: [{{"name": "Oslo", "people": 7}}]',
+        f"{TEXT}\nAnother would be {DRAFT}",
+        f"It is {TEXT}, and not {DRAFT}.",
+        f'{{"name": Oslo, "near": {DRAFT}}}',
+        f"{DRAFT} {'{x} ' * 300} {TEXT}",
+    ],
+)
+def test_a_draft_or_an_aside_is_not_taken_for_the_answer(reply):
+    agent = scripted(reply, TEXT, output_schema=City)
+    assert (agent.run_sync("Which?").parsed, calls_made(agent)) == (OSLO, 2)
+
+
+@pytest.mark.parametrize(
+    "reply", ["[3, 5]\n\nFrom the table [1].", "It is [3, 5], see [1, 2]", "None match [1]."]
+)
+def test_a_footnote_is_not_taken_for_a_list(reply):
+    assert scripted(reply, "[3, 5]").run_sync("Which?", output_schema=list[int]).parsed == [3, 5]
+
+
+def test_an_answer_may_follow_reasoning_or_quote_its_tag():
+    agent = scripted(f"<think>{DRAFT}</think>\n{TEXT}", '["</think>"]')
+    assert agent.run_sync("Which?", output_schema=City).parsed == OSLO
+    assert agent.run_sync("Which?", output_schema=list[str]).parsed == ["</think>"]
+
+
+def test_a_run_that_reaches_its_bound_has_no_typed_result():
+    agent = scripted(call("add", a=1, b=2), tools=[add], output_schema=City, max_turns=1)
+    result = agent.run_sync("Which?")
+    assert (result.stop_reason, result.parsed) == ("max_turns", None)
 
 
 def test_a_failure_goes_back_to_the_model_with_the_error(way):

@@ -6,7 +6,8 @@ import sys
 import pytest
 from pydantic import BaseModel
 
-from perdure.agents import Agent, ModelConfigError, models
+from perdure._langchain.model_call import call as model_call
+from perdure.agents import Agent, ModelConfigError
 from tests.agents.provider_mock import Cut, Provider
 from tests.agents.scripts import Bank, add, call, events_of, text_in
 
@@ -30,7 +31,7 @@ def provider(server, monkeypatch):
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
         monkeypatch.setenv(name, "not-a-key")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(models, "_FIRST_WAIT", 0.0)
+    monkeypatch.setattr(model_call, "_FIRST_WAIT", 0.0)
     server.reset()
     return server
 
@@ -113,6 +114,14 @@ def test_the_providers_structured_output_is_asked_for_and_checked(provider, name
     assert result.parsed == City(people=7)
     assert "City" in json.dumps(first.get("response_format") or first["tool_choice"])
     assert "valid integer" in json.dumps(second["messages"][-1])
+
+
+def test_beside_other_tools_the_result_has_a_tool_of_its_own(provider, name, way):
+    provider.script = [call("add", a=3, b=4), call("City", people=7), "Hello."]
+    agent = Agent(model=name, tools=[add])
+    assert way.run(agent, "Hi", session_id="s", output_schema=City).parsed == City(people=7)
+    assert "people" in json.dumps(provider.requests[0]["tools"][1])
+    assert way.run(agent, "Thanks", session_id="s").output == "Hello."
 
 
 def test_a_missing_key_says_what_to_set_and_drawing_needs_none(name, monkeypatch):

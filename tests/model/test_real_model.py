@@ -12,8 +12,10 @@ from pathlib import Path
 import pytest
 
 from perdure.agents import Agent, tool
+from perdure.prebuilt import create_react_agent
 from tests.agents.scripts import events_of, text_in
 from tests.model.weather import local_model
+from tests.model_call.ways import own_loop
 
 ROOT = Path(__file__).parents[2]
 
@@ -78,3 +80,41 @@ def test_an_agent_asks_for_approval_and_streams_its_answer(url, tmp_path):
     assert (cities, result.stop_reason, result.usage.model_calls) == (["Oslo"], "completed", 2)
     assert len(text_in(events)) > 3 and "".join(text_in(events)) == result.output
     assert "17" in result.output and result.usage.output_tokens > 3
+
+
+def test_a_call_that_the_model_is_cut_off_in_does_not_run(url):
+    cities, prompt = [], "Call get_weather for Rio de Janeiro."
+
+    def get_weather(city: str) -> str:
+        """Get the weather in a city."""
+        cities.append(city)
+        return "Sunny."
+
+    def streamed(max_tokens):
+        first, *rest = local_model(url, max_tokens).bind_tools([get_weather]).stream(prompt)
+        return first + rest
+
+    # The highest limit at which LangChain mends the arguments into a call for the wrong city.
+    assert streamed(60).tool_calls[0]["args"] == {"city": "Rio de Janeiro"}
+    mended = ((n, streamed(n).tool_calls[0]["args"]) for n in range(60, 0, -1))
+    limit = next(n for n, args in mended if args.get("city") in ("Rio", "Rio de"))
+    chat = local_model(url, limit)
+
+    agent = Agent(model=chat, tools=[get_weather], max_turns=1)
+    results = [agent.run_sync(prompt), events_of(agent.stream(prompt))[-1].payload["result"]]
+    conversations = [result.messages for result in results]
+    bound = chat.bind_tools([get_weather])
+    own = own_loop(lambda state: {"messages": [bound.invoke(state["messages"])]}, [get_weather])
+    for graph in (create_react_agent(chat, [get_weather]), own.compile()):
+        modes = {"stream_mode": ["messages", "values"], "interrupt_after": ["tools"]}
+        chunks = graph.stream({"messages": [prompt]}, **modes)
+        conversations.append([one for mode, one in chunks if mode == "values"][-1]["messages"])
+    assert cities == []
+    assert all("limit of output tokens" in messages[2].text for messages in conversations)
+
+
+def test_a_session_outlives_the_real_servers_full_window(url):
+    agent = Agent(model=local_model(url, 4))  # it reads 2,048 tokens, and does not say so
+    with pytest.raises(Exception, match="context"):
+        agent.run_sync("word " * 3000, session_id="s")
+    assert agent.run_sync("Say hello.", session_id="s").output

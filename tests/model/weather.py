@@ -10,8 +10,8 @@ from perdure.prebuilt import create_react_agent
 from perdure.types import Command, interrupt
 
 
-def local_model(url):
-    options = {"temperature": 0, "max_tokens": 60, "stream_usage": True}
+def local_model(url, max_tokens=60):
+    options = {"temperature": 0, "max_tokens": max_tokens}
     return ChatOpenAI(model="smollm2", base_url=url, api_key="not-a-key", **options)
 
 

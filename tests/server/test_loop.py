@@ -302,7 +302,7 @@ def test_a_busy_provider_is_asked_again(each):
 @pytest.mark.parametrize(
     ("answer", "told"),
     [
-        (Answers(500, b"no such order"), "HTTP 500. no such order"),
+        (Answers(404, b"no such order"), "HTTP 404. no such order"),
         (Answers(200, b"x" * (2**20 + 1)), "larger than 1,048,576 bytes"),
         (Answers(200, gzip.compress(b"x" * 2**21), [("content-encoding", "gzip")]), "compressed"),
         (Answers(200, b"half", [("content-length", "99")]), "could not be reached"),
@@ -313,6 +313,16 @@ def test_a_tool_that_fails_is_reported_to_the_model(caller, answer, told):
     caller.mock.script["get_order"] = [answer]
     reply = caller.run(calls(GET), Says("Sorry."))
     assert reply["status"] == "completed" and told in reply["messages"][1]["content"]
+
+
+@pytest.mark.parametrize("status", [400, 401, 500])
+def test_a_tools_secrets_and_its_tracebacks_do_not_reach_the_model(caller, loop_server, status):
+    tools, said = caller.body()["tools"], b"Stack: for-tools at /get_order?key=k-55501"
+    tools[1]["http"]["url"] += "?key=k-55501"
+    caller.mock.script["get_order?key=k-55501"] = [Answers(status, said)]
+    told = caller.run(calls(GET), Says("Sorry."), tools=tools)["messages"][1]["content"]
+    assert f"HTTP {status}" in told and ("Stack" in told) == (status == 400)
+    assert not any(secret in told + loop_server.log for secret in ("for-tools", "k-55501"))
 
 
 def test_a_tool_gets_only_so_long(monkeypatch):
@@ -332,6 +342,55 @@ def test_a_malformed_call_goes_back_to_the_model_and_is_not_deferred(caller, str
     assert (reply["status"], reply["deferred"]) == ("completed", [])
     assert [m["content"][:6] for m in reply["messages"][1:4]] == ["Error:"] * 3
     assert caller.run(history=ASKED + reply["messages"] + ASKED)["status"] == "completed"
+
+
+def test_a_call_of_a_void_reply_is_not_deferred_and_changes_no_later_key(each):
+    (expected,) = each.run(calls(REFUND))["deferred"]
+    for ending in ("length", "schema_enforcement_failed"):
+        reply = each.run(calls(REFUND, ending=ending), calls(REFUND))
+        assert [one["idempotency_key"] for one in reply["deferred"]] == [
+            expected["idempotency_key"]
+        ]
+        assert len(reply["messages"]) == 1 and "did not run" in str(
+            each.mock.seen["model"][-1].body
+        )
+    reply = each.run(calls(REFUND, ending="schema_enforcement_failed"))
+    assert (reply["error"]["code"], reply["usage"]["steps"]) == ("invalid_reply", 3)
+    assert reply["deferred"] == reply["messages"] == []
+
+
+@pytest.mark.parametrize("schema", [None, {"type": "integer"}])
+def test_a_refusal_or_a_filtered_reply_is_no_answer(each, schema):
+    bad = {"refusal": Says(refusal="No."), "content_filter": Says("1", ending="content_filter")}
+    for code, says in bad.items():
+        reply = each.run(says, output_schema=schema)
+        assert (reply["status"], reply["error"]["code"], reply["output"]) == ("failed", code, None)
+        assert reply["usage"]["steps"] == 1
+
+
+def test_an_unknown_argument_goes_back_to_the_model(caller):
+    options = {"type": "object", "properties": {"dry_run": {"type": "boolean"}}}
+    parameters = {"type": "object", "properties": {"order": {}, "options": options}}
+    tools = [{"name": "refund", "parameters": parameters}]
+    wrong = [("refund", {"order": 7, "dryRun": True}), ("refund", {"options": {"dryRun": True}})]
+    right = ("refund", {"order": 7, "options": {"dry_run": True}})
+    reply = caller.run(calls(*wrong), calls(right), tools=tools)
+    assert [call["arguments"] for call in reply["deferred"]] == [right[1]]
+    assert all("dryRun is unknown" in message["content"] for message in reply["messages"][1:3])
+
+
+def test_thinking_goes_back_between_steps_and_between_requests(each):
+    first = each.run(calls(GET, thinking="Look."), calls(REFUND, thinking="Pay."))
+    assert each.run(Says("Done."), history=ASKED + answered(first))["output"] == "Done."
+    assert ("Pay." in str(each.mock.seen["model"][-1].body)) == (each.provider == "anthropic")
+
+
+def test_a_history_that_providers_would_refuse_is_sent_mended(each):
+    rows = {**result("a"), "content": [{"type": "text", "size": 3}]}
+    history = [*ASKED, tool_calls("a"), rows, tool_calls("a"), {**result("a"), "content": []}]
+    history += [{"role": "assistant", "content": []}, {"role": "user", "content": ""}]
+    history[1]["tool_calls"][0]["function"] = {"name": "old.name", "arguments": "{,"}
+    assert each.run(Says("ok"), history=history)["output"] == "ok"
 
 
 def test_a_reply_that_was_cut_off_defers_nothing(each):

@@ -79,7 +79,7 @@ class Scope(Working):
     span: bridge.Span | None = None
     heartbeat: Callable[[], None] | None = None  # set while a timeout watches it
     beats_on_progress: bool = False
-    model_counter: Any = None
+    model_watcher: Any = None
 
     # Made on demand.
     _id: str = ""

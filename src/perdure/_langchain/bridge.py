@@ -24,7 +24,7 @@ from perdure._api.runnable import RunnableMethods
 from perdure._drive import bridge
 from perdure._drive.run import Run
 from perdure._langchain import drawing, schemas, spans
-from perdure._langchain.usage import UsageHook
+from perdure._langchain.model_call.watcher import WatcherHook
 
 __all__ = ["Runnable", "coerce_to_runnable", "drawing", "schemas"]
 
@@ -61,7 +61,7 @@ class _Bridge:
             or "tools" in run.modes
             or get_debug()
             or (_may_trace() and _tracing_v2_is_enabled())
-            or any(_is_set(var, env) for var, _, _, env in _configure_hooks if var is not _USAGE)
+            or any(_is_set(var, env) for var, _, _, env in _configure_hooks if var is not _WATCHER)
         )
 
     async def open_span(self, run: Run, input: Any) -> bridge.Span:
@@ -90,7 +90,7 @@ class _Pulse(BaseCallbackHandler):
                 setattr(self, name, lambda *_, **__: notify())
 
 
-_USAGE: Any = UsageHook()
-register_configure_hook(_USAGE, inheritable=False)
+_WATCHER: Any = WatcherHook()
+register_configure_hook(_WATCHER, inheritable=False)
 RunnableMethods.__bases__ = (Runnable,)
 bridge.installed = _Bridge()

@@ -11,11 +11,12 @@ from typing import Any, Self
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from pydantic import Field, PrivateAttr
 
 from perdure._drive.scope import running_scope
+from perdure._langchain.model_call.tokens import estimate
+from perdure._langchain.model_call.tool_calls import is_invalid, made_by
 from perdure._model.fingerprints import fingerprint, plain
 
 _lock = threading.Lock()
@@ -61,10 +62,10 @@ class ScriptedModel(BaseChatModel):
         for word in words:
             yield ChatGenerationChunk(message=AIMessageChunk(content=word, id=reply.id))
         calls: Any = [
-            {"name": call["name"], "args": json.dumps(call["args"]), "id": call["id"], "index": n}
-            for n, call in enumerate(reply.tool_calls)
+            {"name": call["name"], "args": _written(call), "id": call["id"], "index": n}
+            for n, call in enumerate(made_by(reply))
         ]
-        rest = reply.model_dump(include={"id", "name", "usage_metadata", "response_metadata"})
+        rest = reply.model_dump(exclude={"content", "type", "tool_calls", "invalid_tool_calls"})
         chunk = AIMessageChunk(content=last, tool_call_chunks=calls, chunk_position="last", **rest)
         yield ChatGenerationChunk(message=chunk)
 
@@ -81,7 +82,7 @@ class ScriptedModel(BaseChatModel):
             raise reply
         message = _message(reply, f"call_{script}_{position}")
         message.response_metadata |= {"model_name": self.model_name, "script": [script, position]}
-        read, written = count_tokens_approximately(messages), count_tokens_approximately([message])
+        read, written = estimate(messages), estimate([message])
         usage: Any = {
             "input_tokens": read,
             "output_tokens": written,
@@ -102,6 +103,10 @@ class ScriptedModel(BaseChatModel):
             if call:
                 self._given[call] = position
             return position
+
+
+def _written(call: dict[str, Any]) -> Any:
+    return call["args"] if is_invalid(call) else json.dumps(call["args"])
 
 
 def _message(reply: Any, call_id: str) -> AIMessage:

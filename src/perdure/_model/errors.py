@@ -126,6 +126,14 @@ class WithheldError(PerdureError):
     """The run failed after an approver's answer. The reason is the owner's, and goes to the log."""
 
 
+class IncompleteReplyError(PerdureError):
+    """An answer was needed, and the model gave none or only a part, which is `output`."""
+
+    def __init__(self, message: str, stop_reason: str = "incomplete", output: str = "") -> None:
+        super().__init__(message)
+        self.stop_reason, self.output = stop_reason, output
+
+
 class TaskNotFound(PerdureError):
     """A task id names no task."""
 

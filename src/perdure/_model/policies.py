@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple
 
 from typing_extensions import TypeVar
 
+from perdure._model import http_errors
 from perdure._model.errors import NodeTimeoutError, PerdureError
 
 KeyFuncT = TypeVar("KeyFuncT", bound=Callable[..., str | bytes], default=Callable[..., str | bytes])
@@ -33,12 +34,13 @@ _HTTP_ERRORS = {"HTTPStatusError", "HTTPError"}  # by name, so that no client ne
 
 
 def default_retry_on(exc: Exception) -> bool:
-    """Retry lost connections, timeouts, HTTP 5xx and errors of unknown kinds."""
+    """Retry lost connections, timeouts, HTTP 408, 429 and 5xx, and errors of unknown kinds."""
     if isinstance(exc, ConnectionError | NodeTimeoutError):
         return True
+    if (verdict := http_errors.may_pass(exc)) is not None:
+        return verdict
     if hasattr(exc, "response") and _HTTP_ERRORS & {c.__name__ for c in type(exc).__mro__}:
-        status = getattr(exc.response, "status_code", None)
-        return status is None or 500 <= status < 600
+        return http_errors.status_of(exc) is None
     return not isinstance(exc, _PERMANENT)
 
 
@@ -73,6 +75,7 @@ def retry_delay(
         delay = policy.initial_interval * policy.backoff_factor ** (attempts - 1)
     except OverflowError:
         delay = policy.max_interval
+    delay = max(delay, http_errors.asked_wait(error) or 0)
     return min(delay + (chance if policy.jitter else 0), policy.max_interval)
 
 

@@ -120,6 +120,7 @@ class ModelCall(NamedTuple):
     written: int
     cache_read: int = 0
     cache_written: int = 0
+    cache_written_for_an_hour: int = 0  # the part of `cache_written` that costs more
 
 
 class Effort(NamedTuple):

@@ -40,7 +40,7 @@ _RECORD = {
     "receipts": [(str, object, object, str | None, float, str)],
     "loose": dict,
     "effect": (str, int),
-    "effort": ([str], [(str, int, int, int, int)]),
+    "effort": ([str], [list]),
     "seed": str,
     "version": str,
     "origin": (str, str, [int]),
@@ -85,7 +85,7 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
             tree["harmless"] = True
         if record.effort:
             retries, calls = record.effort
-            tree["effort"] = freezing.freeze([list(retries), [list(call) for call in calls]])
+            tree["effort"] = freezing.freeze([list(retries), [*map(_call_tree, calls)]])
         if record.seed:
             tree["seed"] = record.seed
         if record.origin:
@@ -152,7 +152,14 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
     )
 
 
+def _call_tree(call: ModelCall) -> list[Any]:
+    return list(call if call.cache_written_for_an_hour else call[:-1])
+
+
 def effort_from(stored: Any) -> Effort:
+    counted = (str, int, int, int, int)
+    if not all(_fits(call, counted) or _fits(call, (*counted, int)) for call in stored[1]):
+        raise ValueError("its 'effort' is malformed")
     return Effort(stored[0], [ModelCall(*call) for call in stored[1]])
 
 

@@ -16,6 +16,7 @@ from perdure._api.threads import async_driver
 from perdure._drive.driver import Driver
 from perdure._drive.scope import running_scope
 from perdure._drive.sync import SYNC, drive
+from perdure._langchain.model_call.call import TIMEOUT
 from perdure._langchain.tools.injection import value_in
 from perdure._model.budgets import Budget
 from perdure._model.ids import digest
@@ -28,6 +29,7 @@ from perdure.agents.memory.tools import tools_on
 from perdure.agents.models import Model
 from perdure.agents.outputs import OutputSchema
 from perdure.agents.permissions import Policy, checked_policy, is_judge
+from perdure.agents.results import answered, as_tool_result
 from perdure.agents.sessions import Sessions, count
 from perdure.agents.tools import Toolbox
 
@@ -62,6 +64,7 @@ class Agent(Sessions):
         history: Literal["trim", "summarize"] = "trim",
         max_history_tokens: int | None = None,
         model_retries: int = 3,
+        model_timeout: float = TIMEOUT,
         version: str | None = None,
         migrations: Mapping[Any, Callable[[dict[str, Any]], dict[str, Any]]] | None = None,
     ) -> None:
@@ -71,7 +74,7 @@ class Agent(Sessions):
             raise TypeError("approval_handler must be a function of (call) or (call, user_id).")
         self.instructions = instructions
         self.description = instructions.strip()[:300] if description is None else description
-        self.model = Model(model, count("model_retries", model_retries, 0))
+        self.model = Model(model, count("model_retries", model_retries, 0), model_timeout)
         self.architecture = resolve(architecture)
         policies = () if permissions is None else (checked_policy(permissions),)
         self.rules = Rules(policies, approval_handler)
@@ -143,10 +146,10 @@ class Agent(Sessions):
         """A tool that gives this agent a task, and returns its reply."""
 
         async def ask(task: str) -> str:
-            return (await self.run(task)).output
+            return as_tool_result(await self.run(task))
 
         def ask_sync(task: str) -> str:
-            return self.run_sync(task).output
+            return as_tool_result(self.run_sync(task))
 
         told = description or self.description or "Gives a task to another agent."
         name = name or re.sub(r"[^\w-]", "_", self.name, flags=re.A)[:64]  # as providers demand
@@ -175,7 +178,11 @@ class Agent(Sessions):
         result = await self._as_subgraph(io, messages or prompt)
         update = {"messages": result.messages[len(messages) :], "output": result.output}
         update |= {"parsed": result.parsed} if self.output_schema else {}
-        return {key: value for key, value in update.items() if key in scope.run.plan.writable}
+        update["stop_reason"] = result.stop_reason
+        update = {key: value for key, value in update.items() if key in scope.run.plan.writable}
+        if "stop_reason" not in update and update.keys() & {"output", "parsed"}:
+            answered(result, self.name)  # a message says how it ended, and these do not
+        return update
 
     def close(self) -> None:
         """Disconnect its MCP servers, and close the database if the agent opened it."""

@@ -12,13 +12,16 @@ from perdure._api.threads import async_driver
 from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
 from perdure._drive.sync import SYNC, drive
+from perdure._langchain.model_call.endings import text_of
 from perdure._langchain.pair import FunctionPair
 from perdure._model.constants import END, START
 from perdure._model.control import Command, Overwrite
+from perdure._model.errors import IncompleteReplyError
 from perdure._plan.actions import is_async
 from perdure.agents import history, loops
 from perdure.agents.approvals import RULES
 from perdure.agents.context import RUN_KEY
+from perdure.agents.results import NO_ANSWER
 from perdure.agents.salvage import with_finished_calls
 from perdure.agents.state import USAGE_KEY, AgentInput, AgentOutput, AgentState, messages_of
 from perdure.agents.turn import FINISH, Turn
@@ -76,7 +79,11 @@ class Flow:
         async def logic(io: Driver, state: Mapping[str, Any]) -> Command[Any]:
             RULES.set(agent.rules.within(RULES.get()))  # a node's context is its own
             turn = Turn(agent, io, state)
-            following = await step(turn)
+            try:
+                following = await step(turn)
+            except IncompleteReplyError as error:
+                turn.finish(error.output, error.stop_reason)
+                following = END if name == FINISH else FINISH
             if following not in (*to, FINISH):
                 raise ValueError(
                     f"Step {name!r} returned {following!r:.100}. It must return one of {[*to]}, "
@@ -105,7 +112,7 @@ def _begin(state: dict[str, Any]) -> dict[str, Any]:
     added = messages_of(prompt) if prompt else []  # a form sends its unused field empty
     # The last run's reply is still last if the input had a wrong key, or nothing under it.
     last = messages[-1] if messages else None
-    if not added and (last is None or (last.type == "ai" and last.text == state.get("output"))):
+    if not added and (last is None or (last.type == "ai" and text_of(last) == state.get("output"))):
         raise ValueError(
             "An agent needs something to answer: {'prompt': ...} or {'messages': [...]}."
         )
@@ -121,7 +128,7 @@ def _begin(state: dict[str, Any]) -> dict[str, Any]:
 
 
 async def _finish(turn: Turn) -> str:
-    if (shape := turn.schema) is not None:
+    if (shape := turn.schema) is not None and turn.state["stop_reason"] not in NO_ANSWER:
         *asked, last = history.spoken(await turn.context(shape.request))
         text, data = await turn._validated(shape, asked, turn.state["output"])
         if text != turn.state["output"]:

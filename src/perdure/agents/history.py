@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
-from langchain_core.messages.utils import count_tokens_approximately as tokens
 
-CHARACTERS_PER_TOKEN = 4
+from perdure._langchain.model_call.tokens import estimate as tokens
+from perdure._langchain.model_call.tokens import in_text
+
+_OF_A_STEP = "perdure_step"  # in `additional_kwargs`
 _NO_RESULT = "No result: the conversation moved on while this call was waiting or running."
 _CUT = "\n[cut to fit the context]"
 
 Group = list[BaseMessage]
+
+
+def step_prompt(text: str) -> HumanMessage:
+    """What an architecture tells a model in the user's place."""
+    return HumanMessage(text, additional_kwargs={_OF_A_STEP: True})
+
+
+def is_users(message: BaseMessage) -> bool:
+    return isinstance(message, HumanMessage) and _OF_A_STEP not in message.additional_kwargs
 
 
 def groups(messages: Sequence[BaseMessage]) -> list[Group]:
@@ -36,12 +47,16 @@ def _call_ids(message: BaseMessage) -> list[str]:
     return [id for call in calls if (id := call["id"])]
 
 
-def first_kept(all: Sequence[Group], limit: int) -> int:
+def first_kept(all: Sequence[Group], limit: int, undercounted: Mapping[str, int]) -> int:
     """Where the newest groups that fit begin. The last is kept whatever its size."""
+
+    def size(group: Group) -> int:
+        return tokens(group) + sum(undercounted.get(one.id or "", 0) for one in group)
+
     pinned, start = _pinned(all), len(all)
-    room = limit - sum(tokens(all[n]) for n in pinned)
+    room = limit - sum(size(all[n]) for n in pinned)
     while start > 0:
-        room -= 0 if start - 1 in pinned else tokens(all[start - 1])
+        room -= 0 if start - 1 in pinned else size(all[start - 1])
         if room < 0 and start < len(all):
             break
         start -= 1
@@ -57,14 +72,31 @@ def kept(all: Sequence[Group], start: int, limit: int) -> list[BaseMessage]:
         return messages
     results = [message for message in messages if isinstance(message, ToolMessage)]
     room = limit - tokens([_cut(message, 0) for message in messages])
-    share = max(room // max(len(results), 1) - 1, 0) * CHARACTERS_PER_TOKEN
-    return [_cut(message, share) for message in messages]
+    if room < 0:  # the rest is too long by itself, and is no reason to hide every result
+        room = limit // 4
+    return [_cut(message, room // max(len(results), 1) - 1) for message in messages]
 
 
-def _cut(message: BaseMessage, characters: int) -> BaseMessage:
-    if not isinstance(message, ToolMessage) or len(message.text) <= characters + len(_CUT):
+def shortened(messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], str | None]:
+    """Less than `messages`, or nothing if all must stay, and the id of the first that fits."""
+    all, size = groups(messages), tokens(messages)
+    limit = size
+    while limit := limit * 2 // 3:
+        start = first_kept(all, limit, {})
+        if tokens(less := kept(all, start, limit)) < size:
+            return less, all[start][0].id
+    return [], None
+
+
+def _cut(message: BaseMessage, share: int) -> BaseMessage:
+    """A tool's result, in `share` tokens beside the note that it is cut."""
+    if not isinstance(message, ToolMessage):
         return message
-    return message.model_copy(update={"content": message.text[:characters] + _CUT})
+    text = str(message.text)[: max(share, 0) * 4]
+    while (size := in_text(text)) > max(share, 0):
+        text = text[: int(len(text) * share / size)]
+    cut = message.model_copy(update={"content": text + _CUT})
+    return cut if tokens([cut]) < tokens([message]) else message
 
 
 def _is_asking(group: Group) -> bool:
@@ -72,9 +104,10 @@ def _is_asking(group: Group) -> bool:
 
 
 def _pinned(all: Sequence[Group]) -> set[int]:
-    """System messages, and what the user said last."""
-    asking = [n for n, group in enumerate(all) if _is_asking(group)]
-    return {*asking[-1:], *(n for n, g in enumerate(all) if isinstance(g[0], SystemMessage))}
+    """System messages, what the user said last, and the prompts of steps that follow it."""
+    asked = next((n for n in reversed(range(len(all))) if is_users(all[n][0])), 0)
+    asking = (n for n in range(asked, len(all)) if _is_asking(all[n]))
+    return {*asking, *(n for n, group in enumerate(all) if isinstance(group[0], SystemMessage))}
 
 
 def spoken(messages: Sequence[BaseMessage]) -> list[BaseMessage]:

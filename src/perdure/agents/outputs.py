@@ -5,18 +5,22 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableSequence
+from langchain_core.tools import BaseTool
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from perdure._langchain.model_call.clients import with_each_fallback
 from perdure._langchain.schemas import readable
 from perdure._model.errors import PerdureError
 from perdure._model.ids import digest
-from perdure._model.json_schemas import checked, last_fitting, located, misfits, request_for
+from perdure._model.json_answers import final_answer
+from perdure._model.json_schemas import checked, located, misfits, request_for
 
 _seen: dict[tuple[str, str], OutputSchema] = {}  # also the types that have no importable name
 
@@ -83,25 +87,41 @@ class OutputSchema:
     def _title(self) -> str:
         return re.sub(r"[^\w-]", "_", str(self.json.get("title", "answer")), flags=re.A)[:64]
 
-    def bound_to(self, chat: Any) -> Any:
-        """`chat` with its provider's structured output switched on, if it has any."""
-        if self.json.get("type") == "object" and "properties" in self.json:
-            with suppress(NotImplementedError, AttributeError, KeyError):
-                named = {**self.json, "title": self._title}
-                # The chain's parser is left out: a reply that fails is wanted, and so is its usage.
-                return chat.with_structured_output(named, include_raw=True).first.steps__["raw"]
+    @property
+    def _named(self) -> dict[str, Any] | None:
+        """The schema as providers take it, if they do: they want an object."""
+        is_object = self.json.get("type") == "object" and "properties" in self.json
+        return {**self.json, "title": self._title} if is_object else None
+
+    def bound_to(self, model: Any) -> Any:
+        """`model` with its provider's structured output switched on, if it has any."""
+        return with_each_fallback(model, self._bound_to) if self._named else model
+
+    def _bound_to(self, chat: Any) -> Any:
+        with suppress(NotImplementedError, AttributeError, KeyError):
+            # The chain's parser is left out: a reply that fails is wanted, and so is its usage.
+            raw = chat.with_structured_output(self._named, include_raw=True).first.steps__["raw"]
+            return raw.first if isinstance(raw, RunnableSequence) else raw
         return chat
 
+    def tool_beside(self, tools: Sequence[BaseTool]) -> dict[str, Any] | None:
+        """A tool that takes the result, for a call in which the model may also use others."""
+        if self._named is None or any(one.name == self._title for one in tools):
+            return None
+        told = "Give your final answer. Call it alone, and last."
+        function = {"name": self._title, "description": told, "parameters": self.json}
+        return {"type": "function", "function": function}
+
     def as_text(self, reply: AIMessage) -> AIMessage:
-        """Some providers give structured output as a call of a tool with the schema's name."""
-        if [call["name"] for call in reply.tool_calls] != [self._title]:
+        """With a result that came as a call of a tool with the schema's name as its text."""
+        if [call["name"] for call in reply.tool_calls] != [self._title] or reply.invalid_tool_calls:
             return reply
         text = json.dumps(reply.tool_calls[0]["args"], ensure_ascii=False)
         return reply.model_copy(update={"content": text, "tool_calls": [], "additional_kwargs": {}})
 
     def find(self, text: str) -> Any:
-        """The last JSON in `text` that fits, as data. Raises `ValueError` with what is wrong."""
-        return last_fitting(text, self._problem_of)
+        """The final answer in `text`, as data. Raises `ValueError` with what is wrong."""
+        return final_answer(text, self._problem_of)
 
     def _problem_of(self, data: Any) -> str:
         try:

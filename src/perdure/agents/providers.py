@@ -52,8 +52,7 @@ def load(name: str) -> Any:
             f"The model {name!r} needs a key. Set the environment variable {known.key}, or pass "
             f"model={known.model_class}(model={model!r}, api_key=...)."
         )
-    # The agent retries by itself, also when a stream breaks off.
-    return getattr(module, known.model_class)(model=model, max_retries=0, stream_usage=True)
+    return getattr(module, known.model_class)(model=model)
 
 
 def _through_langchain(provider: str, model: str) -> Any:

@@ -6,8 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.messages import BaseMessage
+from langchain_core.tools import ToolException
 
+from perdure._langchain.model_call.endings import CAUSES
 from perdure._model.control import Interrupt
+from perdure._model.errors import IncompleteReplyError
+
+NO_ANSWER = frozenset({*CAUSES, "max_turns"})  # the other bounds end with the best answer so far
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class RunResult:
-    """`stop_reason` is "completed", "interrupted", or the name of the bound that was reached."""
+    """`stop_reason` is "completed", "interrupted", a bound, or why the reply is not whole."""
 
     output: str
     parsed: Any
@@ -53,3 +58,24 @@ class RunResult:
     def cost(self) -> float | None:
         """In dollars. None if the price of a model is unknown."""
         return None if self.usage.unpriced_calls else float(self.usage.cost)
+
+
+def answered(result: RunResult, agent: str) -> RunResult:
+    """`result`, for a caller who would take its output for a whole answer."""
+    if result.stop_reason in NO_ANSWER:
+        raise IncompleteReplyError(
+            f"Agent {agent!r} gave no whole answer. It stopped with {result.stop_reason!r}.",
+            result.stop_reason,
+            result.output,
+        )
+    return result
+
+
+def as_tool_result(result: RunResult) -> str:
+    """What another agent's model is told."""
+    if result.stop_reason in NO_ANSWER:
+        raise ToolException(
+            f"The agent gave no whole answer. It stopped with {result.stop_reason!r}, having "
+            f"said: {result.output}"
+        )
+    return result.output

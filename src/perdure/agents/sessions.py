@@ -27,7 +27,7 @@ from perdure.agents.context import RUN_KEY, checked_metadata, speaker
 from perdure.agents.events import LISTENING, Event, EventKind
 from perdure.agents.outputs import OutputSchema
 from perdure.agents.refusals import not_theirs, reworded
-from perdure.agents.results import RunResult, Usage
+from perdure.agents.results import NO_ANSWER, RunResult, Usage
 from perdure.agents.spending import with_open_step
 from perdure.agents.state import USAGE_KEY, charge, messages_of
 
@@ -305,12 +305,13 @@ class Sessions:
         shape = context.get("output_schema")
         schema = OutputSchema.restored(shape) if shape else self.output_schema
         ended = reason is not None and not run.interrupts
+        is_typed = ended and reason not in NO_ANSWER
         unended = "answered" if run.is_guest and not run.questions() else "interrupted"
         if run.caller is not None:
             charge(values.get(USAGE_KEY, {}))
         return RunResult(
             output=values["output"] if ended else "",
-            parsed=schema.parse(values["parsed"]) if ended and schema else None,
+            parsed=schema.parse(values["parsed"]) if is_typed and schema else None,
             stop_reason=str(reason) if ended else unended,
             pending=run.questions(),
             usage=Usage(**values.get(USAGE_KEY, {})),

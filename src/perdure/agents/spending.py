@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from langchain_core.messages import AIMessage, BaseMessage
+
 from perdure._drive.run import Run
-from perdure._langchain.usage import list_price
+from perdure._drive.scope import current_scope
+from perdure._langchain.model_call import tokens
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF
 from perdure._model.records import ModelCall
@@ -15,14 +18,23 @@ from perdure.agents.results import Usage
 from perdure.agents.state import add_usage
 
 
-def prices_in(budget: Budget | None) -> Mapping[str, tuple[float, float]]:
+def usage_of_reply(
+    reply: AIMessage, sent: Sequence[BaseMessage], asked_for: Sequence[str]
+) -> dict[str, Any]:
+    """An estimate counts as tokens, but does not pass for a price."""
+    prices, about = _prices_in(current_scope("An agent").run.budget), reply.response_metadata
+    name = tokens.name_of(about, asked_for, prices) or "unknown"
+    reported = tokens.reported(name, reply, about)
+    call = tokens.completed(reported, name, sent, reply)
+    return _usage(call, tokens.price(call, prices) if call == reported else None)
+
+
+def _prices_in(budget: Budget | None) -> tokens.Prices:
     return (budget and budget.prices) or {}
 
 
-def usage_of(call: ModelCall, budget: Budget | None) -> dict[str, Any]:
+def _usage(call: ModelCall, cost: float | None) -> dict[str, Any]:
     """As the fields of a `Usage`."""
-    price = prices_in(budget).get(call.model)
-    cost = (call.read * price[0] + call.written * price[1]) / 1e6 if price else list_price(call)
     return {
         "model_calls": 1,
         "input_tokens": call.read,
@@ -39,5 +51,5 @@ async def with_open_step(run: Run, usage: Usage) -> Usage:
     saved, total = await reader.load(run.io, "", run.id_of(run.step.checkpoint)), asdict(usage)
     for record in saved.records.values() if saved else ():
         for call in record.effort.calls if record.effort else ():
-            total = add_usage(total, usage_of(call, run.budget))
+            total = add_usage(total, _usage(call, tokens.price(call, _prices_in(run.budget))))
     return Usage(**total)

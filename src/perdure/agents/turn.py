@@ -12,7 +12,6 @@ from langchain_core.messages import (
     HumanMessage,
     SystemMessage,
     ToolMessage,
-    get_buffer_string,
 )
 from langchain_core.tools import BaseTool
 
@@ -22,24 +21,24 @@ from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
 from perdure._drive.sync import SYNC, drive
 from perdure._langchain import pair
-from perdure._model.constants import TAG_NOSTREAM
+from perdure._langchain.model_call import endings
+from perdure._langchain.model_call.call import require_whole
+from perdure._langchain.model_call.tool_calls import without_calls
 from perdure._model.control import Command
+from perdure._model.errors import IncompleteReplyError
 from perdure._plan.actions import Action
-from perdure.agents import history
+from perdure.agents import fitting, history
 from perdure.agents.context import RUN_KEY
 from perdure.agents.events import EventKind, emit
 from perdure.agents.outputs import OutputSchema, OutputValidationError
-from perdure.agents.results import RunResult
+from perdure.agents.results import RunResult, answered
 
 if TYPE_CHECKING:
     from perdure.agents.agent import Agent
 
 FINISH = "finish"  # the node that every architecture ends in
 
-_SUMMARIZE = (
-    "Write a summary of this conversation in at most {words} words, for someone who will carry it "
-    "on. Keep names, numbers, decisions and open requests.\n\n{earlier}\n\n{text}"
-)
+_UNFINISHED = "perdure_unfinished"  # the key of a job's result if it got no answer
 
 
 class Turn:
@@ -50,6 +49,7 @@ class Turn:
         self.notes: dict[str, Any] = deepcopy(state.get("notes") or {})
         self.kept: dict[str, Any] = deepcopy(state.get("kept") or {})
         self.update: dict[str, Any] = {"messages": []}
+        self._ending = endings.COMPLETED  # of the last `reply`
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -80,9 +80,10 @@ class Turn:
         if not isinstance(output, str):
             raise TypeError(f"turn.finish() takes the reply as text, not {output!r:.100}.")
         last = self.messages[-1]
-        if not (isinstance(last, AIMessage) and last.text == output):
+        if not (isinstance(last, AIMessage) and endings.text_of(last) == output):
             self.say(AIMessage(output))
-        self.update |= {"output": output, "stop_reason": stop_reason}
+        reason = self._ending if stop_reason == endings.COMPLETED else stop_reason
+        self.update |= {"output": output, "stop_reason": reason}
         return FINISH
 
     def final(self, prompt: str = "") -> str:
@@ -96,19 +97,19 @@ class Turn:
     async def ask(self, prompt: str, schema: Any = None) -> Any:
         """One model call without tools, on the conversation followed by `prompt`.
 
-        Returns the reply's text or, given a schema, the validated value.
+        Returns the reply's text or, given a schema, the validated value. A reply that is not
+        whole raises `IncompleteReplyError`, which ends the run with its `stop_reason`.
         """
         shape = None if schema is None else OutputSchema.of(schema)
         prompt = f"{prompt}\n\n{shape.request}" if shape else prompt
-        asked = [*history.spoken(await self.context()), HumanMessage(prompt)]
+        asked = [*history.spoken(await self.context()), history.step_prompt(prompt)]
         if shape is None:
-            return str((await self.reply(asked)).text)
+            return _whole_text(await fitting.reply_to(self, self.agent.model.chat, asked))
         return shape.parse((await self._validated(shape, asked, await self._json(asked, shape)))[1])
 
     async def _json(self, messages: Sequence[BaseMessage], shape: OutputSchema) -> str:
-        model = self.agent.model
-        reply = await model.reply(self.io, _unseen(shape.bound_to(model.chat)), messages)
-        return str(shape.as_text(reply).text)
+        bound = fitting.unseen(shape.bound_to(self.agent.model.chat))
+        return _whole_text(shape.as_text(await fitting.reply_to(self, bound, messages)))
 
     async def _validated(
         self, shape: OutputSchema, asked: Sequence[BaseMessage], text: str
@@ -122,7 +123,7 @@ class Turn:
                 problem = str(error)
             if retries_left:
                 complaint = f"That reply failed validation:\n{problem}\n\n{shape.request}"
-                messages += [AIMessage(text or "(nothing)"), HumanMessage(complaint)]
+                messages += [AIMessage(text or "(nothing)"), history.step_prompt(complaint)]
                 text = await self._json(messages, shape)
         raise OutputValidationError(
             f"Agent {self.agent.name!r} gave no reply that fits the schema in {self._retries + 1} "
@@ -136,50 +137,27 @@ class Turn:
         tools: Sequence[BaseTool] = (),
         shape: OutputSchema | None = None,
     ) -> AIMessage:
-        """One recorded call of the agent's model, on exactly these messages."""
+        """One recorded call of the agent's model. Its `tool_calls` are those that may run."""
         model = self.agent.model
+        result_tool = shape and shape.tool_beside(tools)
         if tools:
-            bound = model.with_tools(tools)
+            bound = model.with_tools([*tools, result_tool] if result_tool else tools)
         else:
             bound = shape.bound_to(model.chat) if shape else model.chat
-        reply = await model.reply(self.io, bound, messages)
+        reply = await fitting.reply_to(self, bound, messages)
+        self._ending = endings.stop_reason_of(reply)
         calls_a_tool = {one.name for one in tools} & {call["name"] for call in reply.tool_calls}
         return shape.as_text(reply) if shape and not calls_a_tool else reply
 
     async def context(self, *instructions: str) -> list[BaseMessage]:
         """The agent's instructions and these, then as much of the conversation as fits."""
-        messages = await self._fitted()
+        messages = await fitting.fitted(self)
         parts = [self.agent.instructions, *instructions, self._summary()]
         system = "\n\n".join(filter(None, parts))
         return [SystemMessage(system), *messages] if system else messages
 
     def _summary(self) -> str:
-        summary = self.kept.get("summary")
-        return f"A summary of the earlier conversation:\n{summary}" if summary else ""
-
-    async def _fitted(self) -> list[BaseMessage]:
-        limit, groups = self.agent._history_limit, history.groups(self.messages)
-        if self.agent.history == "trim":
-            return history.kept(groups, history.first_kept(groups, limit), limit)
-        done = self.kept.get("summarized", 0)
-        if done >= len(groups):  # someone has removed messages
-            done, self.kept["summary"], self.kept["summarized"] = 0, "", 0
-        limit = limit * 3 // 4  # the rest is the summary's
-        if history.first_kept(groups, limit) > done:
-            start = history.first_kept(groups, limit // 2)  # so that it is not due again at once
-            await self._summarize([m for group in groups[done:start] for m in group], limit)
-            done = self.kept["summarized"] = start
-        return history.kept(groups, done, limit)
-
-    async def _summarize(self, messages: list[BaseMessage], limit: int) -> None:
-        text = get_buffer_string(messages)
-        size = max(self.agent._readable * history.CHARACTERS_PER_TOKEN // 2, 1)
-        for at in range(0, len(text), size):
-            parts = {"earlier": self._summary(), "text": text[at : at + size]}
-            asked = [HumanMessage(_SUMMARIZE.format(words=max(min(limit // 5, 800), 20), **parts))]
-            model = self.agent.model
-            summary = await model.reply(self.io, _unseen(model.chat), asked, aloud=False)
-            self.kept["summary"] = str(summary.text)
+        return fitting.introduced(self.kept.get("summary"))
 
     async def tools(self) -> list[BaseTool]:
         return list((await self.agent.toolbox.node(self.io)).tools_by_name.values())
@@ -202,11 +180,14 @@ class Turn:
     async def delegate(
         self, agent: Agent, prompt: str | None = None, output_schema: Any = None
     ) -> RunResult:
-        """Run another agent on the conversation, followed by `prompt`. Its pauses are ours."""
-        messages = history.spoken(await self._fitted())
-        earlier = [HumanMessage(self._summary())] if self._summary() else []
-        given = [*earlier, *messages, *([HumanMessage(prompt)] if prompt else [])]
-        return await agent._as_subgraph(self.io, given, output_schema)
+        """Run another agent on the conversation, followed by `prompt`. Its pauses are ours.
+
+        If it ends without an answer, so does this run, as after `ask`.
+        """
+        messages = history.spoken(await fitting.fitted(self))
+        earlier = [history.step_prompt(self._summary())] if self._summary() else []
+        given = [*earlier, *messages, *([history.step_prompt(prompt)] if prompt else [])]
+        return answered(await agent._as_subgraph(self.io, given, output_schema), agent.name)
 
     async def work(self, prompt: str | None = None) -> str:
         """Let this agent's own model and tools loop on the conversation, followed by `prompt`."""
@@ -217,19 +198,29 @@ class Turn:
 
         Each result is recorded, so it must be storable. A job's changes to its turn are dropped.
         """
-        await self._fitted()  # any summary is made once
+        await fitting.fitted(self)  # any summary is made once
         state = {**self.state, "messages": self.messages, "notes": self.notes, "kept": self.kept}
+
+        async def outcome(job: Any, io: Driver) -> Any:
+            try:
+                return await job(Turn(self.agent, io, state))
+            except IncompleteReplyError as error:  # raised once no other job waits
+                return {_UNFINISHED: [str(error), error.stop_reason, error.output]}
 
         def action(job: Any) -> Action:
             async def awaited() -> Any:
-                return await job(Turn(self.agent, async_driver(), state))
+                return await outcome(job, async_driver())
 
-            return Action(job, lambda: drive(job(Turn(self.agent, SYNC, state))), awaited)
+            return Action(job, lambda: drive(outcome(job, SYNC)), awaited)
 
         scope, calls = current_scope("turn.gather()"), [("job", action(job)) for job in jobs]
-        return await children.gather(scope, self.io, scope.config(), calls) if calls else []
+        results = await children.gather(scope, self.io, scope.config(), calls) if calls else []
+        for result in results:
+            if isinstance(result, dict) and _UNFINISHED in result:
+                raise IncompleteReplyError(*result[_UNFINISHED])
+        return results
 
 
-def _unseen(model: Any) -> Any:
-    """Chat clients show all of the "messages" stream, where a route or a summary has no place."""
-    return model.with_config(tags=[TAG_NOSTREAM])
+def _whole_text(reply: AIMessage) -> str:
+    require_whole(without_calls(reply))  # a malformed result goes back like any invalid one
+    return str(reply.text)

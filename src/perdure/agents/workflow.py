@@ -28,7 +28,7 @@ from perdure.agents.agent import Agent
 from perdure.agents.context import RUN_KEY, checked_metadata
 from perdure.agents.events import Event
 from perdure.agents.keeping import Keeping
-from perdure.agents.results import Usage
+from perdure.agents.results import Usage, answered
 from perdure.agents.sessions import Sessions, count
 from perdure.agents.state import USAGE_KEY, charge
 from perdure.agents.workflow_graph import GATHER, Design, Router, State, compile_design, twofold
@@ -310,7 +310,7 @@ async def _ask(agent: Agent, io: Driver, value: Any) -> Any:
     parts = value if isinstance(value, list) and value else [value]
     if not (isinstance(value, str) or all(isinstance(part, BaseMessage) for part in parts)):
         value = to_json(value, bytes_mode="base64", fallback=str).decode()
-    result = await agent._as_subgraph(io, value)
+    result = answered(await agent._as_subgraph(io, value), agent.name)
     return result.output if agent.output_schema is None else result.parsed
 
 

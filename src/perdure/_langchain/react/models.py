@@ -11,6 +11,7 @@ from langchain_core.messages import SystemMessage
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableSequence
 from langchain_core.tools import BaseTool
 
+from perdure._langchain.model_call.clients import with_each_fallback
 from perdure._langchain.pair import FunctionPair
 from perdure._langchain.tools.injection import value_in
 from perdure._plan.actions import is_async
@@ -50,7 +51,7 @@ def with_tools(model: Any, tools: Sequence[BaseTool], builtin: Sequence[dict[str
             f"The model, a {type(model).__name__}, has no bind_tools(). Give a chat model, a name "
             "such as 'openai:gpt-5', or a chain around a model that has the tools bound."
         )
-    return model.bind_tools([*tools, *builtin])
+    return with_each_fallback(model, lambda chat: chat.bind_tools([*tools, *builtin]))
 
 
 def _named(name: str) -> Any:

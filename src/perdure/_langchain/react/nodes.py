@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage, SystemMessage, ToolCall, ToolMessage
@@ -13,6 +14,9 @@ from langchain_core.runnables import Runnable
 
 from perdure._drive.driver import Driver
 from perdure._langchain import pair
+from perdure._langchain.model_call import tool_calls
+from perdure._langchain.model_call.call import Request, require_whole
+from perdure._langchain.model_call.tool_calls import GAVE_UP
 from perdure._langchain.react.models import bare_model
 from perdure._langchain.react.state import MODEL_INPUT
 from perdure._langchain.tools.injection import value_in
@@ -32,22 +36,29 @@ class ModelNodes:
         seen = _for_model(state)
         model = await self._chosen(io, seen, config)
         if pair.is_watched(config):
-            reply = await pair.run(io, self.prompt | model, seen, config)
+            asking = pair.FunctionPair.of(partial(_reply, model), "model")
+            asking.trace = False  # traces show the model right after the prompt
+            reply = await pair.run(io, self.prompt | asking, seen, config)
         else:
-            reply = await pair.run(io, model, await pair.run(io, self.prompt, seen, config), config)
+            reply = await _reply(model, io, await pair.run(io, self.prompt, seen, config), config)
         reply.name = self.name
         remaining = value_in(state, "remaining_steps")
-        if getattr(reply, "tool_calls", None) and remaining is not None and remaining < 2:
+        if tool_calls.calls_of(reply) and remaining is not None and remaining < 2:
             reply = AIMessage(OUT_OF_STEPS, id=reply.id)
+        elif getattr(reply, "invalid_tool_calls", None) and tool_calls.has_tried_enough(
+            [*(value_in(state, "messages") or ()), reply]
+        ):
+            reply = tool_calls.without_calls(reply).model_copy(update={"content": GAVE_UP})
         return {"messages": [reply]}
 
     async def structure(self, io: Driver, state: Any, config: Any) -> dict[str, Any]:
         messages, schema = list(value_in(state, "messages")), self.response_format
+        require_whole(messages[-1])  # or half an answer would be made to look whole
         if isinstance(schema, tuple):
             instruction, schema = schema
             messages.insert(0, SystemMessage(instruction))
         model = bare_model(await self._chosen(io, state, config)).with_structured_output(schema)
-        return {"structured_response": await pair.run(io, model, messages, config)}
+        return {"structured_response": await Request(io, model, config).parsed(messages)}
 
     async def _chosen(self, io: Driver, state: Any, config: Any) -> Any:
         if isinstance(self.model, Runnable):
@@ -61,12 +72,16 @@ class ModelNodes:
         return await chosen if inspect.isawaitable(chosen) else chosen
 
 
+async def _reply(model: Any, io: Driver, messages: Any, config: Any) -> Any:
+    return await Request(io, model, config).reply(messages)
+
+
 def _for_model(state: Any) -> Any:
     """The state, with the messages that the model is to see as its "messages"."""
     messages = value_in(state, MODEL_INPUT) or value_in(state, "messages")
     if messages is None:
         raise ValueError('The agent has no messages. Call it with {"messages": [...]}.')
-    if calls := unanswered(messages, messages):
+    if calls := _unanswered(messages):
         raise ValueError(
             "Found AIMessages with tool_calls that do not have a corresponding ToolMessage, which "
             f"models refuse: {calls[:3]}. If the thread was paused or stopped at these calls, "
@@ -79,8 +94,7 @@ def _for_model(state: Any) -> Any:
     return state
 
 
-def unanswered(messages: Sequence[Any], history: Sequence[Any]) -> list[ToolCall]:
-    """The calls in `messages` that have no reply in `history`."""
-    answered = {m.tool_call_id for m in history if isinstance(m, ToolMessage)}
+def _unanswered(messages: Sequence[Any]) -> list[ToolCall]:
+    answered = {m.tool_call_id for m in messages if isinstance(m, ToolMessage)}
     asked = (call for m in messages if isinstance(m, AIMessage) for call in m.tool_calls)
     return [call for call in asked if call["id"] not in answered]

@@ -19,6 +19,7 @@ from perdure._drive.driver import Driver
 from perdure._drive.scope import scope_of
 from perdure._drive.sync import SYNC, drive
 from perdure._langchain import pair
+from perdure._langchain.model_call import tool_calls
 from perdure._langchain.tools import batch, errors
 from perdure._langchain.tools.injection import Injection, value_in
 from perdure._langchain.tools.requests import (
@@ -30,6 +31,7 @@ from perdure._langchain.tools.requests import (
 from perdure._langchain.tools.results import Shape
 
 NEEDS_APPROVAL = "perdure_needs_approval"  # in the metadata of a `@tool(destructive=True)`
+_CALL_TYPES = ("tool_call", "invalid_tool_call")
 
 
 class ToolNode(pair.FunctionPair):
@@ -100,7 +102,10 @@ class ToolNode(pair.FunctionPair):
         calls, state = _calls_and_state(input, self._messages_key, config)
         shape = Shape(self._messages_key, bare=isinstance(input, list) and state is input)
         jobs = []
-        for call in calls:
+        for call in _judged(calls, state, self._messages_key):
+            if tool_calls.is_invalid(call):
+                jobs.append(batch.Job(call, "tool", partial(_refuse, call), blocks=False))
+                continue
             tool = self._find(call["name"])
             run = partial(self._answer, call, state, shape)
             name = self._recorded_as(tool) if tool else "tool"
@@ -186,16 +191,29 @@ def _error_reply(call: ToolCall, content: Any) -> ToolMessage:
     return ToolMessage(content, name=call["name"], tool_call_id=call["id"], status="error")
 
 
-def _calls_and_state(input: Any, key: str, config: dict[str, Any]) -> tuple[list[ToolCall], Any]:
+async def _refuse(call: ToolCall, io: Driver, config: dict[str, Any]) -> ToolMessage:
+    return tool_calls.refusal_of(call)
+
+
+def _judged(calls: list[Any], state: Any, key: str) -> list[Any]:
+    """With those invalid that the last reply did not write whole, however they were handed in."""
+    messages = state if isinstance(state, list) else value_in(state, key)
+    for message in reversed(messages) if isinstance(messages, list | tuple) else ():
+        if isinstance(message, AIMessage):
+            return tool_calls.judged(calls, message)
+    return calls
+
+
+def _calls_and_state(input: Any, key: str, config: dict[str, Any]) -> tuple[list[Any], Any]:
     if isinstance(input, dict) and input.get("__type") == "tool_call_with_context":
         return [input["tool_call"]], input["state"]
     messages = messages_in(input, key)
     last = messages[-1]
-    if messages is input and isinstance(last, dict) and last.get("type") == "tool_call":
+    if messages is input and isinstance(last, dict) and last.get("type") in _CALL_TYPES:
         return list(messages), _graph_state(config)
     for message in reversed(messages):
         if isinstance(message, AIMessage):
-            return message.tool_calls, input
+            return tool_calls.made_by(message), input
     raise ValueError("No AIMessage found in input. A ToolNode runs the tool calls of the last one.")
 
 
@@ -219,5 +237,5 @@ def messages_in(state: Any, key: str) -> Sequence[Any]:
 
 def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
     """A router: to the node "tools" if the last message calls any, otherwise to the end."""
-    calls = getattr(messages_in(state, messages_key)[-1], "tool_calls", None)
+    calls = tool_calls.made_by(messages_in(state, messages_key)[-1])
     return "tools" if calls else "__end__"

@@ -21,6 +21,7 @@ from perdure.agents.architectures.members import (
 from perdure.agents.architectures.react import ReAct
 from perdure.agents.flow import Flow
 from perdure.agents.outputs import OutputValidationError
+from perdure.agents.results import as_tool_result
 from perdure.agents.sessions import count
 from perdure.agents.tools import TEAMWORK, Toolbox
 from perdure.agents.turn import FINISH, Turn
@@ -75,10 +76,10 @@ class Supervisor(ReAct):
         self.members = members = checked_members(self.workers)
 
         async def delegate(worker: str, task: str) -> str:
-            return (await members[worker].run(task)).output
+            return as_tool_result(await members[worker].run(task))
 
         def delegate_sync(worker: str, task: str) -> str:
-            return members[worker].run_sync(task).output
+            return as_tool_result(members[worker].run_sync(task))
 
         task = Field(description="All that the worker needs, as it cannot see this conversation")
         arguments = create_model("delegate", worker=(one_of(members), ...), task=(str, task))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import filterfalse
 
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage
 
+from perdure._langchain.model_call import endings, tool_calls
 from perdure.agents.flow import Flow
-from perdure.agents.models import was_cut_short
 from perdure.agents.sessions import count
 from perdure.agents.turn import FINISH, Turn
 
@@ -35,17 +36,15 @@ class ReAct:
         reply = await turn.reply(asked, await turn.tools(), shape)
         turn.say(reply)
         turn.notes["turns"] = turn.notes.get("turns", 0) + 1
-        if reply.tool_calls or reply.invalid_tool_calls:
-            return "tools"
-        return turn.finish(str(reply.text), "max_tokens" if was_cut_short(reply) else "completed")
+        return "tools" if tool_calls.calls_of(reply) else turn.finish(endings.text_of(reply))
 
     async def _act(self, turn: Turn) -> str:
         reply = next(m for m in reversed(turn.messages) if isinstance(m, AIMessage))
-        results = await turn.use_tools(reply.tool_calls)
-        turn.say(*results)
-        for call in reply.invalid_tool_calls:
-            problem = "Error: the arguments are not valid JSON. Call the tool again."
-            turn.say(ToolMessage(problem, tool_call_id=call["id"] or "", status="error"))
+        calls = tool_calls.calls_of(reply)
+        results = await turn.use_tools(filterfalse(tool_calls.is_invalid, calls))
+        turn.say(*results, *map(tool_calls.refusal_of, filter(tool_calls.is_invalid, calls)))
+        if tool_calls.has_tried_enough(turn.messages):
+            return turn.finish(tool_calls.GAVE_UP, tool_calls.fault_of(reply))
         final = {one.name for one in await turn.tools() if one.return_direct}
         for result in results:
             if result.name in final and result.status != "error":

@@ -12,16 +12,21 @@ from functools import partial
 from typing import Any
 
 from perdure._model import json_schemas
+from perdure._model.json_answers import final_answer
+from perdure._model.unknown_keys import unknown_keys
 
 _MOST_SAID = 20_000  # characters; each misfit quotes a part of the reply
 
 
-def _answer(schema: dict[str, Any], text: str | None) -> str:
+def _answer(schema: dict[str, Any], given: str | dict[str, Any] | None) -> str:
+    """Checks the schema itself, a reply's text against it, or a call's arguments."""
     try:
-        if text is None:
+        if isinstance(given, dict):
+            return json.dumps(["fits", unknown_keys(schema, given)[:100]])
+        if given is None:
             json_schemas.checked(schema)
             return json.dumps(["fits", None])
-        found = json_schemas.last_fitting(text, partial(json_schemas.misfits, schema))
+        found = final_answer(given, partial(json_schemas.misfits, schema))
         return json.dumps(["fits", found])
     except ValueError as misfit:
         return json.dumps(["misfit", str(misfit)[:_MOST_SAID]])

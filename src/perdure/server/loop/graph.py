@@ -7,15 +7,18 @@ import operator
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
+from langchain_core.messages import AIMessage
+
 from perdure._api.builder import StateGraph
+from perdure._langchain.model_call import endings, tool_calls
 from perdure._model.constants import END, START
 from perdure._model.json_schemas import request_for
 from perdure._model.runtime import Runtime
 from perdure.server.loop.keys import arguments_of, keys_of
-from perdure.server.loop.models import Chat
+from perdure.server.loop.models import Chat, to_openai
 from perdure.server.loop.outbound import Outbound
 from perdure.server.loop.schemas import Schemas, Unusable
-from perdure.server.loop.shapes import Json, LoopRequest, Status
+from perdure.server.loop.shapes import Json, LoopRequest, Status, Tool
 
 _OUTPUT_RETRIES = 2
 _TOOLS_AT_ONCE = 16
@@ -31,7 +34,9 @@ class Job:
 
 class State(TypedDict, total=False):
     messages: Annotated[list[Json], operator.add]  # the new ones
-    drafts: Annotated[list[Json], operator.add]  # replies that failed the schema, each with why
+    seen: Annotated[list[Json], operator.add]  # those and the rejected replies, for the model
+    misfits: Annotated[int, operator.add]  # replies that failed the schema
+    tries: int  # replies in a row whose calls were all invalid
     steps: Annotated[int, operator.add]
     tool_calls: Annotated[int, operator.add]
     input_tokens: Annotated[int, operator.add]
@@ -50,17 +55,36 @@ async def model(state: State, runtime: Runtime[Job]) -> State:
         return limit_reached("steps", limits.steps)
     if left is not None and left <= 0:
         return limit_reached("tokens", limits.tokens)
-    asked = [*_opening(request), *state["messages"], *state["drafts"]]
-    said = await runtime.context.chat.say(asked, left, runtime.stream_writer)
-    used: State = {"input_tokens": said.input_tokens, "output_tokens": said.output_tokens}
-    used["steps"] = 1
-    if said.cut_short:
-        problem = {"code": "tokens", "message": "The model's reply was cut off at a token limit."}
-        text = [said.message] if said.message["content"] else []
-        return {**used, "messages": text, "status": "limit_reached", "error": problem}
-    if "tool_calls" in said.message:
-        return {**used, "messages": [said.message]}
-    return {**used, **await _final(runtime.context, said.message, len(state["drafts"]) // 2)}
+    asked = [*_opening(request), *state["seen"]]
+    reply, used = await runtime.context.chat.say(asked, left, runtime.stream_writer)
+    is_spent = left is not None and used.read + used.written >= left
+    is_whole, calls = endings.ending_of(reply) == endings.COMPLETED, tool_calls.made_by(reply)
+    if is_whole and not calls:
+        outcome = await _final(runtime.context, to_openai(reply), state["misfits"])
+    elif not calls or (is_spent and not is_whole):
+        outcome = _unfinished(reply)
+    else:
+        outcome = _calling(reply, 0 if reply.tool_calls else state.get("tries", 0) + 1)
+    return {**outcome, "steps": 1, "input_tokens": used.read, "output_tokens": used.written}
+
+
+def _calling(reply: AIMessage, tries: int) -> State:
+    if tries >= tool_calls.MOST_TRIES:
+        return _unfinished(reply)
+    message = to_openai(reply)
+    if endings.stop_reason_of(reply) == endings.COMPLETED:
+        return {"messages": [message], "seen": [message], "tries": tries}
+    # In the caller's history these calls would count toward the idempotency keys of later ones.
+    told = [answer(call, call["error"]) for call in tool_calls.made_by(reply)]
+    return {"seen": [message, *told], "tries": tries}
+
+
+def _unfinished(reply: AIMessage) -> State:
+    reason, message = tool_calls.fault_of(reply), to_openai(tool_calls.without_calls(reply))
+    outcome = failed(reason, f"The model's reply {endings.CAUSES[reason]}.")
+    if reason in (endings.MAX_TOKENS, endings.CONTEXT_WINDOW):
+        outcome = {"status": "limit_reached", "error": {**outcome["error"], "code": "tokens"}}
+    return {**outcome, "messages": [message] if message["content"] else []}
 
 
 def _opening(request: LoopRequest) -> list[Json]:
@@ -80,7 +104,7 @@ async def _final(job: Job, message: Json, failures: int) -> State:
     except ValueError as misfit:
         if failures < _OUTPUT_RETRIES:
             again = f"That does not fit the schema:\n{misfit}\nAnswer again, with JSON alone."
-            return {"drafts": [message, {"role": "user", "content": again}]}
+            return {"seen": [message, {"role": "user", "content": again}], "misfits": 1}
         return failed("invalid_output", f"No reply fitted output_schema. The last: {misfit}")
     except Unusable as error:
         return failed("invalid_output", str(error))
@@ -108,7 +132,7 @@ async def tools(state: State, runtime: Runtime[Job]) -> State:
         named = {"call_id": call["id"], "name": call["function"]["name"]}
         update["deferred"].append(named | {"arguments": arguments_of(call), "idempotency_key": key})
         update["status"] = "deferred"
-    return update
+    return {**update, "seen": update["messages"]}
 
 
 async def _result(job: Job, call: Json, key: str) -> str | None:
@@ -119,9 +143,24 @@ async def _result(job: Job, call: Json, key: str) -> str | None:
         return f"Error: there is no tool {name!r:.100}."
     if arguments is None:
         return "Error: the arguments are not a JSON object. Call the tool again."
+    if unknown := await _unknown_arguments(job, tool, arguments):
+        return f"Error: the call did not run. Fix its arguments.\n{unknown}"
     if tool.endpoint is None:
         return None
     return await job.outbound.call_tool(tool.endpoint, name, arguments, key)
+
+
+async def _unknown_arguments(job: Job, tool: Tool, arguments: Json) -> str:
+    schema = tool.parameters or {}
+    if schema.keys() <= {"type", "title", "description"}:  # it says nothing of them
+        return ""
+    listed = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    if all(key in listed and not isinstance(one, dict | list) for key, one in arguments.items()):
+        return ""
+    try:
+        return await job.schemas.unknown_keys(schema, arguments)
+    except (Unusable, ValueError):
+        return "They could not be checked against the tool's parameters."
 
 
 def answer(call: Json, content: str) -> Json:

@@ -4,32 +4,25 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
 from importlib import import_module
-from typing import Any, NamedTuple
-from uuid import uuid4
+from typing import Any
 
 import httpx2
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
-from langchain_core.messages.ai import add_ai_message_chunks
-from langchain_core.messages.utils import count_tokens_approximately
 
+from perdure._api.threads import async_driver
+from perdure._langchain.model_call import endings, tokens, tool_calls
+from perdure._langchain.model_call.call import Request
+from perdure._langchain.model_call.requests import tool_name
 from perdure._model.extras import install_command
+from perdure._model.records import ModelCall
 from perdure.server.errors import Refused
 from perdure.server.loop.keys import arguments_of
 from perdure.server.loop.outbound import Outbound, Signing
-from perdure.server.loop.shapes import Json, LoopRequest, Tool
+from perdure.server.loop.shapes import THINKING_FIELDS, Json, LoopRequest, Tool
 
-_RETRIES = 2  # by the SDK, of 429, 5xx and failures to connect
+_RETRIES = 2
 _ANY_MODEL_WRITES = 4096  # tokens; a provider refuses a cap that is above its model's own
-_CUT_SHORT = ("length", "max_tokens", "model_context_window_exceeded")
-
-
-class Said(NamedTuple):
-    message: Json
-    input_tokens: int
-    output_tokens: int
-    cut_short: bool
 
 
 def model_class(provider: str) -> Any:
@@ -45,6 +38,7 @@ def model_class(provider: str) -> Any:
 class Chat:
     def __init__(self, request: LoopRequest, outbound: Outbound) -> None:
         model, self._streams = request.model, request.stream
+        self._thinks = model.provider == "anthropic"
         options: Json = {"anthropic_proxy": None}
         if model.provider == "openai":
             options = {"openai_proxy": None, "use_responses_api": False, "http_client": _UNUSED}
@@ -56,8 +50,6 @@ class Chat:
                 transport=Signing(outbound, model.provider, model.api_key), trust_env=False
             ),
             timeout=request.limits.seconds + 1,
-            max_retries=_RETRIES,
-            stream_usage=True,
             cache=False,
             **options,
         )
@@ -65,44 +57,22 @@ class Chat:
 
     async def say(
         self, messages: Sequence[Json], tokens_left: int | None, on_text: Callable[[str], None]
-    ) -> Said:
-        given = [_to_langchain(message) for message in messages]
-        capped = tokens_left is not None and tokens_left < _ANY_MODEL_WRITES
-        options = {"max_tokens": tokens_left} if capped else {}
-        if self._streams:
-            reply = await self._streamed(given, options, on_text)
-        else:
-            reply = await self._model.ainvoke(given, **options)
-        used = reply.usage_metadata or {}
-        return Said(
-            # Part of a call's arguments must never pass for the whole.
-            _to_openai(reply, with_calls=_ending(reply) not in _CUT_SHORT),
-            used.get("input_tokens") or count_tokens_approximately(given),
-            used.get("output_tokens") or count_tokens_approximately([reply]),
-            _ending(reply) in _CUT_SHORT,
-        )
+    ) -> tuple[AIMessage, ModelCall]:
+        async def hear(text: str) -> None:
+            on_text(text)
 
-    async def _streamed(
-        self, given: list[BaseMessage], options: Json, on_text: Callable[[str], None]
-    ) -> Any:
-        chunks = []
-        async with aclosing(self._model.astream(given, **options)) as stream:
-            async for chunk in stream:
-                chunks.append(chunk)
-                if text := str(chunk.text):
-                    on_text(text)
-        if not any(map(_ending, chunks)):
-            raise ConnectionError("its stream ended before its reply did")
-        return add_ai_message_chunks(*chunks)
+        given = [_to_langchain(message, self._thinks) for message in messages]
+        capped = tokens_left is not None and tokens_left < _ANY_MODEL_WRITES
+        model = self._model.bind(max_tokens=tokens_left) if capped else self._model
+        request = Request(async_driver(), model, retries=_RETRIES)
+        request.on_text = hear if self._streams else None
+        reply = await request.reply(given)
+        reported = tokens.reported("", reply, reply.response_metadata)
+        return reply, tokens.completed(reported, "", given, reply)
 
 
 # ChatOpenAI always builds a sync client too, and its own would cost a TLS context each time.
 _UNUSED = httpx2.Client(transport=httpx2.BaseTransport(), trust_env=False)
-
-
-def _ending(reply: AIMessage) -> Any:
-    about = reply.response_metadata
-    return about.get("finish_reason") or about.get("stop_reason")
 
 
 def _declared(tool: Tool) -> Json:
@@ -111,34 +81,38 @@ def _declared(tool: Tool) -> Json:
     return {"type": "function", "function": function}
 
 
-def _to_langchain(message: Json) -> BaseMessage:
+def _to_langchain(message: Json, with_thinking: bool) -> BaseMessage:
     role, content = message["role"], message["content"] or ""
     if role == "tool":
         return ToolMessage(content, tool_call_id=message["tool_call_id"])
     if role != "assistant":
         return HumanMessage(content) if role == "user" else SystemMessage(content)
     calls = [
-        {"id": call["id"], "name": call["function"]["name"], "args": arguments_of(call) or {}}
-        for call in message.get("tool_calls") or ()
+        {"id": c["id"], "name": tool_name(c["function"]["name"]), "args": arguments_of(c) or {}}
+        for c in message.get("tool_calls") or ()
     ]
+    if with_thinking and (thinking := message.get("thinking_blocks")):
+        said = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        content = [*thinking, *said]
     return AIMessage(content, tool_calls=calls)
 
 
-def _to_openai(reply: Any, with_calls: bool) -> Json:
-    # The chunks are what the model wrote. LangChain's `tool_calls` mend JSON that broke off.
-    written = getattr(reply, "tool_call_chunks", None) or [
-        *({**call, "args": json.dumps(call["args"])} for call in reply.tool_calls),
-        *reply.invalid_tool_calls,
+def to_openai(reply: AIMessage) -> Json:
+    """An invalid call keeps its arguments as they were written."""
+    message: Json = {"role": "assistant", "content": endings.text_of(reply)}
+    if not (calls := tool_calls.made_by(reply)):
+        return message
+    message |= {"content": message["content"] or None, "tool_calls": [*map(_call, calls)]}
+    # Anthropic refuses the results of calls whose thinking does not come back with them.
+    thinking = [
+        {key: block[key] for key in THINKING_FIELDS if key in block}
+        for block in reply.content
+        if isinstance(block, dict) and block.get("type") in ("thinking", "redacted_thinking")
     ]
-    calls: dict[str, Json] = {}
-    for call in written if with_calls else ():
-        id = call["id"] if call["id"] and call["id"] not in calls else f"call_{uuid4().hex}"
-        function = {"name": call["name"] or "unnamed", "arguments": call["args"] or "{}"}
-        calls[id] = {"id": id, "type": "function", "function": function}
-    if not calls:
-        return {"role": "assistant", "content": str(reply.text)}
-    return {
-        "role": "assistant",
-        "content": str(reply.text) or None,
-        "tool_calls": [*calls.values()],
-    }
+    return message | ({"thinking_blocks": thinking} if thinking else {})
+
+
+def _call(call: Json) -> Json:
+    written = call["args"] if tool_calls.is_invalid(call) else json.dumps(call["args"])
+    function = {"name": call["name"] or "unnamed", "arguments": written or "null"}
+    return {"id": call["id"], "type": "function", "function": function}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -16,12 +17,16 @@ from pydantic import SecretStr
 from perdure.server.loop.shapes import Http, Json
 from perdure.server.urls import AllowList
 
+logger = logging.getLogger("perdure.server")
+
 MAX_TOOL_BYTES = 2**20
 MAX_MODEL_BYTES = 32 * 2**20  # a stream spends some 300 bytes on each token
 TOOL_SECONDS = 30.0
 
 # The SDKs add others from the server's environment: its organisation, its tokens, its gateway.
 _MODEL_HEADERS = ("accept", "content-type", "user-agent", "anthropic-version", "anthropic-beta")
+_RETRY_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry")
+_ABOUT_ACCESS = (401, 403, 407)
 _SAYS_DEFERRED = ("deferred", {"status": "deferred"}, {"deferred": True})
 
 
@@ -65,17 +70,28 @@ class Outbound:
             return f"Error: the tool failed, because {error}."
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:  # its text may quote a header
             return f"Error: the tool could not be reached ({type(error).__name__})."
-        return _told(response.status_code, response.content.decode(errors="replace"))
+        status, text = response.status_code, response.content.decode(errors="replace")
+        return _error(name, status, text, http) if status >= 400 else _told(status, text)
 
     async def close(self) -> None:
         await self._transport.aclose()
 
 
+def _error(name: str, status: int, text: str, http: Http) -> str:
+    """Only a refusal of the call itself is meant for the model. The rest may be a traceback."""
+    url, text = httpx2.URL(http.url), text[:2000]
+    words = (word for value in (http.headers or {}).values() for word in value.split())
+    for secret in (*words, url.password, *url.params.values(), *url.query.decode().split("&")):
+        text = scrubbed(text, secret)
+    if status < 500 and status not in _ABOUT_ACCESS:
+        return f"Error: the tool answered HTTP {status}. {text}".strip()
+    logger.warning("Tool %r of a loop answered HTTP %d: %r", name, status, text)
+    return f"Error: the tool failed with HTTP {status}. Try again, or go on without it."
+
+
 def _told(status: int, text: str) -> str | None:
     if 300 <= status < 400:
         return f"Error: the tool answered with a redirect (HTTP {status}), which is not followed."
-    if status >= 400:
-        return f"Error: the tool answered HTTP {status}. {text[:2000]}".strip()
     said = text.strip()
     with suppress(ValueError, RecursionError):
         said = json.loads(text)
@@ -121,7 +137,7 @@ class Signing(httpx2.AsyncBaseTransport):
             text = (await response.aread())[:4000].decode(errors="replace")
         finally:
             await response.aclose()
-        kept = {k: v for k, v in response.headers.items() if k.startswith("retry-after")}
+        kept = {k: v for k, v in response.headers.items() if k in _RETRY_HEADERS}
         told = "The key was refused." if response.status_code == 401 else scrubbed(text, self._key)
         return httpx2.Response(response.status_code, headers=kept, text=told)
 

@@ -1,4 +1,4 @@
-"""Evaluates a caller's `output_schema` in other processes, which can be ended.
+"""Evaluates a caller's schemas in other processes, which can be ended.
 
 A regular expression that backtracks keeps the interpreter's lock, so a thread would not do. Nor
 would a linear engine: nested `$ref`s take exponential time without any pattern.
@@ -40,14 +40,18 @@ class Schemas:
         await self._ask(schema, None)
 
     async def find(self, schema: Json, text: str) -> Any:
-        """The last JSON in `text` that fits. Raises `ValueError` if none does, or `Unusable`."""
+        """The final answer in `text`. Raises `ValueError` if it does not fit, or `Unusable`."""
         return await self._ask(schema, text)
 
-    async def _ask(self, schema: Json, text: str | None) -> Any:
+    async def unknown_keys(self, schema: Json, arguments: Json) -> str:
+        """Those that a tool's `schema` does not describe, if any. May raise `Unusable`."""
+        return "\n".join(await self._ask(schema, arguments))
+
+    async def _ask(self, schema: Json, given: str | Json | None) -> Any:
         async with self._turns:
             process = await self._take()
             try:
-                line = await _exchange(process, json.dumps([schema, text]).encode() + b"\n")
+                line = await _exchange(process, json.dumps([schema, given]).encode() + b"\n")
             except BaseException:
                 await _end(process)
                 raise

@@ -15,6 +15,8 @@ Status = Literal["completed", "deferred", "limit_reached", "failed"]
 
 PROVIDER_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 
+THINKING_FIELDS = ("type", "thinking", "signature", "data")
+
 Id = Annotated[str, Field(min_length=1, max_length=512)]
 _HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]{1,200}$")]
 _HeaderValue = Annotated[str, Field(pattern=r"^[\t -~]*$", max_length=16_384)]
@@ -102,6 +104,7 @@ class Message(BaseModel):
     content: str | Items[Json] | None = None
     tool_calls: Items[Call] | None = None
     tool_call_id: Id | None = None
+    thinking_blocks: list[Json] | None = None  # Anthropic's, as a reply's `messages` gave them
 
     @model_validator(mode="before")
     @classmethod
@@ -110,8 +113,7 @@ class Message(BaseModel):
             return given
         content = given["content"]
         parts = content if isinstance(content, list) and content else [None]
-        is_parts = all(isinstance(part, dict) and part.get("type") == "text" for part in parts)
-        if isinstance(content, str) or is_parts:
+        if isinstance(content, str) or all(map(_is_text_part, parts)):
             return given
         return {**given, "content": json.dumps(content, ensure_ascii=False)}
 
@@ -189,6 +191,13 @@ class LoopRequest(_Exact):
         if not (self.prompt or self.history):
             raise ValueError("give a history, a prompt or both")
         return self
+
+
+def _is_text_part(part: Any) -> bool:
+    """A row of data may have a `type` too."""
+    if not (isinstance(part, dict) and part.keys() <= {"type", "text", "cache_control"}):
+        return False
+    return part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def _without_nulls(given: Any) -> Any:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 
 from perdure._inspect import diagnosis
 from perdure._inspect.data import to_data
 from perdure._inspect.inspection import Data
+from perdure._langchain.model_call.tokens import Prices, price
 from perdure._model.records import ModelCall
 from perdure._storage.log import RowLog
-
-Prices = Mapping[str, Sequence[float]]
 
 
 def prices_of(log: RowLog, thread_id: str) -> Prices:
@@ -34,14 +33,12 @@ def usage(calls: Iterable[ModelCall], prices: Prices | None) -> Data | None:
 
 
 def _cost(call: ModelCall, prices: Prices) -> float | None:
-    if price := prices.get(call.model):
-        return (call.read * price[0] + call.written * price[1]) / 1e6
+    if call.model in prices:
+        return price(call, prices)
     # Looking for an unknown model is slow, so that is done once and not for each call.
     return None if _listed(ModelCall(call.model, 1, 1)) is None else _listed(call)
 
 
 @lru_cache(maxsize=65_536)
 def _listed(call: ModelCall) -> float | None:
-    from perdure._langchain.usage import list_price
-
-    return list_price(call)
+    return price(call, {})

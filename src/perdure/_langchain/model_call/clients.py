@@ -1,0 +1,98 @@
+"""Sets up the chat models inside a Runnable for one call, on copies.
+
+Left alone, OpenAI's and Anthropic's clients retry inside each of our tries and wait for ever, and
+OpenAI's reports no usage in a stream from another server.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.runnables import RunnableSequence, RunnableWithFallbacks
+from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.retry import RunnableRetry
+
+
+@dataclass
+class Setup:
+    """`runnable` is the one to call. The rest is what was learned about its chat models."""
+
+    is_async: bool
+    timeout: float
+    runnable: Any = None
+    retries_taken: int = 0  # those that a client would have made
+    retries_itself: bool = False
+    has_retry_wrapper: bool = False  # `with_retry()`, which leaves streams alone
+    may_hang: bool = False  # a client has no limit on its wait
+    text_results: bool = False  # a tool's message may hold only text
+    names: list[str] = field(default_factory=list)
+
+
+def set_up(runnable: Any, is_async: bool, timeout: float) -> Setup:
+    setup = Setup(is_async, timeout)
+    setup.runnable = _visited(runnable, setup)
+    return setup
+
+
+def with_each_fallback(model: Any, change: Callable[[Any], Any]) -> Any:
+    """`change(model)`. LangChain passes only some methods on to a model's fallbacks."""
+    if not isinstance(model, RunnableWithFallbacks):
+        return change(model)
+    first, *others = (with_each_fallback(one, change) for one in model.runnables)
+    return model.model_copy(update={"runnable": first, "fallbacks": others})
+
+
+def _visited(runnable: Any, setup: Setup) -> Any:
+    if isinstance(runnable, RunnableWithFallbacks):
+        return with_each_fallback(runnable, lambda one: _visited(one, setup))
+    if isinstance(runnable, RunnableSequence):
+        first, *middle, last = (_visited(step, setup) for step in runnable.steps)
+        return runnable.model_copy(update={"first": first, "middle": middle, "last": last})
+    if isinstance(runnable, RunnableBindingBase):
+        setup.has_retry_wrapper |= isinstance(runnable, RunnableRetry)
+        bound = _visited(runnable.bound, setup)
+        return runnable if bound is runnable.bound else runnable.model_copy(update={"bound": bound})
+    return _chat(runnable, setup)
+
+
+def _chat(chat: Any, setup: Setup) -> Any:
+    fields = getattr(chat, "__dict__", {})
+    if name := fields.get("model_name") or fields.get("model"):
+        setup.names.append(str(name))
+    kinds = {kind.__name__ for kind in type(chat).__mro__}  # so that no package need be imported
+    if "BaseChatOpenAI" in kinds:
+        return _openai(chat, setup)
+    if "ChatAnthropic" in kinds:
+        return _anthropic(chat, setup)
+    setup.retries_itself |= bool(fields.get("max_retries"))
+    if "ChatGoogleGenerativeAI" in kinds:
+        return chat.model_copy(update={"timeout": chat.timeout or setup.timeout})
+    setup.may_hang |= not (fields.get("timeout") or fields.get("request_timeout"))
+    return chat
+
+
+def _openai(chat: Any, setup: Setup) -> Any:
+    setup.text_results = True
+    update: dict[str, Any] = {"stream_usage": chat.stream_usage is not False}
+    part = "async_client" if setup.is_async else "client"
+    root = getattr(chat, f"root_{part}")
+    if root is not None and getattr(chat, part) is root.chat.completions:
+        root = _client(root, setup)
+        update |= {f"root_{part}": root, part: root.chat.completions}
+    return chat.model_copy(update=update)
+
+
+def _anthropic(chat: Any, setup: Setup) -> Any:
+    part = "_async_client" if setup.is_async else "_client"
+    client, copy = _client(getattr(chat, part), setup), chat.model_copy()
+    vars(copy)[part] = client  # a cached property
+    return copy
+
+
+def _client(client: Any, setup: Setup) -> Any:
+    if not isinstance(client.max_retries, int):  # a test's stand-in
+        return client
+    setup.retries_taken = max(setup.retries_taken, client.max_retries)
+    return client.with_options(max_retries=0, timeout=client.timeout or setup.timeout)

@@ -1,0 +1,168 @@
+"""Makes a conversation fit to send. What is stored stays as it is.
+
+A provider refuses a whole request for one bad message, and so would refuse every later turn.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+
+from perdure._langchain.model_call import attachments, endings, tool_calls
+from perdure._langchain.model_call.tool_calls import Call
+from perdure._model.ids import digest
+
+_REASONING = ("thinking", "redacted_thinking", "reasoning")
+_PROVIDERS_TOOLS = re.compile(r"server_tool|mcp_|_tool_result|search_call|interpreter_call")
+
+
+def sendable(messages: Sequence[Any], text_results: bool = False) -> list[Any]:
+    """With `text_results`, a tool's attachments follow its result in a user's message."""
+    sent: list[Any] = []
+    used: set[str] = set()
+    for first, *results in _groups(messages):
+        if isinstance(first, AIMessage):
+            first, results = _paired(first, results, used)
+            is_paused = first is messages[-1] and endings.ending_of(first) == endings.PAUSED
+            sent.append(first if is_paused else _filled(first, _reply_content(first)))
+        else:
+            sent.append(
+                _filled(first, _content(first)) if isinstance(first, BaseMessage) else first
+            )
+        results = [_filled(result, _content(result)) for result in results]
+        sent += _attachments_apart(results) if text_results else results
+    return sent
+
+
+def tool_name(name: str | None) -> str:
+    """As providers demand it."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name or "unnamed")[:64]
+
+
+def used_providers_tools(reply: AIMessage) -> bool:
+    return any(_PROVIDERS_TOOLS.search(_kind(block)) for block in _blocks(reply))
+
+
+def _blocks(message: BaseMessage) -> list[Any]:
+    return message.content if isinstance(message.content, list) else []
+
+
+def _kind(block: Any) -> str:
+    return str(block.get("type")) if isinstance(block, dict) else "text"
+
+
+def _groups(messages: Sequence[Any]) -> list[list[Any]]:
+    groups: list[list[Any]] = []
+    for message in messages:
+        if groups and isinstance(message, ToolMessage):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return groups
+
+
+def _paired(reply: AIMessage, results: list[Any], used: set[str]) -> tuple[AIMessage, list[Any]]:
+    """With well-formed calls, whose ids are new to `used` and are those of their results."""
+    given = tool_calls.made_by(reply)
+    results, calls = list(results), list[Call | None]()
+    places: dict[str, list[int]] = {}
+    for n, result in enumerate(results):
+        places.setdefault(result.tool_call_id, []).append(n)
+    for call in given:
+        if not (waiting := places.get(call["id"] or "")):
+            calls.append(None if tool_calls.is_invalid(call) else call)
+            continue
+        n, id = waiting.pop(0), _new_id(call["id"], used)
+        if id != call["id"]:
+            call, results[n] = (
+                {**call, "id": id},
+                results[n].model_copy(update={"tool_call_id": id}),
+            )
+        if tool_calls.is_invalid(call):
+            call = {"type": "tool_call", "id": id, "name": tool_name(call["name"]), "args": {}}
+        elif results[n].status == "error":  # the model may have made the name up
+            call = {**call, "name": tool_name(call["name"])}
+        calls.append(call)
+    return reply if calls == given else tool_calls.with_calls(reply, calls), results
+
+
+def _new_id(id: str | None, used: set[str]) -> str:
+    """The same in each request, for the provider's cache."""
+    if not id or id in used:
+        others = (f"call_{digest(f'{id} {n}')[:24]}" for n in count(len(used)))
+        id = next(other for other in others if other not in used)
+    used.add(id)
+    return id
+
+
+def _reply_content(reply: AIMessage) -> Any:
+    content = reply.content
+    if isinstance(content, list) and endings.ending_of(reply) != endings.COMPLETED:
+        content = [block for block in content if not _may_be_half(block, reply)]
+    if not _is_blank(content, ignored=() if reply.tool_calls else (*_REASONING, "refusal")):
+        return content
+    if reply.tool_calls or not reply.additional_kwargs.keys().isdisjoint(
+        ("audio", "function_call")
+    ):
+        return ""
+    return endings.text_of(reply).strip() or "(no reply)"
+
+
+def _may_be_half(block: Any, reply: AIMessage) -> bool:
+    """Reasoning that a call follows is whole, and must go back with it."""
+    kind = _kind(block)
+    return not reply.tool_calls if kind in _REASONING else bool(_PROVIDERS_TOOLS.search(kind))
+
+
+def _content(message: BaseMessage) -> Any:
+    content = message.content
+    if not isinstance(message, ToolMessage):
+        is_empty = _is_blank(content)
+        return ("(empty)" if isinstance(message, HumanMessage) else "") if is_empty else content
+    if isinstance(content, list) and (not content or any(map(_is_data, content))):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    return ("Error" if message.status == "error" else "") if _is_blank(content) else content
+
+
+def _is_data(block: Any) -> bool:
+    """Whether it is an item of a tool's list, rather than a content block."""
+    if not isinstance(block, dict) or "type" not in block:
+        return True
+    if block["type"] == "text":
+        return not isinstance(block.get("text"), str)
+    return block["type"] in attachments.KINDS and not attachments.is_attachment(block)
+
+
+def _is_blank(content: Any, ignored: Sequence[str] = ()) -> bool:
+    if isinstance(content, str):
+        return not content or content.isspace()
+    if isinstance(content, list):
+        return all(_is_blank(block, ignored) for block in content)
+    kind, text = content.get("type"), content.get("text")
+    return kind in ignored or (kind == "text" and isinstance(text, str) and _is_blank(text))
+
+
+def _filled(message: BaseMessage, content: Any) -> BaseMessage:
+    if isinstance(content, str) and not content.isascii():
+        content = content.encode(errors="replace").decode()  # half a character cannot be sent
+    return (
+        message if content == message.content else message.model_copy(update={"content": content})
+    )
+
+
+def _attachments_apart(results: list[Any]) -> Iterator[BaseMessage]:
+    blocks: list[Any] = []
+    for result in results:
+        # A result with a type of its own, such as a computer's screenshot, has its own format.
+        found = [] if "type" in result.additional_kwargs else attachments.attachments_in(result)
+        if found:
+            blocks += [{"type": "text", "text": f"From the call {result.tool_call_id}:"}, *found]
+            result = attachments.without_attachments(result, "[attached to the next message]")
+        yield result
+    if blocks:
+        yield HumanMessage(blocks)

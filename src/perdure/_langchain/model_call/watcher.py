@@ -1,0 +1,124 @@
+"""Sees every LangChain model call in a task, whoever makes it.
+
+It holds the call to the run's budget, counts its tokens, and notes the faults of its stream.
+"""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
+from langchain_core.messages.ai import add_ai_message_chunks
+from langchain_core.outputs import LLMResult
+
+from perdure._drive.scope import CURRENT, Scope
+from perdure._langchain.model_call import endings, failures, tokens, tool_calls
+from perdure._model.errors import GraphInterrupt
+
+
+class WatcherHook:
+    """Looks like the context variable that LangChain asks for a handler on each call.
+
+    So nothing has to be set for the tasks that call no model.
+    """
+
+    def get(self) -> Watcher | None:
+        return None if (scope := CURRENT.get()) is None else watcher_of(scope)
+
+
+def watcher_of(scope: Scope) -> Watcher:
+    watcher: Watcher = scope.model_watcher or Watcher(scope)
+    scope.model_watcher = watcher
+    return watcher
+
+
+@dataclass(slots=True)
+class _Call:
+    sent: list[BaseMessage]
+    asked_for: list[str]
+    chunks: list[AIMessageChunk] = field(default_factory=list)
+
+    def note_faults_on(self, message: BaseMessage) -> None:
+        abouts = [message.response_metadata, *(chunk.response_metadata for chunk in self.chunks)]
+        is_owed = any(map(endings.owes_ending, abouts))
+        broke_off = is_owed and not any(map(endings.reports_ending, reversed(abouts)))
+        calling = [chunk for chunk in self.chunks if chunk.tool_call_chunks]
+        written = add_ai_message_chunks(*calling).tool_call_chunks if calling else []
+        message.response_metadata.update(tool_calls.stream_faults(written, broke_off))
+
+
+class Watcher(BaseCallbackHandler):
+    run_inline = raise_error = True
+    ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._calls: dict[UUID, _Call] = {}
+        self.heard_at = 0.0  # when a stream last sent a chunk, by `time.monotonic`
+        self.last_reply: BaseMessage | None = None  # as it was before any parser
+
+    def on_llm_start(self, serialized: Any, prompts: list[str], **given: Any) -> None:
+        self.on_chat_model_start(
+            serialized, [[HumanMessage(prompt) for prompt in prompts]], **given
+        )
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
+    ) -> None:
+        scope = self._scope
+        if scope.run.budget is not None:
+            try:
+                scope.run.metered().admit(scope)
+            except GraphInterrupt:
+                scope.note_raised()
+                raise
+        name = (given.get("metadata") or {}).get("ls_model_name")
+        self._calls[run_id] = _Call(messages[0], [name] if name else [])
+
+    def on_llm_new_token(self, *_: Any, run_id: UUID, chunk: Any = None, **given: Any) -> None:
+        self.heard_at = time.monotonic()
+        message, call = getattr(chunk, "message", None), self._calls.get(run_id)
+        if call is not None and isinstance(message, AIMessageChunk):
+            call.chunks.append(message)
+            if message.chunk_position == "last":  # for a caller who joins the chunks itself
+                call.note_faults_on(message)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **given: Any) -> None:
+        if (call := self._calls.pop(run_id, None)) is None:
+            return
+        self.last_reply = reply = failures.reply_in(error)
+        if reply is None and call.chunks:  # what was streamed is paid for
+            reply = AIMessage("".join(chunk.text for chunk in call.chunks))
+        if reply is not None:
+            self._count(call, reply, reply.response_metadata)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **given: Any) -> None:
+        call = self._calls.pop(run_id, None) or _Call([], [])
+        first = next((one for choices in response.generations for one in choices), None)
+        reply = getattr(first, "message", None) or AIMessage(first.text if first else "")
+        if call.chunks and call.chunks[-1].chunk_position != "last":
+            call.note_faults_on(reply)
+        self.last_reply = reply
+        self._count(call, reply, {**(response.llm_output or {}), **reply.response_metadata})
+
+    def _count(self, call: _Call, reply: BaseMessage, about: dict[str, Any]) -> None:
+        run, budget = self._scope.run, self._scope.run.budget
+        if not (budget or run.root.journal):
+            return
+        prices = (budget and budget.prices) or {}
+        if name := about.get("model_name") or about.get("model") or "".join(call.asked_for):
+            run.metered().count_model(str(name))
+        name = tokens.name_of(about, call.asked_for, prices) or "unknown"
+        used = tokens.reported(name, reply, about)
+        if budget is not None:
+            used = tokens.completed(used, name, call.sent, reply)
+            cost = None if name in prices or budget.cost is None else tokens.price(used, {})
+            run.metered().count_tokens(name, used.read, used.written, cost)
+        scope: Scope | None = self._scope
+        while used is not None and scope is not None:
+            scope.tally().calls.append(used)
+            scope = scope.run.caller
