@@ -91,12 +91,15 @@ def test_a_call_that_the_model_is_cut_off_in_does_not_run(url):
         return "Sunny."
 
     def streamed(max_tokens):
-        first, *rest = local_model(url, max_tokens).bind_tools([get_weather]).stream(prompt)
+        bound = local_model(url, max_tokens).bind_tools([get_weather])
+        first, *rest = bound.stream(prompt, stream_usage=True)
         return first + rest
 
     # The highest limit at which LangChain mends the arguments into a call for the wrong city.
-    assert streamed(60).tool_calls[0]["args"] == {"city": "Rio de Janeiro"}
-    mended = ((n, streamed(n).tool_calls[0]["args"]) for n in range(60, 0, -1))
+    whole = streamed(60)
+    assert whole.tool_calls[0]["args"] == {"city": "Rio de Janeiro"}
+    limits = range(whole.usage_metadata["output_tokens"] - 3, 0, -1)
+    mended = ((n, streamed(n).tool_calls[0]["args"]) for n in limits)
     limit = next(n for n, args in mended if args.get("city") in ("Rio", "Rio de"))
     chat = local_model(url, limit)
 

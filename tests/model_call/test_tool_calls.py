@@ -90,7 +90,9 @@ NODES = {
 def test_a_tool_node_refuses_what_a_users_own_node_hands_it(each, node, ending):
     if node == "invokes" and not each.streams and (ending == "cut" or each.name == "anthropic"):
         ending = "length"  # a reply that is not streamed has no such fault
-    chat = each.chat(calls(WHOLE if ending == "cut" else HALF, ending=ending)).bind_tools([each.pay])
+    chat = each.chat(calls(WHOLE if ending == "cut" else HALF, ending=ending)).bind_tools(
+        [each.pay]
+    )
 
     def model(state):
         messages = state["messages"]
