@@ -3,6 +3,7 @@
 import asyncio
 import operator
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from typing import Annotated, TypedDict
 
@@ -40,31 +41,25 @@ ORDERS = [
 def dying(saver, at):
     """Nothing is written after moment `at`. Each write has a moment before it, and one after."""
     database, moments, dead = saver._database, count(), []
-    execute, transaction = database.execute, database.transaction
+    execute, atomically = database.execute, database.atomically
 
     def moment():
         if dead or next(moments) == at:
             dead.append(True)
             raise StorageError("dead")
 
-    def executing(*arguments):
+    def between_moments(write, *arguments):
         moment()
-        changed = execute(*arguments)
+        result = write(*arguments)
         moment()
-        return changed
+        return result
 
-    @contextmanager
-    def transacting():
-        moment()
-        with transaction() as run:
-            yield run
-        moment()
-
-    database.execute, database.transaction = executing, transacting
+    database.execute = partial(between_moments, execute)
+    database.atomically = partial(between_moments, atomically)
     try:
         yield dead
     finally:
-        del database.execute, database.transaction
+        del database.execute, database.atomically
 
 
 async def work(backend, dead=()):

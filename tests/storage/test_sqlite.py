@@ -6,7 +6,7 @@ import sqlite3
 import sys
 import tempfile
 import uuid
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -228,3 +228,65 @@ def test_odd_thread_ids_are_kept_apart(saver):
     assert {info.thread_id for info in saver._log.threads()} == set(map(str, ids))
     with pytest.raises(ValueError, match="the limit is 512"):
         graph.invoke({"log": []}, {"configurable": {"thread_id": "x" * 513}})
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def modes(folder):
+    return {path.name: path.stat().st_mode & 0o777 for path in folder.rglob("*")}
+
+
+@posix
+@pytest.mark.parametrize("given", [False, True], ids=["path", "connection"])
+def test_new_files_and_folders_are_for_their_owner_alone(tmp_path, usual_umask, given):
+    path = tmp_path / "t.db" if given else tmp_path / "a" / "b" / "t.db"
+    opened = closing(sqlite3.connect(path)) if given else nullcontext(path)
+    with opened as conn, SqliteSaver(conn) as saver:
+        chain(Log, a=say("a")).compile(saver).invoke({"log": []}, THREAD)
+        found = modes(tmp_path)
+    expected = {f"t.db{end}": 0o600 for end in ("", "-wal", "-shm", "-runs")}
+    assert found == expected | ({} if given else {"a": 0o700, "b": 0o700})
+
+
+@posix
+def test_a_file_that_was_shared_on_purpose_stays_so(db, usual_umask):
+    db.touch()
+    db.chmod(0o660)
+    store(db, 1)
+    assert modes(db.parent) == {"t.db": 0o660, "t.db-runs": 0o660}
+
+
+def test_commits_are_synced_past_the_drives_cache(db):
+    with connect(db) as saver:
+        for pragma, value in {"synchronous": 2, "fullfsync": 1, "journal_mode": "wal"}.items():
+            assert saver.conn.execute(f"PRAGMA {pragma}").fetchall() == [(value,)]
+
+
+def test_the_log_stays_short_and_no_checkpoint_runs_beside_a_writer(db, monkeypatch):
+    could_write, sizes = [], []
+
+    def watch(statement):
+        if "wal_checkpoint" in statement:
+            with closing(real(db, timeout=0)) as other:
+                could_write.append(False)
+                with suppress(sqlite3.OperationalError):
+                    could_write[-1] = bool(other.execute("BEGIN IMMEDIATE"))
+
+    def watched(*args, **options):
+        connection = real(*args, **options)
+        connection.set_trace_callback(watch)
+        return connection
+
+    real = sqlite3.connect
+    monkeypatch.setattr(sqlite3, "connect", watched)
+    with connect(db) as saver:
+        assert saver.conn.execute("PRAGMA wal_autocheckpoint").fetchall() == [(0,)]
+        for _ in range(50):
+            saver._log.tables.send("t", "s", BIG)
+            sizes.append(os.path.getsize(f"{db}-wal"))
+    assert could_write == [False] * 3 and max(sizes) < 5 * 2**20

@@ -11,8 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from perdure._storage import forks
 from perdure._storage.interop.serde import JsonPlusSerializer, SerializerProtocol
-from perdure._storage.sql import Database, escape
+from perdure._storage.sql import Database, Execute, escape
 from perdure._storage.sqlite import SqliteDatabase
 
 ValueT = TypeVar("ValueT")
@@ -116,7 +117,8 @@ class InMemoryCache(_Cache[ValueT]):
         super().__init__(serde=serde)
         self._entries: dict[FullKey, _Entry] = {}
         self._sweep_at = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        forks.register(self, "_lock")
 
     def _read(self, key: FullKey) -> _Entry | None:
         return self._entries.get(key)
@@ -169,17 +171,22 @@ class SqliteCache(_Cache[ValueT]):
         return _Entry(*rows[0]) if rows else None
 
     def _write(self, entries: dict[FullKey, _Entry], now: float) -> None:
-        with self._db.transaction() as execute:
+        def work(execute: Execute) -> None:
             execute("DELETE FROM perdure_cache WHERE expires_at <= ?", (now,))
             for (namespace, name), entry in entries.items():
                 execute(_PUT, (json.dumps(namespace), escape(name), *entry))
 
+        self._db.atomically(work)
+
     def clear(self, namespaces: Sequence[Namespace] | None = None) -> None:
-        with self._db.transaction() as execute:
+        def work(execute: Execute) -> None:
             if namespaces is None:
                 execute("DELETE FROM perdure_cache", ())
             for namespace in namespaces or ():
                 execute("DELETE FROM perdure_cache WHERE ns = ?", (json.dumps(namespace),))
+
+        self._db.atomically(work)
+        self._db.erase_deleted()
 
     def close(self) -> None:
         self._db.close()

@@ -9,8 +9,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 if sys.platform == "win32":
     import msvcrt
@@ -36,6 +35,7 @@ else:
 
 
 _OFFSETS = 2**40
+_PRIVATE = 0o600
 
 _guard = threading.RLock()
 _open: dict[str, tuple[int, set[int]]] = {}  # by path: the descriptor, and the runs held
@@ -53,44 +53,58 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)
 
 
-@contextmanager
-def _file(path: str, flags: int) -> Iterator[tuple[int, set[int]]]:
+def hold(path: str, run: int, mode: int = _PRIVATE) -> None:
+    """`mode` is for the file, which is made if it is missing."""
     with _guard:
-        descriptor, held = _open.get(path) or (os.open(path, flags, 0o666), set())
         try:
-            yield descriptor, held
-        finally:
-            if held:
-                _open[path] = (descriptor, held)
-            else:
-                _open.pop(path, None)
-                os.close(descriptor)
-
-
-def hold(path: str, run: int) -> None:
-    with _file(path, os.O_RDWR | os.O_CREAT) as (descriptor, held):
-        _lock(descriptor, run % _OFFSETS)
-        held.add(run)
+            if path not in _open:
+                _open[path] = (os.open(path, os.O_RDWR | os.O_CREAT, mode), set())
+                if mode != _PRIVATE:
+                    with suppress(OSError):  # it is another account's
+                        os.chmod(path, mode)  # whatever the umask, as SQLite does with its files
+            descriptor, held = _open[path]
+            if run not in held:
+                held.add(run)  # first, so that there is never a lock that `drop` does not know of
+                _lock(descriptor, run % _OFFSETS)
+        except BaseException:
+            drop(path, run)
+            raise
 
 
 def drop(path: str, run: int) -> None:
+    """Safe to call again, and at whatever point an earlier call or `hold` was interrupted."""
     with _guard:
-        if path in _open and run in _open[path][1]:
-            with _file(path, os.O_RDWR) as (descriptor, held):
-                held.remove(run)
+        if path not in _open:
+            return
+        descriptor, held = _open[path]
+        if run in held:
+            with suppress(PermissionError):  # how Windows says that it was not locked
                 _unlock(descriptor, run % _OFFSETS)
+            held.discard(run)
+        if not held and path in _open:  # the garbage collector may have dropped the last run
+            del _open[path]
+            os.close(descriptor)
 
 
 def alive(path: str, run: int) -> bool:
+    with _guard:
+        if path in _open:
+            descriptor, held = _open[path]
+            return run in held or _is_locked(descriptor, run)
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except FileNotFoundError:
+            return False
+        try:
+            return _is_locked(descriptor, run)
+        finally:
+            os.close(descriptor)
+
+
+def _is_locked(descriptor: int, run: int) -> bool:
     try:
-        with _file(path, os.O_RDONLY) as (descriptor, held):
-            if run in held:
-                return True
-            try:
-                _lock(descriptor, run % _OFFSETS, shared=True)
-            except (BlockingIOError, PermissionError):
-                return True
-            _unlock(descriptor, run % _OFFSETS)
-    except FileNotFoundError:
-        pass
+        _lock(descriptor, run % _OFFSETS, shared=True)
+    except (BlockingIOError, PermissionError):
+        return True
+    _unlock(descriptor, run % _OFFSETS)
     return False

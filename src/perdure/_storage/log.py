@@ -13,7 +13,7 @@ from perdure._drive.sync import SYNC, drive
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.ports import IO, Holder, Storable
 from perdure._model.records import NOTHING, Ending, Failure, Status, ThreadInfo
-from perdure._storage import contexts, live
+from perdure._storage import contexts, forks, live
 from perdure._storage.blobs import Damaged, check_key, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer
@@ -58,6 +58,10 @@ class RowLog:
         self._cancelling: list[int] = []
         self._look_at = 0.0
         self._editing = threading.RLock()  # edits wait for each other, and not for runs
+        forks.register(self, in_child=RowLog._forget_other_threads)
+
+    def _forget_other_threads(self) -> None:
+        self.recent, self._editing = Recent(), threading.RLock()
 
     def reader(self, thread_id: str, graph: Storable | None) -> RowReader:
         return RowReader(self, thread_id, graph)

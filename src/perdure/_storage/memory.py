@@ -14,6 +14,7 @@ from typing import Any
 
 from perdure._model.errors import StaleRunError
 from perdure._model.records import Status
+from perdure._storage import forks
 from perdure._storage.live import new_token
 from perdure._storage.tables import (
     Batch,
@@ -29,6 +30,7 @@ from perdure._storage.tables import (
     pruned,
     stale,
 )
+from perdure._storage.whole import complete
 
 _by_id = attrgetter("id")
 
@@ -68,6 +70,7 @@ class MemoryTables:
         self._numbers = count()
         self._asked: dict[int, str] = {}  # to stop: runs, and their threads
         self._lock = threading.RLock()
+        forks.register(self, "_lock")
 
     def thread(self, thread_id: str) -> ThreadRow | None:
         thread = self._threads.get(thread_id)
@@ -132,23 +135,31 @@ class MemoryTables:
         with self._lock:
             if batch.needs:
                 self._check_needs(batch)
-            if batch.claim is not None:
-                self._claim(batch)
-            thread = self._held(batch.thread_id, batch.run)
-            for row in batch.checkpoints:
-                rows = thread.checkpoints[row.ns]
-                if not rows or rows[-1].id < row.id:
-                    rows.append(row)
-                else:
-                    at = bisect_left(rows, row.id, key=_by_id)
-                    rows[at : at + (rows[at].id == row.id)] = [row]
-            for task in batch.tasks:
-                thread.tasks.setdefault((task.ns, task.checkpoint), {})[task.key] = task
-            if not batch.only_adds:
-                self._remove(thread, batch)
-                for name, body in batch.queued:
-                    self._queue(batch.thread_id, name, body)
-                thread.row = _updated(thread.row, batch)
+            if batch.claim is None:
+                self._held(batch.thread_id, batch.run)
+            else:
+                row = self.thread(batch.thread_id)
+                if (row.run if row else None) not in (batch.claim.after, batch.run):
+                    raise busy(batch.thread_id)
+            complete(self._apply, batch, batch.queued and self._numbered(batch.queued))
+
+    def _apply(self, batch: Batch, signals: list[SignalRow]) -> None:
+        if batch.claim is not None:
+            self._claim(batch)
+        thread = self._threads[batch.thread_id]
+        for row in batch.checkpoints:
+            rows = thread.checkpoints[row.ns]
+            if not rows or rows[-1].id < row.id:
+                rows.append(row)
+            else:
+                at = bisect_left(rows, row.id, key=_by_id)
+                rows[at : at + (rows[at].id == row.id)] = [row]
+        for task in batch.tasks:
+            thread.tasks.setdefault((task.ns, task.checkpoint), {})[task.key] = task
+        if not batch.only_adds:
+            self._remove(thread, batch)
+            self._queue(batch.thread_id, signals)
+            thread.row = _updated(thread.row, batch)
 
     def _check_needs(self, batch: Batch) -> None:
         """Losing the thread is the first thing to report, and is left to the caller."""
@@ -165,20 +176,23 @@ class MemoryTables:
 
     def upkeep(self, change: Upkeep) -> None:
         with self._lock:
-            if change.run is not None:
-                thread = self._as_read(change)
-                fields: dict[str, Any] = {name: new for name, (_, new) in change.fields.items()}
-                thread.row = thread.row._replace(**fields)
-                for _, row in change.checkpoints:
-                    rows = thread.checkpoints[row.ns]
-                    rows[bisect_left(rows, row.id, key=_by_id)] = row
-                for prior, task in change.tasks:
-                    step = thread.tasks.setdefault(task[:2], {})
-                    step[task.key] = task if prior else step.get(task.key, task)
-                self._remove(thread, Batch(change.thread_id, change.run, removed=change.removed))
-            if queue := self._signals.get(change.thread_id):
-                fresh = {signal.number: signal for signal in change.signals}
-                queue[:] = [fresh.get(signal.number, signal) for signal in queue]
+            complete(self._keep_up, change, None if change.run is None else self._as_read(change))
+
+    def _keep_up(self, change: Upkeep, thread: _Thread | None) -> None:
+        if thread is not None:
+            fields: dict[str, Any] = {name: new for name, (_, new) in change.fields.items()}
+            thread.row = thread.row._replace(**fields)
+            for _, row in change.checkpoints:
+                rows = thread.checkpoints[row.ns]
+                at = bisect_left(rows, row.id, key=_by_id)
+                rows[at : bisect_right(rows, row.id, key=_by_id)] = [row]
+            for prior, task in change.tasks:
+                step = thread.tasks.setdefault(task[:2], {})
+                step[task.key] = task if prior else step.get(task.key, task)
+            self._remove(thread, Batch(change.thread_id, thread.row.run, removed=change.removed))
+        if queue := self._signals.get(change.thread_id):
+            fresh = {signal.number: signal for signal in change.signals}
+            queue[:] = [fresh.get(signal.number, signal) for signal in queue]
 
     def _as_read(self, change: Upkeep) -> _Thread:
         name, thread = change.thread_id, self._threads.get(change.thread_id)
@@ -212,8 +226,6 @@ class MemoryTables:
     def _claim(self, batch: Batch) -> None:
         claim, thread = batch.claim, self._threads.get(batch.thread_id)
         assert claim is not None
-        if (thread.row.run if thread else None) not in (claim.after, batch.run):
-            raise busy(batch.thread_id)
         row = ThreadRow(
             batch.thread_id,
             batch.run,
@@ -241,18 +253,31 @@ class MemoryTables:
             thread = self._threads.get(thread_id)
             if thread is not None and thread.row.run != after:
                 raise busy(thread_id)
-            self._threads.pop(thread_id, None)
-            self._signals.pop(thread_id, None)
+            complete(self._delete, thread_id)
+
+    def _delete(self, thread_id: str) -> None:
+        self._threads.pop(thread_id, None)
+        self._signals.pop(thread_id, None)
+
+    def erase_deleted(self, at_any_cost: bool = False) -> None:
+        """Nothing is left of them."""
 
     def send(self, thread_id: str, name: str, body: bytes) -> None:
         with self._lock:
-            self._queue(thread_id, name, body)
-            thread = self._threads.get(thread_id)
-            if thread and (thread.row.status == "running" or thread.row.wake_at is not None):
-                thread.row = thread.row._replace(wake_at=0.0)
+            complete(self._send, thread_id, self._numbered([(name, body)]))
 
-    def _queue(self, thread_id: str, name: str, body: bytes) -> None:
-        self._signals.setdefault(thread_id, []).append(SignalRow(next(self._numbers), name, body))
+    def _send(self, thread_id: str, signals: list[SignalRow]) -> None:
+        self._queue(thread_id, signals)
+        thread = self._threads.get(thread_id)
+        if thread and (thread.row.status == "running" or thread.row.wake_at is not None):
+            thread.row = thread.row._replace(wake_at=0.0)
+
+    def _numbered(self, signals: list[tuple[str, bytes]]) -> list[SignalRow]:
+        return [SignalRow(next(self._numbers), name, body) for name, body in signals]
+
+    def _queue(self, thread_id: str, signals: list[SignalRow]) -> None:
+        if signals and (queue := self._signals.setdefault(thread_id, []))[-1:] != signals[-1:]:
+            queue += signals
 
     def signals(self, thread_id: str, name: str | None, limit: int) -> list[SignalRow]:
         with self._lock:
@@ -261,8 +286,8 @@ class MemoryTables:
     def cancel(self, thread_id: str, run: int) -> bool:
         with self._lock, suppress(StaleRunError):
             thread = self._held(thread_id, run)
-            thread.row = thread.row._replace(cancelling=True)
             self._asked[run] = thread_id
+            thread.row = thread.row._replace(cancelling=True)
             return True
         return False
 

@@ -120,6 +120,8 @@ class Pass:
                 self._trim_changed(progress)
         except _Stopped:
             self._report.complete = False
+        if self._report.checkpoints_deleted and not self._dry_run:
+            self._log.tables.erase_deleted()
         return self._report
 
     def _trim_changed(self, progress: Progress) -> None:
@@ -241,6 +243,7 @@ def keep_latest(log: RowLog, thread_id: str) -> None:
         _check_under_way(thread, row)
     for change in thread.upkeeps(row.run, thread.beyond(1)):
         log.tables.upkeep(change)
+    log.tables.erase_deleted()
 
 
 def delete_for_runs(log: RowLog, run_ids: Iterable[str]) -> None:
@@ -249,6 +252,7 @@ def delete_for_runs(log: RowLog, run_ids: Iterable[str]) -> None:
     for thread_id in log.tables.thread_ids() if wanted else ():
         if Trimmer(log, thread_id).written_by(wanted):
             _delete_runs(log, thread_id, wanted)
+    log.tables.erase_deleted()
 
 
 def _delete_runs(log: RowLog, thread_id: str, run_ids: set[str]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
@@ -54,7 +53,11 @@ class Database(Protocol):
     def execute(self, sql: str, arguments: Sequence[Any] = ()) -> int:
         """Run one statement, which must be safe to repeat, as a transaction of its own."""
 
-    def transaction(self) -> AbstractContextManager[Execute]: ...
+    def atomically(self, work: Callable[[Execute], T]) -> T:
+        """`work` in a transaction. A dialect may call it again after a fault."""
+
+    def erase_deleted(self, at_any_cost: bool = False) -> None:
+        """Remove what is left of deleted rows from the files, if this process can reach them."""
 
     def close(self) -> None: ...
 
@@ -194,9 +197,10 @@ class SqlRows:
         database.ensure("perdure_tasks", SCHEMA)
 
     def _atomically(self, work: Callable[[Execute], T]) -> T:
-        """`work` in a transaction. A dialect may call it again after a fault."""
-        with self._db.transaction() as execute:
-            return work(execute)
+        return self._db.atomically(work)
+
+    def erase_deleted(self, at_any_cost: bool = False) -> None:
+        self._db.erase_deleted(at_any_cost)
 
     @property
     def served(self) -> ServerRows:
@@ -273,9 +277,9 @@ class SqlRows:
 
     def write(self, batch: Batch) -> None:
         if batch.only_adds and len(batch.checkpoints) + len(batch.tasks) == 1:
-            _run(self._db.execute, statements(batch), batch.thread_id)  # an ordinary step
+            run_all(self._db.execute, statements(batch), batch.thread_id)  # an ordinary step
         else:
-            self._atomically(lambda execute: _run(execute, statements(batch), batch.thread_id))
+            self._atomically(lambda execute: run_all(execute, statements(batch), batch.thread_id))
 
     def outline(self, thread_id: str) -> list[Link]:
         sql = (
@@ -285,7 +289,9 @@ class SqlRows:
         return [Link(*_each(unescape, row)) for row in self._db.query(sql, [escape(thread_id)])]
 
     def upkeep(self, change: Upkeep) -> None:
-        self._atomically(lambda execute: _run(execute, upkeep_statements(change), change.thread_id))
+        self._atomically(
+            lambda execute: run_all(execute, upkeep_statements(change), change.thread_id)
+        )
 
     def signalled(self) -> list[str]:
         found = self._db.query("SELECT DISTINCT thread_id FROM perdure_signals")
@@ -308,6 +314,8 @@ class SqlRows:
             execute("DELETE FROM perdure_signals WHERE thread_id = ?", (name,))
 
         self._atomically(work)
+        if reach == "all":  # the others come in numbers, and whoever makes them erases after all
+            self.erase_deleted()
 
     def send(self, thread_id: str, name: str, body: bytes) -> None:
         thread = (escape(thread_id),)
@@ -350,7 +358,7 @@ class SqlTables(SqlRows):
         return new_token()
 
 
-def _run(execute: Execute, steps: Iterator[Statement], thread_id: str) -> None:
+def run_all(execute: Execute, steps: Iterator[Statement], thread_id: str) -> None:
     for sql, arguments, refusal in steps:
         if not execute(sql, arguments) and refusal is not None:
             raise refusal(thread_id)

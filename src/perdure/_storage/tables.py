@@ -203,6 +203,9 @@ class Tables(Protocol):
     def delete(self, thread_id: str, after: int | None, reach: Reach = "all") -> None:
         """Remove a thread and its signals. Raises `busy` unless its token is still `after`."""
 
+    def erase_deleted(self, at_any_cost: bool = False) -> None:
+        """Remove what is left of deleted rows from an SQLite file."""
+
     def send(self, thread_id: str, name: str, body: bytes) -> None:
         """Queue a signal. The thread need not exist. If it runs or waits to wake, it is due."""
 
@@ -221,7 +224,8 @@ class Tables(Protocol):
     def hold(self, run: int) -> None:
         """Show other processes that `run` is alive, until `drop` or the death of this one."""
 
-    def drop(self, run: int) -> None: ...
+    def drop(self, run: int) -> None:
+        """Safe to call again, and at whatever point an earlier call or `hold` was interrupted."""
 
     def alive(self, run: int) -> bool:
         """Whether another process holds `run`."""
@@ -231,7 +235,8 @@ class Tables(Protocol):
 
 Settle = Callable[[BaseException | None], None]
 # Tables may offer `submit`: `write`, for an event loop. The write goes on whatever becomes of its
-# caller, and `Settle` is told the outcome first, on any thread.
+# caller, and `Settle` is told the outcome first, on any thread. If `submit` itself raises, the
+# write has been settled already, or never will be sent or settled.
 Submit = Callable[[Batch, Settle], Awaitable[None]]
 
 

@@ -18,7 +18,7 @@ from perdure._drive.sync import SYNC, drive
 from perdure._model.errors import ThreadBusyError
 from perdure._model.ports import IO
 from perdure._storage import savers
-from perdure._storage.stores.beside import store_beside
+from perdure._storage.stores.beside import erase_deleted, store_beside
 from perdure._storage.stores.items import IndexConfig
 from perdure._storage.stores.memory import InMemoryStore
 from perdure._storage.stores.vectors import Index
@@ -212,6 +212,7 @@ class Memory:
         doomed = self._savers if sessions else []
         deleted, busy = await ledger.io.blocking(threads.delete, doomed, user, own)
         facts = await ledger.erase()
+        await ledger.io.blocking(erase_deleted, [self.store, *doomed])
         if busy:
             raise ThreadBusyError(
                 f"The facts and idle sessions of {user!r} are deleted, but {busy!r:.300} are "

@@ -14,7 +14,7 @@ from perdure._storage.postgres.database import REPEATED, PostgresDatabase
 from perdure._storage.postgres.link import LOCKED
 from perdure._storage.postgres.presence import EVICT, Presence
 from perdure._storage.postgres.wire import SILENT, Fault, Wire, rows
-from perdure._storage.sql import statements
+from perdure._storage.sql import run_all, statements
 from perdure._storage.tables import Batch, Settle, busy, stale
 
 _LANES = 2  # commits under way at once
@@ -26,40 +26,51 @@ _OPEN = b"SELECT pg_advisory_xact_lock_shared($1), set_config('lock_timeout', '5
 
 
 class _Write:
-    __slots__ = ("batch", "error", "future", "settle")
+    __slots__ = ("batch", "error", "future", "settle", "taken", "unsettled")
 
-    def __init__(self, batch: Batch, settle: Settle, future: asyncio.Future[None] | None) -> None:
+    def __init__(
+        self, batch: Batch, settle: Settle | None, future: asyncio.Future[None] | None
+    ) -> None:
         self.batch, self.settle, self.future = batch, settle, future
         self.error: BaseException | None = None
+        self.taken = threading.Lock()  # by another thread to commit it, or its own to withdraw it
+        self.unsettled = threading.Lock()
+        self.unsettled.acquire()
+
+    def wait(self) -> None:
+        with self.unsettled:
+            pass
 
 
 class Committer:
+    """A signal handler may interrupt a caller at any point, so callers never hold others' writes.
+
+    When `write` or `submit` raises, its batch is no longer on its way: it has been settled, or will
+    never be sent.
+    """
+
     def __init__(self, database: PostgresDatabase, presence: Presence) -> None:
         self._db, self._presence = database, presence
         self._queue: list[_Write] = []
-        self._lanes = 0
+        self._lanes: set[object] = set()
         self._lock = threading.RLock()
         self._here = threading.local()
 
     def write(self, batch: Batch) -> None:
         """A lone caller commits on its own thread."""
-        settled = threading.Lock()
-        settled.acquire()
-        write = _Write(batch, lambda _: settled.release(), None)
-        # The garbage collector may close a stream in the middle of this thread's own commit.
-        if _size(batch) > _LARGE or getattr(self._here, "committing", False):
-            self._commit([write])
-        elif self._takes_lane(write):
-            try:
-                self._commit([write])
-            finally:
-                if waiting := self._next():
-                    self._start(self._drain, waiting)
+        write = _Write(batch, None, None)
         try:
-            settled.acquire()
-        except BaseException:  # the caller will write it again, with what comes after it
-            with self._lock, suppress(ValueError):
-                self._queue.remove(write)
+            # The garbage collector may close a stream in the middle of this thread's own commit.
+            if _goes_alone(batch) or getattr(self._here, "committing", False):
+                self._commit([write])
+            elif self._takes_lane(write):
+                self._commit([write])
+                self._lanes.discard(write)
+                self._start_lane()
+            else:
+                write.wait()
+        except BaseException:
+            self._withdraw(write)
             raise
         if write.error is not None:
             raise write.error
@@ -67,37 +78,65 @@ class Committer:
     def submit(self, batch: Batch, settle: Settle) -> asyncio.Future[None]:
         future = asyncio.get_running_loop().create_future()
         write = _Write(batch, settle, future)
-        if _size(batch) > _LARGE:
-            self._start(self._commit, [write])
-        elif self._takes_lane(write):
-            self._start(self._drain, [write])
+        try:
+            if _goes_alone(batch):
+                self._start(self._commit_untaken, [write])
+            else:
+                with self._lock:
+                    self._queue.append(write)
+                self._start_lane()
+        except BaseException:
+            self._withdraw(write)
+            raise
         return future
+
+    def _withdraw(self, write: _Write) -> None:
+        """Its caller will write it again with what comes after it, which it must not overtake."""
+        self._lanes.discard(write)
+        withdrawn = write.taken.acquire(blocking=False)
+        self._start_lane()
+        if not withdrawn:
+            write.wait()
 
     def _takes_lane(self, write: _Write) -> bool:
         with self._lock:
-            if self._lanes < _LANES:
-                self._lanes += 1
+            if len(self._lanes) < _LANES:
+                self._lanes.add(write)
                 return True
             self._queue.append(write)
             return False
 
-    def _next(self) -> list[_Write]:
-        """The lane's next group. With none, the lane is given up."""
-        with self._lock:
-            group, self._queue = self._queue[:_MOST_BATCHES], self._queue[_MOST_BATCHES:]
-            self._lanes -= not group
-        return group
-
-    def _start(self, job: Callable[[list[_Write]], None], group: list[_Write]) -> None:
+    def _start_lane(self) -> None:
+        """On another thread, if writes are waiting and a lane is free."""
+        lane = object()
         try:
-            pool().submit(job, group)
-        except RuntimeError:  # the interpreter is ending
-            job(group)
+            with self._lock:
+                if not self._queue or len(self._lanes) >= _LANES:
+                    return
+                self._lanes.add(lane)
+            self._start(self._drain, lane)
+        except BaseException:
+            self._lanes.discard(lane)
+            raise
 
-    def _drain(self, group: list[_Write]) -> None:
-        while group:
+    def _start(self, job: Callable[[Any], None], argument: Any) -> None:
+        try:
+            pool().submit(job, argument)
+        except RuntimeError:  # the interpreter is ending
+            job(argument)
+
+    def _drain(self, lane: object) -> None:
+        while True:
+            with self._lock:
+                group, self._queue = self._queue[:_MOST_BATCHES], self._queue[_MOST_BATCHES:]
+                if not group:
+                    self._lanes.discard(lane)
+                    return
+            self._commit_untaken(group)
+
+    def _commit_untaken(self, group: list[_Write]) -> None:
+        if group := [write for write in group if write.taken.acquire(blocking=False)]:
             self._commit(group)
-            group = self._next()
 
     def _commit(self, group: list[_Write]) -> None:
         """Settles every write, now or on another thread."""
@@ -125,7 +164,11 @@ class Committer:
         for write in group:
             if write.batch.claim is not None:
                 self._presence.claiming(write.batch.run)
-        if len(group) == 1 and _is_ordinary(batch := group[0].batch):
+        batch = group[0].batch
+        if batch.needs or batch.removed:
+            db.atomically(lambda execute: run_all(execute, statements(batch), batch.thread_id))
+            accepted = {batch.run}
+        elif len(group) == 1 and _is_ordinary(batch):
             commands = [(db.spell(sql), arguments) for sql, arguments, _ in statements(batch)]
             put = db.link.retrying(lambda wire: wire.run(commands))[0]
             accepted = {batch.run} if put.command_tuples else set()
@@ -133,11 +176,14 @@ class Committer:
             with db.receipt() as receipt:
                 accepted = self._once([write.batch for write in group], receipt)
         for write in group:
-            batch = write.batch
-            if batch.run not in accepted:
-                write.error = (busy if batch.claim else stale)(batch.thread_id)
-            if write.error or (batch.release is not None and batch.release.status != "running"):
-                self._presence.released(batch.run)
+            self._conclude(write, write.batch.run in accepted)
+
+    def _conclude(self, write: _Write, accepted: bool) -> None:
+        batch = write.batch
+        if not accepted:
+            write.error = (busy if batch.claim else stale)(batch.thread_id)
+        if write.error or (batch.release is not None and batch.release.status != "running"):
+            self._presence.released(batch.run)
 
     def _once(self, batches: list[Batch], receipt: tuple[int, int]) -> set[int]:
         """Commit them exactly once. Returns the runs whose batches were accepted."""
@@ -163,6 +209,11 @@ class Committer:
         return set(map(int, runs.split()))
 
 
+def _goes_alone(batch: Batch) -> bool:
+    """One that may have to be rolled back cannot share its transaction."""
+    return bool(batch.needs or batch.removed) or _size(batch) > _LARGE
+
+
 def _is_ordinary(batch: Batch) -> bool:
     """Whether it is safe to repeat at any later time, and reaches the server in one piece."""
     changes = batch.claim or batch.release or batch.tasks or batch.taken or batch.progressed
@@ -179,7 +230,11 @@ def _settle(group: list[_Write]) -> None:
     """Each event loop is woken once, for all its runs."""
     by_loop: dict[asyncio.AbstractEventLoop, list[_Write]] = {}
     for write in group:
-        write.settle(write.error)
+        try:
+            if write.settle is not None:
+                write.settle(write.error)
+        finally:
+            write.unsettled.release()
         if write.future is not None:
             by_loop.setdefault(write.future.get_loop(), []).append(write)
     for loop, writes in by_loop.items():

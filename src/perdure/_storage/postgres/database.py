@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ import psycopg
 from psycopg.rows import dict_row
 
 from perdure._model.errors import DamagedRecordError, NewerFormatError, NotADatabaseError
+from perdure._storage import forks
 from perdure._storage.live import new_token
 from perdure._storage.postgres.address import Source, checked_schema, quoted
 from perdure._storage.postgres.link import Link
@@ -92,9 +92,14 @@ class PostgresDatabase:
         self._needed: dict[str, Sequence[str]] = {"perdure_receipts": _META}
         self._ready = False
         self._spelt: dict[str, bytes] = {}
-        self._books: list[tuple[int, int, int]] = []  # (pid, id, last number), each free for use
+        self._books: list[tuple[int, int]] = []  # (id, last number), each free for use
         self._tidied = False
         self._lent: psycopg.Connection[Any] | None = None
+        forks.register(self, in_child=PostgresDatabase._leave_to_parent)
+
+    def _leave_to_parent(self) -> None:
+        """Closing the connection would end the parent's session. Dropping it does not."""
+        self._books, self._lent = [], None
 
     # Tables
 
@@ -212,18 +217,6 @@ class PostgresDatabase:
 
         return execute
 
-    @contextmanager
-    def transaction(self) -> Iterator[Execute]:
-        """A block cannot be run again, so a fault ends it. `atomically` rides faults out."""
-        self.open()
-        with self.explaining():
-            wire = self.link.take()
-            try:
-                yield self._executor(wire, self._begin())
-                wire.run([_COMMIT])
-            finally:
-                self.link.give_back(wire)
-
     def atomically(self, work: Callable[[Execute], T]) -> T:
         """Commit `work` exactly once, however often it has to be tried."""
         self.open()
@@ -244,6 +237,9 @@ class PostgresDatabase:
         with self.explaining(), self.receipt() as receipt:
             return self.link.retrying(attempt)
 
+    def erase_deleted(self, at_any_cost: bool = False) -> None:
+        """Only the server's vacuum reaches its files."""
+
     @contextmanager
     def receipt(self) -> Iterator[tuple[int, int]]:
         """The next number in a book that no other transaction is using."""
@@ -251,15 +247,14 @@ class PostgresDatabase:
             self._tidied = True
             with suppress(Fault):
                 self.link.once(lambda wire: wire.run([(self.spell(_OLD_RECEIPTS), ())]))
-        pid = book = number = 0
-        with suppress(IndexError):
-            pid, book, number = self._books.pop()
-        if pid != os.getpid():
-            pid, book, number = os.getpid(), new_token(), 0
+        try:
+            book, number = self._books.pop()
+        except IndexError:
+            book, number = new_token(), 0
         try:
             yield book, number + 1
         finally:
-            self._books.append((pid, book, number + 1))
+            self._books.append((book, number + 1))
 
     def users_connection(self, given: Any) -> Any:
         if not isinstance(given, str | PostgresDatabase):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import random
 import re
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -15,6 +13,7 @@ from typing import TypeVar
 import psycopg
 
 from perdure._model.errors import StorageError, UnstorableValueError
+from perdure._storage import forks
 from perdure._storage.postgres.address import Source
 from perdure._storage.postgres.wire import SILENT, UNREACHABLE, Fault, Wire
 
@@ -32,8 +31,6 @@ _HOPELESS = re.compile(
 _FIRST_CONTACT = 2.0  # seconds; a server that was never reached is more likely a wrong URL
 _AFTERMATH = 1.0  # seconds after giving up in which calls, such as a run's last, try only once
 
-_links: weakref.WeakSet[Link] = weakref.WeakSet()
-
 
 class Link:
     def __init__(self, source: Source, timeout: float, size: int) -> None:
@@ -41,7 +38,7 @@ class Link:
         self.broke_at = self._gave_up_at = float("-inf")
         self.reached = self.closed = False
         self._start()
-        _links.add(self)
+        forks.register(self, in_child=Link._start)  # a `Wire` leaves its session to the parent
 
     def _start(self) -> None:
         self._idle: list[Wire] = []
@@ -73,7 +70,23 @@ class Link:
             pause = min(2 * pause, 0.25)
 
     def once(self, work: Callable[[Wire], T]) -> T:
-        wire = self.take()
+        if self.closed:
+            raise StorageError(
+                f"{self.source.known} has been closed. Use it inside its `with` block."
+            )
+        turns, taken = self._turns, list[None]()
+        try:
+            # One C call takes the turn and notes it, so that no signal handler can come between.
+            taken.extend(map(turns.get, [True], [self.timeout]))
+            return self._on(self._spare() or self._connect(), work)
+        except Empty:
+            busy = f"all {self._size} connections stayed busy for {self.timeout:g}s"
+            raise Fault(_EXHAUSTED, busy) from None
+        finally:
+            if taken:
+                turns.put(None)
+
+    def _on(self, wire: Wire, work: Callable[[Wire], T]) -> T:
         try:
             return work(wire)
         except Fault as fault:
@@ -82,30 +95,15 @@ class Link:
                 wire.close()
             raise
         finally:
-            self.give_back(wire)
-
-    def take(self) -> Wire:
-        if self.closed:
-            raise StorageError(
-                f"{self.source.known} has been closed. Use it inside its `with` block."
-            )
-        try:
-            self._turns.get(timeout=self.timeout)
-        except Empty:
-            busy = f"all {self._size} connections stayed busy for {self.timeout:g}s"
-            raise Fault(_EXHAUSTED, busy) from None
-        try:
-            return self._spare() or self._connect()
-        except BaseException:
-            self._turns.put(None)
-            raise
-
-    def give_back(self, wire: Wire) -> None:
-        if wire.reusable and not self.closed:
-            self._idle.append(wire)
-        else:
-            wire.close()
-        self._turns.put(None)
+            try:
+                keep = wire.reusable and not self.closed
+                if not keep:
+                    wire.close()
+            except BaseException:  # interrupted, perhaps with a transaction open
+                wire.close()
+                raise
+            if keep:
+                self._idle.append(wire)
 
     def _spare(self) -> Wire | None:
         while True:
@@ -161,17 +159,3 @@ class Link:
         self.closed = True
         while wire := self._spare():
             wire.close()
-
-
-_inherited: list[list[Wire]] = []
-
-
-def _leave_connections_to_parent() -> None:
-    # A child must neither use nor close them.
-    for link in _links:
-        _inherited.append(link._idle)
-        link._start()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_connections_to_parent)

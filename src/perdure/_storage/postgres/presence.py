@@ -19,6 +19,7 @@ from functools import cache
 from itertools import count
 from math import inf
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from perdure._model.errors import StorageError
@@ -78,7 +79,8 @@ class Presence:
         self._seen: dict[int, set[int]] = {}  # live processes, with their ended runs
         self._file: str | None = None  # empty if there can be none
         self._thread: threading.Thread | None = None
-        self._news = threading.Event()
+        # Not an Event, whose lock stays held if a signal handler interrupts `set`.
+        self._news: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.RLock()
 
     def new_run(self) -> int:
@@ -114,7 +116,7 @@ class Presence:
 
     def _end(self, run: int) -> None:
         self._ended[run] = time.monotonic()
-        self._news.set()
+        self._news.put(None)
         self._keep_renewing()
 
     def claiming(self, run: int) -> None:
@@ -135,23 +137,35 @@ class Presence:
 
     def _keep_renewing(self) -> None:
         if self._thread is None and not self._link.closed:
-            self._thread = threading.Thread(target=self._beat, name="perdure-lease", daemon=True)
-            self._thread.start()
+            thread = threading.Thread(target=self._beat, name="perdure-lease", daemon=True)
+            thread.start()
+            self._thread = thread
+
+    def _await_news(self) -> bool:
+        """Until there is some, or the lease is due for renewal. It takes all that there is."""
+        news, due = False, self._renewed_at + self._db.lease / 4
+        with suppress(Empty):
+            while True:
+                self._news.get(timeout=0 if news else max(due - time.monotonic(), 0))
+                news = True
+        return news
 
     def _beat(self) -> None:
         """Lasts for as long as there is something to say."""
+        with self._lock:
+            if self._thread is not threading.current_thread():
+                return  # its start was interrupted, so another takes its place
         while True:
-            self._news.wait(max(self._renewed_at + self._db.lease / 4 - time.monotonic(), 0))
+            news = self._await_news()
             with self._lock:
-                if self._link.closed or not (self._held or self._news.is_set()):
+                if self._link.closed or (self._news.empty() and not news and not self._held):
                     self._thread = None
                     return
-                self._news.clear()
             try:
                 self._link.once(self._renew)
             except Exception:  # the runs' own writes report what is wrong
                 self._db.link.broke_at = time.monotonic()
-                self._news.set()
+                self._news.put(None)
                 time.sleep(_RETRY)
 
     def _renew(self, wire: Wire) -> None:
@@ -191,7 +205,7 @@ class Presence:
         if self._link.closed:
             return
         self._link.close()
-        self._news.set()
+        self._news.put(None)
         if (thread := self._thread) not in (None, threading.current_thread()) and thread:
             thread.join(1)
         if self._renewed_at != -inf:

@@ -6,22 +6,19 @@ Vectors are kept as plain arrays, so a store without an index needs no extension
 from __future__ import annotations
 
 from array import array as floats
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from perdure._model.errors import StorageError
 from perdure._storage.codec.freeze import Serializer
 from perdure._storage.postgres.address import quoted
 from perdure._storage.postgres.database import SETUP_LOCK, PostgresDatabase
 from perdure._storage.postgres.wire import array
-from perdure._storage.sql import Execute
 from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.shelf import Row
 from perdure._storage.stores.sql import Deserializer, SqlShelf
 from perdure._storage.stores.vectors import Vector, other_dimensions
-
-T = TypeVar("T")
 
 # pgvector's operator, the name of its index class, and the score for a distance.
 _METRICS = {
@@ -53,9 +50,6 @@ class PostgresShelf(SqlShelf):
         self._database, self._index = database, index or {}
         self._ann = _checked(self._index)
         self._home = ""  # the schema of the extension, quoted
-
-    def _atomically(self, work: Callable[[Execute], T]) -> T:
-        return self._database.atomically(work)
 
     def open(self) -> None:
         self._database.open()
@@ -90,7 +84,7 @@ class PostgresShelf(SqlShelf):
             )
 
     def _create(self, sql: str) -> None:
-        self._atomically(lambda execute: (execute(SETUP_LOCK, ()), execute(sql, ())))
+        self._db.atomically(lambda execute: (execute(SETUP_LOCK, ()), execute(sql, ())))
 
     def _fetch(
         self, scored: Iterable[tuple[int, float | None]], prefix: Namespace

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
-import os
-import weakref
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable
 
-from perdure._drive.sync import pool
+from perdure._storage import forks
 from perdure._storage.postgres import presence
 from perdure._storage.postgres.commits import Committer
 from perdure._storage.postgres.database import PostgresDatabase
-from perdure._storage.sql import Execute, SqlRows
+from perdure._storage.sql import SqlRows
 from perdure._storage.tables import Batch, Settle
-
-T = TypeVar("T")
-
-_all: weakref.WeakSet[PostgresTables] = weakref.WeakSet()
 
 
 class PostgresTables(SqlRows):
@@ -26,34 +18,17 @@ class PostgresTables(SqlRows):
         database.ensure("perdure_processes", presence.SCHEMA)
         self._database = database
         self._start()
-        _all.add(self)
+        forks.register(self, in_child=PostgresTables._start)  # it is another process
 
     def _start(self) -> None:
         self._presence = presence.Presence(self._database)
         self._committer = Committer(self._database, self._presence)
 
-    def _atomically(self, work: Callable[[Execute], T]) -> T:
-        return self._database.atomically(work)
-
     def write(self, batch: Batch) -> None:
-        if not batch.needs and not batch.removed:
-            self._committer.write(batch)
-            return
-        # This one may have to be rolled back, so it cannot share its transaction.
-        if batch.claim is not None:
-            self._database.open()
-            with self._database.explaining():
-                self._presence.claiming(batch.run)
-        super().write(batch)
-        if batch.release is not None and batch.release.status != "running":
-            self._presence.released(batch.run)
+        self._committer.write(batch)
 
     def submit(self, batch: Batch, settle: Settle) -> Awaitable[None]:
-        if not batch.needs and not batch.removed:
-            return self._committer.submit(batch, settle)
-        future = pool().submit(self.write, batch)
-        future.add_done_callback(lambda _: settle(future.exception()))
-        return asyncio.shield(asyncio.wrap_future(future))
+        return self._committer.submit(batch, settle)
 
     def new_run(self) -> int:
         return self._presence.new_run()
@@ -75,12 +50,3 @@ class PostgresTables(SqlRows):
     def close(self) -> None:
         self._presence.close()
         self._database.close()
-
-
-def _become_another_process() -> None:
-    for tables in _all:
-        tables._start()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_become_another_process)

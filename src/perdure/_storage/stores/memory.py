@@ -8,12 +8,14 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from perdure._model.errors import UnstorableValueError
+from perdure._storage import forks
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.stores.items import IndexConfig, Namespace, TTLConfig
 from perdure._storage.stores.shelf import Address, Change, Row
 from perdure._storage.stores.store import SyncUpkeep
 from perdure._storage.stores.vectors import Vector, rank
+from perdure._storage.whole import complete
 
 
 class InMemoryStore(SyncUpkeep):
@@ -43,6 +45,7 @@ class MemoryShelf:
     def __init__(self) -> None:
         self._kept: dict[Namespace, dict[str, _Kept]] = {}
         self._lock = threading.RLock()
+        forks.register(self, "_lock")
 
     def encode(self, address: Address, value: dict[str, Any]) -> Any:
         try:
@@ -83,19 +86,22 @@ class MemoryShelf:
 
     def write(self, changes: Sequence[Change], renewed: Sequence[Address], now: int) -> None:
         with self._lock:
-            for namespace, key in renewed:
-                if kept := self._kept.get(namespace, {}).get(key):
-                    self._kept[namespace][key] = kept._replace(renewed_at=now)
-            for namespace, key, body, ttl, vectors in changes:
-                group = self._kept.setdefault(namespace, {})
-                if body is None:
-                    group.pop(key, None)
-                else:
-                    old = group.get(key)
-                    created = old.row.created_at if old and old.lives(now) else now
-                    group[key] = _Kept(Row(namespace, key, body, created, now, ttl), vectors, now)
-                if not group:
-                    del self._kept[namespace]
+            complete(self._write, changes, renewed, now)
+
+    def _write(self, changes: Sequence[Change], renewed: Sequence[Address], now: int) -> None:
+        for namespace, key in renewed:
+            if kept := self._kept.get(namespace, {}).get(key):
+                self._kept[namespace][key] = kept._replace(renewed_at=now)
+        for namespace, key, body, ttl, vectors in changes:
+            group = self._kept.setdefault(namespace, {})
+            if body is None:
+                group.pop(key, None)
+            else:
+                old = group.get(key)
+                created = old.row.created_at if old and old.lives(now) else now
+                group[key] = _Kept(Row(namespace, key, body, created, now, ttl), vectors, now)
+            if not group:
+                del self._kept[namespace]
 
     def sweep(self, now: int) -> int:
         with self._lock:

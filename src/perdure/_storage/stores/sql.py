@@ -11,7 +11,7 @@ import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -24,7 +24,6 @@ from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.shelf import Address, Change, Row
 from perdure._storage.stores.vectors import Vector, rank
 
-T = TypeVar("T")
 Deserializer = Callable[[bytes], dict[str, Any]]
 
 SCHEMA = (
@@ -137,12 +136,9 @@ class SqlShelf:
             for change in changes:
                 self._write(execute, change, now)
 
-        self._atomically(work)
-
-    def _atomically(self, work: Callable[[Execute], T]) -> T:
-        """`work` in a transaction. A dialect may call it again after a fault."""
-        with self._db.transaction() as execute:
-            return work(execute)
+        self._db.atomically(work)
+        if any(change.body is None for change in changes):
+            self._db.erase_deleted()
 
     def _write(self, execute: Execute, change: Change, now: int) -> None:
         namespace, key, body, ttl, vectors = change
@@ -160,7 +156,10 @@ class SqlShelf:
             )
 
     def sweep(self, now: int) -> int:
-        return self._atomically(lambda execute: _delete(execute, "expires_at <= ?", (now,)))
+        count = self._db.atomically(lambda execute: _delete(execute, "expires_at <= ?", (now,)))
+        if count:
+            self._db.erase_deleted()
+        return count
 
     def bodies(self) -> Iterator[list[tuple[Address, bytes]]]:
         """Every item as it is stored, a page at a time."""
@@ -173,7 +172,7 @@ class SqlShelf:
         """Replace old bodies by new ones. An item that was put meanwhile stays as it is."""
         sql = f"UPDATE perdure_items SET body = ? WHERE {_ONE} AND body = ?"
         rows = sorted((_columns(address), old, new) for address, old, new in bodies)
-        self._atomically(lambda execute: [execute(sql, (new, *one, old)) for one, old, new in rows])
+        self._db.atomically(lambda run: [run(sql, (new, *one, old)) for one, old, new in rows])
 
     def close(self) -> None:
         self._db.close()

@@ -98,6 +98,7 @@ class Store(BaseStore):
     def _apply(
         self, ops: list[Op], queries: Mapping[str | None, Vector], changes: list[Change]
     ) -> list[Result]:
+        self._sweeper.resume(self._sweep)
         at = now() if (self.ttl_config or {}).get("omit_expired", True) else 0
         results: list[Result] = []
         renewed: list[Address] = []

@@ -56,7 +56,7 @@ def copy_items(source: Source, saver: Saver) -> Iterator[Outcome]:
             except (*MALFORMED, OverflowError, struct.error) as error:
                 outcomes.append(Outcome(name, False, f"it cannot be read: {error}"))
         if changes:
-            shelf._atomically(partial(_write, shelf, changes))
+            database.atomically(partial(_write, shelf, changes))
         yield from outcomes
 
 

@@ -49,20 +49,26 @@ class CannotCopy(Exception):
 
 def copy_file(source: Any, target: Any) -> Counter[str]:
     """From one saver to another, whole or not at all. Returns the rows copied, by table."""
-    file, postgres, copied = source._database, target._database, Counter[str]()
-    with file.transaction():  # which keeps writers out
+    file, postgres = source._database, target._database
+
+    def copy_table(execute: Execute, table: str) -> int:
+        rows = file.open().execute(f"SELECT * FROM {table}")
+        if table == "perdure_vectors":
+            rows = ((*row[:-1], array(unpack_vector(row[-1]))) for row in rows)
+        count = sum(_insert(execute, table, page) for page in _pages(rows))
+        if serial := _SERIALS.get(table):
+            sql = f"SELECT setval(pg_get_serial_sequence(?, ?), max({serial})) FROM {table}"
+            execute(sql, (f"{quoted(postgres.schema)}.{table}", serial))
+        return count
+
+    def copy_all(_: Execute) -> dict[str, int]:
         tables = _tables_of(source)
         _prepare(target, tables)
-        with postgres.transaction() as execute:
-            for table in tables:
-                rows = file.open().execute(f"SELECT * FROM {table}")
-                if table == "perdure_vectors":
-                    rows = ((*row[:-1], array(unpack_vector(row[-1]))) for row in rows)
-                copied[table] = sum(_insert(execute, table, page) for page in _pages(rows))
-                if serial := _SERIALS.get(table):
-                    sql = f"SELECT setval(pg_get_serial_sequence(?, ?), max({serial})) FROM {table}"
-                    execute(sql, (f"{quoted(postgres.schema)}.{table}", serial))
-    return copied
+        return dict(
+            postgres.atomically(lambda execute: {t: copy_table(execute, t) for t in tables})
+        )
+
+    return Counter(file.atomically(copy_all))  # which keeps writers out
 
 
 def _tables_of(source: Any) -> list[str]:
