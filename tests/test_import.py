@@ -450,6 +450,23 @@ def test_an_encrypted_source_needs_its_key(source, monkeypatch):
     assert said(imported(source, into=saver), "t") == ["word"]
 
 
+def test_an_encrypted_thread_is_stored_in_clear_only_on_request(file, tmp_path, monkeypatch):
+    say_there(file, "t", "word", serde=TheirEncryption.from_pycryptodome_aes(key=b"k" * 16))
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", "k" * 16)
+    with connect(tmp_path / "t.db") as saver:
+        assert "its copy would not be" in import_database(file, saver).failed["t"]
+        assert list(saver.list(None)) == []
+        assert import_database(file, saver, decrypt=True).imported == 1
+        assert said(saver, "t") == ["word"]
+
+
+def test_a_thread_that_fits_two_graphs_is_given_to_neither(file):
+    say_there(file, "t", "word")
+    first, second = (chat("perdure", None).builder.compile(name=name) for name in "ab")
+    assert imported(file, first, second)._log.thread("t").graph == ""
+    assert imported(file, second, second)._log.thread("t").graph == "b"
+
+
 def test_a_database_that_is_not_langgraphs_is_refused(file):
     sql(file, "CREATE TABLE other (a)")
     with pytest.raises(NotADatabaseError, match="neither LangGraph's checkpoints"):

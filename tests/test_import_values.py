@@ -23,7 +23,17 @@ from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, Tool
 from langgraph import types as their_types
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer as TheirSerializer
 from msgspec import msgpack
-from pydantic import BaseModel, ConfigDict, Field, RootModel, SecretStr, computed_field
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    RootModel,
+    SecretStr,
+    computed_field,
+    field_serializer,
+    field_validator,
+)
 
 from perdure import types
 from perdure.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -141,6 +151,39 @@ def test_a_class_that_is_absent_at_the_import_is_found_when_the_thread_is_read(v
         data = JsonPlusSerializer().loads_typed(written)
     assert data["__type__"] == f"{__name__}:{type(value).__name__}"
     assert (type(round_trip(data)), round_trip(data)) == (type(value), value)
+
+
+class Booking(BaseModel):
+    day: date = Field(date(2000, 1, 1), alias="Day")
+    guests: set[str]
+
+    @field_serializer("day")
+    def as_text(self, day):
+        return day.isoformat()
+
+    @field_serializer("guests")
+    def joined(self, guests):
+        return ",".join(guests)
+
+    @field_validator("guests", mode="before")
+    @classmethod
+    def split(cls, guests):
+        return guests.split(",") if isinstance(guests, str) else guests
+
+
+class Bill(BaseModel):
+    amounts: list[Annotated[Decimal, PlainSerializer(str)]]
+
+
+class Stay(BaseModel):
+    booking: Booking
+    bill: Bill
+
+
+def test_what_a_models_serializers_did_is_undone():
+    booking = Booking(Day=date(2031, 1, 2), guests={"Ann", "Bob"})
+    stay = Stay(booking=booking, bill=Bill(amounts=["1.10"]))
+    assert read([booking, stay]) == [booking, stay]
 
 
 def test_the_json_of_old_releases_is_read():

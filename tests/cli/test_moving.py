@@ -11,7 +11,7 @@ from perdure.durable import Encryption, wait_for
 from perdure.types import Command, interrupt
 from tests.graphs import THREAD, Slot, beside, chain
 from tests.storage.kit import encoded, sql
-from tests.test_import import say_there, theirs
+from tests.test_import import TheirEncryption, say_there, theirs
 from tests.test_import_values import VALUES
 
 DB = ".perdure/perdure.db"
@@ -184,3 +184,11 @@ def test_import_loads_a_target_written_for_langgraph_into_the_same_file(perdure,
     done = perdure("import", "deltas.py:builder", "--from", "lg.db", "--db", "lg.db", "--json")
     assert (done.code, done.json["imported"], "Warning" in done.err) == (0, 1, False)
     assert perdure("show", "t", "--db", "lg.db", "--json").json["values"] == {"log": [1, "a"]}
+
+
+def test_import_decrypts_a_source_only_on_request(here, monkeypatch):
+    say_there("lg.db", "t", 1, serde=TheirEncryption.from_pycryptodome_aes(key=b"k" * 16))
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", "k" * 16)
+    refused = here("import", "--from", "lg.db")
+    assert (refused.code, "PERDURE_ENCRYPTION_KEY" in refused.err) == (1, True)
+    assert here("import", "--from", "lg.db", "--decrypt", "--json").json["imported"] == 1

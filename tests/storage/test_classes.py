@@ -119,6 +119,22 @@ def test_value_whose_class_is_gone_reads_as_data_and_loses_nothing(db, deploy, h
     assert load(db) == [fresh]
 
 
+@pytest.mark.parametrize("head", HEADS.values(), ids=HEADS)
+def test_edit_inside_a_value_whose_class_is_gone_is_stored(db, deploy, head):
+    def edit(state):
+        state["value"].get("value", state["value"])["a"].append(2)
+
+    source = f"{head} a: list"
+    store(db, deploy(source).Item(a=[1]))
+    deploy("")
+    with connect(db) as saver:
+        chain(Slot, write=lambda state: {"value": state["value"]}, edit=edit).compile(saver).invoke(
+            {}, THREAD
+        )
+    edited = deploy(source).Item(a=[1, 2])
+    assert load(db) == edited
+
+
 def test_value_whose_class_is_gone_says_so_when_used(db, deploy):
     store(db, deploy("class Item(BaseModel): a: int").Item(a=1))
     deploy("")

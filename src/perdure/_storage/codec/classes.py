@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import ChainMap, UserDict, UserList, UserString, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from importlib import import_module
@@ -151,18 +151,25 @@ def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
 class Unresolved(dict[str, Any]):
     """A value whose class is absent: its fields, and the class's name under "__type__".
 
-    Stored again, it is the value that it was, so it cannot be edited.
+    Stored again, it is still an instance of that class, so its fields cannot be set or removed.
+    An edit inside one of them is stored: `parts` are the live values of the rest of `tree`.
     """
 
-    def __init__(self, name: str = "", fields: Mapping[str, Any] | None = None, tree: Any = None):
+    def __init__(
+        self,
+        name: str = "",
+        fields: Mapping[str, Any] | None = None,
+        tree: Any = None,
+        parts: Sequence[Any] = (),
+    ) -> None:
         super().__init__({"__type__": name, **(fields or {})})
-        self.tree = tree
+        self.tree, self.parts = tree, parts
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(self["__type__"]) ^ hash(pack(self.tree))  # it may be a key, or in a set
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Unresolved, (self["__type__"], dict(self), self.tree)
+        return Unresolved, (self["__type__"], dict(self), self.tree, self.parts)
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(

@@ -102,7 +102,7 @@ def _copy(value: Any, thawer: Thawer, copies: dict[int, Any]) -> Any:
 
 
 def _other(value: Any, thawer: Thawer) -> Any:
-    if isinstance(value, BaseException | classes.Unresolved) or _never_changes(type(value)):
+    if isinstance(value, BaseException) or _never_changes(type(value)):
         return value
     freezer = thawer.freezer()
     try:

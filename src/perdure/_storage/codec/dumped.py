@@ -1,7 +1,9 @@
-"""Instances from the fields that LangGraph stored for them. No constructor or validator runs.
+"""Instances from the fields that LangGraph stored for them.
 
 LangGraph stores a pydantic model as its `model_dump()`, in which nested models and dataclasses
-are dicts, and it stores every tuple as a list. The class's annotations say what they were.
+are dicts, and it stores every tuple as a list. The class's annotations say what they were, so no
+constructor or validator runs. The exception is a model with serializers of its own, whose work only
+its validators can undo.
 """
 
 from __future__ import annotations
@@ -25,6 +27,10 @@ def instance(kind: Any, dump: dict[str, Any]) -> Any:
     """None if `kind` cannot have such fields."""
     if classes.is_model(kind) and kind.__pydantic_root_model__ and dump.keys() != {"root"}:
         dump = {"root": dump}
+    if classes.is_model(kind) and _has_serializers(kind):
+        with suppress(ValueError, TypeError):  # LangGraph then leaves the fields as they are, too
+            given = dump["root"] if kind.__pydantic_root_model__ else dump
+            return kind.model_validate(given, strict=False, by_name=True)
     hints = _hints(kind)
     fields = {name: _restored(hints.get(name), value) for name, value in dump.items()}
     if classes.is_model(kind):
@@ -38,6 +44,24 @@ def instance(kind: Any, dump: dict[str, Any]) -> Any:
     as_base = ({}, fields) if bases.field_names(kind) is not None else (fields,)
     found = _object_or_data(kind, "", None, *as_base)
     return None if type(found) is classes.Unresolved else found
+
+
+@bases.per_class
+def _has_serializers(kind: Any) -> bool:
+    """Of those that `model_dump()` uses."""
+    from pydantic import PlainSerializer, WrapSerializer
+
+    def marks(hint: Any) -> bool:
+        if isinstance(hint, PlainSerializer | WrapSerializer):
+            return "json" not in hint.when_used
+        return any(map(marks, get_args(hint)))
+
+    decorators = kind.__pydantic_decorators__
+    methods = (*decorators.field_serializers.values(), *decorators.model_serializers.values())
+    fields = kind.__pydantic_fields__.values()
+    return any("json" not in method.info.when_used for method in methods) or any(
+        marks(hint) for field in fields for hint in (field.annotation, *field.metadata)
+    )
 
 
 def _hints(kind: Any) -> dict[str, Any]:

@@ -167,8 +167,7 @@ class Freezing:
             items = sorted(self._items([], value, watch, room - 1), key=trees.pack)
             return [trees.SET if kind is set else trees.FROZENSET, *items]
         tree = self._instance(value, kind, watch, room - 2)
-        made_elsewhere = kind is classes.Unresolved or tree[0] is trees.FOREIGN
-        self._left -= len(trees.pack(tree) if made_elsewhere else tree[1])  # or its class's name
+        self._left -= len(tree[2 if tree[0] is trees.FOREIGN else 1])  # its bytes, or its name
         return tree
 
     def _items(
@@ -210,7 +209,7 @@ class Freezing:
         if hasattr(kind, "__pydantic_validator__") and hasattr(value, "__pydantic_fields_set__"):
             return self._model(value, kind, watch, room)
         if kind is classes.Unresolved:
-            return value.tree
+            return self._items(value.tree[:2], value.parts, watch, room + 2)
         if isinstance(value, Enum):
             plain = type(value._value_) in (str, int, float, bool)
             name = None if isinstance(value, Flag) else value._name_

@@ -61,11 +61,14 @@ class Thawer:
         try:
             if code == trees.FOREIGN.code and self._fallback is not None:
                 return self._fallback.loads_typed((tree[1], tree[2]))
-            return self._named(code, tree[1], list(map(self.thaw, tree[2:])), tree)
+            value = self._named(code, tree[1], parts := list(map(self.thaw, tree[2:])), tree)
         except trees.MALFORMED:
             raise
         except Exception as error:  # each type has errors of its own for parts that do not fit
             raise ValueError(f"{tree[1]!r:.100} cannot be rebuilt: {error!r:.200}") from error
+        if type(value) is Unresolved and value.tree is tree:
+            value.parts = parts
+        return value
 
     def _named(self, code: int, name: str, parts: list[Any], tree: Tree) -> Any:
         if code == trees.VALUE.code:

@@ -157,7 +157,7 @@ class Decoder:
         if kind is not None and (found := dumped.instance(kind, fields)) is not None:
             return found
         tree = [trees.MODEL, name, self._freezer.freeze(fields), trees.DUMPED, None, None]
-        return classes.Unresolved(name, fields, tree)
+        return classes.Unresolved(name, fields, tree, [fields, *tree[3:]])
 
     def _from_json(self, value: dict[str, Any]) -> Any:
         """The envelopes of releases from before MessagePack."""

@@ -18,7 +18,6 @@ import typer
 from perdure._inspect import inspection
 from perdure._inspect.data import to_data
 from perdure._model.errors import StorageError
-from perdure._storage.encryption import VARIABLE
 from perdure.cli import json_input, options, terminal
 from perdure.cli.commands.upkeep import counted, name_failures
 from perdure.cli.exits import UsageError
@@ -100,6 +99,9 @@ def import_(
     thread: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Only this thread. May be repeated.")
     ] = None,
+    decrypt: Annotated[
+        bool, typer.Option("--decrypt", help="Store encrypted threads in clear, if no key is set.")
+    ] = False,
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:
@@ -107,7 +109,7 @@ def import_(
     options.check_address("--from", source)
     screen = terminal.private_stdout() if graphs else stdout()
     if "://" in source or _is_sqlite(Path(os.path.expanduser(source))):
-        report = _from_database(source, graphs or [], thread, db)
+        report = _from_database(source, graphs or [], thread, db, decrypt)
     elif thread:
         raise UsageError(f"--thread picks threads from a database, and {source} is none.")
     else:
@@ -116,14 +118,12 @@ def import_(
         screen.json(to_data(asdict(report)))
     else:
         screen.lines([line] for line in _summary(report))
-    if report.was_encrypted and VARIABLE not in os.environ:
-        stderr().say(f"The source is encrypted and the copy is not: {VARIABLE} was not set.")
     failures = {f"thread {name!r}": why for name, why in report.failed.items()}
     name_failures(failures | {f"item {name!r}": why for name, why in report.failed_items.items()})
 
 
 def _from_database(
-    source: str, names: list[str], only: list[str] | None, db: str | None
+    source: str, names: list[str], only: list[str] | None, db: str | None, decrypt: bool
 ) -> ImportReport:
     from perdure.cli.graphs import for_reading
     from perdure.compat.importer import sources, transfer
@@ -137,7 +137,8 @@ def _from_database(
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*holds LangGraph's checkpoints")
             saver = stack.enter_context(options.open_saver(db, create=True))
-        return transfer.Transfer(opened, saver, graphs).run(only or None, _Progress().show)
+        moving = transfer.Transfer(opened, saver, graphs, decrypt=decrypt)
+        return moving.run(only or None, _Progress().show)
 
 
 def _from_file(source: str, db: str | None) -> ImportReport:

@@ -23,7 +23,7 @@ from perdure.compat.importer import positions, questions
 from perdure.compat.importer.sources import Decode, Found, Source, Unconvertible, Write
 from perdure.compat.importer.steps import Clues, Step, Task, node_in
 
-_GIVE_TARGET = "Give the thread's graph as TARGET"
+_GIVE_TARGET = "Give the thread's graph as TARGET, and no other that has the same nodes"
 
 
 class Graphs(NamedTuple):
@@ -229,12 +229,14 @@ def _reduced(plan: Plan | None, key: str, value: Any, write: Any) -> Any:
 
 
 def _plan_of(head: Found, plans: Sequence[Plan]) -> Plan | None:
-    """The graph that has most of the nodes that the thread knows, if any has one."""
+    """The graph that has most of the nodes that the thread knows, if exactly one does."""
     nodes = {*head.whole["versions_seen"], *(node_in(write.path) for write in head.writes)}
     nodes |= {key.removeprefix(positions.TRIGGER) for key in head.whole["channel_versions"]}
     nodes.discard(START)
-    best = max(plans, key=lambda plan: len(nodes.intersection(plan.nodes)), default=None)
-    return best if len(plans) == 1 or (best and not nodes.isdisjoint(best.nodes)) else None
+    known = {id(plan): (len(nodes.intersection(plan.nodes)), plan) for plan in plans}
+    most = max((count for count, _ in known.values()), default=0)
+    best = [plan for count, plan in known.values() if count == most]
+    return best[0] if len(best) == 1 else None
 
 
 def _caller(segments: list[str], outer: list[Step]) -> Task | None:

@@ -16,6 +16,7 @@ from perdure._model.errors import PerdureError, StorageError, ThreadBusyError
 from perdure._storage import copies
 from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.copies import Copy
+from perdure._storage.encryption import VARIABLE
 from perdure._storage.interop.decoding import Decoder
 from perdure._storage.interop.encrypted import EncryptedSerializer
 from perdure._storage.interop.saver import Saver
@@ -57,16 +58,18 @@ def import_database(
     *,
     threads: Iterable[str] | None = None,
     cipher: CipherProtocol | None = None,
+    decrypt: bool = False,
     progress: Progress | None = None,
 ) -> ImportReport:
     """Copy a LangGraph SQLite or Postgres database, which is only read, into `saver`'s.
 
     `graphs` are needed for DeltaChannel keys. With `threads`, only those are copied, and no store
     items. `cipher` decrypts the source; the default is LangGraph's AES, with LANGGRAPH_AES_KEY.
+    An encrypted thread is copied only to a saver that encrypts, unless `decrypt` is set.
     """
     threads = [threads] if isinstance(threads, str) else threads
     with sources.opened(os.fspath(source)) as opened:
-        return Transfer(opened, saver, graphs, cipher).run(threads, progress)
+        return Transfer(opened, saver, graphs, cipher, decrypt).run(threads, progress)
 
 
 def import_archive(document: Any, saver: Saver) -> ImportReport:
@@ -92,8 +95,14 @@ def store_copy(copy: Copy, saver: Saver) -> ImportReport:
 
 class Transfer:
     def __init__(
-        self, source: Source, saver: Saver, graphs: Iterable[AnyGraph], cipher: Any = None
+        self,
+        source: Source,
+        saver: Saver,
+        graphs: Iterable[AnyGraph],
+        cipher: Any = None,
+        decrypt: bool = False,
     ) -> None:
+        self._may_decrypt = decrypt or isinstance(saver._log.serde, EncryptedSerializer)
         self._source, self._saver, self._log, self._cipher = source, saver, saver._log, cipher
         plans = [graph._plan for graph in (graphs if isinstance(graphs, Iterable) else [graphs])]
         self._graphs = Graphs(plans, _task_names() if plans else ())
@@ -164,6 +173,11 @@ class Transfer:
                 raise Unconvertible(f"it is encrypted. Set {SOURCE_KEY} to its key")
             self._cipher = EncryptedSerializer.from_pycryptodome_aes().cipher
         self._report.was_encrypted = True
+        if not self._may_decrypt:
+            raise Unconvertible(
+                f"it is encrypted, and its copy would not be. Set {VARIABLE}, or give the saver "
+                "an Encryption. To store it in clear, pass --decrypt, or decrypt=True from Python"
+            )
         try:
             return bytes(self._cipher.decrypt(name, secret))
         except Exception as error:
