@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import pytest
 import zstandard
+from langgraph.checkpoint.memory import InMemorySaver as PeerSaver
 
 from perdure._storage import copies
 from perdure._storage.blobs import Damaged, seal, unseal
@@ -14,6 +15,7 @@ from perdure._storage.codec.trees import MALFORMED, REF, VALUE, pack, unpack
 from perdure._storage.delta import COPY, DICT, EDIT, LIST, SET, SPLICE, patch
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
+from perdure.checkpoint.serde.jsonplus import JsonPlusSerializer
 from perdure.compat.importer import export_thread, import_archive
 from perdure.errors import DamagedRecordError, StorageError
 from perdure.types import Command, Send, interrupt
@@ -189,6 +191,22 @@ def test_damaged_pending_write_is_named():
     copies.write((saver := InMemorySaver())._log, copy)
     with pytest.raises(DamagedRecordError):
         saver.get_tuple(THREAD)
+
+
+def test_damaged_record_in_another_saver_is_named():
+    graph = chain(Slot, ask=lambda _: interrupt("?")).compile(saver := PeerSaver())
+    graph.invoke({}, THREAD)
+    found = saver.get_tuple(THREAD)
+    task, channel, record = next(one for one in found.pending_writes if type(one[2]) is bytes)
+    saver.put_writes(found.config, [(channel, record[:-1])], task)
+    with pytest.raises(DamagedRecordError, match="thread 't' is damaged in its saver"):
+        graph.get_state(THREAD)
+
+
+@pytest.mark.parametrize("content", [b"", b"\xdc\xff\xff" * 900, pack([trees.MODEL])], ids=len)
+def test_serializer_refuses_damaged_bytes(content, little_memory):
+    with pytest.raises(ValueError, match="cannot be read"):
+        JsonPlusSerializer().loads_typed(("perdure", content))
 
 
 def paused_graph(saver):

@@ -8,12 +8,9 @@ from contextlib import suppress
 from typing import Any
 from zlib import crc32
 
-from msgspec import Raw
-from msgspec.msgpack import Decoder
-
 from perdure._model.errors import PerdureError, StorageError, UnstorableValueError
 from perdure._storage.codec.freeze import Serializer
-from perdure._storage.codec.trees import MAX_RECORD, Tree, pack, unpack
+from perdure._storage.codec.trees import MAX_RECORD, Tree, pack, skim, unpack
 from perdure._storage.phrases import PHRASES
 
 CIPHER = "aes-256-gcm"  # the name under which encryption.py stores what it makes
@@ -25,7 +22,6 @@ _LONG_RANGE_FROM = 2**16
 # A record unpacks to at most this much, so that a few damaged bytes cannot fill the memory.
 _ANY_SIZE, _MOST_RATIO = 2**20, 100
 
-_skim = Decoder(Raw).decode
 _per_thread = threading.local()  # a zstd context serves one thread at a time
 
 
@@ -101,7 +97,7 @@ def _unpacked(payload: bytes, compressed: bool = False) -> Tree:
         if compressed:
             payload = _decompress(payload)
         if len(payload) >= _SKIM_FROM:
-            _skim(payload)  # unpacking allocates for each list the length that it claims
+            skim(payload)
         return unpack(payload)
     except Exception as error:
         raise Damaged(f"it cannot be unpacked ({error})") from error

@@ -6,6 +6,7 @@ trees with text keys. Every other type is a list that starts with a tag. Trees a
 
 from typing import Any
 
+from msgspec import Raw
 from msgspec.msgpack import Decoder, Encoder, Ext
 
 Tree = Any
@@ -35,6 +36,8 @@ MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
 
 pack = Encoder().encode
 unpack = Decoder().decode
+# Raises unless the bytes are whole. `unpack` would first allocate the length that each list claims.
+skim = Decoder(Raw).decode
 
 
 def is_list(tree: Tree) -> bool:

@@ -15,7 +15,7 @@ from datetime import date, datetime, time
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from msgspec import Raw, msgpack
+from msgspec import msgpack
 
 from perdure._model.control import Command, Interrupt, Overwrite, Send
 from perdure._model.policies import TimeoutPolicy
@@ -119,7 +119,7 @@ class Decoder:
             raise ValueError(f"This {kind} value cannot be read: {error!r:.200}.") from error
 
     def _unpacked(self, content: bytes) -> Any:
-        _skim(content)  # unpacking allocates for each list the length that it claims
+        trees.skim(content)
         return self._unpack(content)
 
     def _extension(self, code: int, view: memoryview) -> Any:
@@ -174,9 +174,6 @@ class Decoder:
                 _ONE if len(args) == 1 else _POSITIONAL, f"{module}:{name}", args[0]
             )
         return self._instance(_KEYWORDS, f"{module}:{name}", fields)
-
-
-_skim = msgpack.Decoder(Raw).decode
 
 
 def _hashable(item: Any) -> Any:

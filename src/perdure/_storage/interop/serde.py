@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import pack, unpack
+from perdure._storage.codec.trees import MALFORMED, pack, skim, unpack
 
 
 @runtime_checkable
@@ -73,4 +73,8 @@ class JsonPlusSerializer:
             from perdure._storage.interop.decoding import Decoder
 
             return Decoder({}).loads_typed(data)
-        return Thawer({}).thaw(unpack(data[1]))
+        try:
+            skim(data[1])
+            return Thawer({}).thaw(unpack(data[1]))
+        except MALFORMED as error:
+            raise ValueError(f"This value cannot be read: {error!r:.200}.") from error

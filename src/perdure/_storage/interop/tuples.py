@@ -13,13 +13,15 @@ from typing import Any
 
 from perdure._model.constants import CONF, INTERRUPT, MISSING, START, TASKS
 from perdure._model.control import Send
+from perdure._model.errors import DamagedRecordError
 from perdure._model.ids import created_at
 from perdure._model.records import Checkpoint, Frontier, Lineage, Saved, TaskRecord, Write
 from perdure._storage import bodies
-from perdure._storage.blobs import seal, unseal
+from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.bodies import Body
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.thaw import Thawer
+from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.interop import base
 from perdure._storage.interop.base import ERROR, SCHEDULED, CheckpointTuple
 
@@ -109,10 +111,18 @@ def _frontier(channels: Mapping[str, Any], deferred: tuple[str, ...]) -> Frontie
 
 def saved(found: CheckpointTuple, thawer: Thawer) -> Saved:
     records = (opened_record(channel, value) for _, channel, value in found.pending_writes or ())
-    return Saved(
-        native(found, thawer),
-        {key: bodies.record_from(tree, thawer) for key, tree in filter(None, records)},
-    )
+    try:
+        return Saved(
+            native(found, thawer),
+            {key: bodies.record_from(tree, thawer) for key, tree in filter(None, records)},
+        )
+    except (Damaged, *MALFORMED) as error:
+        place = found.config[CONF]
+        raise DamagedRecordError(
+            f"Checkpoint {place.get('checkpoint_id')} of thread {place.get('thread_id')!r} is "
+            f"damaged in its saver: {error!r:.200}. Nothing was changed. Continue from an earlier "
+            "one by its checkpoint_id, or restore a backup."
+        ) from error
 
 
 def record_write(key: str, tree: Body) -> Write:
