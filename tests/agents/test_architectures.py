@@ -333,3 +333,22 @@ def test_it_survives_a_crash_at_every_write(name):
 
     assert crash_everywhere(afresh, {"prompt": "Go"}, [True], observe=bank.paid) > 10
     assert bank.paid() == ([5] if name in PAYING else [])
+
+
+def test_calls_that_could_swap_their_records_are_refused(way):
+    class Hasty:
+        name = "hasty"
+
+        def build(self, flow):
+            flow.step("both", self.both)
+
+        async def both(self, turn):
+            calls = (turn.use_tools([{**call("nap"), "id": id}]) for id in "ab")
+            _, second = await asyncio.gather(*calls, return_exceptions=True)
+            raise second
+
+    async def nap():
+        await asyncio.sleep(0.01)
+
+    with pytest.raises(RuntimeError, match=r"turn\.gather"):
+        way.run(scripted(architecture=Hasty(), tools=[nap]), "Go")

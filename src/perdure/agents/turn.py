@@ -30,6 +30,7 @@ from perdure._plan.actions import Action
 from perdure.agents import fitting, history
 from perdure.agents.context import RUN_KEY
 from perdure.agents.events import EventKind, emit
+from perdure.agents.ordering import one_at_a_time
 from perdure.agents.outputs import OutputSchema, OutputValidationError
 from perdure.agents.results import RunResult, answered
 
@@ -94,6 +95,7 @@ class Turn:
         """Put an `architecture_event` in the stream."""
         await emit(self.io, EventKind.ARCHITECTURE_EVENT, name=name, **data)
 
+    @one_at_a_time
     async def ask(self, prompt: str, schema: Any = None) -> Any:
         """One model call without tools, on the conversation followed by `prompt`.
 
@@ -131,6 +133,7 @@ class Turn:
             text,
         )
 
+    @one_at_a_time
     async def reply(
         self,
         messages: Sequence[BaseMessage],
@@ -149,6 +152,7 @@ class Turn:
         calls_a_tool = {one.name for one in tools} & {call["name"] for call in reply.tool_calls}
         return shape.as_text(reply) if shape and not calls_a_tool else reply
 
+    @one_at_a_time
     async def context(self, *instructions: str) -> list[BaseMessage]:
         """The agent's instructions and these, then as much of the conversation as fits."""
         messages = await fitting.fitted(self)
@@ -162,6 +166,7 @@ class Turn:
     async def tools(self) -> list[BaseTool]:
         return list((await self.agent.toolbox.node(self.io)).tools_by_name.values())
 
+    @one_at_a_time
     async def use_tools(self, calls: Iterable[Mapping[str, Any]]) -> list[ToolMessage]:
         """Run calls, each `{"name", "args", "id"}`, side by side and under the permissions."""
         node = await self.agent.toolbox.node(self.io)
@@ -177,6 +182,7 @@ class Turn:
             results += part["messages"] if isinstance(part, dict) else [part]
         return results
 
+    @one_at_a_time
     async def delegate(
         self, agent: Agent, prompt: str | None = None, output_schema: Any = None
     ) -> RunResult:
@@ -193,6 +199,7 @@ class Turn:
         """Let this agent's own model and tools loop on the conversation, followed by `prompt`."""
         return (await self.delegate(self.agent._as_react, prompt)).output
 
+    @one_at_a_time
     async def gather(self, jobs: Iterable[Callable[[Turn], Awaitable[Any]]]) -> list[Any]:
         """Run `job(turn)` for each, side by side, and return their results in order.
 
