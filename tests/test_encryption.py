@@ -220,24 +220,22 @@ def test_items_and_the_facts_beside_an_encrypted_saver_are_encrypted(tmp_path):
             store.get(("n",), "k")
 
 
-def test_a_rotation_covers_encrypted_items_and_plain_ones_only_if_asked(url):  # noqa: F811
+def test_a_rotation_covers_items(url):  # noqa: F811
     stranger = Encryption.new_key()
     for key, serde in (("plain", None), ("old", Encryption(OLD)), ("odd", Encryption(stranger))):
         with store_at(url, serde) as store:
             store.put(("n",), key, {"is": key})
     with (
         connect(url, serde=Encryption(NEW, OLD)) as saver,
-        store_at(url) as keyless,
         store_at(url, Encryption(NEW, require_encrypted=True)) as strict,
     ):
-        report = saver.reencrypt()
+        report = saver.reencrypt(plain_items=False)
         assert (report.records, list(report.items_left), report.complete) == (1, ["n/odd"], False)
         assert strict.get(("n",), "old").value == {"is": "old"}
-        before = keyless.get(("n",), "plain")
         strict.delete(("n",), "odd")
-        assert saver.reencrypt(plain_items=True).records == 1
-        assert strict.get(("n",), "plain") == before
-        assert saver.reencrypt(plain_items=True).records == 0
+        assert saver.reencrypt().records == 1
+        assert strict.get(("n",), "plain").value == {"is": "plain"}
+        assert saver.reencrypt().records == 0
 
 
 def test_a_cache_takes_a_key_too(tmp_path):

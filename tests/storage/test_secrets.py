@@ -5,8 +5,10 @@ from typing import NamedTuple
 import pydantic
 import pytest
 
-from perdure._model.secrets import looks_secret
+from perdure._model.secrets import holds_password, looks_secret
+from perdure._storage.blobs import unseal
 from perdure.checkpoint import connect
+from perdure.checkpoint.memory import InMemorySaver
 from perdure.errors import DamagedRecordError
 from perdure.types import Command, interrupt
 from tests.graphs import THREAD, Slot, chain
@@ -32,6 +34,75 @@ def test_name_looks_secret(name):
 )
 def test_name_looks_ordinary(name):
     assert not looks_secret(name)
+
+
+TEXTS_WITH_SECRETS = [
+    "postgresql://app:{}@db/app",
+    "postgresql://app@corp:{}@db/app",
+    "postgresql://app:a/{}@db/app",
+    "redis://:{}@cache",
+    "postgresql://db/app?user=app&password={}",
+    "postgresql://db/app?sslpassword={}",
+    "host=db user=app password={}",
+    "host=db password = '{} x'",
+    "Driver={{ODBC}};Server=db;Uid=app;Pwd={};",
+    "Server=db;User ID=app;Password={}",
+    "mssql+pyodbc:///?odbc_connect=Server%3Ddb%3BPWD%3D{}",
+    "AccountName=a;AccountKey={};EndpointSuffix=x",
+    "app:{}@tcp(db:3306)/app",
+    "jdbc:oracle:thin:app/{}@db",
+    "https://api.example/v1?api_key={}",
+    "https://api.example/v1?q=a&key={}",
+    "https://api.example/cb#access_token={}",
+    "https://files.example/a?X-Amz-Signature={}",
+    "https://files.example/a?sv=1&sig={}",
+    "https://{0}{0}@git.example/repo",
+    "token={}",
+    "tool --env=OPENAI_API_KEY={}",
+    '{{"user": "app", "password": "{}"}}',
+    "X-Api-Key: {}",
+    "Bearer {0}{0}",
+    "sk-ant-{0}{0}",
+    "ghp_0123456789abcdef{}",
+    "eyJhbGciOiJIUzI1NiJ9.eyJ{}",
+    "-----BEGIN RSA PRIVATE KEY-----\n{}",
+]
+
+
+@pytest.mark.parametrize("text", TEXTS_WITH_SECRETS)
+def test_text_with_a_secret_is_stored_nowhere(text):
+    text = text.format(SECRET)
+    config = {
+        "configurable": {"thread_id": "t", "where": text, "all": [{"at": (text.encode(),)}]},
+        "metadata": {"source": text, "more": {"in": [text]}, "kept": "visible"},
+    }
+    graph = chain(Slot, use=lambda _: None).compile(saver := InMemorySaver())
+    graph.invoke({}, config, context={"services": [{"at": text}]})
+    row = saver._log.tables.thread("t")
+    assert graph.get_state(THREAD).metadata["kept"] == "visible"
+    assert SECRET not in repr([list(graph.get_state_history(THREAD)), unseal(row.settings)])
+    assert not row.context
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "postgresql://app@db:5432/app?sslmode=require",
+        "https://example.com:8080/@ann?page=2&sort_key=name&max_tokens=5",
+        "host=db user=app",
+        "https://example.com/?password=&q=1",
+        "user:ann@example.com",
+        "Never ask for a password: it is not ours to know.",
+        "Basic internationalisation is enough.",
+        "task-0123456789abcdef0123456789abcdef",
+        "if token == 'if': key = 1",
+        "a" * 10**5 + ":",
+        "://:" * 10**4,
+    ],
+    ids=lambda text: text[:30],
+)
+def test_ordinary_text_is_no_secret(text):
+    assert not holds_password(text)
 
 
 def on_disk(folder):

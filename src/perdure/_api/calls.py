@@ -77,6 +77,13 @@ def _is_saver(checkpointer: Any) -> bool:
     return checkpointer is not None and not isinstance(checkpointer, bool)
 
 
+def lend_key(saver: Any, *others: Any) -> None:
+    """So that a store or a cache without a key does not show what the saver encrypts."""
+    for other in others:
+        if hasattr(type(other), "_borrow_key"):
+            other._borrow_key(getattr(saver, "serde", None))
+
+
 def new_run(graph: AnyGraph, io: Driver, given: Config | None, view: View, context: Any) -> Run:
     config, caller, saver = resolve(graph, given)
     plan = graph._plan
@@ -116,6 +123,8 @@ def new_run(graph: AnyGraph, io: Driver, given: Config | None, view: View, conte
         )
     elif saver is not None:
         run.saver, run.log = saver, log_of(saver, config)
+    if run.store is not None or run.cache is not None:
+        lend_key(run.saver, run.store, run.cache)
     return run
 
 

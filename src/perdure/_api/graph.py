@@ -72,6 +72,7 @@ class Pregel(
         self.checkpointer = calls.checked_saver(checkpointer)
         self.store = store
         self.cache = cache
+        calls.lend_key(checkpointer, store, cache)
         self.interrupt_before_nodes = calls.checked_breakpoints(plan, interrupt_before_nodes)
         self.interrupt_after_nodes = calls.checked_breakpoints(plan, interrupt_after_nodes)
         self.debug = debug

@@ -1,4 +1,4 @@
-"""Which names look as if they hold a secret. Such config and context entries are not stored."""
+"""Which names and texts look like a secret. Such config and context entries are not stored."""
 
 import re
 from functools import lru_cache
@@ -19,7 +19,24 @@ _OWNERS = {
     *("google", "groq", "hf", "langsmith", "llm", "mistral", "openai", "openrouter", "pinecone"),
     *("redis", "serpapi", "slack", "stripe", "supabase", "tavily", "twilio", "xai"),
 }
-_URL_PASSWORD = re.compile(r"://[^\s/:@]*:[^\s/@]+@")
+
+_SHORTEST_KEY = 20
+# These are compiled on first use. Each branch begins with a fixed character, which keeps it quick.
+_CREDENTIAL = (
+    r"://[^\s/:]{0,256}:(?!\d*/)[^\s@]{1,256}@|://[\w-]{20,256}@"  # in an address
+    r"|:[^\s:@]{1,256}@(?:tcp|unix)\(|:oracle:\w+:\w+/\S"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY|B(?:earer|asic) (?=[A-Za-z]{0,64}[\d=._-]\S)\S{16}"
+    r"|AIza[\w-]{35}|J(?<=\beyJ)[\w-]{8,999}\.eyJ"
+    r"|-(?:(?<=\bsk-)(?:ant-|proj-|[A-Za-z\d]{16})|(?<=\bglpat-)|(?<=\bxox[abp]-))[\w-]{16}"
+    r"|_(?:(?<=\b[sr]k_)(?:live|test)_|(?<=\bgh[opsu]_)|(?<=\bgithub_)pat_|(?<=\blsv2_)"
+    r"|(?<=\bwhsec_)|(?:(?<=\bhf_)|(?<=\bgsk_))[A-Za-z\d]{16})\w{16}"
+)
+# What follows a name that is given a value: in a query or a connection string, JSON or a header.
+_VALUE = r"=(?=[ \t]{0,9}[^\s&;=])|:(?<=[\"']:)(?= ?[\"'][^\"'])|:(?= \S{1,999}(?: \S+)?\r?(?m:$))"
+_NAME_BACKWARDS = r"[ \t\"']*([\w.-]+)(.?)"
+_LONGEST_NAME = 64
+# Too ordinary as the names of settings, but not as those of the parameters of an address.
+_PARAMETERS = ("key", "pass", "pw", "sig", "signature")
 
 
 @lru_cache(maxsize=1024)
@@ -41,5 +58,28 @@ def _is_owned(words: list[str]) -> bool:
 
 
 def holds_password(value: object) -> bool:
-    """Whether `value` is text with a URL that has a password in it, whatever it is called."""
-    return isinstance(value, str) and "@" in value and _URL_PASSWORD.search(value) is not None
+    """Whether `value` is text with a password, a token or a key in it, whatever it is called."""
+    text = value.decode() if isinstance(value, bytes) and value.isascii() else value
+    if not isinstance(text, str):
+        return False
+    if "%" in text:  # an address may hold another, encoded
+        from urllib.parse import unquote
+
+        return _has_secret(text) or _has_secret(unquote(text))
+    return _has_secret(text)
+
+
+def _has_secret(text: str) -> bool:
+    if "=" not in text and ":" not in text:
+        return len(text) >= _SHORTEST_KEY and re.search(_CREDENTIAL, text) is not None
+    return bool(re.search(_CREDENTIAL, text)) or any(
+        _ends_in_secret_name(text[max(value.start() - _LONGEST_NAME, 0) : value.start()])
+        for value in re.finditer(_VALUE, text)
+    )
+
+
+def _ends_in_secret_name(text: str) -> bool:
+    if (found := re.match(_NAME_BACKWARDS, text[::-1])) is None:
+        return False
+    name, is_parameter = found[1][::-1], found[2] in ("?", "&", ";")
+    return looks_secret(name) or (is_parameter and name.rpartition("-")[2].lower() in _PARAMETERS)

@@ -14,6 +14,7 @@ from perdure._storage.codec.trees import MAX_RECORD, Tree, pack, skim, unpack
 from perdure._storage.phrases import PHRASES
 
 CIPHER = "aes-256-gcm"  # the name under which encryption.py stores what it makes
+HEAD = 48  # bytes
 
 _ZSTD, _SERIALIZED = 1, 2
 _COMPRESS_FROM = 192
@@ -82,6 +83,11 @@ def check_key(blob: bytes, serde: Serializer | None) -> None:
             unseal(blob, serde)
 
 
+def looks_encrypted(head: object) -> bool:
+    """By a record's first `HEAD` bytes, which name the cipher: ours, or LangGraph's."""
+    return isinstance(head, bytes) and b"+aes" in head and bool(head[0] & _SERIALIZED)
+
+
 def serialized(blob: bytes) -> tuple[str, bytes] | None:
     """What a serializer made of the record, if one was used."""
     if not blob[0] & _SERIALIZED:
@@ -111,8 +117,7 @@ def _deserialized(payload: bytes, serde: Serializer | None) -> Any:
     if serde is None and str(typed[0]).endswith(CIPHER):
         raise StorageError(
             "This thread is encrypted, and no key was given. Nothing was changed. Pass "
-            "serde=Encryption(key) to the saver or, for the command line, set "
-            "PERDURE_ENCRYPTION_KEY."
+            "serde=Encryption(key) to the saver, or set PERDURE_ENCRYPTION_KEY."
         )
     if serde is None:
         raise StorageError(f"This thread was written through a custom serializer. {advice}")

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from perdure._storage import forks
 from perdure._storage.interop.serde import JsonPlusSerializer, SerializerProtocol
+from perdure._storage.keys import Key
 from perdure._storage.sql import Database, Execute, escape
 from perdure._storage.sqlite import SqliteDatabase
 
@@ -71,13 +72,16 @@ class _Cache(BaseCache[ValueT]):
     def _write(self, entries: dict[FullKey, _Entry], now: float) -> None:
         """Also drops expired entries, which may never be asked for again."""
 
+    def _serializer(self) -> SerializerProtocol:
+        return self.serde
+
     def get(self, keys: Sequence[FullKey]) -> dict[FullKey, ValueT]:
-        found, now = {}, time.time()
+        found, now, serde = {}, time.time(), self._serializer()
         for namespace, name in keys:
             key = (tuple(namespace), name)
             if (entry := self._read(key)) and entry.lives(now):
                 try:
-                    found[key] = self.serde.loads_typed((entry.encoding, entry.body))
+                    found[key] = serde.loads_typed((entry.encoding, entry.body))
                 except Exception as error:  # the task runs again, and replaces the entry
                     warnings.warn(
                         f"Ignored the unreadable cache entry {key}: {error}", stacklevel=2
@@ -85,9 +89,9 @@ class _Cache(BaseCache[ValueT]):
         return found
 
     def set(self, pairs: Mapping[FullKey, tuple[ValueT, int | None]]) -> None:
-        now = time.time()
+        now, serde = time.time(), self._serializer()
         entries = {
-            key: _Entry(*self.serde.dumps_typed(value), None if ttl is None else now + ttl)
+            key: _Entry(*serde.dumps_typed(value), None if ttl is None else now + ttl)
             for key, (value, ttl) in pairs.items()
         }
         self._write(entries, now)
@@ -165,6 +169,13 @@ class SqliteCache(_Cache[ValueT]):
         self._db = SqliteDatabase(path)
         self._blocks = self._db.blocks
         self._db.ensure("perdure_cache", _SCHEMA)
+        self._key = Key(self._db, serde, "perdure_cache")
+
+    def _borrow_key(self, serde: object) -> None:
+        self._key.borrow(serde)
+
+    def _serializer(self) -> SerializerProtocol:
+        return self._key.current() or self.serde
 
     def _read(self, key: FullKey) -> _Entry | None:
         rows = self._db.query(_GET, (json.dumps(key[0]), escape(key[1])))
@@ -176,6 +187,8 @@ class SqliteCache(_Cache[ValueT]):
             for (namespace, name), entry in entries.items():
                 execute(_PUT, (json.dumps(namespace), escape(name), *entry))
 
+        if self._key.is_missing():
+            raise self._key.refusal()
         self._db.atomically(work)
 
     def clear(self, namespaces: Sequence[Namespace] | None = None) -> None:

@@ -60,7 +60,7 @@ def _parts(tree: Tree) -> Iterator[Tree]:
 
 
 def _is_secret(part: Tree) -> bool:
-    if type(part) is str:
+    if type(part) in (str, bytes):
         return holds_password(part)
     if type(part) is not list or len(part) < 2:
         return False

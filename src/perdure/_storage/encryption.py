@@ -15,14 +15,14 @@ from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.extras import install_command
 from perdure._storage.blobs import CIPHER, Damaged, seal, serialized, unseal
 from perdure._storage.interop.encrypted import EncryptedSerializer
+from perdure._storage.interop.serde import custom
+from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.retention import kind_of
 from perdure._storage.served import ServerRows
 from perdure._storage.stores.beside import store_beside
 from perdure._storage.stores.sql import SqlShelf
 from perdure._storage.tables import ALL, LAST, SEALED, STORED, ThreadRow, Upkeep, busy
-
-VARIABLE = "PERDURE_ENCRYPTION_KEY"
 
 _KEY, _KEY_ID, _NONCE = 32, 4, 12  # bytes
 _BATCH = 100  # rows that one transaction encrypts anew
@@ -59,9 +59,15 @@ class Encryption(EncryptedSerializer):
         return b64encode(os.urandom(_KEY)).decode()
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
-        if self.require_encrypted and "+" not in data[0]:
+        kind, suffix = data[0], f"+{CIPHER}"
+        if kind.endswith(suffix):
+            plain = self.cipher.decrypt(CIPHER, data[1])
+            return self.serde.loads_typed((kind.removesuffix(suffix), plain))
+        if "+" in kind and custom(self.serde) is None:
+            return super().loads_typed(data)  # which names the other cipher
+        if self.require_encrypted:
             raise StorageError("This value is not encrypted, and require_encrypted is set.")
-        return super().loads_typed(data)
+        return self.serde.loads_typed(data)
 
     def __repr__(self) -> str:
         return f"<Encryption with key {self.cipher.newest.hex()}>"
@@ -172,6 +178,12 @@ def reencrypt(saver: Any, stop: Callable[[], bool], plain_items: bool) -> Reencr
         _reencrypt_served(served, resealer, report, stop)
     if hasattr(saver, "_database") and "perdure_items" in saver._database.tables():
         _reencrypt_items(store_beside(saver)._rows, resealer, report, stop, plain_items)
+    if hasattr(saver, "_database") and "perdure_cache" in saver._database.tables():
+        sql = "DELETE FROM perdure_cache WHERE encoding NOT LIKE ? OR substr(body, 1, ?) <> ?"
+        stale = (f"%+{CIPHER}", _KEY_ID, log.serde.cipher.newest)
+        report.records += saver._database.execute(sql, stale)  # its nodes only run again
+    if report.records:
+        log.tables.erase_deleted(at_any_cost=True)
     return report
 
 
@@ -202,7 +214,6 @@ def _reencrypt_items(
     stop: Callable[[], bool],
     plain_items: bool,
 ) -> None:
-    """Plain items are left unless asked for, since their store may have no key."""
     for page in shelf.bodies():
         if stop():
             report.complete = False

@@ -9,9 +9,10 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from perdure._storage.interop.saver import Saver
-from perdure._storage.interop.serde import SerializerProtocol
+from perdure._storage.interop.serde import SerializerProtocol, maybe_add_typed_methods
+from perdure._storage.keys import Key
 from perdure._storage.memory import MemoryTables
-from perdure._storage.sql import SqlTables
+from perdure._storage.sql import Database, SqlTables
 from perdure._storage.sqlite import DEFAULT_TIMEOUT, SqliteDatabase
 
 if TYPE_CHECKING:
@@ -35,11 +36,18 @@ class InMemorySaver(Saver):
         super().__init__(MemoryTables(), serde)
 
 
+def _offered_key(database: Database, serde: SerializerProtocol | None) -> Key:
+    key = Key(database, serde and maybe_add_typed_methods(serde), "perdure_checkpoints")
+    key.offer()
+    return key
+
+
 class _OnSqlite(Saver):
     def __init__(self, conn: Any, *, serde: SerializerProtocol | None = None) -> None:
         self._database = SqliteDatabase.of(conn)
         self._given = None if isinstance(conn, SqliteDatabase | str | os.PathLike) else conn
-        super().__init__(SqlTables(self._database), serde)
+        key = _offered_key(self._database, serde)
+        super().__init__(SqlTables(self._database, key), key.serde)
 
     @property
     def conn(self) -> Any:
@@ -98,7 +106,8 @@ class _OnPostgres(Saver):
 
         self._database = postgres_database(conn, **options)
         self._given, self.pipe = conn, pipe  # a pipeline is always used, though not this one
-        super().__init__(PostgresTables(self._database), serde)
+        key = _offered_key(self._database, serde)
+        super().__init__(PostgresTables(self._database, key), key.serde)
 
     @property
     def conn(self) -> Any:

@@ -27,6 +27,7 @@ from perdure._storage.tables import (
 )
 
 if TYPE_CHECKING:
+    from perdure._storage.keys import Key
     from perdure._storage.served import ServerRows
 
 T = TypeVar("T")
@@ -41,6 +42,13 @@ class Database(Protocol):
 
     blocks: bool
     where: str
+
+    @property
+    def place(self) -> object:
+        """The same for all that reach one database by the same address."""
+
+    @property
+    def closed(self) -> bool: ...
 
     def ensure(self, table: str, schema: Sequence[str]) -> None:
         """Run `schema` before the next statement, unless `table` exists."""
@@ -191,8 +199,8 @@ def _short(text: str, most: int = _PART) -> str:
 class SqlRows:
     """All of `Tables`, but for what concerns live runs."""
 
-    def __init__(self, database: Database) -> None:
-        self._db = database
+    def __init__(self, database: Database, key: Key) -> None:
+        self._db, self._key = database, key
         self.blocks, self.where = database.blocks, database.where
         database.ensure("perdure_tasks", SCHEMA)
 
@@ -279,6 +287,7 @@ class SqlRows:
         if batch.only_adds and len(batch.checkpoints) + len(batch.tasks) == 1:
             run_all(self._db.execute, statements(batch), batch.thread_id)  # an ordinary step
         else:
+            check_key_of_new_thread(batch, self._key)
             self._atomically(lambda execute: run_all(execute, statements(batch), batch.thread_id))
 
     def outline(self, thread_id: str) -> list[Link]:
@@ -319,6 +328,8 @@ class SqlRows:
 
     def send(self, thread_id: str, name: str, body: bytes) -> None:
         thread = (escape(thread_id),)
+        if self._key.is_missing() and self.thread(thread_id) is None:
+            raise self._key.refusal()
 
         def work(execute: Execute) -> int:
             # First, so that the thread's lock makes its signals commit in their numbers' order.
@@ -349,13 +360,19 @@ class SqlRows:
 
 
 class SqlTables(SqlRows):
-    def __init__(self, database: LocalDatabase) -> None:
-        super().__init__(database)
+    def __init__(self, database: LocalDatabase, key: Key) -> None:
+        super().__init__(database, key)
         self.hold, self.drop, self.alive = database.hold, database.drop, database.alive
         self.close = database.close
 
     def new_run(self) -> int:
         return new_token()
+
+
+def check_key_of_new_thread(batch: Batch, key: Key) -> None:
+    """An old thread's own records show whether it needs a key."""
+    if batch.claim is not None and batch.claim.after is None and key.is_missing():
+        raise key.refusal()
 
 
 def run_all(execute: Execute, steps: Iterator[Statement], thread_id: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from perdure._api.calls import lend_key
 from perdure._api.memory.memory import Memory
 from perdure._storage.savers import InMemorySaver, connect
 
@@ -30,6 +31,7 @@ class Keeping:
         if self.memory and all(self.saver is not known for known in self.memory._savers):
             self.memory._savers.append(self.saver)  # for `export` and `forget`
         self.store = self.memory.store if self.memory else store
+        lend_key(self.saver, self.store)
 
     def close(self) -> None:
         for opened in self._opened:

@@ -12,7 +12,8 @@ import typer
 
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
-from perdure._storage.encryption import VARIABLE, Encryption, check_latest_thread
+from perdure._storage.encryption import Encryption, check_latest_thread
+from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.savers import Saver, connect
 from perdure.cli.exits import UsageError

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from dataclasses import replace as changed
 from typing import Any, NamedTuple, Self
 
-from perdure._api.calls import MAX_USER_ID, checked_saver
+from perdure._api.calls import MAX_USER_ID, checked_saver, lend_key
 from perdure._api.memory import sessions as threads
 from perdure._api.memory.facts import Fact, Moment, Value, timeline
 from perdure._api.memory.ledger import Ledger
@@ -63,6 +63,7 @@ class Memory:
         else:
             self.store = _store_for(db, embedder)
             self._savers += [] if db is None else [db]
+        lend_key(checkpointer, self.store)
         embedder = getattr(self.store, "embeddings", None) if embedder is None else embedder
         self._index = None if embedder is None else Index({"embed": embedder})
         self._user: str | None = None

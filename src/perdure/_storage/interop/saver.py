@@ -130,11 +130,11 @@ class Saver(BaseCheckpointSaver):
         return Pass(self._log, policy, dry_run, stop, only).run(progress)
 
     def reencrypt(
-        self, *, stop: Stop | None = None, plain_items: bool = False
+        self, *, stop: Stop | None = None, plain_items: bool = True
     ) -> ReencryptionReport:
         """Bring all that is stored under the newest key of this saver's `Encryption`.
 
-        Store items that have never been encrypted stay so, unless `plain_items` is set.
+        With `plain_items=False`, store items that have never been encrypted stay so.
         """
         from perdure._storage.encryption import reencrypt
 
@@ -200,7 +200,7 @@ class Saver(BaseCheckpointSaver):
         return await self._stoppable(apply, stop)
 
     async def areencrypt(
-        self, *, stop: Stop | None = None, plain_items: bool = False
+        self, *, stop: Stop | None = None, plain_items: bool = True
     ) -> ReencryptionReport:
         return await self._stoppable(partial(self.reencrypt, plain_items=plain_items), stop)
 

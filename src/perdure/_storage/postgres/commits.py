@@ -9,12 +9,14 @@ from contextlib import suppress
 from typing import Any
 
 from perdure._drive.sync import pool
+from perdure._model.errors import StorageError
+from perdure._storage.keys import Key
 from perdure._storage.postgres import bulk
 from perdure._storage.postgres.database import REPEATED, PostgresDatabase
 from perdure._storage.postgres.link import LOCKED
 from perdure._storage.postgres.presence import EVICT, Presence
 from perdure._storage.postgres.wire import SILENT, Fault, Wire, rows
-from perdure._storage.sql import run_all, statements
+from perdure._storage.sql import check_key_of_new_thread, run_all, statements
 from perdure._storage.tables import Batch, Settle, busy, stale
 
 _LANES = 2  # commits under way at once
@@ -49,8 +51,8 @@ class Committer:
     never be sent.
     """
 
-    def __init__(self, database: PostgresDatabase, presence: Presence) -> None:
-        self._db, self._presence = database, presence
+    def __init__(self, database: PostgresDatabase, presence: Presence, key: Key) -> None:
+        self._db, self._presence, self._key = database, presence, key
         self._queue: list[_Write] = []
         self._lanes: set[object] = set()
         self._lock = threading.RLock()
@@ -160,10 +162,10 @@ class Committer:
     def _send(self, group: list[_Write]) -> None:
         db = self._db
         db.open()
+        group = [write for write in group if self._admits(write)]
+        if not group:
+            return
         group.sort(key=lambda write: write.batch.thread_id)  # rows are locked in one order
-        for write in group:
-            if write.batch.claim is not None:
-                self._presence.claiming(write.batch.run)
         batch = group[0].batch
         if batch.needs or batch.removed:
             db.atomically(lambda execute: run_all(execute, statements(batch), batch.thread_id))
@@ -177,6 +179,18 @@ class Committer:
                 accepted = self._once([write.batch for write in group], receipt)
         for write in group:
             self._conclude(write, write.batch.run in accepted)
+
+    def _admits(self, write: _Write) -> bool:
+        write.error = None  # it may be on its second try
+        if write.batch.claim is None:
+            return True
+        try:
+            check_key_of_new_thread(write.batch, self._key)
+        except StorageError as error:
+            write.error = error
+            return False
+        self._presence.claiming(write.batch.run)
+        return True
 
     def _conclude(self, write: _Write, accepted: bool) -> None:
         batch = write.batch

@@ -101,6 +101,15 @@ class PostgresDatabase:
         """Closing the connection would end the parent's session. Dropping it does not."""
         self._books, self._lent = [], None
 
+    @property
+    def place(self) -> object:
+        known = self.link.source.known.options
+        return known.get("host"), known.get("port"), known.get("dbname"), self.schema or "public"
+
+    @property
+    def closed(self) -> bool:
+        return self.link.closed
+
     # Tables
 
     def ensure(self, table: str, schema: Sequence[str]) -> None:

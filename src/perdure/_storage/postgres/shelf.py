@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from perdure._model.errors import StorageError
-from perdure._storage.codec.freeze import Serializer
+from perdure._storage.keys import Key
 from perdure._storage.postgres.address import quoted
 from perdure._storage.postgres.database import SETUP_LOCK, PostgresDatabase
 from perdure._storage.postgres.wire import array
@@ -43,10 +43,10 @@ class PostgresShelf(SqlShelf):
         self,
         database: PostgresDatabase,
         index: Mapping[str, Any] | None,
-        serde: Serializer | None,
+        key: Key,
         deserializer: Deserializer | None,
     ) -> None:
-        super().__init__(database, serde, deserializer)
+        super().__init__(database, key, deserializer)
         self._database, self._index = database, index or {}
         self._ann = _checked(self._index)
         self._home = ""  # the schema of the extension, quoted

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 
 from perdure._storage import forks
+from perdure._storage.keys import Key
 from perdure._storage.postgres import presence
 from perdure._storage.postgres.commits import Committer
 from perdure._storage.postgres.database import PostgresDatabase
@@ -13,8 +14,8 @@ from perdure._storage.tables import Batch, Settle
 
 
 class PostgresTables(SqlRows):
-    def __init__(self, database: PostgresDatabase) -> None:
-        super().__init__(database)
+    def __init__(self, database: PostgresDatabase, key: Key) -> None:
+        super().__init__(database, key)
         database.ensure("perdure_processes", presence.SCHEMA)
         self._database = database
         self._start()
@@ -22,7 +23,7 @@ class PostgresTables(SqlRows):
 
     def _start(self) -> None:
         self._presence = presence.Presence(self._database)
-        self._committer = Committer(self._database, self._presence)
+        self._committer = Committer(self._database, self._presence, self._key)
 
     def write(self, batch: Batch) -> None:
         self._committer.write(batch)

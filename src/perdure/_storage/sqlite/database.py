@@ -57,7 +57,7 @@ class SqliteDatabase:
         self._borrowed = connection is not None
         self._timeout, self._create, self._read_only = timeout, create, read_only
         self._needed: dict[str, Sequence[str]] = {"perdure_meta": _META}
-        self._ready = self._closed = False
+        self._ready = self.closed = False
         # Re-entrant, because the garbage collector may close a stream at any point.
         self._lock = threading.RLock()
         self._mode = 0o600
@@ -99,7 +99,6 @@ class SqliteDatabase:
 
     @property
     def place(self) -> object:
-        """The same for all that reach one database."""
         return self._path or id(self._connection if self._borrowed else self)
 
     def open(self) -> sqlite3.Connection:
@@ -180,7 +179,7 @@ class SqliteDatabase:
                 logging.getLogger("perdure").warning(said, self.where, error)
 
     def _connected(self) -> sqlite3.Connection:
-        if self._closed:
+        if self.closed:
             raise StorageError(f"{self.where} has been closed. Use it inside its `with` block.")
         if self._connection is None:
             self._connection, self._ready = self._connect(), False
@@ -324,7 +323,7 @@ class SqliteDatabase:
             if self._eraser.owes_rewrite or self._eraser.owes_log:
                 self._eraser.last_chance()
                 self._erase_quietly(0)
-            connection, self._connection, self._closed = self._connection, None, True
+            connection, self._connection, self.closed = self._connection, None, True
             if connection is not None and not self._borrowed:
                 connection.close()
 

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Literal, Self, TypedDict
 
 from perdure._storage.interop.serde import SerializerProtocol, custom
+from perdure._storage.keys import Key
 from perdure._storage.savers import postgres_database
 from perdure._storage.stores.items import IndexConfig, TTLConfig
 from perdure._storage.stores.sql import Deserializer
@@ -58,8 +59,12 @@ class _OnPostgres(Store):
             options.setdefault("options", pool_config.get("kwargs"))
         self._database = postgres_database(conn, **options)
         self._given, self.pipe = conn, pipe
-        self._rows = PostgresShelf(self._database, index, custom(serde), deserializer)
+        self._key = Key(self._database, custom(serde), "perdure_items")
+        self._rows = PostgresShelf(self._database, index, self._key, deserializer)
         super().__init__(self._rows, index, ttl)
+
+    def _borrow_key(self, serde: object) -> None:
+        self._key.borrow(serde)
 
     @property
     def conn(self) -> Any:

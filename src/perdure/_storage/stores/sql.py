@@ -17,8 +17,9 @@ import msgspec
 
 from perdure._model.errors import DamagedRecordError, StorageError
 from perdure._storage.blobs import Damaged, seal, unseal
-from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
+from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
+from perdure._storage.keys import Key
 from perdure._storage.sql import Database, Execute, escape, unescape
 from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.shelf import Address, Change, Row
@@ -60,22 +61,22 @@ class SqlShelf:
     A database that can compare vectors overrides the three members that end this class.
     """
 
-    def __init__(
-        self, database: Database, serde: Serializer | None, deserializer: Deserializer | None
-    ) -> None:
-        self._db, self._serde, self._deserializer = database, serde, deserializer
+    def __init__(self, database: Database, key: Key, deserializer: Deserializer | None) -> None:
+        self._db, self._key, self._deserializer = database, key, deserializer
         self.blocks = database.blocks
         schema = [statement.replace("<vector>", self.vector_type) for statement in SCHEMA]
         database.ensure("perdure_vectors", schema)
 
     def encode(self, address: Address, value: dict[str, Any]) -> bytes:
+        serde = self._key.current()
         try:
-            return seal(Freezer({}, self._serde).freeze(value), self._serde)
+            return seal(Freezer({}, serde).freeze(value), serde)
         except Unstorable as error:
             raise error.explained(f"item {address[1]!r} in {address[0]}") from None
 
     def decode(self, body: bytes) -> Any:
-        value = Thawer({}, self._serde).thaw(unseal(body, self._serde))
+        serde = self._key.current()
+        value = Thawer({}, serde).thaw(unseal(body, serde))
         # A deserializer is written for LangGraph, which keeps values as JSON.
         return self._deserializer(msgspec.json.encode(value)) if self._deserializer else value
 
@@ -92,7 +93,7 @@ class SqlShelf:
             raise StorageError(
                 f"Item {key!r} in {namespace} of {self._db.where} cannot be read with this key, "
                 "or without one. Give the store, or the saver of a Memory, the `serde` that wrote "
-                "it. If it was never encrypted, call saver.reencrypt(plain_items=True)."
+                "it. If it was never encrypted, run `perdure reencrypt`."
             ) from error
 
     def get(self, address: Address, at: int) -> Row | None:
@@ -136,6 +137,8 @@ class SqlShelf:
             for change in changes:
                 self._write(execute, change, now)
 
+        if any(change.body is not None for change in changes) and self._key.is_missing():
+            raise self._key.refusal()
         self._db.atomically(work)
         if any(change.body is None for change in changes):
             self._db.erase_deleted()

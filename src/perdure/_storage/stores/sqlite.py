@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self
 
 from perdure._storage.interop.serde import SerializerProtocol, custom
+from perdure._storage.keys import Key
 from perdure._storage.sqlite import SqliteDatabase
 from perdure._storage.stores.items import IndexConfig, TTLConfig
 from perdure._storage.stores.sql import Deserializer, SqlShelf
@@ -30,8 +31,12 @@ class _OnSqlite(Store):
     ) -> None:
         self._database = database = SqliteDatabase.of(conn)
         self._given = None if isinstance(conn, SqliteDatabase | str | os.PathLike) else conn
-        self._rows = SqlShelf(database, custom(serde), deserializer)
+        self._key = Key(database, custom(serde), "perdure_items")
+        self._rows = SqlShelf(database, self._key, deserializer)
         super().__init__(self._rows, index, ttl)
+
+    def _borrow_key(self, serde: object) -> None:
+        self._key.borrow(serde)
 
     @property
     def conn(self) -> Any:
