@@ -238,6 +238,47 @@ def test_a_rotation_covers_items(url):  # noqa: F811
         assert saver.reencrypt().records == 0
 
 
+def embed(texts):
+    return [[text.count("tea") + 0.25, text.count("rain") + 0.25, 0.5] for text in texts]
+
+
+def indexed_store(where, serde, **more):
+    kind = PostgresStore if "://" in where else SqliteStore
+    return kind(where, serde=serde, index={"dims": 3, "embed": embed, "fields": ["text"], **more})
+
+
+def nearest(store):
+    return [(one.key, round(one.score, 4)) for one in store.search(("n",), query="tea")]
+
+
+def clear_vectors(store):
+    return [v.address[1] for page in store._rows.vectors() for v in page if len(v.numbers) == 3]
+
+
+def test_vectors_are_encrypted_and_rotated(url):  # noqa: F811
+    for key, serde in (("tea", None), ("rain", Encryption(OLD))):
+        with indexed_store(url, serde) as store:
+            store.put(("n",), key, {"text": key})
+    expected = [("tea", 1.0), ("rain", 0.4667)]
+    with indexed_store(url, Encryption(OLD)) as store:
+        assert (clear_vectors(store), nearest(store)) == (["tea"], expected)
+    with connect(url, serde=Encryption(NEW, OLD)) as saver:
+        assert [saver.reencrypt().records for _ in range(2)] == [4, 0]
+    with indexed_store(url, Encryption(NEW, require_encrypted=True)) as store:
+        assert (clear_vectors(store), nearest(store)) == ([], expected)
+    with indexed_store(url, Encryption(OLD)) as store, pytest.raises(StorageError, match="Wrong"):
+        nearest(store)
+
+
+def test_an_approximate_index_keeps_the_vectors_that_it_needs(postgres_url):
+    with indexed_store(postgres_url, Encryption(OLD), ann_index_config={"kind": "hnsw"}) as store:
+        store.setup()
+        store.put(("n",), "tea", {"text": "tea"})
+        with connect(postgres_url, serde=Encryption(OLD)) as saver:
+            assert saver.reencrypt().records == 0
+        assert (clear_vectors(store), nearest(store)) == (["tea"], [("tea", 1.0)])
+
+
 def test_a_cache_takes_a_key_too(tmp_path):
     key = (("n",), "k")
     with closing(SqliteCache(path=tmp_path / "c.db", serde=Encryption(OLD))) as cache:

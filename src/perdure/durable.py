@@ -4,7 +4,8 @@ from perdure._api.effects import effect, effect_key
 from perdure._drive.waiting import sleep, wait_for
 from perdure._model.budgets import Budget
 from perdure._model.records import Answer, ThreadInfo
-from perdure._storage.encryption import Encryption, ReencryptionReport
+from perdure._storage.encryption import Encryption
+from perdure._storage.reencryption import ReencryptionReport
 from perdure._storage.retention import Retention, RetentionReport
 
 __all__ = [

@@ -23,7 +23,7 @@ from perdure._storage.log import RowLog
 from perdure._storage.tables import Tables
 
 if TYPE_CHECKING:
-    from perdure._storage.encryption import ReencryptionReport
+    from perdure._storage.reencryption import ReencryptionReport
     from perdure._storage.retention import Progress, Retention, RetentionReport
 
 T = TypeVar("T")
@@ -136,7 +136,7 @@ class Saver(BaseCheckpointSaver):
 
         With `plain_items=False`, store items that have never been encrypted stay so.
         """
-        from perdure._storage.encryption import reencrypt
+        from perdure._storage.reencryption import reencrypt
 
         return reencrypt(self, stop or bool, plain_items)
 

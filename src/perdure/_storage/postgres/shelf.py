@@ -5,6 +5,7 @@ Vectors are kept as plain arrays, so a store without an index needs no extension
 
 from __future__ import annotations
 
+import sys
 from array import array as floats
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -33,11 +34,15 @@ _EXTENSION = (
     "SELECT nspname FROM pg_extension JOIN pg_namespace n ON n.oid = extnamespace "
     "WHERE extname = 'vector'"
 )
+_APPROXIMATE = (
+    "SELECT 1 FROM pg_indexes WHERE schemaname = ? AND indexname ~ '^perdure_vectors_(hnsw|ivf)'"
+)
 _INDEX_EXISTS = "SELECT 1 FROM pg_indexes WHERE schemaname = ? AND indexname = ?"
 
 
 class PostgresShelf(SqlShelf):
     vector_type = "REAL[]"
+    embedding = "array_send(embedding)"
 
     def __init__(
         self,
@@ -97,9 +102,25 @@ class PostgresShelf(SqlShelf):
     def pack(self, vector: Vector) -> str:
         return array(floats("f", vector))
 
+    def unpack(self, packed: bytes) -> Vector:
+        numbers = floats("f", packed[20:])[1::2]  # a header, and then each after its length
+        if sys.byteorder == "little":
+            numbers.byteswap()
+        return numbers
+
+    @property
+    def seals_vectors(self) -> bool:
+        return not self._ann and super().seals_vectors
+
+    def has_approximate_index(self) -> bool:
+        return bool(self._db.query(_APPROXIMATE, (self._database.schema,)))
+
     def ranked(
         self, where: str, arguments: Sequence[Any], query: Vector, metric: str
     ) -> Iterator[tuple[int, float]]:
+        if self.seals_vectors:
+            yield from super().ranked(where, arguments, query, metric)
+            return
         self.open()
         seen = set()
         for found in self._pages(where, (self.pack(query), *arguments), len(query), metric):

@@ -6,12 +6,9 @@ filter means the same everywhere. `{text}` must compare bytewise, since a prefix
 
 from __future__ import annotations
 
-import struct
-import sys
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,9 +16,10 @@ from perdure._model.errors import DamagedRecordError, StorageError
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.keys import Key
+from perdure._storage.keys import Key, encrypts
 from perdure._storage.sql import Database, Execute, escape, unescape
 from perdure._storage.stores.items import Namespace
+from perdure._storage.stores.sealed_vectors import pack_vector, sealed, unpack_vector, unsealed
 from perdure._storage.stores.shelf import Address, Change, Row
 from perdure._storage.stores.vectors import Vector, rank
 
@@ -55,10 +53,17 @@ _DROP_VECTORS = "DELETE FROM perdure_vectors WHERE item IN (SELECT id FROM perdu
 _PAGE = 200  # rows held at a time
 
 
+class StoredVector(NamedTuple):
+    address: Address
+    item: int
+    n: int
+    numbers: Vector
+
+
 class SqlShelf:
     """Rows come newest first, and those without vectors are not ranked.
 
-    A database that can compare vectors overrides the three members that end this class.
+    A database that can compare vectors overrides the members that end this class.
     """
 
     def __init__(self, database: Database, key: Key, deserializer: Deserializer | None) -> None:
@@ -151,6 +156,8 @@ class SqlShelf:
             return
         execute(_PUT, (*one, body, now, now, ttl, None if ttl is None else now + ttl))
         execute(_DROP_VECTORS.format(_ONE), one)
+        if self.seals_vectors:
+            vectors = [sealed(vector, self._key.serde) for vector in vectors]
         for n, vector in enumerate(vectors):
             execute(
                 "INSERT INTO perdure_vectors (item, n, embedding) "
@@ -177,34 +184,63 @@ class SqlShelf:
         rows = sorted((_columns(address), old, new) for address, old, new in bodies)
         self._db.atomically(lambda run: [run(sql, (new, *one, old)) for one, old, new in rows])
 
+    def vectors(self) -> Iterator[list[StoredVector]]:
+        """Every vector as it is stored, a page at a time."""
+        sql = (
+            f"SELECT ns, key, item, n, {self.embedding} FROM perdure_vectors JOIN perdure_items "
+            f"ON item = id WHERE (item, n) > (?, ?) ORDER BY item, n LIMIT {_PAGE}"
+        )
+        after = (-1, 0)
+        while page := self._db.query(sql, after):
+            yield [
+                StoredVector((_labels(ns), unescape(key)), item, n, self.unpack(packed))
+                for ns, key, item, n, packed in page
+            ]
+            after = page[-1][2:4]
+
+    def swap_vectors(self, changes: Sequence[tuple[StoredVector, Vector]]) -> None:
+        sql = "UPDATE perdure_vectors SET embedding = ? WHERE item = ? AND n = ? AND embedding = ?"
+        rows = [(self.pack(new), old.item, old.n, self.pack(old.numbers)) for old, new in changes]
+        self._db.atomically(lambda execute: [execute(sql, row) for row in rows])
+
     def close(self) -> None:
         self._db.close()
 
     vector_type = "{blob}"
+    embedding = "embedding"  # how to select one for `unpack`
+
+    @property
+    def seals_vectors(self) -> bool:
+        return encrypts(self._key.current())
+
+    def has_approximate_index(self) -> bool:
+        """Such an index needs its vectors in the clear."""
+        return False
 
     def pack(self, vector: Vector) -> Any:
-        return struct.pack(f"<{len(vector)}f", *vector)
+        return pack_vector(vector)
+
+    def unpack(self, packed: bytes) -> Vector:
+        return unpack_vector(packed)
 
     def ranked(
         self, where: str, arguments: Sequence[Any], query: Vector, metric: str
     ) -> Iterable[tuple[int, float]]:
         """The ids and scores of the `perdure_items` that meet `where`, the highest first."""
         found = self._db.query(f"SELECT id FROM perdure_items WHERE {where}", arguments)
+        select = f"SELECT item, {self.embedding} FROM perdure_vectors WHERE item IN"
+        serde = self._key.current()
         vectors = (
-            (id, unpack_vector(packed))
+            (id, unsealed(self.unpack(packed), serde))
             for page in _pages([id for (id,) in found])
-            for id, packed in self._db.query(
-                f"SELECT item, embedding FROM perdure_vectors WHERE item IN ({_marks(page)})", page
-            )
+            for id, packed in self._db.query(f"{select} ({_marks(page)})", page)
         )
-        return rank(query, metric, vectors)
-
-
-def unpack_vector(packed: bytes) -> Vector:
-    vector = array("f", packed)
-    if sys.byteorder == "big":
-        vector.byteswap()
-    return vector
+        try:
+            return rank(query, metric, vectors)
+        except Damaged as error:
+            raise DamagedRecordError(
+                f"A vector in {self._db.where} is damaged: {error}. Put the items again."
+            ) from error
 
 
 def _delete(execute: Execute, where: str, arguments: Sequence[Any]) -> int:

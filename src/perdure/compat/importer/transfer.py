@@ -16,11 +16,11 @@ from perdure._model.errors import PerdureError, StorageError, ThreadBusyError
 from perdure._storage import copies
 from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.copies import Copy
-from perdure._storage.encryption import VARIABLE
 from perdure._storage.interop.decoding import Decoder
 from perdure._storage.interop.encrypted import EncryptedSerializer
 from perdure._storage.interop.saver import Saver
 from perdure._storage.interop.serde import CipherProtocol
+from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.memory import MemoryTables
 from perdure.compat.importer import archive, sources

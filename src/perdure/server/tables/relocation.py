@@ -13,7 +13,7 @@ from perdure._storage.postgres.address import quoted
 from perdure._storage.postgres.wire import array
 from perdure._storage.sql import Execute
 from perdure._storage.stores.beside import store_beside
-from perdure._storage.stores.sql import unpack_vector
+from perdure._storage.stores.sealed_vectors import unpack_vector
 from perdure.server.tables import graphs
 from perdure.server.tables.assistants import Assistants
 from perdure.server.tables.base import Sql, marks
