@@ -4,8 +4,12 @@ import json
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.prompts import ChatPromptTemplate
 
+from perdure._langchain.model_call.requests import sendable
+from perdure._langchain.model_call.tool_calls import settled
 from perdure.agents import Agent
+from perdure.prebuilt import create_react_agent
 from tests.agents.provider_mock import Status
 from tests.model_call.ways import LOOPS, Way
 from tests.provider_replies import Says, calls
@@ -34,6 +38,7 @@ HISTORIES = {
     "empty list": [asking(), result([])],
     "rows": [asking(), result([{"type": "file", "name": "a.txt"}, {"type": "text", "size": 3}])],
     "image": [asking(), result([{"type": "text", "text": "Look"}, image()])],
+    "text and image": [asking(), result(["Look", image()])],
     "blank": [AIMessage([]), HumanMessage([]), AIMessage("\n"), HumanMessage(""), AIMessage("")],
     "half a thought": [AIMessage(THINKING, response_metadata={"stop_reason": "max_tokens"})],
     "half a character": [asking(), result("caf\udce9")],
@@ -79,6 +84,24 @@ def test_thinking_goes_back_with_its_calls(claude, loop):
     messages = claude.converse(loop, chat, [claude.pay])
     assert claude.converse(loop, chat, [claude.pay], [*messages, "More"])[-1].text == "Hi."
     assert claude.provider.refused == [] and "Now." in json.dumps(claude.provider.requests[-1])
+
+
+def test_the_messages_of_a_prompt_template_are_mended_too(claude):
+    prompt = ChatPromptTemplate([("system", "Be brief."), ("placeholder", "{messages}")])
+    chat = claude.chat(Says("So, ", ending="pause_turn"), "fine.")
+    graph = create_react_agent(chat, [claude.pay], prompt=prompt)
+    output = claude.invoke(graph, ["Go", *HISTORIES["repeated id"], "Again"])
+    assert (output["messages"][-1].text, claude.provider.refused) == ("So, fine.", [])
+
+
+def test_a_cut_call_of_openais_responses_api_goes_back_well_formed(provider):
+    written = {"type": "function_call", "call_id": "c", "name": "pay", "arguments": '{"amount": 12'}
+    mended = {"name": "pay", "args": {"amount": 12}, "id": "c"}
+    reply = settled(AIMessage([{**written, "id": "fc_1"}], tool_calls=[mended]))
+    chat = provider.chat("openai", use_responses_api=True)
+    sent = chat._get_request_payload(sendable([reply, result("Error")]))["input"]
+    assert reply.tool_calls == []
+    assert [(one["call_id"], one.get("arguments")) for one in sent] == [("c", "{}"), ("c", None)]
 
 
 def screenshots(*data):

@@ -1,6 +1,7 @@
 """Which failures are retried, how often, and after how long."""
 
 import asyncio
+import gc
 import time
 import urllib.error
 from email.message import Message
@@ -9,8 +10,11 @@ from email.utils import formatdate
 import httpx
 import pytest
 from langchain_core.runnables import RunnableLambda
+from langchain_google_genai import ChatGoogleGenerativeAI
+from langchain_openai import AzureChatOpenAI
 
 from perdure._langchain.model_call import call
+from perdure._langchain.model_call.clients import set_up
 from perdure._model.policies import retry_delay
 from perdure.agents import Agent
 from perdure.graph import START, MessagesState, StateGraph
@@ -126,3 +130,15 @@ def test_a_retry_policy_waits_as_long_as_a_server_asks(error):
     assert [delay(429, one) for one in asked] == [20, 0.5, 128, 0.5, 0.5, 0.5]
     assert delay(503, formatdate(time.time() + 100, usegmt=True)) == pytest.approx(100, abs=20)
     assert delay(404, "20") is None
+
+
+def test_other_clients_get_a_timeout_on_a_copy_that_leaves_them_usable(provider):
+    azure = AzureChatOpenAI(azure_endpoint=provider.url, api_key="none", api_version="1", model="m")
+    provider.script = [503, 503, "Hi."]
+    with pytest.raises(Exception, match="Status 503"):
+        Agent(model=azure, model_retries=1).run_sync("Go")
+    gemini = ChatGoogleGenerativeAI(model="gemini-2.5-flash", api_key="none", base_url=provider.url)
+    assert set_up(gemini, False, 7).runnable.timeout == 7
+    gc.collect()
+    assert azure.invoke("Go").text == "Hi."
+    assert gemini.timeout is None and not gemini.client._api_client._httpx_client.is_closed

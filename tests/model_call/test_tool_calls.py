@@ -10,7 +10,7 @@ from langchain_core.tools import tool
 from perdure.agents import Agent
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.graph import add_messages
-from perdure.prebuilt import ToolNode, create_react_agent
+from perdure.prebuilt import ToolNode, ValidationNode, create_react_agent
 from perdure.testing import ScriptedModel
 from perdure.types import Send
 from tests.graphs import THREAD
@@ -52,6 +52,15 @@ def test_anthropics_stream_is_not_mended_either(provider):
     way = Way(provider, "anthropic", streams=True)
     chat = way.chat(calls(*(("pay", text) for text in MALFORMED)), "Done.")
     assert (results(way.converse("agent", chat, [way.pay])), way.paid) == (["error"] * 4, [])
+
+
+def test_a_blocking_stream_and_a_served_agent_refuse_a_mended_call_too(provider):
+    way = Way(provider, "openai", streams=True)
+    agent = Agent(model=way.chat(*[calls(HALF), "Done."] * 2), tools=[way.pay])
+    *_, last = agent.stream_sync("Go")
+    served = way.invoke(agent.graph, config=THREAD)
+    for messages in (last.payload["result"].messages, served["messages"]):
+        assert (results(messages), way.paid) == (["error"], [])
 
 
 def test_a_call_without_arguments_is_whole(each):
@@ -115,6 +124,14 @@ def test_a_tool_node_refuses_a_mended_chunk_however_it_arrives(provider, how):
     else:
         replies = ToolNode([way.pay]).invoke(add_messages([], chunk) if how != "list" else [chunk])
     assert (way.paid, results(replies)) == ([], ["error"])
+
+
+def test_a_validation_node_does_not_pass_a_call_that_was_cut_off():
+    def pay(amount: int): ...
+
+    mended = {"name": "pay", "args": {"amount": 12}, "id": "c"}
+    reply = AIMessage("", tool_calls=[mended], response_metadata={"finish_reason": "length"})
+    assert ValidationNode([pay]).invoke([reply])[0].additional_kwargs == {"is_error": True}
 
 
 def test_a_person_may_edit_the_arguments_of_a_whole_reply(each, saver):

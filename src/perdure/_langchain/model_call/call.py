@@ -62,38 +62,42 @@ class Request:
 
     async def reply(self, messages: Any) -> AIMessage:
         """The model's whole turn. Its `tool_calls` are those that may run."""
-        if isinstance(messages, ChatPromptValue):
-            messages = messages.to_messages()
         reply = await self._message(messages)
-        for _ in range(_MOST_PAUSES if isinstance(messages, list) else 0):
+        for _ in range(_MOST_PAUSES):
             if endings.ending_of(reply) != endings.PAUSED or tool_calls.calls_of(reply):
                 break
-            reply = _joined(reply, await self._message([*messages, reply]))
+            reply = _joined(reply, await self._message(messages, reply))
         return tool_calls.settled(reply) if isinstance(reply, AIMessage) else reply
 
     async def parsed(self, messages: Sequence[BaseMessage]) -> Any:
         """The output of a model that ends in a parser. Raises unless the reply was whole."""
         self._watcher.last_reply = None
         try:
-            value = await self._retried(messages)
+            value = await self._retried(self._sendable(messages))
         except Exception:
             require_whole(self._watcher.last_reply)  # which may be why the parser failed
             raise
         require_whole(self._watcher.last_reply)
         return value
 
-    async def _message(self, messages: Any) -> Any:
+    async def _message(self, messages: Any, *paused: AIMessage) -> Any:
         try:
-            reply = await self._retried(messages)
+            reply = await self._retried(self._sendable(messages, *paused))
         except Exception as error:
             if (reply := failures.reply_in(error)) is None:
                 raise
         return AIMessage(reply) if isinstance(reply, str) else tool_calls.whole(reply)
 
-    async def _retried(self, messages: Any) -> Any:
-        setup = self._setup
-        sent = sendable(messages, setup.text_results) if isinstance(messages, list) else messages
-        retries = setup.retries_taken if self.retries is None else self.retries
+    def _sendable(self, given: Any, *paused: AIMessage) -> Any:
+        """A prompt may give a chain any input, of which only messages are mended."""
+        if isinstance(given, ChatPromptValue):
+            return given.model_copy(update={"messages": self._sendable(given.messages, *paused)})
+        if isinstance(given, list | tuple):
+            return sendable([*given, *paused], self._setup.text_results)
+        return given
+
+    async def _retried(self, sent: Any) -> Any:
+        retries = self._setup.retries_taken if self.retries is None else self.retries
         failed = 0
         while True:
             try:

@@ -28,13 +28,9 @@ def sendable(messages: Sequence[Any], text_results: bool = False) -> list[Any]:
     for first, *results in _groups(messages):
         if isinstance(first, AIMessage):
             first, results = _paired(first, results, used)
-            is_paused = first is messages[-1] and endings.ending_of(first) == endings.PAUSED
-            sent.append(first if is_paused else _filled(first, _reply_content(first)))
-        else:
-            sent.append(
-                _filled(first, _content(first)) if isinstance(first, BaseMessage) else first
-            )
-        results = [_filled(result, _content(result)) for result in results]
+        is_paused = first is messages[-1] and _is_paused(first)  # which goes back as it came
+        sent.append(first if is_paused else _mended(first))
+        results = [*map(_mended, results)]
         sent += _attachments_apart(results) if text_results else results
     return sent
 
@@ -79,10 +75,8 @@ def _paired(reply: AIMessage, results: list[Any], used: set[str]) -> tuple[AIMes
             continue
         n, id = waiting.pop(0), _new_id(call["id"], used)
         if id != call["id"]:
-            call, results[n] = (
-                {**call, "id": id},
-                results[n].model_copy(update={"tool_call_id": id}),
-            )
+            call = {**call, "id": id}
+            results[n] = results[n].model_copy(update={"tool_call_id": id})
         if tool_calls.is_invalid(call):
             call = {"type": "tool_call", "id": id, "name": tool_name(call["name"]), "args": {}}
         elif results[n].status == "error":  # the model may have made the name up
@@ -100,17 +94,35 @@ def _new_id(id: str | None, used: set[str]) -> str:
     return id
 
 
+def _is_paused(message: Any) -> bool:
+    return isinstance(message, AIMessage) and endings.ending_of(message) == endings.PAUSED
+
+
+def _mended(message: Any) -> Any:
+    if not isinstance(message, BaseMessage):
+        return message
+    content = message.content
+    if isinstance(message, AIMessage):
+        content = _reply_content(message)
+    elif isinstance(message, ToolMessage):
+        content = _result_content(message)
+    elif _is_blank(content):
+        content = "(empty)" if isinstance(message, HumanMessage) else ""
+    if isinstance(content, str) and not content.isascii():
+        content = content.encode(errors="replace").decode()  # half a character cannot be sent
+    if content == message.content:
+        return message
+    return message.model_copy(update={"content": content})
+
+
 def _reply_content(reply: AIMessage) -> Any:
     content = reply.content
     if isinstance(content, list) and endings.ending_of(reply) != endings.COMPLETED:
         content = [block for block in content if not _may_be_half(block, reply)]
     if not _is_blank(content, ignored=() if reply.tool_calls else (*_REASONING, "refusal")):
         return content
-    if reply.tool_calls or not reply.additional_kwargs.keys().isdisjoint(
-        ("audio", "function_call")
-    ):
-        return ""
-    return endings.text_of(reply).strip() or "(no reply)"
+    says_more = reply.tool_calls or reply.additional_kwargs.keys() & {"audio", "function_call"}
+    return "" if says_more else endings.text_of(reply).strip() or "(no reply)"
 
 
 def _may_be_half(block: Any, reply: AIMessage) -> bool:
@@ -119,14 +131,14 @@ def _may_be_half(block: Any, reply: AIMessage) -> bool:
     return not reply.tool_calls if kind in _REASONING else bool(_PROVIDERS_TOOLS.search(kind))
 
 
-def _content(message: BaseMessage) -> Any:
-    content = message.content
-    if not isinstance(message, ToolMessage):
-        is_empty = _is_blank(content)
-        return ("(empty)" if isinstance(message, HumanMessage) else "") if is_empty else content
-    if isinstance(content, list) and (not content or any(map(_is_data, content))):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    return ("Error" if message.status == "error" else "") if _is_blank(content) else content
+def _result_content(result: ToolMessage) -> Any:
+    content = result.content
+    if isinstance(content, list):
+        blocks = [block for block in content if not isinstance(block, str)]
+        if not blocks or any(map(_is_data, blocks)):
+            return json.dumps(content, ensure_ascii=False, default=str)
+        content = [{"type": "text", "text": b} if isinstance(b, str) else b for b in content]
+    return ("Error" if result.status == "error" else "") if _is_blank(content) else content
 
 
 def _is_data(block: Any) -> bool:
@@ -145,14 +157,6 @@ def _is_blank(content: Any, ignored: Sequence[str] = ()) -> bool:
         return all(_is_blank(block, ignored) for block in content)
     kind, text = content.get("type"), content.get("text")
     return kind in ignored or (kind == "text" and isinstance(text, str) and _is_blank(text))
-
-
-def _filled(message: BaseMessage, content: Any) -> BaseMessage:
-    if isinstance(content, str) and not content.isascii():
-        content = content.encode(errors="replace").decode()  # half a character cannot be sent
-    return (
-        message if content == message.content else message.model_copy(update={"content": content})
-    )
 
 
 def _attachments_apart(results: list[Any]) -> Iterator[BaseMessage]:

@@ -87,7 +87,11 @@ def calls_of(message: Any) -> list[Call]:
 
 def judged(calls: list[Any], reply: AIMessage) -> list[Call]:
     """`calls`, in which those that `reply` made and that must not run are invalid."""
-    message = whole(reply) if isinstance(reply, AIMessageChunk) else reply
+    is_chunk = isinstance(reply, AIMessageChunk)
+    notes = reply.response_metadata or reply.additional_kwargs or reply.invalid_tool_calls
+    if not (is_chunk or notes or isinstance(reply.content, list)):
+        return calls  # nothing could tell of a fault
+    message = whole(reply) if is_chunk else reply
     ending = endings.stop_reason_of(message)
     mended = {**message.response_metadata.get(MENDED, {}), **_mended(_written(message))}
     if ending == endings.COMPLETED and not mended and not reply.invalid_tool_calls:

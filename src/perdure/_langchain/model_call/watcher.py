@@ -109,9 +109,11 @@ class Watcher(BaseCallbackHandler):
         run, budget = self._scope.run, self._scope.run.budget
         if not (budget or run.root.journal):
             return
-        prices = (budget and budget.prices) or {}
         if name := about.get("model_name") or about.get("model") or "".join(call.asked_for):
             run.metered().count_model(str(name))
+        if not (budget or about or getattr(reply, "usage_metadata", None)):
+            return
+        prices = (budget and budget.prices) or {}
         name = tokens.name_of(about, call.asked_for, prices) or "unknown"
         used = tokens.reported(name, reply, about)
         if budget is not None:

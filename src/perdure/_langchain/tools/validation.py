@@ -10,6 +10,7 @@ from langchain_core.tools import BaseTool, create_schema_from_function
 from langchain_core.utils.pydantic import is_basemodel_subclass
 from pydantic import BaseModel
 
+from perdure._langchain.model_call.tool_calls import calls_of, is_invalid, refusal_of
 from perdure._langchain.pair import FunctionPair
 from perdure._langchain.tools.errors import unknown_tool
 from perdure._langchain.tools.node import messages_in
@@ -38,15 +39,17 @@ class ValidationNode(FunctionPair):
         last = messages_in(input, "messages")[-1]
         if not isinstance(last, AIMessage):
             raise ValueError("Last message is not an AIMessage, so it has no calls to validate.")
-        replies = [self._reply(call) for call in last.tool_calls]
+        replies = [self._reply(call) for call in calls_of(last)]
         return replies if isinstance(input, list) else {"messages": replies}
 
-    def _reply(self, call: ToolCall) -> ToolMessage:
+    def _reply(self, call: Any) -> ToolMessage:
         def reply(text: str, **marks: bool) -> ToolMessage:
             return ToolMessage(
                 text, name=call["name"], tool_call_id=call["id"], additional_kwargs=marks
             )
 
+        if is_invalid(call):
+            return refusal_of(call).model_copy(update={"additional_kwargs": {"is_error": True}})
         if (schema := self.schemas_by_name.get(call["name"])) is None:
             return reply(unknown_tool(call["name"], self.schemas_by_name), is_error=True)
         try:
