@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from contextlib import closing
+from pathlib import Path
 from typing import TypedDict
 
 import pytest
@@ -29,6 +30,7 @@ from tests.cli.conftest import folder, here  # noqa: F401
 from tests.graphs import chain
 from tests.server.conftest import new_database
 from tests.server.test_crash_points import work
+from tests.storage.kit import on_disk
 
 
 class State(TypedDict):
@@ -86,6 +88,21 @@ def command(request, db):
 def forget(db):
     with Memory(db) as memory:
         assert memory.forget(user_id="alice").sessions == 1
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("kind", ["cron", "assistant", "run"])
+def test_what_is_deleted_leaves_the_file(db, backend, kind):
+    run = fill(backend, "t")
+    table, delete, id = {
+        "cron": ("body FROM perdure_crons", backend.crons.delete, "of t"),
+        "assistant": ("body FROM perdure_crons", backend.assistants.delete, id_of_graph("g")),
+        "run": ("hook FROM perdure_runs", backend.runs.delete, run.run_id),
+    }[kind]
+    [(blob,)] = backend.sql.query(f"SELECT {table}")
+    assert blob in on_disk(Path(db))
+    delete(id)
+    assert blob not in on_disk(Path(db))
 
 
 @pytest.mark.parametrize("way", ["saver", "command", "forget"])

@@ -57,6 +57,13 @@ def stored_bytes(path):
     return sum(sql(path, f"SELECT total(length(body)) FROM {table}")[0][0] for table in tables)
 
 
+def on_disk(db):
+    """By another process, since closing the file here would drop SQLite's locks on it."""
+    code = "import sys; sys.stdout.buffer.writelines(open(p, 'rb').read() for p in sys.argv[1:])"
+    command = [sys.executable, "-S", "-c", code, *db.parent.glob(f"{db.name}*")]
+    return subprocess.run(command, capture_output=True, check=True).stdout
+
+
 def in_new_process(code, *arguments):
     """What `code` prints."""
     done = subprocess.run(

@@ -2,8 +2,6 @@
 
 import random
 import sqlite3
-import subprocess
-import sys
 import threading
 import time
 from contextlib import closing
@@ -19,7 +17,7 @@ from perdure.durable import Retention
 from perdure.errors import StorageError
 from perdure.store.sqlite import SqliteStore
 from tests.graphs import THREAD, Slot, chain
-from tests.storage.kit import sql
+from tests.storage.kit import on_disk, sql
 
 TEXT = "my asthma"
 
@@ -37,13 +35,6 @@ def build_that_does_not_overwrite(monkeypatch):
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "t.db"
-
-
-def on_disk(db):
-    """By another process, since closing the file here would drop SQLite's locks on it."""
-    code = "import sys; sys.stdout.buffer.writelines(open(p, 'rb').read() for p in sys.argv[1:])"
-    command = [sys.executable, "-S", "-c", code, *db.parent.iterdir()]
-    return subprocess.run(command, capture_output=True, check=True).stdout
 
 
 def has_text(db):

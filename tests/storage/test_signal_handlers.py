@@ -23,6 +23,7 @@ from perdure.store.memory import InMemoryStore
 from perdure.store.postgres import PostgresStore
 from perdure.store.sqlite import SqliteStore
 from tests.backends import open_tables, url  # noqa: F401
+from tests.graphs import THREAD, Log, chain
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited"
@@ -232,3 +233,23 @@ def test_real_signals_among_other_writers_lose_no_commit(url):  # noqa: F811
             signal.signal(signal.SIGUSR1, before)
         write("last")
         assert interrupted and {stored(other._log.tables, name) for name in acknowledged} == {WHOLE}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_turns_after_ctrl_c_in_the_wait_for_the_write_lock_are_stored(tmp_path):
+    def press_ctrl_c():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        other.execute("COMMIT")
+
+    builder, path = chain(Log, a=lambda _: None), tmp_path / "t.db"
+    with connect(path) as saver, closing(sqlite3.connect(path, check_same_thread=False)) as other:
+        graph = builder.compile(saver)
+        graph.invoke({"log": [0]}, THREAD)
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.3, press_ctrl_c).start()
+            graph.invoke({"log": [1]}, THREAD)
+        seen = [graph.invoke({"log": [turn]}, THREAD)["log"] for turn in (2, 3)][-1]
+    with connect(path) as saver:
+        assert builder.compile(saver).get_state(THREAD).values["log"] == seen
+    assert seen in ([0, 2, 3], [0, 1, 2, 3])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextvars import ContextVar, copy_context
@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 
 from perdure._drive.driver import Driver
 from perdure._plan.actions import Action, is_async
+from perdure._storage import forks
 
 T = TypeVar("T")
 
 _depth: ContextVar[int] = ContextVar("perdure_loop_depth", default=0)
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
-_starting = threading.Lock()
+_starting = threading.RLock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_loops.clear)
+forks.register(sys.modules[__name__], "_starting", in_child=lambda _: _loops.clear())
 
 
 def background_loop(name: str) -> asyncio.AbstractEventLoop:

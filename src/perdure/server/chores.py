@@ -52,13 +52,15 @@ async def _repeat(seconds: float, chore: Callable[[], Awaitable[object]]) -> Non
 
 def sweep(backend: Backend) -> None:
     backend.runs.forget_old()
-    for thread in backend.threads.expired(_BATCH):
+    for thread in (expired := backend.threads.expired(_BATCH)):
         with suppress(ThreadBusyError):
             if thread.expiry == "keep_latest":
                 backend.saver.prune([thread.thread_id])
                 backend.threads.spare(thread)
             else:
                 backend.log.delete(thread.thread_id, "idle")
+    if expired:
+        backend.log.tables.erase_deleted()
 
 
 async def _call_hooks(

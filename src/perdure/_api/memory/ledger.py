@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections import Counter
@@ -18,13 +19,15 @@ from perdure._drive.driver import CLOCK
 from perdure._drive.scope import running_scope
 from perdure._model.ids import digest
 from perdure._model.ports import IO, either
+from perdure._storage import forks
 from perdure._storage.stores.items import GetOp, PutOp, SearchOp
 from perdure._storage.stores.vectors import Index
 
 _ALL = 2**31 - 1  # in one read, since pages shift while others write
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
-_lock = threading.Lock()
+_lock = threading.RLock()
+forks.register(sys.modules[__name__], "_lock")
 _last_order = 0
 
 

@@ -98,3 +98,4 @@ class Assistants:
                 execute(f"DELETE FROM {table} WHERE assistant_id = ?", id)
 
         self._sql.atomically(work)
+        self._sql.erase_deleted()

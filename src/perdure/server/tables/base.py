@@ -27,6 +27,7 @@ class Sql:
         self._tables, self._serde = saver._log.tables, saver._log.serde
         self.is_sqlite = isinstance(self._database, SqliteDatabase)
         self.ensure, self.tables = self._database.ensure, self._database.tables
+        self.erase_deleted = self._database.erase_deleted
 
     def query(self, sql: str, *arguments: Any) -> list[Any]:
         rows = self._database.query(sql, _escaped(arguments))

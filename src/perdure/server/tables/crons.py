@@ -68,6 +68,7 @@ class Crons:
 
     def delete(self, cron_id: str) -> None:
         self._sql.execute("DELETE FROM perdure_crons WHERE cron_id = ?", cron_id)
+        self._sql.erase_deleted()
 
 
 def _as_read(cron: Cron) -> tuple[Any, ...]:

@@ -253,7 +253,9 @@ class Runs:
     def delete(self, run_id: str) -> bool:
         """False if it has begun and is not over."""
         clause = f"run_id = ? AND (attempts = 0 OR NOT {OPEN})"
-        return self._sql.atomically(lambda execute: _delete(execute, clause, run_id))
+        if deleted := self._sql.atomically(lambda execute: _delete(execute, clause, run_id)):
+            self._sql.erase_deleted()
+        return deleted
 
     def forget_old(self) -> None:
         old = "forget_at <= ? AND hook_at IS NULL"
