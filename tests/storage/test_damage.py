@@ -175,8 +175,8 @@ def test_small_export_cannot_ask_for_a_vast_state(start, change, newest):
 
 
 @pytest.mark.parametrize("field", ["error", "settings"])
-@pytest.mark.parametrize("tree", [7, ["a", "b", "c"], [trees.MAP, 1]])
-def test_thread_with_a_damaged_field_is_still_listed(field, tree):
+@pytest.mark.parametrize("tree", [7, ["a", "b", "c"], [trees.MAP, 1], VAST])
+def test_thread_with_a_damaged_field_is_still_listed(field, tree, little_memory):
     copy = copies.read(rewritten(1, None)._log, "t")
     copy.thread = copy.thread._replace(**{field: seal(tree)})
     copies.write(log := InMemorySaver()._log, copy)

@@ -199,7 +199,9 @@ class RowLog:
         if row.error is not None:
             error = Failure("(its stored error cannot be read)", "")
             with suppress(Damaged, StorageError, *MALFORMED):
-                error = Failure(*Thawer(None).thaw(unseal(row.error, self.serde)))
+                match Thawer(None).thaw(unseal(row.error, self.serde)):
+                    case [str(summary), str(details)]:
+                        error = Failure(summary, details)
         return ThreadInfo(
             row.thread_id,
             status,
