@@ -10,6 +10,7 @@ import sqlite3
 import warnings
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 
 from msgspec.msgpack import Ext
@@ -18,7 +19,7 @@ from perdure._inspect import inspection
 from perdure._storage import copies
 from perdure._storage.blobs import unseal
 from perdure._storage.codec.freeze import Freezer
-from perdure._storage.codec.trees import MALFORMED, pack, same, unpack
+from perdure._storage.codec.trees import MALFORMED, MAX_DEPTH, pack, same, unpack
 from perdure._storage.delta import SET, diff, patch
 from perdure._storage.sharing import expand, share
 from perdure._storage.tables import SEALED
@@ -121,7 +122,16 @@ class Deltas:
             assert len(pack(patch(old, delta))) <= len(pack(old)) + len(pack(delta)) + 16
         with suppress(*MALFORMED):
             pack(patch(old, expand(delta, old)))
-        assert same(patch(old, unpack(pack(diff(old, new)))), new)
+        if could_be_frozen([old, new]):
+            assert same(patch(old, unpack(pack(diff(old, new)))), new)
+
+
+def could_be_frozen(tree, room=2 * MAX_DEPTH):
+    if type(tree) is dict:
+        return {*map(type, tree)} <= {str} and could_be_frozen([*tree.values()], room - 1)
+    return type(tree) is not list or (
+        room > 0 and all(map(could_be_frozen, tree, repeat(room - 1)))
+    )
 
 
 class Archives:

@@ -48,8 +48,8 @@ def chat(length):
     """Messages with every kind of part that can be edited."""
     call = {"name": "pay", "args": {"cards": [{"number": "1234"}]}, "id": "call"}
     kinds = [
-        lambda id: HumanMessage([{"type": "text", "text": "card 1234"}], id=id),
-        lambda id: AIMessage("", tool_calls=[call], id=id, due=[(date(2031, 1, 1), 2)]),
+        lambda id: HumanMessage([{"type": "text", "text": "card 1234"}], id=id, name=id),
+        lambda id: AIMessage("", tool_calls=[call], id=id, due=(date(2031, 1, 1), 2)),
         lambda id: ToolMessage("paid", tool_call_id="call", artifact=Note(lines=[1]), id=id),
         lambda id: ToolMessage("", tool_call_id="call", artifact=Card((deque([1]), {2})), id=id),
     ]

@@ -183,15 +183,20 @@ class Freezing:
         return tree
 
     def _dict(self, value: Mapping[Any, Any], watch: Watch | None, room: int) -> Tree:
-        tree = {}
+        tree, size = {}, 0
         try:
             for key, item in value.items():
                 if type(key) is not str or not (key.isascii() or is_text(key)):
                     break
-                self._left -= len(key) + 2
-                tree[key] = None if item is None else self._tree(item, watch, room)
+                if type(item) is str and item.isascii():  # as most are
+                    tree[key], size = item, size + len(item) + len(key) + 2
+                else:
+                    tree[key] = None if item is None else self._tree(item, watch, room)
+                    size += len(key) + 1
             else:
+                self._left -= size
                 return tree
+            self._left -= size
             pairs: list[Tree] = [trees.MAP, *map(list, tree.items())]
             for key, item in list(value.items())[len(tree) :]:
                 pairs.append([self._tree(key, watch, room), self._tree(item, watch, room)])
@@ -247,7 +252,8 @@ class Freezing:
         names = [*fields, *extra] if extra else fields
         tree.append([n for n, name in enumerate(names) if name not in given])
         tree.append(self._tree(extra, watch, room + 1))
-        tree.append(self._tree(getattr(value, "__pydantic_private__", None), watch, room + 1))
+        private = getattr(value, "__pydantic_private__", None)
+        tree.append(None if private is None else self._tree(private, watch, room + 1))
         return tree
 
     def _object(self, value: Any, kind: type, watch: Watch | None, room: int) -> Tree:

@@ -7,9 +7,9 @@ copy of them all, and its watch, then take a few passes in C.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import chain
-from operator import call, is_, setitem
+from collections.abc import Iterable
+from itertools import chain, filterfalse
+from operator import is_, setitem
 from typing import Any
 
 from perdure._storage.codec.copying import MODEL_SLOTS, is_immutable, is_plain_model
@@ -17,30 +17,21 @@ from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import Tree
 from perdure._storage.codec.watch import Watch
 
-_NONE = 0  # the number of the part that is None
+_CONTAINERS = (dict, list)
 
 
 class Template:
-    """Parts are known by their number, which is their place in `_originals` and in each copy."""
-
     def __init__(self) -> None:
         self._trees: list[Tree] = []  # of the items so far
-        self._items: list[int] = []
-        self._others: list[int] = []  # the places of the items that cannot be taken apart
-        self._originals: list[Any] = [None]
-        self._makers: list[Callable[[Any], Any]] = [lambda _: None]
-        # What puts the parts together: setter(owner, key, part).
-        self._setters: list[Callable[[Any, Any, Any], None]] = []
-        self._owners: list[int] = []
+        self._others: list[int] = []  # the places of those that do not come apart
+        # For each of the rest: its class, and its `MODEL_SLOTS`.
+        self._kinds: list[type] = []
+        self._slots: tuple[list[Any], ...] = ([], [], [], [])
+        # For each container in their fields: what holds it, and under which key. A holder is the
+        # number of a model or, counting down from -1, of another container.
+        self._inner: list[Any] = []
+        self._holders: list[int] = []
         self._keys: list[Any] = []
-        self._parts: list[int] = []
-        # What a watch looks at, as the freezer would have shown it.
-        self._empty: list[int] = []
-        self._sized: list[int] = []
-        self._iterated: list[int] = []
-        self._valued: list[int] = []
-        self._models: list[int] = []
-        self._fields: list[int] = []
 
     def starts(self, trees: list[Tree]) -> bool:
         return len(trees) >= len(self._trees) and all(map(is_, self._trees, trees))
@@ -49,95 +40,76 @@ class Template:
         """New values of `trees`, which this template `starts`, and a watch on them."""
         for tree in trees[len(self._trees) :]:
             self._add(tree, thawer.thaw(tree))
-        part = list(map(call, self._makers, self._originals)).__getitem__
-        owners, parts = map(part, self._owners), map(part, self._parts)
-        deque(map(call, self._setters, owners, self._keys, parts), maxlen=0)
-        items, watch = list(map(part, self._items)), self._watch(part)
+        items, watch = self._models()
         for place in self._others:
-            items[place] = thawer.thaw(trees[place])
+            items.insert(place, thawer.thaw(trees[place]))
             thawer.freezer().freeze(items[place], watch)
         return items, watch
 
-    def _watch(self, part: Callable[[int], Any]) -> Watch:
-        def each(numbers: list[int]) -> Iterator[Any]:
-            return map(part, numbers)
+    def _models(self) -> tuple[list[Any], Watch]:
+        if not self._kinds:  # their class may be absent, and pydantic too
+            return [], Watch()
+        from pydantic import BaseModel
 
-        watch = Watch()
-        watch.empties += each(self._empty)
-        watch.sized += each(self._sized)
-        watch.sizes += map(len, watch.sized)
-        watch.containers += each(self._iterated)
-        watch.containers += map(dict.values, each(self._valued))
-        watch.items += chain.from_iterable(watch.containers)
-        watch.owners += each(self._models)
-        watch.names += ["__dict__"] * len(self._models)
-        watch.attributes += each(self._fields)
-        return watch
+        models: list[Any] = list(map(object.__new__, self._kinds))
+        fields, given, extras, privates = slots = list(map(_copies, self._slots))
+        for name, values in zip(MODEL_SLOTS, slots, strict=True):
+            _run(map(vars(BaseModel)[name].__set__, models, values))
+        inner = _copies(self._inner)
+        holders = fields + inner[::-1]
+        _run(map(setitem, [holders[number] for number in self._holders], self._keys, inner))
+        inner += [one for one in (*extras, *privates) if one is not None]
+        return models, _watch(models, fields, given, inner)
 
     def _add(self, tree: Tree, item: Any) -> None:
-        if is_plain_model(type(item)) and _comes_apart(item):
-            self._items.append(self._part(item))
+        if _comes_apart(item):
+            self._add_inner(item.__dict__, len(self._kinds))
+            self._kinds.append(type(item))
+            for name, values in zip(MODEL_SLOTS, self._slots, strict=True):
+                values.append(getattr(item, name))
         else:
-            self._others.append(len(self._items))
-            self._items.append(_NONE)
+            self._others.append(len(self._trees))
         self._trees.append(tree)
 
-    def _part(self, value: Any) -> int:
-        if value is None:
-            return _NONE
-        if type(value) not in (dict, list):
-            return self._model(value)
-        number = self._container(value)
-        if not value:
-            self._empty.append(number)
-            return number
-        self._sized.append(number)
-        self._iterated.append(number)
-        if type(value) is dict:
-            self._valued.append(number)
-        return number
-
-    def _model(self, model: Any) -> int:
-        number = self._new(object.__new__, type(model))
-        fields = self._container(model.__dict__)
-        given = self._new(set.copy, model.__pydantic_fields_set__)
-        rest = self._part(model.__pydantic_extra__), self._part(model.__pydantic_private__)
-        for name, part in zip(MODEL_SLOTS, (fields, given, *rest), strict=True):
-            self._link(object.__setattr__, number, name, part)
-        self._models.append(number)
-        self._fields.append(fields)
-        self._valued.append(fields)
-        self._sized += (fields, given)
-        return number
-
-    def _container(self, value: Any) -> int:
-        number = self._new(type(value).copy, value)
-        for key, item in value.items() if type(value) is dict else enumerate(value):
-            if not is_immutable(item):
-                self._link(setitem, number, key, self._part(item))
-        return number
-
-    def _new(self, make: Callable[[Any], Any], original: Any) -> int:
-        self._makers.append(make)
-        self._originals.append(original)
-        return len(self._originals) - 1
-
-    def _link(self, setter: Any, owner: int, key: Any, part: int) -> None:
-        self._setters.append(setter)
-        self._owners.append(owner)
-        self._keys.append(key)
-        self._parts.append(part)
+    def _add_inner(self, holder: Any, number: int) -> None:
+        for key, value in holder.items() if type(holder) is dict else enumerate(holder):
+            if type(value) in _CONTAINERS:
+                self._inner.append(value)
+                self._holders.append(number)
+                self._keys.append(key)
+                self._add_inner(value, -len(self._inner))
 
 
-def _comes_apart(value: Any) -> bool:
-    """Whether all that can change in `value` is dicts, lists and models."""
-    kind = type(value)
-    if kind is dict:
-        return all(map(is_immutable, value)) and all(map(_comes_apart, value.values()))
-    if kind is list:
-        return all(map(_comes_apart, value))
-    if is_immutable(value):
-        return True
-    return is_plain_model(kind) and all(
-        map(_comes_apart, (value.__dict__, value.__pydantic_extra__, value.__pydantic_private__))
-    )
+def _copies(containers: list[Any]) -> list[Any]:
+    return [None if one is None else one.copy() for one in containers]
+
+
+def _run(calls: Iterable[Any]) -> None:
+    deque(calls, maxlen=0)
+
+
+def _watch(models: list[Any], fields: list[Any], given: list[Any], inner: list[Any]) -> Watch:
+    """On all that the freezer would have shown it."""
+    watch, filled = Watch(), list(filter(None, inner))
+    watch.empties = list(filterfalse(None, inner))
+    watch.sized = fields + given + filled
+    watch.sizes = list(map(len, watch.sized))
+    dicts = fields + [one for one in filled if type(one) is dict]
+    watch.containers = [*filled, *map(dict.values, dicts)]
+    watch.items = list(chain.from_iterable(watch.containers))
+    watch.owners, watch.names, watch.attributes = models.copy(), ["__dict__"] * len(models), fields
+    return watch
+
+
+def _comes_apart(item: Any) -> bool:
+    """Whether it is a model in which nothing can change but the dicts and lists in its fields."""
+    if not is_plain_model(type(item)):
+        return False
+    rest = [*(item.__pydantic_extra__ or {}).values(), *(item.__pydantic_private__ or {}).values()]
+    return all(map(is_immutable, rest)) and _is_plain(item.__dict__)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(is_immutable, value)) and all(map(_is_plain, value.values()))
+    return all(map(_is_plain, value)) if type(value) is list else is_immutable(value)
