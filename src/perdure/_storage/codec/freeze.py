@@ -183,7 +183,8 @@ class Freezing:
         return tree
 
     def _dict(self, value: Mapping[Any, Any], watch: Watch | None, room: int) -> Tree:
-        tree, size = {}, 0
+        tree: dict[str, Tree] = {}
+        size = 0
         try:
             for key, item in value.items():
                 if type(key) is not str or not (key.isascii() or is_text(key)):
