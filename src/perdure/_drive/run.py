@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
@@ -12,7 +13,7 @@ from msgspec import field
 from perdure._core import state
 from perdure._core.state import Values
 from perdure._core.step import Step, hits, open_step
-from perdure._drive import bridge, ending, events, guests, nesting, opening, steps, tasks
+from perdure._drive import bridge, ending, events, forks, guests, nesting, opening, steps, tasks
 from perdure._drive.config import stored_metadata, thread_id_of
 from perdure._drive.driver import CLOCK, Driver, Group, Stopped
 from perdure._drive.journal import Journal
@@ -49,7 +50,8 @@ if TYPE_CHECKING:
 
 _BREATH = 16  # steps that an async run may take before other tasks get a turn
 _UNOPENED: Any = None
-_making = threading.Lock()
+_making = threading.RLock()
+forks.register(sys.modules[__name__], "_making")
 
 
 class Run(Working):

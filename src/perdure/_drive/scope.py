@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import Context, ContextVar, copy_context
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from perdure._core import state
 from perdure._core.step import Step, Task
-from perdure._drive import bridge, namespaces
+from perdure._drive import bridge, forks, namespaces
 from perdure._drive.config import traced_metadata
 from perdure._drive.driver import Driver, Group, now
 from perdure._model import constants as names
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 CURRENT: ContextVar[Scope | None] = ContextVar("perdure_scope", default=None)
 _counting = threading.RLock()
+forks.register(sys.modules[__name__], "_counting")
 
 
 class Ledger:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from perdure._model.cached import cached_property
 from perdure._model.channels import BaseChannel, Reducer
 from perdure._model.fingerprints import fingerprint
 from perdure._model.ids import digest

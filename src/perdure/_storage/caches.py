@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from perdure._storage import forks
+from perdure._drive import forks
 from perdure._storage.interop.serde import JsonPlusSerializer, SerializerProtocol
 from perdure._storage.keys import Key
 from perdure._storage.sql import Database, Execute, escape

@@ -9,11 +9,12 @@ from heapq import merge
 from time import monotonic
 from typing import Any
 
+from perdure._drive import forks
 from perdure._drive.sync import SYNC, drive
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.ports import IO, Holder, Storable
 from perdure._model.records import NOTHING, Ending, Failure, Status, ThreadInfo
-from perdure._storage import contexts, forks, live
+from perdure._storage import contexts, live
 from perdure._storage.blobs import Damaged, check_key, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer

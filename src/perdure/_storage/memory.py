@@ -12,9 +12,9 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
+from perdure._drive import forks
 from perdure._model.errors import StaleRunError
 from perdure._model.records import Status
-from perdure._storage import forks
 from perdure._storage.live import new_token
 from perdure._storage.tables import (
     Batch,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
-from functools import cached_property
 from typing import Any, Literal, Self
 
 from langchain_core.tools import BaseTool, StructuredTool
@@ -19,6 +18,7 @@ from perdure._drive.sync import SYNC, drive
 from perdure._langchain.model_call.call import TIMEOUT
 from perdure._langchain.tools.injection import value_in
 from perdure._model.budgets import Budget
+from perdure._model.cached import cached_property
 from perdure._model.ids import digest
 from perdure._model.snapshots import Config
 from perdure.agents.approvals import Rules

@@ -10,9 +10,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
+from perdure._drive import forks
 from perdure._drive.driver import Driver
 from perdure._plan.actions import Action, is_async
-from perdure._storage import forks
 
 T = TypeVar("T")
 

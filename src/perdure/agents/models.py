@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -15,6 +15,7 @@ from perdure._drive.scope import current_scope
 from perdure._drive.sync import drive
 from perdure._langchain.model_call.call import Request
 from perdure._langchain.model_call.clients import with_each_fallback
+from perdure._model.cached import cached_property
 from perdure._plan.actions import is_runnable
 from perdure.agents import providers
 from perdure.agents.events import EventKind, emit, is_heard

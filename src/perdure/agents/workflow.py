@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 from langchain_core.messages import BaseMessage
@@ -19,6 +19,7 @@ from perdure._drive.aio import ASYNC
 from perdure._drive.driver import Driver
 from perdure._drive.run import Run
 from perdure._model.budgets import Budget
+from perdure._model.cached import cached_property
 from perdure._model.constants import CONF, END, MISSING, START
 from perdure._model.control import Interrupt
 from perdure._model.snapshots import Config

@@ -15,11 +15,11 @@ from uuid import uuid4
 from perdure._api.effects import effect_key
 from perdure._api.memory import ranking
 from perdure._api.memory.facts import Entry, Fact, Moment, Span, folded, moment, timeline
+from perdure._drive import forks
 from perdure._drive.driver import CLOCK
 from perdure._drive.scope import running_scope
 from perdure._model.ids import digest
 from perdure._model.ports import IO, either
-from perdure._storage import forks
 from perdure._storage.stores.items import GetOp, PutOp, SearchOp
 from perdure._storage.stores.vectors import Index
 

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.rows import dict_row
 
+from perdure._drive import forks
 from perdure._model.errors import DamagedRecordError, NewerFormatError, NotADatabaseError
-from perdure._storage import forks
 from perdure._storage.live import new_token
 from perdure._storage.postgres.address import Source, checked_schema, quoted
 from perdure._storage.postgres.link import Link

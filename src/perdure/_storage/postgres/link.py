@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import psycopg
 
+from perdure._drive import forks
 from perdure._model.errors import StorageError, UnstorableValueError
-from perdure._storage import forks
 from perdure._storage.postgres.address import Source
 from perdure._storage.postgres.wire import SILENT, UNREACHABLE, Fault, Wire
 

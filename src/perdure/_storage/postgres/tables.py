@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable
 
-from perdure._storage import forks
+from perdure._drive import forks
 from perdure._storage.keys import Key
 from perdure._storage.postgres import presence
 from perdure._storage.postgres.commits import Committer

@@ -12,13 +12,14 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from perdure._drive import forks
 from perdure._model.errors import (
     DamagedRecordError,
     NewerFormatError,
     NotADatabaseError,
     StorageError,
 )
-from perdure._storage import forks, locks
+from perdure._storage import locks
 from perdure._storage.sql import Execute
 from perdure._storage.sqlite import erasing, errors, files, statements, wal
 from perdure._storage.tables import FORMAT

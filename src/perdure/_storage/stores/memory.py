@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+from perdure._drive import forks
 from perdure._model.errors import UnstorableValueError
-from perdure._storage import forks
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.stores.items import IndexConfig, Namespace, TTLConfig
