@@ -73,9 +73,12 @@ def _share_each(trees: list[Tree], state: Document | None, room: int) -> list[Tr
 
 def _sources(state: Document, inner_too: bool) -> list[_Source]:
     room = _SOURCE_DEPTH if inner_too else 0
-    parts = (part for key, value in state.items() for part in _big_parts([key], value, room))
-    marked = ((path, part, _marks(part)) for path, part in parts)
-    return [_Source(path, part, marks, [*map(_bytes_of, marks)]) for path, part, marks in marked]
+    sources = []
+    for key, value in state.items():
+        for path, part in _big_parts([key], value, room):
+            marks = _marks(part)
+            sources.append(_Source(path, part, marks, list(map(_bytes_of, marks))))
+    return sources
 
 
 def _shared_if_like(tree: Tree, packed: bytes, sources: list[_Source], room: int) -> Tree:

@@ -66,9 +66,7 @@ def track(
         limit = MAX_RECORD if key in old else MAX_VALUE  # many writes may add up to a value
         try:
             if type(value) in _SCALARS:
-                tree = (
-                    old[key] if old.get(key, old) is value else freezer.freeze(value, None, limit)
-                )
+                tree = value if old.get(key, old) is value else freezer.freeze(value, None, limit)
             elif key in before and _only_grew(before[key], value, untouched):
                 tree, change, seen[key] = _grown(old[key], before[key], value, freezer)
                 document[key] = tree
@@ -79,7 +77,7 @@ def track(
                 tree, seen[key] = _frozen(value, freezer, limit)
             document[key] = tree
             if change := diff(old[key], tree) if key in old else [SET, tree]:
-                if len(pack(change)) > MAX_VALUE:
+                if type(tree) is not int and len(pack(change)) > MAX_VALUE:
                     raise too_large(value)
                 changes[key] = change
         except Unstorable as error:

@@ -74,7 +74,9 @@ class Freezer:
 
     def freeze(self, value: Any, watch: Watch | None = None, limit: int = trees.MAX_VALUE) -> Tree:
         """`watch` is shown every mutable part of `value`."""
-        return self.at_once().freeze(value, watch, limit)
+        if type(value) is int and -(2**63) <= value < 2**64:
+            return value
+        return Freezing(self._declared, self._fallback).freeze(value, watch, limit)
 
     def at_once(self) -> Freezing:
         """For values that one thread freezes in one go. What they have in common is frozen once."""
