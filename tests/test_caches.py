@@ -1,4 +1,5 @@
 import time
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -84,3 +85,21 @@ async def test_a_cached_node_runs_once_and_its_result_is_not_shared(cache):
     (await graph.ainvoke({"value": 1}))["value"].append("changed")
     assert [graph.invoke({"value": n}) for n in (1, 2)] == [{"value": [1]}, {"value": [2]}]
     assert calls == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "as_user",
+    [
+        lambda user: {"user_id": user},
+        lambda user: {"context": {"user": user}},
+        lambda user: {"config": {"configurable": {"user_id": user}}},
+    ],
+)
+def test_one_users_result_is_not_given_to_another(as_user):
+    calls = count()
+    builder = StateGraph(Slot).add_node(
+        "n", lambda _: {"value": next(calls)}, cache_policy=CachePolicy()
+    )
+    graph = builder.set_entry_point("n").compile(cache=InMemoryCache())
+    results = [graph.invoke({}, **as_user(user))["value"] for user in ("ann", "bob", "ann")]
+    assert results == [0, 1, 0]

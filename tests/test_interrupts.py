@@ -114,11 +114,10 @@ def test_replay_starts_at_a_subgraphs_checkpoint(saver):
     assert (graph.invoke(Command(resume="no"), THREAD), ran) == ({"log": ["no"]}, [1])
 
 
-@pytest.mark.parametrize(("context", "kept"), [({"plan": "pro"}, True), ({"api_key": "k"}, False)])
-def test_a_resume_reuses_the_context_unless_it_is_secret(saver, context, kept):
+def test_a_resume_reuses_the_context(saver):
     graph = chain(Log, ask=ask(), use=lambda _, runtime: {"log": [runtime.context]}).compile(saver)
-    graph.invoke({}, THREAD, context=context)
-    assert graph.invoke(Command(resume=1), THREAD)["log"] == [1, context if kept else None]
+    graph.invoke({}, THREAD, context={"plan": "pro"})
+    assert graph.invoke(Command(resume=1), THREAD)["log"] == [1, {"plan": "pro"}]
 
 
 def test_there_must_be_something_to_continue(saver):

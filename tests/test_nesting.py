@@ -1,5 +1,6 @@
 """A random durable program is seen to do the same, however it is nested or interrupted."""
 
+import asyncio
 import operator
 import random
 from collections import Counter
@@ -10,12 +11,13 @@ import pytest
 
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import effect, effect_key, sleep, wait_for
+from perdure.errors import GraphRecursionError
 from perdure.func import entrypoint, task
 from perdure.graph import END, START, StateGraph
 from perdure.testing import FakeClock
 from perdure.types import Command, RetryPolicy, Send, interrupt
 from perdure.worker import Worker
-from tests.graphs import THREAD, chain
+from tests.graphs import THREAD, Slot, chain
 
 UNATTENDED = ("pay", "flaky", "sleep", "signal", "timed", "task")
 ACTS = (*UNATTENDED, "ask", "expiring")
@@ -141,3 +143,26 @@ def test_edits_that_start_a_subgraph_over_change_nothing(seed, nesting):
     durability = ("sync", "async", "exit")[seed % 3]
     edited = observed(seed, NESTINGS[nesting], UNATTENDED, edits=True, durability=durability)
     assert edited == observed(seed, flat, UNATTENDED)
+
+
+def nested(depth):
+    graph = chain(Slot, inner=lambda _: {"value": interrupt("?")})
+    for _ in range(depth):
+        graph = chain(Slot, inner=graph.compile())
+    return graph
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_hundred_nested_subgraphs_pause_and_resume(saver, is_async):
+    graph = nested(100).compile(saver)
+    for given in ({}, Command(resume="deep")):
+        call = graph.ainvoke if is_async else graph.invoke
+        result = asyncio.run(call(given, THREAD)) if is_async else call(given, THREAD)
+        assert graph.get_state(THREAD, subgraphs=True).values == {} or result == {"value": "deep"}
+    assert result == {"value": "deep"}
+
+
+def test_a_graph_that_calls_itself_for_ever_is_told_the_limit():
+    graph = chain(Slot, again=lambda state: graph.invoke(state)).compile()
+    with pytest.raises(GraphRecursionError, match="inside 200 others"):
+        graph.invoke({})

@@ -5,10 +5,17 @@ from dataclasses import dataclass, field
 from typing import Annotated, NotRequired, TypedDict
 
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, convert_to_messages
 from pydantic import BaseModel, ValidationError
 
-from perdure.channels import AnyValue, DeltaChannel, EphemeralValue, Topic, UntrackedValue
+from perdure.channels import (
+    AnyValue,
+    BinaryOperatorAggregate,
+    DeltaChannel,
+    EphemeralValue,
+    Topic,
+    UntrackedValue,
+)
 from perdure.channels.transcript import TranscriptChannel
 from perdure.errors import InvalidUpdateError
 from perdure.graph import END, START, MessagesState, StateGraph, add_messages
@@ -195,3 +202,58 @@ def test_ui_messages_are_streamed_merged_and_removed():
     graph = chain(State, node=node).compile()
     assert [one["props"] for one in graph.invoke({})["ui"]] == [{"a": 1, "b": 2}]
     assert len(list(graph.stream({}, stream_mode="custom"))) == 4
+
+
+def test_two_channels_with_different_lambdas_keep_their_own_reducers():
+    class State(TypedDict):
+        total: Annotated[int, BinaryOperatorAggregate(int, lambda old, new: old + new)]
+        most: Annotated[int, BinaryOperatorAggregate(int, lambda old, new: max(old, new))]
+        last: Annotated[int, DeltaChannel(lambda old, new: new[-1], int)]
+        least: Annotated[int, DeltaChannel(lambda old, new: min(old or 9, *new), int)]
+
+    graph = chain(State, n=lambda state: dict.fromkeys(state, 7)).compile()
+    result = graph.invoke(dict.fromkeys(State.__annotations__, 5))
+    assert result == {"total": 12, "most": 7, "last": 7, "least": 5}
+
+
+@pytest.mark.parametrize(
+    "said", [{"role": "user", "content": "ann"}, ("user", "ann"), "ann", HumanMessage("ann")]
+)
+def test_a_message_in_a_delta_channel_can_be_replaced_by_its_id(saver, said):
+    def by_id(old, writes):
+        new = convert_to_messages([item for write in writes for item in write])
+        return list({one.id or object(): one for one in [*old, *new]}.values())
+
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(by_id)]
+
+    def redact(state):
+        return {"messages": [state["messages"][0].model_copy(update={"content": "[hidden]"})]}
+
+    result = chain(State, redact=redact).compile(saver).invoke({"messages": [said]}, THREAD)
+    assert [message.content for message in result["messages"]] == ["[hidden]"]
+
+
+def _top(old, new):
+    old.update(new)
+    return old
+
+
+def _deep(old, new):
+    for key, job in new.items():
+        old.setdefault(key, {"runs": 0})["runs"] += job["runs"]
+    return old
+
+
+@pytest.mark.parametrize("reducer", [lambda old, new: {**old, **new}, _top, _deep])
+def test_a_router_after_each_send_sees_its_own_write_alone(reducer):
+    class State(TypedDict):
+        jobs: Annotated[dict, reducer]
+
+    seen, builder = [], StateGraph(State).add_node("work", lambda n: {"jobs": {n: {"runs": 1}}})
+    builder.add_conditional_edges(START, lambda state: [Send("work", n) for n in state["jobs"]])
+    builder.add_conditional_edges(
+        "work", lambda state: seen.append(sum(job["runs"] for job in state["jobs"].values())) or []
+    )
+    result = builder.compile().invoke({"jobs": {n: {"runs": 0} for n in range(50)}})
+    assert seen == [1] * 50 and result["jobs"] == {n: {"runs": 1} for n in range(50)}

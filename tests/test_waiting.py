@@ -1,9 +1,14 @@
 """Sleeps, signals and deadlines."""
 
+import asyncio
+import sqlite3
+import threading
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from perdure.checkpoint import connect
 from perdure.durable import sleep, wait_for
 from perdure.errors import UnknownInterruptError, UnstorableValueError
 from perdure.func import entrypoint
@@ -227,3 +232,53 @@ def test_an_answer_in_time_stands_after_the_deadline(saver, clock):
     clock.advance(days=1)
     assert Worker(graph).run_once() == 0
     assert graph.invoke(Command(resume=2), THREAD) == {"log": ["yes", 2]}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_node_may_return_what_sleep_returns(saver, is_async):
+    async def awaited(_):
+        assert not sleep(1)
+        return sleep(3600)
+
+    graph = chain(Slot, wait=awaited if is_async else lambda _: sleep(3600)).compile(saver)
+    with FakeClock() as clock:
+        result = asyncio.run(graph.ainvoke({"value": 1}, THREAD))
+        while "__interrupt__" in result:
+            clock.advance(hours=1)
+            result = asyncio.run(graph.ainvoke(None, THREAD))
+    assert result == {"value": 1}
+
+
+@pytest.mark.anyio
+async def test_waits_in_an_async_node_go_on_while_another_writer_holds_the_file(tmp_path):
+    async def take(_):
+        await graph.asignal(THREAD, "go", 2)
+        other.execute("BEGIN IMMEDIATE")
+        taken = [wait_for("go"), sleep(0), wait_for("go")][::2]
+        other.execute("COMMIT")
+        return {"value": taken}
+
+    with connect(tmp_path / "t.db") as saver, closing(sqlite3.connect(tmp_path / "t.db")) as other:
+        graph = chain(Slot, take=take).compile(saver)
+        await graph.asignal(THREAD, "go", 1)
+        assert await graph.ainvoke({}, THREAD) == {"value": [1, 2]}
+        assert saver._log.tables.signals("t", None, 9) == []
+
+
+@pytest.mark.anyio
+async def test_a_slow_look_for_a_signal_leaves_the_thread_due_and_the_loop_free(
+    tmp_path, monkeypatch
+):
+    async def take(_):
+        if not answered.is_set():
+            await graph.asignal(THREAD, "go", 1)
+        return {"value": wait_for("go", timeout=0)}
+
+    with connect(tmp_path / "t.db") as saver:
+        graph, answered = chain(Slot, take=take).compile(saver, name="o"), threading.Event()
+        tables, look = saver._log.tables, saver._log.tables.signals
+        monkeypatch.setattr(tables, "signals", lambda *a: (a[1] and answered.wait(), look(*a))[1])
+        assert "__interrupt__" in await graph.ainvoke({}, THREAD)
+        answered.set()
+        assert await Worker(graph).arun_once() == 1
+        assert graph.get_state(THREAD).values == {"value": 1}

@@ -2,6 +2,7 @@
 
 from perdure._model.control import NodeInterrupt
 from perdure._model.errors import (
+    ContextWithheldError,
     DamagedRecordError,
     EffectChangedError,
     EmptyChannelError,
@@ -37,6 +38,7 @@ from perdure._model.errors import (
 )
 
 __all__ = [
+    "ContextWithheldError",
     "DamagedRecordError",
     "EffectChangedError",
     "EmptyChannelError",

@@ -262,14 +262,15 @@ def test_an_unnamed_graph_that_has_changed_strands_its_threads(pause, check, sav
         more: int
 
     pause(chain(Log, nap=nap), name=None)
-    assert check(chain(Log, nap=never).compile()) == []
+    assert check(chain(Log, nap=nap).compile()) == []
+    assert check(chain(Log, nap=never).compile()) == ["fingerprint"]
     assert check(chain(Log, doze=never).compile(renamed={"nap": "doze"})) == []
     assert check(chain(Log, unrelated=never).compile(name="g")) == []
     assert check(chain(Log, doze=never).compile()) == ["fingerprint", "missing_node"]
-    for new in (chain(Wider, nap=nap).compile(saver), chain(Log, nap=nap).compile(saver, name="g")):
-        assert check(new) == ["fingerprint"]
-        new.invoke(None, THREAD)
-        assert check(new) == []
+    assert check(chain(Log, nap=nap).compile(name="g")) == []
+    assert check(new := chain(Wider, nap=nap).compile(saver)) == ["fingerprint"]
+    new.invoke(None, THREAD)
+    assert check(new) == []
 
 
 def test_a_renamed_entrypoint(saver, check):

@@ -79,7 +79,6 @@ def test_an_error_is_logged_as_one_entry_of_text(here):
     ("arguments", "said"),
     [
         ([], "langgraph.json"),
-        (["app:builder", "tests.cli.samples:builder"], "name of its own"),
         (["app:builder", "--concurrency", "0"], "concurrency"),
         (["app:builder", "--drain-timeout", "inf"], "finite"),
         (["app:builder", "--max-age", "soon"], "no age"),

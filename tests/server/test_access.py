@@ -136,6 +136,15 @@ def test_an_answer_keeps_the_context_of_its_run_beside_what_the_server_adds(bare
     assert fresh["log"][-1]["tone"] == usual.get("tone", "plain")
 
 
+def test_an_answer_does_not_go_on_with_half_of_a_context_that_held_a_secret(bare):
+    hal, context = bare.sdk("hal"), {"tone": "smtp://hal:pw@dry-run"}
+    thread, asking = hal.threads.create()["thread_id"], {"do": {"ask": ["1?"], "tell": []}}
+    hal.runs.wait(thread, "steps", input=asking, context=context)
+    with pytest.raises(Exception, match="reads the context"):
+        hal.runs.wait(thread, "steps", command={"resume": "a"})
+    assert hal.runs.wait(thread, "steps", context=context)["log"][-1]["tone"] == context["tone"]
+
+
 def test_users_run_with_the_operators_secrets_and_do_not_read_them(bare):
     operator, ivy = bare.sdk(KEY), bare.sdk("ivy")
     operator.assistants.update("made", config={"configurable": {"word": "hi", "api_key": "k-55"}})

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
 from perdure._api import hook
 from perdure._api.graph import CompiledStateGraph, ContextT, InputT, OutputT, StateT
+from perdure._model.channels import DeltaChannel
 from perdure._model.constants import END, START
 from perdure._model.deprecation import (
     LangGraphDeprecatedSinceV10,
@@ -230,6 +231,9 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
             interrupt_after_nodes=interrupt_after or (),
             debug=debug,
         )
+        for channel in self.channels.values():
+            if isinstance(channel, DeltaChannel):
+                vars(channel)["with_ids"] = hook.with_message_ids
         graph.builder = self
         graph.channels = {**self.channels, **self.managed}
         return graph

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy, deepcopy
 from typing import Any, TypeVar, cast
 
@@ -21,8 +22,10 @@ from perdure._plan.schema import is_record
 
 T = TypeVar("T")
 Values = dict[str, Any]
+StandIns = dict[str, list[Any]]  # by key: deep copies of its value that are not in use
 
 _PURE_REDUCERS = (operator.add, operator.or_, operator.concat, max, min)
+_WORTH_A_TRIAL = 32  # items
 _NEVER_OVERWRITE = frozenset({str, int, float, bool, list})
 
 
@@ -143,14 +146,42 @@ def finish(plan: Plan, values: Values) -> None:
             values[key] = restored.checkpoint()
 
 
-def preview(plan: Plan, values: Values, writes: Iterable[Write]) -> Values:
-    """What `apply` would give, leaving `values` and `writes` intact whatever the reducers do."""
+def preview(
+    plan: Plan, values: Values, writes: Iterable[Write], stand_ins: StandIns | None = None
+) -> Values:
+    """What `apply` would give, leaving `values` and `writes` intact whatever the reducers do.
+
+    Many previews of the same values share `stand_ins`, which spares each a deep copy.
+    """
     writes = list(writes)
     exposed = {key for key, _ in writes if _may_edit_in_place(plan, key)}
     if exposed:
-        values = {k: _isolate(v, {}) if k in exposed else v for k, v in values.items()}
+        values = values.copy()
+        for key in exposed & values.keys():
+            is_safe = stand_ins is not None and _spares_items(plan, key, values, writes, stand_ins)
+            values[key] = copy(values[key]) if is_safe else _isolate(values[key], {})
         writes = [(k, _isolate(v, {}) if k in exposed else v) for k, v in writes]
     return apply(plan, values, writes, closing=False)
+
+
+def _spares_items(
+    plan: Plan, key: str, values: Values, writes: list[Write], stand_ins: StandIns
+) -> bool:
+    """Whether these writes edit no item of a collection, as found by a trial on a deep copy."""
+    value, spare = values[key], stand_ins.setdefault(key, [])
+    if type(value) not in (dict, list, set) or len(value) < _WORTH_A_TRIAL:
+        return False
+    try:
+        stand_in = spare.pop()
+    except IndexError:
+        stand_in = _isolate(value, {})
+    own = [(key, _isolate(written, {})) for name, written in writes if name == key]
+    apply(plan, {key: copy(stand_in)}, own, closing=False)
+    with suppress(Exception):  # arrays do not compare to a bool
+        if stand_in == value:
+            spare.append(stand_in)
+            return True
+    return False
 
 
 def leaves_intact(plan: Plan, writes: Iterable[Write]) -> bool:

@@ -52,6 +52,7 @@ class Step(Working):
     tasks: list[Task]  # in the order in which their writes apply
     records: dict[str, TaskRecord] | None  # what earlier runs recorded; None if the step is new
     applied: Values | None = None
+    stand_ins: state.StandIns | None = None
 
     @property
     def passive(self) -> bool:
@@ -66,7 +67,9 @@ class Step(Working):
     def seen_by(self, writes: Sequence[Write], final: bool) -> Values:
         """The values with one task's writes. `final` promises that no other write will follow."""
         if not final:
-            return state.preview(self.plan, self.values, writes)
+            if self.stand_ins is None and self.frontier.sends:
+                self.stand_ins = {}
+            return state.preview(self.plan, self.values, writes, self.stand_ins)
         self.applied = state.apply(self.plan, self.values, writes)
         return self.applied
 

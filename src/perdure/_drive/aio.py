@@ -151,15 +151,15 @@ class _AsyncDriver:
         context: Context,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
-        persist: bool,
+        on_thread: Callable[[], None] | None,
     ) -> Any:
         if action.afunc is not None:
             return await _advance(context.run(action.afunc, *args, **kwargs), context)
         assert action.func is not None
-        work = partial(context.run, _without_stop_iteration, action.func, args, kwargs)
+        work = partial(context.run, _call_on_thread, on_thread, action.func, args, kwargs)
         future = asyncio.get_running_loop().run_in_executor(None, work)
         # A thread cannot be stopped, so what it achieves had better be recorded.
-        while persist and not future.done():
+        while on_thread and not future.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
         return await future
@@ -206,9 +206,14 @@ async def cleaned_up() -> None:
         await asyncio.wait(mine)
 
 
-def _without_stop_iteration(
-    function: Callable[..., T], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+def _call_on_thread(
+    first: Callable[[], None] | None,
+    function: Callable[..., T],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
 ) -> T:
+    if first is not None:
+        first()
     try:
         return function(*args, **kwargs)
     except StopIteration as error:  # an asyncio future refuses it, and would never complete

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from perdure._core import results, state
-from perdure._drive.driver import CLOCK, now
+from perdure._drive.driver import CLOCK, Stopped, now
 from perdure._drive.ownership import own_writes
 from perdure._drive.scope import Scope
 from perdure._model.constants import MISSING
-from perdure._model.control import Interrupt
+from perdure._model.control import SLEPT, Interrupt
 from perdure._model.errors import (
+    ContextWithheldError,
     GraphBubbleUp,
     GraphInterrupt,
     NodeCancelledError,
@@ -23,6 +25,7 @@ from perdure._model.errors import (
 )
 from perdure._model.policies import retry_delay
 from perdure._model.records import NOTHING, Target, TaskRecord, Write, failure_of
+from perdure._model.withheld import ContextRead
 from perdure._plan.actions import Action
 from perdure._plan.plan import Router
 
@@ -64,6 +67,8 @@ async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> Task
                 returned = scope.context().run(node.function, arg)
         except BaseException as error:
             returned = await _after_error(scope, error)
+        if returned is SLEPT:
+            returned = None
         if scope.unsettled:
             await _after_return(scope)
         writes, goto = results.interpret(scope.run.plan, node, returned)
@@ -85,7 +90,7 @@ async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> Task
             record = TaskRecord(node.name, False, writes, goto, unrouted=counters)
             if type(returned := scope.outcome[0]) is dict:
                 record.loose = {k: returned[k] for k in returned.keys() - dict(writes).keys()}
-            raise RouterFailed(error, record) from None
+            raise RouterFailed(_explained(scope, error), record) from None
     return TaskRecord(node.name, True, writes, goto, scope.effort)
 
 
@@ -97,8 +102,15 @@ def _call(scope: Scope, action: Action, arg: Any) -> Awaitable[Any]:
 
         return limited(scope, timeout, args, kwargs)
     if action.afunc is None and scope.io.is_async:
-        return _offloaded(scope, scope.call(action, args, kwargs, persist=True))
+        return _offloaded(scope, scope.call(action, args, kwargs, partial(_on_thread, scope)))
     return scope.call(action, args, kwargs)
+
+
+def _on_thread(scope: Scope) -> None:
+    """The run may have been stopped while the task waited for a thread."""
+    if scope.run.root.abandoned:
+        raise Stopped
+    scope.run.check_may_start(scope.task)
 
 
 async def _offloaded(scope: Scope, call: Awaitable[Any]) -> Any:
@@ -112,10 +124,7 @@ async def _offloaded(scope: Scope, call: Awaitable[Any]) -> Any:
 
 async def _after_error(scope: Scope, error: BaseException) -> Any:
     """Settle the task's children. Returns only for a Command that a subgraph sent up to it."""
-    stray = scope.io.is_stray_cancel(error)
-    if isinstance(error, SystemExit) and scope.run.root.waking:  # it would end every worker in turn
-        cause, error = error, RuntimeError(f"Node {scope.node.name!r} called sys.exit().")
-        error.__cause__ = cause
+    stray, error = scope.io.is_stray_cancel(error), _explained(scope, error)
     for group in scope.groups.values():
         if not isinstance(error, GraphBubbleUp) and not is_invalid_resume(error):
             group.cancel()
@@ -133,6 +142,25 @@ async def _after_error(scope: Scope, error: BaseException) -> Any:
     if stray:
         raise NodeCancelledError(scope.node.name) from error
     raise error
+
+
+def _explained(scope: Scope, raised: BaseException) -> BaseException:
+    """The error to fail the task with, for what its code has raised."""
+    error: Exception
+    if isinstance(raised, SystemExit) and scope.run.root.waking:  # it would end every worker
+        error = RuntimeError(f"Node {scope.node.name!r} called sys.exit().")
+    elif isinstance(raised, ContextRead):
+        error = ContextWithheldError(
+            f"Node {scope.top.node.name!r} reads the context, which this call lacks. The thread's "
+            "last run had one that was not stored, as happens if it holds a secret or an object. "
+            "Pass it again: invoke(None, config, context=...). Nothing is lost."
+        )
+        for caller in scope.and_callers():
+            caller.fatal, caller.unsettled = error, True
+    else:
+        return raised
+    error.__cause__ = raised
+    return error
 
 
 async def _after_return(scope: Scope) -> None:
@@ -200,7 +228,7 @@ def is_failure(error: BaseException) -> bool:
     """Whether retries and error handlers apply to `error`."""
     return (
         isinstance(error, Exception)
-        and not isinstance(error, GraphBubbleUp)
+        and not isinstance(error, GraphBubbleUp | ContextWithheldError)
         and not is_invalid_resume(error)
     )
 

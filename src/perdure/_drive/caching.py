@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from perdure._drive.attempt import input_of, retried, route
 from perdure._drive.scope import Scope
-from perdure._model.fingerprints import fingerprint
+from perdure._model.constants import CONF
+from perdure._model.fingerprints import fingerprint, plain
 from perdure._model.ports import either
 from perdure._model.records import TaskRecord
+from perdure._model.withheld import WITHHELD_CONTEXT
 from perdure._plan.plan import Node
+
+_USER_KEYS = ("user_id", "langgraph_auth_user_id")  # of `configurable`
 
 
 def namespace(node: Node) -> tuple[str, ...]:
@@ -21,7 +27,8 @@ async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
     arg = input_of(scope)
     args, kwargs = arg if node.unpacks else ((arg,), {})
     by = node.cache.key_func
-    key = (namespace(node), fingerprint(by(*args, **kwargs) if by else (args, kwargs)))
+    asked: Any = by(*args, **kwargs) if by else (args, kwargs)
+    key = (namespace(node), fingerprint((asked, _for_whom(scope, with_context=not by))))
     if hit := await either(io, cache.get, cache.aget, [key]):
         writes, goto = hit[key]
         writes = [(name, value) for name, value in writes]
@@ -34,3 +41,12 @@ async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
         entry = ([list(write) for write in record.writes], list(scope.outcome[1]))
         await either(io, cache.set, cache.aset, {key: (entry, node.cache.ttl)})
     return record, False
+
+
+def _for_whom(scope: Scope, with_context: bool) -> Any:
+    """What a node can see beside its input, that differs from one user to the next."""
+    run = scope.run
+    context = run.context if with_context else None
+    if context is WITHHELD_CONTEXT:
+        return run.config[CONF].get("thread_id"), "withheld"
+    return run.user_id, plain([run.config[CONF].get(key) for key in _USER_KEYS]), plain(context)

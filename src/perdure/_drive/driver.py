@@ -56,9 +56,13 @@ class Driver(IO, Protocol):
         context: Context,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
-        persist: bool,
+        on_thread: Callable[[], None] | None,
     ) -> Any:
-        """Run users' code. With `persist`, a sync function's result outlasts a cancellation."""
+        """Run users' code.
+
+        If a sync function has to wait for a thread, `on_thread` is called there first, and may
+        raise. With it, the function's result outlasts a cancellation.
+        """
 
     def group(self, limit: int | None) -> Group: ...
 

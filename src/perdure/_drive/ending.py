@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure._core import state
@@ -36,6 +37,8 @@ async def end(run: Run, status: Status | None, error: BaseException | None = Non
             journal.detach(run.ns)
         journal.writer.forget(run.step.checkpoint)
     if run.audience is not None:
+        if run.audience.own is not None:
+            run.audience.own.release_pauses()
         run.audience.publish()
 
 
@@ -43,6 +46,8 @@ def _ending(run: Run, status: Status, error: BaseException | None) -> Ending:
     if run.meter is not None and run.budget is not None:
         run.meter.store()
     wake_at = waking.next_time(run, status, error) if run.step else None
+    if status == "stopped" and run.waking and waking.is_still_paused(run):
+        status = "paused"
     return Ending(status, failure_of(error) if error else None, wake_at)
 
 
@@ -58,22 +63,39 @@ async def end_early(run: Run, error: BaseException) -> bool:
             run.caller.note_raised()
         return run.caller is None
     if isinstance(error, GraphBubbleUp):
-        await end(run, "stopped")
+        # A worker that is stopped before it has claimed the thread leaves it as it was.
+        untouched = run.waking and run.journal is not None and not run.journal.claimed
+        await end(run, None if untouched else "stopped")
     elif isinstance(error, Exception) and not (run.group and run.group.busy):
         await _end_failed(run, error)
     else:
-        run.abandoned = True
-        if run.journal is not None and run.caller is None:
-            run.journal.leaving = True
-        if run.audience is not None and run.audience.own is not None:
-            run.audience.own.close()
-        if run.group is not None:
-            run.group.cancel()
+        _stop_tasks(run)
         if not isinstance(error, GeneratorExit):
             await run.io.finish(_wind_down(run, error), wait=not run.root.offloaded)
         elif run.journal and run.caller is None and not run.journal.running:
             await run.journal.close(SYNC, Ending("stopped"))  # its event loop is gone
     return False
+
+
+def _stop_tasks(run: Run) -> None:
+    run.abandoned = True
+    if run.journal is not None and run.caller is None:
+        run.journal.leaving = True
+    if run.audience is not None and run.audience.own is not None:
+        run.audience.own.close()
+    if run.group is not None:
+        run.group.cancel()
+
+
+async def let_go(run: Run, error: BaseException) -> None:
+    """Free the thread if an exception from a signal handler has cut the run's ending short."""
+    journal = run.journal
+    assert journal is not None
+    ends_elsewhere = isinstance(error, GeneratorExit) or (run.io.is_async and run.abandoned)
+    if not (journal.released or ends_elsewhere):
+        _stop_tasks(run)
+        with suppress(Exception):  # the caller is about to get the first error
+            await journal.close(run.io, Ending("stopped") if journal.claimed else None, again=True)
 
 
 async def _end_failed(run: Run, error: Exception) -> None:

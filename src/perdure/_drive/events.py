@@ -90,9 +90,10 @@ def finished(scope: Scope, record: TaskRecord, cached: bool, later: bool) -> Non
 def stopped(scope: Scope, error: BaseException, later: bool) -> None:
     run = scope.run
     if isinstance(error, GraphInterrupt) and (asked := tuple(error.args[0])):
-        run.emit("updates", {INTERRUPT: asked}, later)
+        run.emit("updates", {INTERRUPT: asked}, later, pause=True)
         shown = state.read(run.plan, run.view, scope.step.values)
-        run.emit("values", {**(shown if isinstance(shown, dict) else {}), INTERRUPT: asked}, later)
+        shown = {**(shown if isinstance(shown, dict) else {}), INTERRUPT: asked}
+        run.emit("values", shown, later, pause=True)
         _result(scope, (), None, asked, later)
     elif isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
         _result(scope, (), error, (), later)
@@ -131,10 +132,12 @@ def _result(
 
 
 def _describe(run: Run, mode: str, kind: str, step: int, payload: Any, later: bool) -> None:
-    run.emit(mode, payload, later)
+    pause = bool(payload.get("interrupts"))
+    run.emit(mode, payload, later, pause)
     if "debug" in run.modes:
         at = datetime.fromtimestamp(now(), UTC).isoformat()
-        run.emit("debug", {"step": step, "timestamp": at, "type": kind, "payload": payload}, later)
+        described = {"step": step, "timestamp": at, "type": kind, "payload": payload}
+        run.emit("debug", described, later, pause)
 
 
 def _describes_tasks(run: Run) -> bool:

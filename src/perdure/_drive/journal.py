@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
@@ -13,14 +13,16 @@ from msgspec.structs import replace
 
 from perdure._core.state import detached
 from perdure._drive.driver import Driver
+from perdure._drive.readers import StreamReader
 from perdure._drive.sync import SYNC, ThreadGroup
 from perdure._model import ids
 from perdure._model.errors import StaleRunError
 from perdure._model.ports import IO, Clock, Log, Storable, Writer
-from perdure._model.records import Checkpoint, Durability, Ending, Saved, TaskRecord
+from perdure._model.records import Checkpoint, Durability, Ending, Saved, Status, TaskRecord
 
 MAX_BACKLOG = 64  # records that may wait for the disk under durability="async"
 _POLL = 0.002
+_TURNS_TO_CLOSE = 20
 _LOOK_EVERY = 0.1  # seconds between two looks at whether the run has been cancelled
 
 
@@ -47,13 +49,16 @@ class Journal:
         self.thread_id = thread_id
         self.set_durability(durability)
         self.running: set[object] = set()  # tasks in flight, at any depth
-        self.suspended = False  # the run is a stream that waits at a `yield`
+        self.suspended: StreamReader | None = None  # set while a stream waits at a `yield`
         self.leaving = False  # the run was cancelled, and only waits for its tasks to end
         self.claimed = False
+        self.released = False  # the writer has let the thread go
+        self.missed_a_look = False  # a task paused without knowing whether its signal had come
         self.cancelled = False  # from outside, through the log
         self.receiving = threading.Lock()  # held while a task takes a signal
         self._look_at = monotonic() + _LOOK_EVERY
         self._abandon: Callable[[IO], bool] | None = None
+        self._rehearse: Callable[[Journal], Awaitable[None]] | None = None
         self._clock = clock
         self._ticks = 0  # of the newest id seen, so that ids ascend even if the clock does not
         self._tail = ids.id_tail(int(clock.random() * 2**53))
@@ -69,11 +74,23 @@ class Journal:
         self.durability, self.defers = durability, durability == "exit"
 
     async def open(
-        self, io: Driver, log: Log, graph: Storable, abandon: Callable[[IO], bool]
+        self,
+        io: Driver,
+        log: Log,
+        graph: Storable,
+        abandon: Callable[[IO], bool],
+        rehearse: Callable[[Journal], Awaitable[None]],
     ) -> None:
         """`abandon` tells the run that a later call takes over, and returns whether it may."""
+        self._rehearse = rehearse
         self.writer = await log.writer(io, self.thread_id, graph, self)
-        self._abandon = abandon
+        self._abandon, self._rehearse = abandon, None
+
+    async def rehearse(self, writer: Writer) -> None:
+        assert self._rehearse is not None
+        spare = Journal(self.thread_id, self.durability, self._clock)
+        spare.writer = writer
+        await self._rehearse(spare)
 
     def next_id(self) -> str:
         with self._lock:
@@ -180,7 +197,7 @@ class Journal:
             self.writer.stage_record(held.checkpoint, key, encoded)
         held.records.clear()
 
-    async def commit(self, io: Driver, now: bool = False) -> None:
+    async def commit(self, io: IO, now: bool = False) -> None:
         """Make what is staged as durable as the run asked for or, with `now`, durable."""
         self._check()
         if (
@@ -190,8 +207,7 @@ class Journal:
             and self.writer.background
             and self.writer.backlog < MAX_BACKLOG
         ):
-            self._background = self._background or ThreadGroup(1)
-            self._background.start(self._flush_in_background, None)
+            self.commit_in_background()
         else:
             await self.writer.flush(io)
             self.claimed = True
@@ -199,7 +215,11 @@ class Journal:
             self._look_at = monotonic() + _LOOK_EVERY
             self.cancelled = self.cancelled or await self.writer.cancelled(io)
 
-    async def persist(self, io: Driver) -> None:
+    def commit_in_background(self) -> None:
+        self._background = self._background or ThreadGroup(1)
+        self._background.start(self._flush_in_background, None)
+
+    async def persist(self, io: IO) -> None:
         """Make all that has happened durable, whatever the run asked for."""
         self._stage_all()
         await self.commit(io, now=True)
@@ -224,43 +244,69 @@ class Journal:
 
     def stale(self) -> StaleRunError:
         return StaleRunError(
-            f"A later call took over thread {self.thread_id!r} while this run was suspended, so "
-            "it cannot go on. Finish or close a stream before using its thread again."
+            f"A later call by its reader took over thread {self.thread_id!r}, so this stream "
+            "cannot go on. Finish or close a stream before using its thread again."
         )
 
     # Ending
 
-    async def close(self, io: IO, ending: Ending | None) -> None:
-        """Wait for the tasks in flight, write what is left, and release the thread."""
+    async def close(self, io: IO, ending: Ending | None, again: bool = False) -> None:
+        """Wait for the tasks in flight, write what is left, and release the thread.
+
+        `again` says that an earlier call may have been interrupted.
+        """
         with self._lock:
             first, self._closing = not self._closing, True
-        if not first:
+        if self.released or not (first or again):
             return
         try:
             while self.running:
                 await io.sleep(_POLL)
             if ending is not None:
                 self._stage_all()
-        except BaseException:
-            ending = Ending("error") if self.claimed else None
+        except BaseException as error:
+            status: Status = "error" if isinstance(error, Exception) else "stopped"
+            ending = Ending(status) if self.claimed else None
             raise
         finally:
             try:
                 await self.writer.close(io, ending)
+                self.released = True
             finally:
                 self._closed, self._abandon = True, None
 
+    def suspend(self) -> None:
+        self.suspended = StreamReader.current()
+
     def resume(self) -> None:
         with self._lock:
-            self.suspended = False
+            self.suspended = None
 
-    async def surrender(self, io: IO) -> bool:
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    async def surrender(self, io: IO, rehearse: Callable[[], Awaitable[None]]) -> bool:
+        if not await self._gives_way(io):
+            return False
+        if not (self.leaving or self._closing):
+            with suppress(Exception):  # the old run's trouble is not the new run's
+                await self.persist(io)
+            await rehearse()
         with self._lock:
             idle = self.suspended or self.leaving or self._closing
             if not idle or not (self._abandon is None or self._abandon(io)):
                 return False
-        with suppress(Exception):  # the old run's trouble is not the new run's
+        with suppress(Exception):
             await self.close(io, Ending("stopped"))
         while not self._closed:
             await io.sleep(_POLL)
         return True
+
+    async def _gives_way(self, io: IO) -> bool:
+        reader = self.suspended
+        if reader is not None and reader.is_current():
+            return True
+        # An async stream that has been collected is closed by a task of the loop, soon after.
+        for _ in range(_TURNS_TO_CLOSE if reader and io.is_async else 0):
+            await io.sleep(0)
+        return self.leaving or self._closing

@@ -8,15 +8,23 @@ from perdure._drive import namespaces
 from perdure._drive.journal import Journal
 from perdure._drive.opening import begin, enter, fork
 from perdure._drive.scope import Scope
+from perdure._model.errors import GraphRecursionError
 from perdure._model.records import Lineage, Saved
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
 
+MAX_DEPTH = 200
+
 
 async def open_nested(run: Run, caller: Scope, input: Any) -> None:
     """A subgraph goes on from where an earlier attempt of the same call left it."""
-    journal = run.journal
+    journal, run.depth = run.journal, caller.run.depth + 1
+    if run.depth > MAX_DEPTH:
+        raise GraphRecursionError(
+            f"Node {caller.top.node.name!r} calls a graph inside {MAX_DEPTH} others, which is the "
+            "limit. If a graph calls itself, check its stop condition, or loop with an edge."
+        )
     segment = namespaces.call_segment((*caller.slot, caller.count("graphs")))
     run.ns = namespaces.join(caller.ns, segment)
     outer, call = caller.run, ""

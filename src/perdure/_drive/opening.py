@@ -19,6 +19,7 @@ from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
 from perdure._model.errors import EmptyInputError, GraphChangedError, InvalidUpdateError
 from perdure._model.records import NOTHING, PATCH, Answer, Checkpoint, Frontier, Saved, TaskRecord
+from perdure._model.withheld import WITHHELD_CONTEXT
 from perdure._plan.schema import is_record
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
             writer.stage_settings({**writer.stored_settings(), **trace})
     else:
         writer.standing.crashes = 0
+        if input is None or command is not None:
+            waking.keep_limit(run, journal)
         writer.stage_settings(waking.settings_of(run) | trace)
     saved, starts, rewound = await _addressed(run, journal)
     if run.is_guest and not answers.open_to_guest(
@@ -81,7 +84,8 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
     if saved is not None and continues:
         _continue_root(run, journal, saved, command, starts, rewound)
         if run.context is None:
-            run.context = coerce_context(run.plan.context_schema, writer.stored_context())
+            stored = WITHHELD_CONTEXT if writer.withholds_context else writer.stored_context()
+            run.context = coerce_context(run.plan.context_schema, stored)
             return
     elif input is None or (command is not None and has_answer(command)):
         answers.match(command and command.resume, (), journal.thread_id)

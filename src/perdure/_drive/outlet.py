@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from perdure._drive import namespaces
+from perdure._drive import namespaces, thread_pool
 from perdure._drive.driver import Driver, Group, hand_over
 from perdure._drive.journal import Journal
 
@@ -33,25 +34,40 @@ class Outlet:
         self.seen_messages: set[str] = set()
         self._bounded = self.live
         self._open = True
+        self._pauses: list[Chunk] | None = None  # while they are held back
         self._room: Future[None] | None = None
         self._lock = threading.Lock()
 
-    def put(self, chunk: Chunk) -> None:
-        if self._open:
+    def put(self, chunk: Chunk, pause: bool = False) -> None:
+        if pause and self._pauses is not None:
+            self._pauses.append(chunk)
+        elif self._open:
             self.chunks.append(chunk)
             if self.group is not None:
                 self.group.ring()
+
+    def hold_pauses(self) -> None:
+        self._pauses = []
+
+    def release_pauses(self) -> None:
+        pauses, self._pauses = self._pauses, None
+        for chunk in pauses or ():
+            self.put(chunk)
 
     def room(self) -> Future[None] | None:
         """If the buffer is full, a future that is done once the caller has emptied it."""
         if len(self.chunks) < CAPACITY:
             return None
-        from concurrent.futures import Future
-
         with self._lock:
             if self._bounded and self.chunks and self._room is None:
-                self._room = Future()
+                self._room = thread_pool.new_future()
             return self._room
+
+    def wait_for_room(self) -> None:
+        # It looks again now and then, in case an interrupt or the exit has taken its reader away.
+        while not thread_pool.exiting and (room := self.room()):
+            with suppress(TimeoutError):
+                room.result(0.1)
 
     def take(self, shape: Callable[[Chunk], Iterator[Any]]) -> Iterator[Any]:
         while self.chunks:
@@ -82,44 +98,40 @@ class Audience:
         self.inherited: list[Outlet] = [o for o in outer.outlets if o.subgraphs] if outer else []
         self.outlets: list[Outlet] = [own, *self.inherited] if own else self.inherited
         self.modes = frozenset[str]().union(*(outlet.modes for outlet in self.outlets))
-        self.unsent: list[Chunk] = []
+        self.unsent: list[tuple[Chunk, bool]] = []
         # A sync subgraph called on the event loop keeps the very caller it would wait for waiting.
         self._may_wait: bool = (outer is None or outer._may_wait) and (
             io.is_async or all(o.thread != threading.get_ident() for o in self.inherited)
         )
 
-    def emit(self, ns: str, mode: str, payload: Any, later: bool) -> None:
+    def emit(self, ns: str, mode: str, payload: Any, later: bool, pause: bool) -> None:
         chunk = (namespaces.segments(ns), mode, payload)
         if later:
-            self.unsent.append(chunk)
+            self.unsent.append((chunk, pause))
         else:
-            self._put(chunk)
+            self._put(chunk, pause)
 
-    def _put(self, chunk: Chunk) -> None:
+    def _put(self, chunk: Chunk, pause: bool) -> None:
         for outlet in self.outlets:
             if chunk[1] in outlet.modes:
-                outlet.put(chunk)
+                outlet.put(chunk, pause)
 
     def publish(self) -> None:
         unsent, self.unsent = self.unsent, []
-        for chunk in unsent:
-            self._put(chunk)
+        for chunk, pause in unsent:
+            self._put(chunk, pause)
 
     def throttle(self) -> None:
         """Block a thread that writes faster than the caller reads."""
         for outlet in self.outlets:
-            if (
-                self._may_wait
-                and outlet.thread != threading.get_ident()
-                and (room := outlet.room())
-            ):
-                room.result()
+            if self._may_wait and outlet.thread != threading.get_ident():
+                outlet.wait_for_room()
 
     async def deliver(self, io: Driver, journal: Journal | None) -> None:
         """Hand the waiting chunks over. The run goes on only when the caller asks for more."""
         if self.own is not None and self.own.chunks:
             if journal is not None:
-                journal.suspended = True
+                journal.suspend()
             try:
                 await hand_over()
             finally:
@@ -127,4 +139,4 @@ class Audience:
                     journal.resume()
         for outlet in self.inherited:
             if self._may_wait and (room := outlet.room()):
-                await io.wait(room)
+                await (io.wait(room) if io.is_async else io.blocking(outlet.wait_for_room))

@@ -13,6 +13,7 @@ from perdure._core.state import detached
 from perdure._drive import leftovers
 from perdure._drive.driver import now
 from perdure._drive.imported import id_of_question
+from perdure._drive.readers import running_task
 from perdure._drive.scope import Scope, current_scope
 from perdure._drive.sync import SYNC, drive
 from perdure._model.constants import MISSING
@@ -174,23 +175,49 @@ def answer_to(scope: Scope, question: Question) -> Answer | None:
     return None if offer is MISSING else settle(scope, question, offer, "resume")
 
 
-def settle(
+def settle(scope: Scope, question: Question, value: Any, source: Any) -> Answer:
+    """Record an answer that arose while the task ran, before the task acts on it."""
+    answer = stage_answer(scope, question, value, source)
+    commit_answer(scope, answer)
+    return answer
+
+
+def stage_answer(
     scope: Scope, question: Question, value: Any, source: Any, signal: int | None = None
 ) -> Answer:
-    """Record an answer that arose while the task ran, before the task acts on it."""
     question = question._replace(interrupt=detached(question.interrupt))
     root, asked = scope.root, question.interrupt
     by, journal = root.run.speaker if source == "resume" else None, root.run.journal
     answer = Answer(asked.id, asked.value, detached(value), by, now(), source)
     if question.kind != "answer" and source != "resume":
         leftovers.note_wait(scope, question, answer)
-    with root.ledger.lock:
-        record = answers.accept(
-            root.task.record or TaskRecord(root.node.name), [(question, answer)]
-        )
+
+    def stage(record: TaskRecord) -> None:
         if journal is not None:
             journal.record(root.step.checkpoint, root.key, record, now=True, taken=signal)
         root.task.record = record
-    if journal is not None and (journal.writer.background or signal is not None):
-        drive(journal.commit(SYNC, now=True))
+
+    with root.ledger.lock:
+        prior = root.task.record or TaskRecord(root.node.name)
+        record = answers.accept(prior, [(question, answer)])
+        try:
+            stage(record)
+        except BaseException:
+            stage(record)  # an interrupt half way through would lose the signal, or use it twice
+            raise
     return answer._replace(answer=detached(value))
+
+
+def commit_answer(scope: Scope, answer: Answer) -> None:
+    journal = scope.run.root.journal
+    if journal is None:
+        return
+    if journal.writer.background and answer.source != "resume" and on_event_loop(scope):
+        # Time and signals answer the same after a crash, and an effect first waits for this write.
+        journal.commit_in_background()
+    elif journal.writer.background or answer.source == "signal":
+        drive(journal.commit(SYNC, now=True))
+
+
+def on_event_loop(scope: Scope) -> bool:
+    return scope.run.root.io.is_async and running_task() is not None

@@ -9,10 +9,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import field
+from msgspec.structs import replace
 
 from perdure._core import state
 from perdure._core.state import Values
-from perdure._core.step import Step, hits, open_step
+from perdure._core.step import Step, Task, hits, open_step
 from perdure._drive import bridge, ending, events, forks, guests, nesting, opening, steps, tasks
 from perdure._drive.config import stored_metadata, thread_id_of
 from perdure._drive.driver import CLOCK, Driver, Group, Stopped
@@ -52,6 +53,13 @@ _BREATH = 16  # steps that an async run may take before other tasks get a turn
 _UNOPENED: Any = None
 _making = threading.RLock()
 forks.register(sys.modules[__name__], "_making")
+
+
+Rehearsal = Callable[["Run", Journal], Awaitable[Any]]
+
+
+def _open_root(input: Any, run: Run, journal: Journal) -> Awaitable[None]:
+    return opening.open_root(run, journal, input)
 
 
 class Run(Working):
@@ -95,6 +103,7 @@ class Run(Working):
     step: Step = _UNOPENED
     stop: int = 0  # the last step number that the recursion limit allows
     ns: str = ""
+    depth: int = 0  # how many graphs enclose it
     lineage: Lineage = NO_LINEAGE
     journal: Journal | None = None
     span: bridge.Span | None = None
@@ -120,7 +129,10 @@ class Run(Working):
 
     @property
     def root(self) -> Run:
-        return self.caller.run.root if self.caller else self
+        run = self
+        while run.caller is not None:
+            run = run.caller.run
+        return run
 
     @property
     def run_id(self) -> Any:
@@ -146,6 +158,12 @@ class Run(Working):
             raise GraphDrained("cancelled")
         if root.waking and root.control is not None and root.control.drain_reason:
             raise GraphDrained(root.control.drain_reason)
+
+    def check_may_start(self, task: Task) -> None:
+        """Called when a task's turn has come. Any drain holds back the rest of a fan-out."""
+        self.check_cancelled()
+        if task.send is not None and self.control is not None:
+            self._check_wanted(self.control)
 
     def own_control(self) -> RunControl:
         """What its nodes can ask for a drain with."""
@@ -173,10 +191,13 @@ class Run(Working):
         """Those of `interrupts` that the caller may see."""
         return guests.questions(self, self.interrupts) if self.is_guest else self.interrupts
 
-    def emit(self, mode: str, payload: Any, later: bool = False) -> None:
-        """With `later`, the chunk waits for the next commit: what a caller sees is durable."""
+    def emit(self, mode: str, payload: Any, later: bool = False, pause: bool = False) -> None:
+        """With `later`, the chunk waits for the next commit: what a caller sees is durable.
+
+        One that tells of a `pause` waits until the thread is free to take the answer.
+        """
         if self.audience is not None and mode in self.modes:
-            self.audience.emit(self.ns, mode, copied(self, payload), later)
+            self.audience.emit(self.ns, mode, copied(self, payload), later, pause)
 
     # The run, from start to end
 
@@ -197,6 +218,8 @@ class Run(Working):
                 if self.journal is not None or self.audience is not None:
                     await ending.end(self, "done")
         except BaseException as error:
+            if self.journal is not None and self.caller is None:
+                await ending.let_go(self, error)
             if self.span is not None and not isinstance(error, GeneratorExit):
                 await self._end_span(self.span, error)
             if self.is_guest and self.shields_guest and (withheld := guests.withheld(self, error)):
@@ -219,7 +242,10 @@ class Run(Working):
             self.control = self.control or self.caller.run.own_control()
             await nesting.open_nested(self, self.caller, input)
         elif self.log is not None:
-            journal = await self.claim(self.log, self.plan)
+            rehearse = None if self.admit else partial(_open_root, input)
+            journal = await self.claim(self.log, self.plan, rehearse)
+            if self.audience is not None and self.audience.own is not None:
+                self.audience.own.hold_pauses()
             if self.admit is not None:
                 input = await self.admit(self, journal, input)
             await opening.open_root(self, journal, input)
@@ -228,15 +254,22 @@ class Run(Working):
             if self.span is not None:
                 await self.span.resumed(self)
 
-    async def claim(self, log: Log, graph: Plan) -> Journal:
+    async def claim(self, log: Log, graph: Plan, rehearse: Rehearsal | None) -> Journal:
+        """`rehearse` raises whatever would refuse this call. It is tried on a copy of the run,
+        before a stream that this caller has left open is ended for it."""
+
+        async def on_a_copy(journal: Journal) -> None:
+            if rehearse is not None:
+                await rehearse(replace(self, journal=journal, span=None, audience=None), journal)
+
         journal = Journal(thread_id_of(self.config), self.durability, CLOCK.get())
-        await journal.open(self.io, log, graph, partial(ending.abandon, self))
+        await journal.open(self.io, log, graph, partial(ending.abandon, self), on_a_copy)
         self.journal = journal
         return journal
 
     async def _loop(self) -> None:
         io, journal, audience = self.io, self.journal, self.audience
-        unhindered = audience is None and not (self.step_timeout or io.is_async)
+        unhindered = audience is None and not (self.step_timeout or io.is_async or self.depth)
         while True:
             step = self.step
             if audience is not None:

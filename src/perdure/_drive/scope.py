@@ -24,6 +24,7 @@ from perdure._model.records import NOTHING, Counters, Effort, Question, Target, 
 from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, discard
 from perdure._model.snapshots import Config
 from perdure._model.structs import Working
+from perdure._model.withheld import runtime_class
 from perdure._plan.actions import Action
 from perdure._plan.plan import Node, View
 
@@ -200,7 +201,10 @@ class Scope(Working):
     @property
     def root(self) -> Scope:
         """The same, in the outermost graph."""
-        return self.run.caller.root if self.run.caller else self.top
+        scope = self
+        while scope.run.caller is not None:
+            scope = scope.run.caller
+        return scope.top
 
     @property
     def ledger(self) -> Ledger:
@@ -248,14 +252,14 @@ class Scope(Working):
         action: Action,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any] = NOTHING,
-        persist: bool = False,
+        on_thread: Callable[[], None] | None = None,
     ) -> Awaitable[Any]:
         context = self.context()
         if self.span is not None:
             action = self.span.prepare(action, context)
         if action.wants:
             kwargs = {**self._injected(action, len(args)), **kwargs}
-        return self.io.call(action, context, args, kwargs, persist)
+        return self.io.call(action, context, args, kwargs, on_thread)
 
     def _injected(self, action: Action, filled: int) -> dict[str, Any]:
         injected = {}
@@ -284,7 +288,7 @@ class Scope(Working):
         run = self.run
         given, run_id = run.config[names.CONF], run.run_id
         self.began = self.began or now()
-        return Runtime(
+        return runtime_class(Runtime, run.context)(
             context=run.context,
             store=run.store,
             stream_writer=self.write,

@@ -21,6 +21,8 @@ from perdure._model.errors import (
 if TYPE_CHECKING:
     from perdure._drive.run import Run
 
+_DEPTH_PER_STACK = 16  # nested graphs, after which a new thread or task spares Python's stack
+
 
 def side_by_side(run: Run) -> Awaitable[None]:
     """Returns with every task done, or raises the step's error or pause."""
@@ -30,6 +32,8 @@ def side_by_side(run: Run) -> Awaitable[None]:
 def runs_inline(run: Run, task: Task) -> bool:
     """Whether the only task of a step can do without a thread or an asyncio task of its own."""
     if run.step_timeout or (run.audience and run.audience.own and run.audience.own.live):
+        return False
+    if run.depth % _DEPTH_PER_STACK == _DEPTH_PER_STACK - 1:
         return False
     # A thread outlasts a cancellation, and needs a task of its own to record its result.
     action = task.node.action
@@ -65,10 +69,11 @@ class _Parallel:
 
     async def _perform_one(self, task: Task) -> None:
         run, journal = self.run, self.run.journal
-        if journal is not None:
-            journal.running.add(task)
         try:
+            if journal is not None:
+                journal.running.add(task)
             if not run.abandoned:
+                run.check_may_start(task)
                 await tasks.perform(run, task, self.lone)
         except BaseException as error:
             self.raised[task] = error
@@ -79,7 +84,7 @@ class _Parallel:
                 journal.running.discard(task)
 
     def _outcome(self) -> BaseException:
-        """The first error, or else all pauses as one, a drain, or all parent Commands as one."""
+        """The first error, or else a drain, all pauses as one, or all parent Commands as one."""
         run, raised = self.run, list(self.raised.values())
         for error in sorted(raised, key=lambda error: isinstance(error, GraphBubbleUp)):
             is_error = isinstance(error, Exception | KeyboardInterrupt | SystemExit)
@@ -87,10 +92,10 @@ class _Parallel:
                 return error
         stopped = [self.raised.get(task) for task in self.todo if not task.done]
         if stopped and all(isinstance(error, GraphBubbleUp) for error in stopped):
-            if pauses := [error.args[0] for error in stopped if isinstance(error, GraphInterrupt)]:
-                return GraphInterrupt(merged(pauses))
             if drains := [error for error in raised if isinstance(error, GraphDrained)]:
                 return drains[0]
+            if pauses := [error.args[0] for error in stopped if isinstance(error, GraphInterrupt)]:
+                return GraphInterrupt(merged(pauses))
             in_order = map(self.raised.get, run.step.tasks)
             return handoffs.raised_together([e for e in in_order if isinstance(e, ParentCommand)])
         if run.abandoned and run.journal is not None and run.caller is None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from contextvars import Context, copy_context
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from perdure._drive import thread_pool
 from perdure._drive.driver import Driver, Job, Stopped
 from perdure._plan.actions import Action, name_of
 
@@ -25,7 +25,7 @@ DEFAULT_THREADS = 32  # for one step, or for the children of one task
 
 @cache
 def pool() -> ThreadPoolExecutor:
-    """Unbounded, so a parent that waits cannot starve its children. Each group limits itself."""
+    """For single calls that need a thread of their own."""
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(max_workers=1_000_000, thread_name_prefix="perdure")
@@ -63,38 +63,47 @@ def drive_stream(run: Coroutine[Any, Any, Any], take: Callable[[], Iterator[T]])
     yield from take()
 
 
+_Work = tuple[Context, Job[Any], Any, "Future[Any] | None"]
+
+
 class ThreadGroup:
     def __init__(self, limit: int | None) -> None:
         self._limit = limit or DEFAULT_THREADS
-        self._queue: deque[tuple[Context, Job[Any], Any, Future[Any] | None]] = deque()
-        self._lanes = 0
+        self._queue: deque[_Work] = deque()
+        self._lanes: set[object] = set()  # one for each thread at work
         self._cancelled = False
         self._rung = False
-        self._change = threading.Condition()
+        self._change = thread_pool.Condition()
 
     @property
     def busy(self) -> bool:
-        return self._lanes > 0
+        return bool(self._lanes)
 
     def start(self, job: Job[T], item: T, future: Future[Any] | None = None) -> None:
         work = (copy_context(), job, item, future)
         with self._change:
-            if self._lanes < self._limit:
-                pool().submit(self._lane, work)
-                self._lanes += 1
+            if len(self._lanes) < self._limit:
+                lane = object()
+                try:
+                    self._lanes.add(lane)
+                    thread_pool.start(partial(self._serve, lane, work))
+                except BaseException:  # nobody knows whether it has a thread, so it gets no work
+                    self._lanes.discard(lane)
+                    raise
             elif not self._cancelled:
                 self._queue.append(work)
             elif future:
                 future.cancel()
 
     def submit(self, job: Job[T], item: T) -> Future[Any]:
-        from concurrent.futures import Future
-
-        future: Future[Any] = Future()
+        future = thread_pool.new_future()
         self.start(job, item, future)
         return future
 
-    def _lane(self, work: tuple[Context, Job[Any], Any, Future[Any] | None]) -> None:
+    def _serve(self, lane: object, work: _Work) -> None:
+        with self._change:
+            if lane not in self._lanes:
+                return
         while True:
             context, job, item, future = work
             if future is None:
@@ -106,7 +115,7 @@ class ThreadGroup:
                     future.set_exception(error)
             with self._change:
                 if not self._queue:
-                    self._lanes -= 1
+                    self._lanes.remove(lane)
                     self._change.notify_all()
                     return
                 work = self._queue.popleft()
@@ -118,7 +127,8 @@ class ThreadGroup:
 
     async def changed(self, timeout: float | None) -> None:
         with self._change:
-            self._change.wait_for(lambda: self._rung or not self._lanes, timeout)
+            if self._lanes and not self._rung:
+                self._change.wait(timeout)
             self._rung = False
 
     def needs_this_thread(self) -> bool:
@@ -141,7 +151,8 @@ class ThreadGroup:
 
     def _until_idle(self) -> None:
         with self._change:
-            self._change.wait_for(lambda: not self._lanes)
+            while self._lanes:
+                self._change.wait()
 
 
 class _SyncDriver:
@@ -154,7 +165,7 @@ class _SyncDriver:
         context: Context,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
-        persist: bool,
+        on_thread: Callable[[], None] | None,
     ) -> Any:
         if action.func is None:
             raise TypeError(
@@ -175,9 +186,7 @@ class _SyncDriver:
         return ThreadGroup(limit)
 
     async def wait(self, future: Future[Any]) -> None:
-        from concurrent.futures import wait
-
-        wait([future])
+        future.exception()
 
     async def finish(self, cleanup: Coroutine[Any, Any, None], wait: bool) -> None:
         await cleanup

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,22 +31,30 @@ async def update(
     run: Run, log: Log, root: Plan, id: str | None, supersteps: Sequence[Sequence[StateUpdate]]
 ) -> dict[str, Any]:
     """Apply all supersteps or none. Returns the config of the last new checkpoint."""
-    journal, ending = await run.claim(log, root), None
-    run.user_id = journal.writer.standing.owner
+    edit = partial(_edit, id=id, supersteps=supersteps)
+    journal = await run.claim(log, root, edit)
     try:
-        saved = await journal.load(run.io, run.ns, id)
-        if saved is None and id is not None:
-            raise snapshots.unknown_checkpoint(journal.thread_id, run.ns, id)
-        rewound = id is not None and id != await journal.newest(run.io, run.ns)
-        if saved is not None:
-            run.lineage = saved.checkpoint.lineage
-        for updates in supersteps:
-            await _superstep(run, journal, saved, [StateUpdate(*u) for u in updates], rewound)
-            saved, rewound = Saved(run.step.checkpoint, run.step.records or {}), False
-        ending = _ending(run, journal)
-    finally:
-        await journal.close(run.io, ending)
+        await edit(run, journal)
+        await journal.close(run.io, _ending(run, journal))
+    except BaseException:
+        await journal.close(run.io, None, again=True)
+        raise
     return snapshots.config_of(journal.thread_id, run.step.checkpoint, run.step.checkpoint.id)
+
+
+async def _edit(
+    run: Run, journal: Journal, id: str | None, supersteps: Sequence[Sequence[StateUpdate]]
+) -> None:
+    run.user_id = journal.writer.standing.owner
+    saved = await journal.load(run.io, run.ns, id)
+    if saved is None and id is not None:
+        raise snapshots.unknown_checkpoint(journal.thread_id, run.ns, id)
+    rewound = id is not None and id != await journal.newest(run.io, run.ns)
+    if saved is not None:
+        run.lineage = saved.checkpoint.lineage
+    for updates in supersteps:
+        await _superstep(run, journal, saved, [StateUpdate(*u) for u in updates], rewound)
+        saved, rewound = Saved(run.step.checkpoint, run.step.records or {}), False
 
 
 def _ending(run: Run, journal: Journal) -> Ending:

@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
 from datetime import UTC, datetime
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from perdure._core.state import detached
 from perdure._drive.journal import Journal
 from perdure._drive.leftovers import ended_wait
-from perdure._drive.questions import When, answer_to, deadline, is_over, pause, pose, settle
+from perdure._drive.questions import (
+    When,
+    answer_to,
+    commit_answer,
+    deadline,
+    is_over,
+    on_event_loop,
+    pause,
+    pose,
+    settle,
+    stage_answer,
+)
+from perdure._drive.readers import running_task
 from perdure._drive.scope import Scope, current_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._drive.sync import SYNC, ThreadGroup, drive
+from perdure._model.control import SLEPT
+from perdure._model.ports import Writer
+from perdure._model.records import NEVER, Answer, Question
 
+_LOOP_PATIENCE = 0.25  # seconds for which an event loop may wait for a look at the signals
 MAX_SIGNAL_NAME = 128
 
 
-class _Slept:
-    """Harmless to await, so that the habit does not fail a thread after a week's sleep."""
-
-    def __await__(self) -> Generator[None, None, None]:
-        yield from ()
-
-
-def sleep(duration: When, /) -> _Slept:
+def sleep(duration: When, /) -> Any:
     """Pause for some seconds or a timedelta, or until a datetime, and hold no process meanwhile.
 
     A worker, or `invoke(None, config)`, then runs the node again from its top. Put what came
-    before the sleep in an `@effect`.
+    before the sleep in an `@effect`. It returns nothing, and needs no `await`.
     """
     scope, _ = _durable_scope("sleep()")
     question = pose(scope, _sleeping, deadline("sleep()", duration), kind="sleep")
@@ -35,7 +44,7 @@ def sleep(duration: When, /) -> _Slept:
         if not is_over(question):
             pause(scope, question)
         settle(scope, question, None, "timer")
-    return _Slept()
+    return None if running_task() is None else SLEPT
 
 
 def _sleeping(until: float) -> dict[str, Any]:
@@ -56,10 +65,7 @@ def wait_for(name: str, timeout: When | None = None) -> Any:
         if not ended.writes:
             raise _too_late(name)
         return detached(ended.writes[0][1])
-    if answer is None:
-        with journal.receiving:  # parallel tasks take one signal each
-            if found := drive(journal.writer.signal(SYNC, name)):
-                answer = settle(scope, question, found[1], "signal", signal=found[0])
+    answer = answer or _receive(scope, journal, question, name)
     if answer is None:
         if not is_over(question):
             pause(scope, question)
@@ -67,6 +73,32 @@ def wait_for(name: str, timeout: When | None = None) -> Any:
     if answer.source == "timeout":
         raise _too_late(name)
     return answer.answer
+
+
+def _receive(scope: Scope, journal: Journal, question: Question, name: str) -> Answer | None:
+    """Take the oldest signal of this name, if there is one. Parallel tasks take one each."""
+    writer, hurried = journal.writer, journal.writer.background and on_event_loop(scope)
+    with journal.receiving:
+        found = writer.known_signal(name)
+        if found is None and (question.until or NEVER) >= writer.no_signals_before:
+            try:
+                found = _look(writer, name, hurried)
+            except TimeoutError:
+                # The database is slow. The thread is due at once, and its next run reads ahead.
+                journal.missed_a_look = True
+                pause(scope, question)
+        if found is None:
+            return None
+        answer = stage_answer(scope, question, found[1], "signal", signal=found[0])
+    commit_answer(scope, answer)
+    return answer
+
+
+def _look(writer: Writer, name: str, hurried: bool) -> tuple[int, Any] | None:
+    if not hurried:
+        return drive(writer.signal(SYNC, name))
+    look = ThreadGroup(1).submit(partial(writer.signal, SYNC), name)
+    return cast("tuple[int, Any] | None", look.result(_LOOP_PATIENCE))
 
 
 def _too_late(name: str) -> TimeoutError:

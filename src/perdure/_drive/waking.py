@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure._core import answers
@@ -9,8 +10,8 @@ from perdure._drive import config as configs
 from perdure._drive.bridge import TRACE
 from perdure._drive.driver import now
 from perdure._drive.journal import Journal
-from perdure._model.constants import CONF
-from perdure._model.errors import GraphInterrupt, PerdureError, StorageError
+from perdure._model.constants import CONF, IDENTITY
+from perdure._model.errors import DamagedRecordError, GraphInterrupt, PerdureError, StorageError
 from perdure._model.records import Question, Status, TaskRecord
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ def settings_of(run: Run) -> dict[str, Any]:
         }
     ):
         settings[CONF] = given
+    if (plan := run.plan).name is None:
+        settings[IDENTITY] = [*plan.identity[:-1], plan.target]
     return settings | {key: value for key, value in run.options.items() if value}
 
 
@@ -57,10 +60,19 @@ def resume_as_before(run: Run, journal: Journal) -> None:
     if run.context is None and journal.writer.withholds_context:
         raise ConfigWithheld("its context had a secret or an object")
     settings.pop(TRACE, None)
+    settings.pop(IDENTITY, None)
     run.before = settings.pop("interrupt_before", run.before)
     run.after = settings.pop("interrupt_after", run.after)
     journal.set_durability(settings.pop("durability", run.durability))
     run.config = configs.merge(run.config, settings)
+
+
+def keep_limit(run: Run, journal: Journal) -> None:
+    """A call that goes on with a thread keeps its `max_concurrency`, unless it gives another."""
+    if "max_concurrency" not in run.config:
+        with suppress(DamagedRecordError):
+            if limit := journal.writer.stored_settings().get("max_concurrency"):
+                run.config = {**run.config, "max_concurrency": limit}
 
 
 async def leave_if_idle(run: Run, record: TaskRecord) -> None:
@@ -89,6 +101,18 @@ def next_time(run: Run, status: Status, error: BaseException | None) -> float | 
     if status not in ("paused", "stopped") or run.journal.cancelled:
         return None
     records = [task.record for task in run.step.tasks if not task.done]
-    if status == "paused" or (records and all(map(answers.unanswered, records))):
-        return answers.waking_time(records)
-    return 0.0 if run.waking else None  # one worker's unfinished run is the next one's
+    wake_at = answers.waking_time(records)
+    if status == "paused":
+        return 0.0 if run.journal.missed_a_look else wake_at
+    # One worker's unfinished run is the next one's. And a stopped run may not have looked at the
+    # signals that woke it, so a worker must; that runs nothing which is not due.
+    only_waits = wake_at is not None and all(map(answers.unanswered, records))
+    return 0.0 if run.waking or only_waits else None
+
+
+def is_still_paused(run: Run) -> bool:
+    """Whether a subgraph's breakpoint, at which a stopped worker found the thread, still holds."""
+    assert run.journal is not None
+    if not run.step or run.journal.cancelled or run.journal.writer.standing.status != "paused":
+        return False
+    return any(task.record and task.record.stops and not task.done for task in run.step.tasks)

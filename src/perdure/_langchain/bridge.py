@@ -94,3 +94,9 @@ _WATCHER: Any = WatcherHook()
 register_configure_hook(_WATCHER, inheritable=False)
 RunnableMethods.__bases__ = (Runnable,)
 bridge.installed = _Bridge()
+
+
+def as_message(spelled_out: dict[str, Any]) -> Any:
+    from langchain_core.messages import convert_to_messages
+
+    return convert_to_messages([spelled_out])[0]

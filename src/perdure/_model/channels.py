@@ -128,8 +128,8 @@ class _Cell(BaseChannel[Value, Any, Any]):
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self._settings() == other._settings()
 
-    def __hash__(self) -> int:
-        return hash(type(self))
+    # `Annotated` caches what it can hash, and would hand out an equal channel with another lambda.
+    __hash__ = None  # type: ignore[assignment]
 
     def _settings(self) -> object:
         return None
@@ -242,9 +242,16 @@ class DeltaChannel(_Cell[Value]):
             return False
         imposed = imposed_value(self.key, values)
         if imposed is not MISSING:
-            return self._set(self._initial() if imposed is None else copy(imposed))
+            return self._set(self._initial() if imposed is None else self.with_ids(copy(imposed)))
         start = self._initial() if self.value is MISSING else self.value
-        return self._set(self.reducer(None if start is MISSING else start, list(values)))
+        merged = self.reducer(None if start is MISSING else start, [*map(self.with_ids, values)])
+        self.with_ids(merged, convert=False)  # those that the reducer made of text or pairs
+        return self._set(merged)
+
+    @staticmethod
+    def with_ids(value: Any, convert: bool = True) -> Any:
+        """Gives the messages in a value ids. A graph supplies this, as it takes LangChain."""
+        return value
 
 
 class Topic(_Cell[Sequence[Value]]):

@@ -43,3 +43,4 @@ class Missing(Enum):
 
 
 MISSING: Final = Missing.MISSING
+IDENTITY = "identity"  # in the stored settings of a thread whose graph has no name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal
 
@@ -156,3 +156,16 @@ class NodeInterrupt(GraphInterrupt):
     def __init__(self, value: Any, id: str | None = None) -> None:
         deprecated("NodeInterrupt", "interrupt()")
         super().__init__([Interrupt(value) if id is None else Interrupt(value, id)])
+
+
+class Slept:
+    """What `sleep` returns in async code: nothing, but harmless to await after a week's wait."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+    def __bool__(self) -> bool:
+        return False
+
+
+SLEPT = Slept()

@@ -118,6 +118,10 @@ class EffectChangedError(PerdureError):
     """A node that ran again called an effect with other arguments than the first time."""
 
 
+class ContextWithheldError(PerdureError):
+    """A run that went on without a context read it, and the last run's was not stored."""
+
+
 class UnknownPriceError(PerdureError, LookupError):
     """A budget limits cost, and nothing says what a model costs."""
 

@@ -72,6 +72,7 @@ class Writer(Reader, Protocol):
     """
 
     standing: Standing
+    no_signals_before: float  # `known_signal` misses none that came before this time
     background: bool  # whether flushing on another thread is safe and worth while
 
     def stored_context(self) -> Any:
@@ -95,6 +96,9 @@ class Writer(Reader, Protocol):
 
     async def signal(self, io: IO, name: str) -> tuple[int, Any] | None:
         """The (number, payload) of the oldest signal of this name that nobody has taken."""
+
+    def known_signal(self, name: str) -> tuple[int, Any] | None:
+        """The same, but only among those that were waiting when an async run began. No I/O."""
 
     def stage_taken(self, signal: int, at: Checkpoint, key: str, encoded: object) -> None:
         """`stage_record`, and the removal of a signal in the same transaction."""
@@ -133,8 +137,17 @@ class Writer(Reader, Protocol):
 class Holder(Protocol):
     """The run behind a `Writer`, as another run in the same process sees it."""
 
-    async def surrender(self, io: IO) -> bool:
-        """Give the thread up if the run is abandoned. Returns whether it did."""
+    async def surrender(self, io: IO, rehearse: Callable[[], Awaitable[None]]) -> bool:
+        """Give the thread up if the run has been left, or is a stream that the caller reads.
+
+        Before such a stream ends, `rehearse` may refuse the new call by raising.
+        """
+
+    async def rehearse(self, writer: Writer) -> None:
+        """Raise whatever would refuse this run's call. `writer` is never flushed."""
+
+    def cancel(self) -> None:
+        """Start no more work."""
 
 
 class Log(Protocol):

@@ -188,6 +188,16 @@ class Saved(NamedTuple):
     records: dict[str, TaskRecord]
 
 
+class GraphIdentity(NamedTuple):
+    """What tells a graph without a name from others of its shape."""
+
+    digest: str  # of its wiring, its code and what that holds
+    place: str  # the same, but an edit of a module's function leaves it as it was
+    whole: bool  # the digests leave out no client or secret of the user's
+    instance: str  # of the compiled graph in its process
+    target: str | None = None  # what a command line or a server knew it as
+
+
 class ThreadInfo(NamedTuple):
     thread_id: str
     status: Status
@@ -200,6 +210,7 @@ class ThreadInfo(NamedTuple):
     wake_at: float | None = None
     crashes: int = 0  # how often in a row a worker has taken it over without getting further
     cancelling: bool = False
+    identity: GraphIdentity | None = None  # if its graph has no name, and since format 2
 
 
 class Ending(NamedTuple):

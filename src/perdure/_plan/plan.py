@@ -12,7 +12,7 @@ from perdure._model.fingerprints import fingerprint
 from perdure._model.ids import digest
 from perdure._model.managed import ManagedValueSpec
 from perdure._model.policies import CachePolicy, RetryPolicy, TimeoutPolicy, TracePolicy
-from perdure._model.records import Frontier, Target, Write
+from perdure._model.records import Frontier, GraphIdentity, Target, Write
 from perdure._plan.actions import Action, hints_of
 from perdure._plan.discovery import classes_in, subgraph_in
 
@@ -115,6 +115,9 @@ class Plan:
     version: str | None = None
     migrations: Mapping[str | None, Callable[[Any], Any]] = field(default_factory=dict)
     renamed: Mapping[str, str] = field(default_factory=dict)  # from old names to nodes
+    former_labels: tuple[str, ...] = ()  # of its threads in format 1
+    made_of: Any = None  # what tells it from other graphs, if that is not its nodes
+    target: str | None = None  # what a command line or a server knows it as
     warned: set[tuple[str, Any]] = field(default_factory=set)  # unknown keys pointed out so far
 
     def node(self, name: str) -> Node:
@@ -131,16 +134,39 @@ class Plan:
 
     @cached_property
     def label(self) -> str:
-        return self._label(self.nodes)
+        """What its threads are listed under: its name or, without one, its shape."""
+        return self.name or self._shape(self.nodes)
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
-        """`label`, and what it was before the nodes were renamed."""
-        former = {new: old for old, new in self.renamed.items()}
-        return tuple({self.label, self._label(former.get(name, name) for name in self.nodes)})
+        """`label`, and what it has been."""
+        return (*([self.name] if self.name else self.shapes), *self.former_labels)
 
-    def _label(self, nodes: Iterable[str]) -> str:
-        return self.name or "#" + digest(repr((sorted(nodes), sorted(self.writable))))[:12]
+    @cached_property
+    def shapes(self) -> tuple[str, ...]:
+        """A digest of its node names and state keys, now and before the nodes were renamed."""
+        former = {new: old for old, new in self.renamed.items()}
+        namings = (self.nodes, [former.get(name, name) for name in self.nodes])
+        return tuple(dict.fromkeys(map(self._shape, namings)))
+
+    def _shape(self, nodes: Iterable[str]) -> str:
+        return "#" + digest(repr((sorted(nodes), sorted(self.writable))))[:12]
+
+    @cached_property
+    def identity(self) -> GraphIdentity:
+        from perdure._plan.identity import identity_of
+
+        return identity_of(self)
+
+    def _identified_by(self) -> Any:
+        return self.made_of or [
+            (
+                [part.action.source for part in (node, node.handler) if part and part.action],
+                [node.name, node.edges, [join.key for join in node.joins]],
+                [(router.action.source, router.ends) for router in node.routers],
+            )
+            for node in self.nodes.values()
+        ]
 
     @cached_property
     def classes(self) -> Mapping[str, type]:

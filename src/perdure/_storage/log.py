@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from heapq import merge
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from perdure._drive import forks
 from perdure._drive.sync import SYNC, drive
+from perdure._model.constants import IDENTITY
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.ports import IO, Holder, Storable
-from perdure._model.records import NOTHING, Ending, Failure, Status, ThreadInfo
+from perdure._model.records import NOTHING, Ending, Failure, GraphIdentity, Status, ThreadInfo
 from perdure._storage import contexts, live
 from perdure._storage.blobs import Damaged, check_key, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
@@ -34,6 +35,8 @@ from perdure._storage.tables import (
 )
 from perdure._storage.writer import RowWriter
 
+T = TypeVar("T")
+
 _PAGE = 100
 _SHARED_LOOK = 0.05  # seconds
 
@@ -44,8 +47,14 @@ class _NoGraph:
     label = ""
     classes = NOTHING
 
-    async def surrender(self, io: IO) -> bool:
+    async def surrender(self, io: IO, rehearse: object) -> bool:
         return False
+
+    async def rehearse(self, writer: object) -> None:
+        """Edits are the operator's, and nothing in the thread refuses them."""
+
+    def cancel(self) -> None:
+        """An edit is over at once."""
 
 
 NO_GRAPH = _NoGraph()  # reads the classes that are imported, where None would read plain data
@@ -68,12 +77,22 @@ class RowLog:
         return RowReader(self, thread_id, graph)
 
     async def writer(self, io: IO, thread_id: str, graph: Storable, holder: Holder) -> RowWriter:
-        row, owner = await self._free_thread(io, thread_id)
-        if owner is not None and await owner.surrender(io):
-            row, owner = await self._free_thread(io, thread_id)
+        def look() -> tuple[RowWriter, Holder | None]:
+            row, owner = self._inspect(thread_id)
+            writer = RowWriter(self, thread_id, graph, holder, row)
+            if io.is_async and writer.background and owner is None:
+                writer.read_signals()
+            return writer, owner
+
+        async def rehearse() -> None:
+            await holder.rehearse((await self._call(io, look))[0])
+
+        writer, owner = await self._call(io, look)
+        if owner is not None and await owner.surrender(io, rehearse):
+            writer, owner = await self._call(io, look)
         if owner is not None:
             raise busy(thread_id)
-        return RowWriter(self, thread_id, graph, holder, row)
+        return writer
 
     @contextmanager
     def editing(self, thread_id: str, touch: bool = True) -> Iterator[RowWriter]:
@@ -106,6 +125,7 @@ class RowLog:
                 break
             if row.status == "running" and live.is_alive(self.tables, row.run):
                 if self.tables.cancel(thread_id, row.run):
+                    live.holders.get(row.run, NO_GRAPH).cancel()
                     return True
                 continue
             with suppress(ThreadBusyError):
@@ -119,8 +139,8 @@ class RowLog:
     async def is_cancelling(self, io: IO, run: int) -> bool:
         """One look serves all the runs that ask at about the same time."""
         if monotonic() >= self._look_at:
-            self._look_at, look = monotonic() + _SHARED_LOOK, self.tables.cancelling
-            self._cancelling = await io.blocking(look) if self.tables.blocks else look()
+            self._look_at = monotonic() + _SHARED_LOOK
+            self._cancelling = await self._call(io, self.tables.cancelling)
         return run in self._cancelling
 
     def delete(self, thread_id: str, reach: Reach = "all") -> None:
@@ -128,10 +148,8 @@ class RowLog:
             writer.delete(reach)
         self.recent.forget(thread_id)
 
-    async def _free_thread(self, io: IO, thread_id: str) -> tuple[ThreadRow | None, Holder | None]:
-        if self.tables.blocks:
-            return await io.blocking(self._inspect, thread_id)
-        return self._inspect(thread_id)
+    async def _call(self, io: IO, read: Callable[[], T]) -> T:
+        return await io.blocking(read) if self.tables.blocks else read()
 
     def _inspect(self, thread_id: str) -> tuple[ThreadRow | None, Holder | None]:
         """The thread's row, and the run of this process that holds it, if one does."""
@@ -156,7 +174,7 @@ class RowLog:
 
     def thread(self, thread_id: str) -> ThreadInfo | None:
         row = self.tables.thread(thread_id)
-        return None if row is None else self._info(row)
+        return None if row is None else self.info(row)
 
     def threads(
         self, status: Status | None = None, after: Cursor | None = None
@@ -164,7 +182,7 @@ class RowLog:
         """The most recently updated first, fetched a page at a time."""
         stored = STORED if status is None else ("running" if status == "crashed" else status,)
         rows = merge(*(self._rows(one, after) for one in stored), key=_recency, reverse=True)
-        return (info for info in map(self._info, rows) if status in (None, info.status))
+        return (info for info in map(self.info, rows) if status in (None, info.status))
 
     def _rows(self, status: Status, after: Cursor | None) -> Iterator[ThreadRow]:
         while rows := self.tables.threads(status, after, _PAGE):
@@ -175,10 +193,10 @@ class RowLog:
 
     def held(self, graphs: Container[str]) -> list[ThreadInfo]:
         """The running and the crashed threads of these graphs."""
-        return [self._info(row) for row in self._rows("running", None) if row.graph in graphs]
+        return [self.info(row) for row in self._rows("running", None) if row.graph in graphs]
 
     def owned(self, owner: str) -> list[ThreadInfo]:
-        return [self._info(row) for row in self.tables.owned(owner)]
+        return [self.info(row) for row in self.tables.owned(owner)]
 
     def park(self, thread_id: str, reason: str) -> None:
         """Mark a crashed thread as failed, so that workers leave it alone."""
@@ -187,14 +205,14 @@ class RowLog:
                 writer.close_now(Ending("error", Failure(reason, "")))
 
     def due(self, graph: str, now: float, limit: int) -> list[ThreadInfo]:
-        return [self._info(row) for row in self.tables.due(graph, now, limit)]
+        return [self.info(row) for row in self.tables.due(graph, now, limit)]
 
-    def _info(self, row: ThreadRow) -> ThreadInfo:
+    def info(self, row: ThreadRow) -> ThreadInfo:
         status: Status = row.status
         if status == "running" and not live.is_alive(self.tables, row.run):
             now = self.tables.thread(row.thread_id)
             if now is not None and now != row:
-                return self._info(now)
+                return self.info(now)
             status = "crashed"
         error = None
         if row.error is not None:
@@ -203,6 +221,7 @@ class RowLog:
                 match Thawer(None).thaw(unseal(row.error, self.serde)):
                     case [str(summary), str(details)]:
                         error = Failure(summary, details)
+        settings = self._settings(row)
         return ThreadInfo(
             row.thread_id,
             status,
@@ -210,17 +229,18 @@ class RowLog:
             row.created_at,
             row.updated_at,
             error,
-            context_withheld=row.context == contexts.WITHHELD or self._withholds_config(row),
+            context_withheld=row.context == contexts.WITHHELD or "withheld" in settings,
             owner=row.owner,
             wake_at=None if row.status == "running" else row.wake_at,
             crashes=row.crashes,
             cancelling=row.cancelling and row.status == "running",
+            identity=GraphIdentity(*settings[IDENTITY]) if IDENTITY in settings else None,
         )
 
-    def _withholds_config(self, row: ThreadRow) -> bool:
+    def _settings(self, row: ThreadRow) -> Any:
         with suppress(Damaged, StorageError, *MALFORMED):
-            return row.settings is not None and "withheld" in unseal(row.settings, self.serde)
-        return True
+            return {} if row.settings is None else dict(unseal(row.settings, self.serde))
+        return {"withheld": True}
 
 
 def _recency(row: ThreadRow) -> Cursor:

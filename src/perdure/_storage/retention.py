@@ -12,6 +12,7 @@ from typing import Literal, get_args
 from perdure._drive.driver import now
 from perdure._model import ids
 from perdure._model.errors import StorageError, ThreadBusyError
+from perdure._model.records import ThreadInfo
 from perdure._storage import live
 from perdure._storage.log import RowLog
 from perdure._storage.tables import STORED, Cursor, ThreadRow, busy
@@ -96,6 +97,9 @@ class _Stopped(Exception):
     pass
 
 
+Graphs = Collection[str] | Callable[[ThreadInfo], bool]  # by name, or by a test of each thread
+
+
 class Pass:
     def __init__(
         self,
@@ -103,7 +107,7 @@ class Pass:
         policy: Retention,
         dry_run: bool,
         stop: Callable[[], bool] | None,
-        graphs: Collection[str] | None = None,
+        graphs: Graphs | None = None,
     ) -> None:
         self._log, self._policy, self._dry_run, self._graphs = log, policy, dry_run, graphs
         self._stop = stop or bool
@@ -138,10 +142,13 @@ class Pass:
         progress.last, progress.full = done, self._began if full else progress.full
         progress.settled = {k: v for k, v in progress.settled.items() if v[1] >= done - _SKEW}
 
+    def _covers(self, graphs: Graphs, row: ThreadRow) -> bool:
+        return graphs(self._log.info(row)) if callable(graphs) else row.graph in graphs
+
     def _visit(self, row: ThreadRow, act: Callable[[ThreadRow, str], None]) -> bool:
         """Returns False if the thread must be looked at again."""
         self._check_stop()
-        if self._graphs is not None and row.graph not in self._graphs:
+        if self._graphs is not None and not self._covers(self._graphs, row):
             return True
         try:
             kind = kind_of(self._log, row)

@@ -28,6 +28,7 @@ from perdure._storage.tables import (
     Reach,
     Release,
     Row,
+    SignalRow,
     Submit,
     TaskRow,
     ThreadRow,
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from perdure._storage.log import RowLog
 
 _SNAPSHOT_SLACK = 16_384  # so that a small state is not snapshotted every few steps
+_SIGNALS_AHEAD = 16
 
 
 class _OpenStep(Working):
@@ -76,6 +78,10 @@ class RowWriter(RowReader):
         self._steps: dict[str, _OpenStep] = {}  # by checkpoint id
         self._dirty: dict[str, _OpenStep] = {}  # those with unsent records
         self._staged = Batch(thread_id, self.run)
+        self._unsettled: Batch | None = None  # left staging, and is not known to be stored
+        self._signals: list[SignalRow] = []
+        self._taken: set[int] = set()  # signals whose removal is not stored yet
+        self.no_signals_before = 0.0
         self._metadata: tuple[Mapping[str, Any] | None, Tree] = (None, None)
         self._staging = threading.RLock()
         self._flushing = threading.RLock()
@@ -112,8 +118,22 @@ class RowWriter(RowReader):
     def stored_spending(self) -> Any:
         return contexts.load(self._found and self._found.spending, self.thawer, self._log.serde)
 
+    def read_signals(self) -> None:
+        """Ahead of the run, so that `wait_for` on an event loop seldom needs the database."""
+        at = now()
+        self._signals = self._tables.signals(self.thread_id, None, _SIGNALS_AHEAD)
+        self.no_signals_before = at if len(self._signals) < _SIGNALS_AHEAD else 0.0
+
+    def known_signal(self, name: str) -> tuple[int, Any] | None:
+        return self._first(one for one in self._signals if one.name == name)
+
     async def signal(self, io: IO, name: str) -> tuple[int, Any] | None:
-        for found in await self._do(io, self._tables.signals, self.thread_id, name, 1):
+        taken = self._taken.copy()
+        found = await self._do(io, self._tables.signals, self.thread_id, name, len(taken) + 1)
+        return self._first(one for one in found if one.number not in taken)
+
+    def _first(self, signals: Iterable[SignalRow]) -> tuple[int, Any] | None:
+        for found in signals:
             return found.number, contexts.load(found.body, self.thawer, self._log.serde)
         return None
 
@@ -137,6 +157,8 @@ class RowWriter(RowReader):
         with self._staging:
             self.stage_record(at, key, encoded)
             self._staged.taken.append(signal)
+            self._taken.add(signal)
+            self._signals = [one for one in self._signals if one.number != signal]
 
     def stage_context(self, context: Any) -> None:
         self._context = contexts.dump(context, self.freezer, self._log.serde)
@@ -290,14 +312,16 @@ class RowWriter(RowReader):
             if self._in_flight or (self._claimed and not self.backlog and release is None):
                 return None
             batch = self._outgoing(release)
-            self._landed = landed = threading.Lock()
+            landed = threading.Lock()
             landed.acquire()
 
             def settle(error: BaseException | None) -> None:
                 self._settle(batch, error)
                 landed.release()
 
-            return submit(batch, settle)
+            landing = submit(batch, settle)
+            self._landed = landed
+            return landing
         finally:
             self._flushing.release()
 
@@ -324,11 +348,13 @@ class RowWriter(RowReader):
 
     def _settle(self, batch: Batch, error: BaseException | None) -> None:
         if error is None:
-            self._claimed = True
+            self._claimed, self._unsettled = True, None
+            self._taken.difference_update(batch.taken)
         else:
-            self._put_back(batch)
+            self._put_back()
         if batch.release is not None:
-            self._leave(released=error is None)
+            # After an interrupt, what is kept of the state may be half way through a step.
+            self._leave(keep=error is None and batch.release.status in ("done", "paused"))
         self._in_flight = False
 
     def _claim(self) -> Claim:
@@ -339,30 +365,33 @@ class RowWriter(RowReader):
 
     def _take_staged(self) -> Batch:
         with self._staging:
-            batch = self._staged
+            if self._unsettled is not None:  # an interrupt came before it was written, or settled
+                self._put_back()
             if self._dirty:
-                batch.tasks = [*batch.tasks, *self._task_rows()]
-            self._staged = Batch(self.thread_id, self.run)
+                self._stage_task_rows()
+            batch = self._staged
+            self._staged, self._unsettled = Batch(self.thread_id, self.run), batch
         return batch
 
-    def _task_rows(self) -> list[TaskRow]:
-        rows = []
-        for step in self._dirty.values():
-            for key in step.unsent:
-                body = seal(step.records[key], self._log.serde)
-                rows.append(TaskRow(step.row.ns, step.row.id, key, body))
+    def _stage_task_rows(self) -> None:
+        self._staged.tasks += [
+            TaskRow(step.row.ns, step.row.id, key, seal(step.records[key], self._log.serde))
+            for step in self._dirty.values()
+            for key in step.unsent
+        ]
         for step in self._dirty.values():
             step.has_rows, step.unsent = True, set()
         self._dirty.clear()
-        return rows
 
-    def _put_back(self, batch: Batch) -> None:
-        """Keep finished work for one more try, when the run ends."""
+    def _put_back(self) -> None:
+        """Keep finished work for one more try, when the run ends. To write it twice is safe."""
         with self._staging:
-            staged = self._staged
-            for name in ("checkpoints", "tasks", "needs", "closed", "removed", "taken"):
-                getattr(staged, name)[:0] = getattr(batch, name)
-            staged.spending = batch.spending if staged.spending is None else staged.spending
+            if (batch := self._unsettled) is not None:
+                staged = self._staged
+                for name in ("checkpoints", "tasks", "needs", "closed", "removed", "taken"):
+                    getattr(staged, name)[:0] = getattr(batch, name)
+                staged.spending = batch.spending if staged.spending is None else staged.spending
+                self._unsettled = None
 
     async def close(self, io: IO, ending: Ending | None) -> None:
         # With no record left to seal, nothing can fail before the write, which lets the thread go.
@@ -387,6 +416,7 @@ class RowWriter(RowReader):
         row, status = self._found, self.standing.status or "done"
         if not completed:
             self._take_staged()
+            self._unsettled = None
         wake_at = self.standing.wake_at
         if wake_at is not None and self._tables.signals(self.thread_id, None, 1):
             wake_at = 0.0  # one may have come since the thread was read
@@ -404,10 +434,10 @@ class RowWriter(RowReader):
                 if release is not None and not self._closed:
                     self.flush_now(release)
             finally:
-                self._leave(released=False)
+                self._leave(keep=False)
 
-    def _leave(self, released: bool) -> None:
-        if released and (heads := [step for step in self._steps.values() if not step.row.ns]):
+    def _leave(self, keep: bool) -> None:
+        if keep and (heads := [step for step in self._steps.values() if not step.row.ns]):
             head = max(heads, key=lambda step: step.row.id)
             self._log.recent.keep(self.thread_id, head.row, head.chain)
             self._steps.clear()

@@ -40,7 +40,7 @@ class Agent(Sessions):
     """A model that works on requests with tools, in sessions that outlast pauses and crashes.
 
     `db` is a path, a URL or a saver; without it sessions live in memory. Workers know an
-    agent's sessions by its `name`, which defaults to a digest of its instructions and tools.
+    agent's sessions by its `name`. Without one, it takes them only while the agent is unchanged.
     """
 
     def __init__(
@@ -101,11 +101,18 @@ class Agent(Sessions):
         self.bound: AnyGraph = builder.compile(
             saver,
             store=store,
-            name=self.name,
+            name=self.name if self.is_named else None,
             budget=self.budget,
             version=self.version,
             migrations=self._migrations,
         )
+        self.bound.name, plan = self.name, self.bound._plan
+        plan.made_of = self._identified_by()
+        plan.former_labels = () if self.is_named else (self.name,)
+
+    def _identified_by(self) -> Any:
+        """What tells the agent's sessions from those of others, if it has no name."""
+        return self.instructions, self.model.given, self.toolbox.local, self.architecture
 
     def _default_name(self) -> str:
         members = getattr(self.architecture, "members", {})

@@ -69,7 +69,7 @@ async def call(io: Driver, function: Callable[..., Any], *args: Any) -> Any:
     if is_async(function):
         result = function(*args)
     else:
-        result = await io.call(Action(function, function, None), copy_context(), args, {}, False)
+        result = await io.call(Action(function, function, None), copy_context(), args, {}, None)
     if not inspect.isawaitable(result):
         return result
     return await result if io.is_async else block_on(result)

@@ -63,7 +63,7 @@ class Workflow:
 
     def __init__(
         self,
-        name: str = "workflow",
+        name: str | None = None,
         *,
         db: Any = None,
         store: Any = None,
@@ -73,11 +73,11 @@ class Workflow:
         version: str | None = None,
         migrations: Mapping[Any, Callable[[dict[str, Any]], dict[str, Any]]] | None = None,
     ) -> None:
-        if not isinstance(name, str) or not name:
+        if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"A workflow's name must be text that is not empty, not {name!r:.100}.")
-        self.name, self.budget = name, budget
+        self.name, self.budget = name or "workflow", budget
+        self._design = Design(self.name, count("max_steps", max_steps), name is not None)
         self.version, self._migrations = version, migrations
-        self._design = Design(name, count("max_steps", max_steps))
         self._keeping = Keeping(db, store, memory)
         self.memory = self._keeping.memory
 

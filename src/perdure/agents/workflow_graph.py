@@ -77,6 +77,7 @@ class Design:
 
     name: str
     max_steps: int
+    is_named: bool
     nodes: dict[str, Callable[[], Action]] = field(default_factory=dict)
     edges: list[Edge] = field(default_factory=list)  # those that are always taken
     routers: dict[str, Router] = field(default_factory=dict)
@@ -94,7 +95,9 @@ def compile_design(design: Design, **options: Any) -> AnyGraph:
     for source, router in design.routers.items():
         ends = {_label(choice): flow.renamed(end) for choice, end in router.ends.items()}
         builder.add_conditional_edges(source, _chosen, ends)
-    graph = builder.compile(name=design.name, **options)
+    graph = builder.compile(name=design.name if design.is_named else None, **options)
+    graph.name, graph._plan.made_of = design.name, design
+    graph._plan.former_labels = () if design.is_named else (design.name,)
     # As in an entrypoint, START runs code: it clears what an earlier run of the session left.
     graph._plan.nodes[START].action = flow.action(START, flow.begin)
     graph._plan.nodes[START].passive = False
@@ -247,7 +250,7 @@ async def call(action: Action, io: Driver, value: Any) -> Any:
     # A copy, since other branches and `per_step` hold the value too.
     with suppress(TypeError, RecursionError):
         value = deepcopy(value)
-    result = await io.call(action, copy_context(), (value,), injected, False)
+    result = await io.call(action, copy_context(), (value,), injected, None)
     if not inspect.isawaitable(result):  # as it is from a lambda around an async function
         return result
     return await result if io.is_async else loops.block_on(result)

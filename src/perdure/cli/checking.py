@@ -80,8 +80,8 @@ def _problems(log: RowLog, info: ThreadInfo, plans: Plans) -> list[Problem] | No
         if not info.graph:  # it was imported, so it waits for a caller and for no worker
             return problems
         message = (
-            f"It was run by a graph without a name, known as {info.graph}, and this "
-            f"one goes by {plan.label}. No worker would take it up until `perdure run` has "
+            f"It was run by a graph without a name, known as {info.graph}, and this one "
+            "differs from that. No worker would take it up until `perdure run` has "
             "continued it once. If it is another graph's, give that as a target too."
         )
         return [Problem("fingerprint", message), *problems]

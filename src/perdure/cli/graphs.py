@@ -57,7 +57,7 @@ def of_targets(given: Sequence[str]) -> list[Served]:
         served.append(one := Served.of(name, meant, source))
         graph = loaded.setdefault(source, one.graph)
         labels, identity = (graph._plan.labels, graph._plan) if graph else ([name], one.factory)
-        for label in labels:
+        for label in (label for label in labels if not label.startswith("#")):
             other, known = found.setdefault(label, (source, identity))
             if known != identity:
                 how = "with compile(name=...)" if graph else f"as in one={source}"

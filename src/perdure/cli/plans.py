@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from perdure._inspect import diagnosis
 from perdure._model.records import ThreadInfo
+from perdure._plan.identity import owner_among
 from perdure._plan.plan import Plan
 from perdure._storage.log import RowLog
 from perdure.cli import graphs
@@ -29,13 +30,13 @@ class Plans:
         labelled = [one.labelled for one in served if one.labelled and names.count(one.id) == 1]
         made = filter(None, map(self._as_scripts_make_it, self._factories.values()))
         self.own = [*made, *(graph._plan for graph in graphs.compiled(served))]
-        plans = [*(graph._plan for graph in labelled), *self.own]
-        self._by_label = {label: plan for plan in plans for label in plan.labels}
+        self._plans = [*self.own, *(graph._plan for graph in labelled)]
 
     def of(self, info: ThreadInfo) -> Plan | None:
         """Raises `NeedsSecrets` or `UsageError` if the thread's factory fails."""
         if (served := self._factories.get(info.graph)) is None:
-            return self._by_label.get(info.graph)
+            alike = [plan for plan in self._plans if info.graph in (*plan.labels, *plan.shapes)]
+            return owner_among(alike, info)
         self.unproven.pop(served.id, None)
         given, context = graphs.last_call(self._log, info.thread_id)
         key = repr((served.id, [item for item in given.items() if item[0] not in _IDS], context))

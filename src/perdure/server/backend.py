@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from perdure._api.graph import AnyGraph
 from perdure._drive.driver import now
+from perdure._plan.identity import owner_among
 from perdure._storage.log import RowLog
 from perdure._storage.stores.beside import store_beside
 from perdure.server import orders, wire
@@ -76,9 +77,11 @@ class Backend:
         graphs = self.project.graphs
         if thread.label in graphs:
             return graphs[thread.label]
-        for served in graphs.values():
-            if served.graph is not None and thread.label in served.graph._plan.labels:
-                return served
+        alike = {s.graph._plan: s for s in graphs.values() if s.graph}
+        if plans := [plan for plan in alike if thread.label in plan.labels]:
+            info = self.log.thread(thread.thread_id) if len(plans) > 1 else None
+            if (plan := owner_among(plans, info)) is not None:
+                return alike[plan]
         return graphs.get(thread.graph_id or str(thread.metadata.get("graph_id")))
 
     def graph(

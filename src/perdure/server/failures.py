@@ -26,6 +26,7 @@ Json = dict[str, Any]
 
 # These say what was wrong with a request, or which limit it met, and quote no other exception.
 _FOR_USERS = (
+    errors.ContextWithheldError,
     *(errors.EmptyInputError, errors.UnknownCheckpointError, errors.UnknownInterruptError),
     *(errors.GraphRecursionError, errors.NodeTimeoutError, CrashesWorkers, RunTimeoutError),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy
@@ -45,6 +46,7 @@ class Served:
         text = None if description is None else str(description)
         try:
             if (graph := _compiled(found)) is not None:
+                graph._plan.target = graph._plan.target or _spelled_alike(target)
                 return cls(id, graph, None, text)
         except Exception as error:
             raise UsageError(f"{target} does not compile: {cause_of(error)}") from None
@@ -100,6 +102,13 @@ def by_label(served: Iterable[Served]) -> dict[str, AnyGraph]:
         for label in graph._plan.labels:
             found.setdefault(label, {})[id(graph._plan)] = graph
     return {label: graphs.popitem()[1] for label, graphs in found.items() if len(graphs) == 1}
+
+
+def _spelled_alike(target: str) -> str:
+    """The same for `./shop/app.py:graph` and `shop.app:graph`."""
+    source, _, name = target.rpartition(":")
+    module = os.path.relpath(source).removesuffix(".py") if source.endswith(".py") else source
+    return f"{module.replace(os.sep, '.')}:{name}"
 
 
 def _compiled(found: Any) -> AnyGraph | None:

@@ -2,8 +2,9 @@
 
 An order has the fields of the request that made it, and these of the server's own:
 `user`, whom `authenticate` described; `vouched`, if a handler let them into the thread;
-`guest`, who brings an answer to another's thread; `wakes`, if its thread was due; and
-`earlier_context`, which a continuation that brought no context keeps from the run before it.
+`guest`, who brings an answer to another's thread; `wakes`, if its thread was due;
+`earlier_context`, which a continuation that brought no context keeps from the run before it; and
+`hidden_context`: "given" if its caller's context has a secret, or "lost" if an earlier one had.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ _PRIVATE = ("metadata", "user", "vouched", "guest", "webhook")
 # What a thread that wakes takes over from the run that left it waiting.
 _LASTING = (
     *("config", "context", "metadata", "user", "interrupt_before", "interrupt_after"),
-    *("durability", "stream_mode", "stream_subgraphs", "webhook", "earlier_context"),
+    *("durability", "stream_mode", "stream_subgraphs", "webhook"),
+    *("earlier_context", "hidden_context"),
 )
 
 
@@ -40,19 +42,27 @@ def on_assistant(order: Json, assistant: Json) -> Json:
     config = {**under, **over}
     for key in (CONF, "metadata"):
         config[key] = {**(under.get(key) or {}), **(over.get(key) or {})}
-    context = {**assistant["context"], **(order.get("context") or {})}
+    own = order.get("context") or {}
+    if wire.without_secrets(own) != own:
+        order = {**order, "hidden_context": "given"}
+    context = {**assistant["context"], **own}
     return {**order, "config": config, "context": context, "metadata": order.get("metadata") or {}}
 
 
-def earlier_context(order: Json, last: Json, assistant: Json) -> Json:
-    """What the `last` order's context had that neither this one nor the assistant will give."""
-    own = {**((order.get("config") or {}).get(CONF) or {}), **(order.get("context") or {})}
+def carried_over(order: Json, last: Json, assistant: Json) -> Json:
+    """What a continuation takes from the context of the `last` order, unless it has a new one."""
+    if order.get("context") and order["context"] != last.get("context"):
+        return {}
+    if "hidden_context" in last:
+        return {"hidden_context": "lost"}
+    own = (order.get("config") or {}).get(CONF) or {}
     usual = wire.without_secrets(assistant["context"])
-    return {
+    earlier = {
         key: value
         for key, value in last.get("context", {}).items()
         if key not in own and (key not in usual or usual[key] != value)
     }
+    return {"earlier_context": earlier} if earlier else {}
 
 
 def waking(order: Json) -> Json:
@@ -102,6 +112,8 @@ def config_of_run(run: Run, order: Json) -> Json:
 
 def context_of(order: Json, schema: Any) -> Json | None:
     """None lets a continuation have the stored context of the run before it."""
+    if order.get("hidden_context") == "lost":
+        return None  # the engine stops where a node reads it
     context = _fitted(order, order.get("context") or {}, schema)
     if context:  # which may be only the assistant's, or the user's id
         given = {**(order.get("context") or {}), **order.get("earlier_context", {})}

@@ -20,11 +20,12 @@ from perdure.server.attempt import Attempt, FailedEarlier
 from perdure.server.backend import Backend, Draft
 from perdure.server.errors import CrashesWorkers, Refused, RunTimeoutError
 from perdure.server.failures import logger
-from perdure.server.graphs import Served, by_label
+from perdure.server.graphs import Served
 from perdure.server.schedules import Timetable
 from perdure.server.settings import RUN_TIMEOUT
 from perdure.server.streams import Publisher
 from perdure.server.tables.runs import Ending, Run
+from perdure.worker.graphs import KnownGraphs
 from perdure.worker.jobs import telling
 from perdure.worker.runner import Draining, Outcome, Runner
 
@@ -44,7 +45,7 @@ class QueueRunner(Runner):
 
     def __init__(self, backend: Backend, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._backend, self._given, self.timetable = backend, self.graphs, Timetable(backend)
+        self._backend, self._given, self.timetable = backend, self.graphs.given, Timetable(backend)
         self.take_runs_of(backend.project.graphs)
         self._token: int | None = None
         self._active: dict[str, asyncio.Task[Any] | None] = {}  # by run id
@@ -55,9 +56,9 @@ class QueueRunner(Runner):
         backend, self._ids = self._backend, list(served)
         backend.project.graphs = {**backend.project.graphs, **served}  # a run may be under way
         ours = {"checkpointer": backend.saver, "store": backend.store}
-        known = {label: graph.copy(ours) for label, graph in by_label(served.values()).items()}
-        self.graphs = {**known, **self._given}
-        self.labels = {*self.graphs, *self._ids}
+        known = [g.copy(ours) for one in served.values() for g in (one.graph, one.labelled) if g]
+        self.graphs = KnownGraphs([*self._given, *known])
+        self.labels = {*self.graphs.labels, *self._ids}
 
     # What is due
 

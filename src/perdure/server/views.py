@@ -119,7 +119,8 @@ def last_order(backend: Backend, thread: Thread) -> Json:
     for run in backend.runs.of_thread(thread.thread_id, None, 1, 0):
         kwargs = backend.run_json(run)["kwargs"]
         context = {**(kwargs.get("context") or {}), **kwargs.get("earlier_context", {})}
-        return {"config": kwargs.get("config") or {}, "context": context}
+        lost = {"hidden_context": "lost"} if "hidden_context" in kwargs else {}
+        return {"config": kwargs.get("config") or {}, "context": context, **lost}
     return {}
 
 

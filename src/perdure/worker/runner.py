@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import random
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple, Protocol
 
 from perdure._api import calls
@@ -26,9 +25,11 @@ from perdure._model.errors import (
 from perdure._model.records import ThreadInfo
 from perdure._model.runtime import RunControl
 from perdure._storage.log import RowLog
+from perdure.worker.graphs import KnownGraphs
+from perdure.worker.graphs import Maker as Maker
+from perdure.worker.graphs import logger as logger
 
-logger = logging.getLogger("perdure.worker")
-
+_LOOKED_AT = 100  # due threads of each graph, before a worker starts
 _KILLS_WORKERS = (
     "Its worker died {} times in a row before it finished a task, so it is parked. Look for a "
     "node that exhausts memory or ends the process; then continue the thread with "
@@ -42,13 +43,6 @@ _NOTHING_STORED = (
 Factory = Callable[[ThreadInfo], Any]
 # "taken": another run has the thread, or has had it. "refused": this worker cannot go on with it.
 Outcome = Literal["ran", "taken", "refused", "unreachable"]
-
-
-class Maker(NamedTuple):
-    """A graph that is made anew for each run, from the worker's config and context for it."""
-
-    label: str
-    make: Callable[[dict[str, Any], Any], AbstractAsyncContextManager[AnyGraph]]
 
 
 class Scheduler(Protocol):
@@ -89,8 +83,8 @@ class Runner:
         max_crashes: int,
     ) -> None:
         self.log = log
-        self.graphs = _by_label(graphs)
-        self.labels = set(self.graphs)  # of the threads that it goes on with
+        self.graphs = KnownGraphs(graphs)
+        self.labels = set(self.graphs.labels)  # of the threads that it goes on with
         self.on_queued: Callable[[], None] | None = None  # a scheduler's; any thread may call it
         self.timetable: Timetable | None = None
         self.control = RunControl()  # drains every run
@@ -98,9 +92,34 @@ class Runner:
 
     def due(self, limit: int) -> list[ThreadInfo]:
         """The threads that runs hold or have crashed in, and then the due ones. It blocks."""
-        due = [thread for label in self.labels for thread in self.log.due(label, now(), limit)]
+        due = [thread for label in self.labels for thread in self._due(label, limit)]
         random.shuffle(due)  # so that workers seldom reach for the same thread
-        return self.log.held(self.labels) + due
+        return [*filter(self._may_be_ours, self.log.held(self.labels)), *due]
+
+    def look_for_lookalikes(self) -> None:
+        """Have `graphs` note the crashed and due threads that it cannot place. It blocks."""
+        for thread in self.log.threads("crashed"):
+            if thread.graph in self.labels:
+                self._may_be_ours(thread)
+        for label in self.labels:
+            self._due(label, _LOOKED_AT)
+
+    def _due(self, label: str, limit: int) -> list[ThreadInfo]:
+        """It looks past the threads of other graphs with the same shape."""
+        wanted = limit
+        while True:
+            found = self.log.due(label, now(), wanted)
+            ours = [*filter(self._may_be_ours, found)]
+            if len(ours) >= limit or len(found) < wanted:
+                return ours[:limit]
+            wanted *= 4
+
+    def _may_be_ours(self, thread: ThreadInfo) -> bool:
+        if not thread.graph.startswith("#") or self.graphs.of(thread) is not None:
+            return True
+        if thread.status != "running":
+            self.graphs.leave(thread)
+        return False
 
     def queued(self, limit: int) -> list[ThreadInfo]:
         """Those of `due` that `on_queued` tells of, which cost little to find. It blocks."""
@@ -112,13 +131,13 @@ class Runner:
 
     async def advance(self, thread: ThreadInfo) -> Outcome:
         """If the thread is still due, run it from its last checkpoint to a pause or the end."""
-        if thread.graph not in self.graphs:
+        if (known := self.graphs.of(thread)) is None:
             return "refused"
         try:
             if thread.status == "crashed" and thread.crashes >= self.max_crashes:
                 await self._park(thread, _KILLS_WORKERS.format(thread.crashes))
             else:
-                await self._run(thread)
+                await self._run(thread, known)
         except (NotDue, ThreadBusyError, StaleRunError):
             return "taken"
         except ConfigWithheld as withheld:
@@ -133,11 +152,10 @@ class Runner:
             return "unreachable" if type(error) is StorageError else "refused"
         return "ran"
 
-    async def _run(self, thread: ThreadInfo) -> None:
+    async def _run(self, thread: ThreadInfo, known: AnyGraph | Maker) -> None:
         given = self._config(thread) if self._config else None
         config = merge(given, {CONF: {"thread_id": thread.thread_id}})
         context = self._context(thread) if self._context and thread.context_withheld else None
-        known = self.graphs[thread.graph]
         making = known.make(config, context) if isinstance(known, Maker) else nullcontext(known)
         async with making as graph:
             await self._execute(thread, graph, config, context)
@@ -178,15 +196,3 @@ class Draining(RunControl):
     @property
     def drain_reason(self) -> str | None:
         return self._reason or self._worker.drain_reason
-
-
-def _by_label(graphs: Sequence[AnyGraph | Maker]) -> Mapping[str, AnyGraph | Maker]:
-    found: dict[str, AnyGraph] = {}
-    for graph in (one for one in graphs if not isinstance(one, Maker)):
-        for label in graph._plan.labels:
-            if found.setdefault(label, graph)._plan is not graph._plan:
-                raise ValueError(
-                    f"Two graphs go by {label!r}, so their threads cannot be told apart. "
-                    "Give each a name of its own with compile(name=...)."
-                )
-    return {**{one.label: one for one in graphs if isinstance(one, Maker)}, **found}

@@ -60,6 +60,7 @@ class Worker:
         )
         self._new_runner = runner
         self._runner = runner(*self._arguments)
+        self._runner.graphs.check_distinct()
         self._embedded = EmbeddedScheduler(concurrency, poll)
         self._scheduler = scheduler or self._embedded
         self._retention, self._drain_timeout = retention, drain_timeout
@@ -69,6 +70,11 @@ class Worker:
 
     async def run(self) -> None:
         """Serve on this event loop until `stop` is called."""
+        if self._runner.graphs.has_unnamed:
+            await ASYNC.blocking(self._check_due_threads)
+        await self._serve()
+
+    async def _serve(self) -> None:
         if self._serving is not None:
             raise RuntimeError("This worker is running already.")
         stop, runner = asyncio.Event(), self._runner
@@ -113,7 +119,7 @@ class Worker:
                 await asyncio.wait_for(stop.wait(), _RETENTION_EVERY)
 
     def _prune(self) -> None:
-        stopped, graphs = self._stopping.is_set, frozenset(self._runner.graphs)
+        stopped, graphs = self._stopping.is_set, self._runner.graphs.owns
         report = self._saver.apply_retention(self._retention, stop=stopped, graphs=graphs)
         if report.threads_deleted or report.checkpoints_deleted:
             counts = (report.threads_deleted, report.checkpoints_deleted)
@@ -126,6 +132,7 @@ class Worker:
         count = await self._embedded.catch_up(self._runner)
         if self._retention is not None:
             await ASYNC.blocking(self._prune)
+        self._runner.graphs.raise_if_in_doubt()
         return count
 
     def run_once(self) -> int:
@@ -135,8 +142,16 @@ class Worker:
         """`run`, for a caller without an event loop."""
         _on_own_loop(self.run()).result()
 
+    def _check_due_threads(self) -> None:
+        """Refuse to start beside threads that only a name could tell from ours."""
+        if self._runner.graphs.has_unnamed:
+            with suppress(StorageError):  # the scheduler waits an outage out
+                self._runner.look_for_lookalikes()
+            self._runner.graphs.raise_if_in_doubt()
+
     def __enter__(self) -> Self:
-        self._background = _on_own_loop(self.run())
+        self._check_due_threads()
+        self._background = _on_own_loop(self._serve())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -145,7 +160,8 @@ class Worker:
         self._background.result()
 
     async def __aenter__(self) -> Self:
-        self._background = asyncio.create_task(self.run())
+        await ASYNC.blocking(self._check_due_threads)
+        self._background = asyncio.create_task(self._serve())
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -80,7 +80,7 @@ async def _unrecorded(io: Driver, config: dict[str, Any], jobs: Sequence[Job]) -
 
     async def perform(n: int) -> None:
         try:
-            await io.call(jobs[n].action(), copy_context(), (config,), {}, False)
+            await io.call(jobs[n].action(), copy_context(), (config,), {}, None)
         except BaseException as error:
             errors[n] = error
 

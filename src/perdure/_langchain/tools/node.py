@@ -29,6 +29,7 @@ from perdure._langchain.tools.requests import (
     ToolRuntime,
 )
 from perdure._langchain.tools.results import Shape
+from perdure._model.withheld import runtime_class
 
 NEEDS_APPROVAL = "perdure_needs_approval"  # in the metadata of a `@tool(destructive=True)`
 _CALL_TYPES = ("tool_call", "invalid_tool_call")
@@ -139,7 +140,7 @@ class ToolNode(pair.FunctionPair):
         config = {**config, "metadata": metadata}
         config.pop("run_id", None)  # it can name only one run
         outer = pair.runtime_in(config)
-        runtime = ToolRuntime(
+        runtime = runtime_class(ToolRuntime, outer.context)(
             state=state,
             context=outer.context,
             config=cast("RunnableConfig", config),

@@ -37,7 +37,8 @@ from perdure._storage.interop.serde import custom
 from perdure._storage.tables import busy, stale
 
 _holders: dict[tuple[int, str], Holder] = {}  # by saver and thread
-_OWNER, _SPENDING = "perdure_owner", "perdure_spending"  # in a checkpoint's metadata
+# In a checkpoint's metadata.
+_OWNER, _SPENDING, _HAD_CONTEXT = "perdure_owner", "perdure_spending", "perdure_had_context"
 
 
 class SaverLog:
@@ -51,17 +52,28 @@ class SaverLog:
 
     async def writer(self, io: IO, thread_id: str, graph: Storable, holder: Holder) -> SaverWriter:
         key = (id(self._saver), thread_id)
-        while (owner := _holders.setdefault(key, holder)) is not holder:
-            if not await owner.surrender(io):
-                raise busy(thread_id)
-        writer = SaverWriter(self._saver, self._given, thread_id, graph)
-        writer.begin(io, partial(_holders.pop, key, None))
-        try:
+
+        async def opened(release: Callable[[], object]) -> SaverWriter:
+            writer = SaverWriter(self._saver, self._given, thread_id, graph)
+            writer.begin(io, release)
             await writer.look(io)
+            return writer
+
+        async def rehearse() -> None:
+            await holder.rehearse(await opened(lambda: None))
+
+        def release() -> None:
+            if _holders.get(key) is holder:
+                del _holders[key]
+
+        try:
+            while (owner := _holders.setdefault(key, holder)) is not holder:
+                if not await owner.surrender(io, rehearse):
+                    raise busy(thread_id)
+            return await opened(release)
         except BaseException:
-            await writer.close(io, None)
+            release()
             raise
-        return writer
 
     def send(self, thread_id: str, graph: Storable | None, name: str, payload: Any) -> NoReturn:
         raise _no_signals(self._saver)
@@ -135,6 +147,7 @@ class SaverReader:
 
 class SaverWriter(SaverReader):
     background = withholds_context = False
+    no_signals_before = 0.0
 
     def begin(self, io: IO, release: Callable[[], object]) -> None:
         self.standing = Standing()
@@ -155,6 +168,7 @@ class SaverWriter(SaverReader):
             status: Status = "paused" if frontier.nodes or frontier.sends else "done"
             failed = any(record.error for record in saved.records.values())
             self.standing = Standing("error" if failed else status, metadata.get(_OWNER))
+            self.withholds_context = _HAD_CONTEXT in metadata
             self._spending = json.loads(metadata.get(_SPENDING, "null"))
 
     async def load(self, io: IO, ns: str, id: str | None = None) -> Saved | None:
@@ -165,7 +179,7 @@ class SaverWriter(SaverReader):
         """These savers have no place for a context."""
 
     def stage_context(self, context: Any) -> None:
-        """These savers have no place for a context."""
+        self.withholds_context = context is not None
 
     def stored_settings(self) -> Mapping[str, Any]:
         return {}
@@ -180,6 +194,9 @@ class SaverWriter(SaverReader):
         self._spending = spending
 
     async def signal(self, io: IO, name: str) -> NoReturn:
+        raise _no_signals(self._saver)
+
+    def known_signal(self, name: str) -> NoReturn:
         raise _no_signals(self._saver)
 
     def stage_taken(self, signal: int, at: Checkpoint, key: str, encoded: object) -> NoReturn:
@@ -200,6 +217,8 @@ class SaverWriter(SaverReader):
         metadata = public_metadata(checkpoint)
         if self.standing.owner is not None:
             metadata[_OWNER] = self.standing.owner
+        if self.withholds_context:
+            metadata[_HAD_CONTEXT] = True
         if self._spending is not None:
             metadata[_SPENDING] = json.dumps(self._spending)
         self._staged.append(("put", config, whole, metadata, dict(versions)))
@@ -259,6 +278,6 @@ class SaverWriter(SaverReader):
             if ending is not None:
                 await self.flush(io)
         finally:
-            release, self._release = self._release, None
-            if release is not None:
-                release()
+            if self._release is not None:
+                self._release()
+            self._release = None

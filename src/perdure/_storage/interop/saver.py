@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from perdure._drive.config import thread_id_of
 from perdure._model.constants import CONF
+from perdure._model.records import ThreadInfo
 from perdure._model.snapshots import Config
 from perdure._storage.interop import methods
 from perdure._storage.interop.base import (
@@ -41,7 +42,7 @@ class Saver(BaseCheckpointSaver):
     def __init__(self, tables: Tables, serde: SerializerProtocol | None) -> None:
         super().__init__(serde=serde)
         self._log = RowLog(tables, custom(self.serde))
-        self._progress: dict[tuple[Retention, frozenset[str] | None], Progress] = {}
+        self._progress: dict[tuple[Retention, object], Progress] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -113,19 +114,19 @@ class Saver(BaseCheckpointSaver):
         *,
         dry_run: bool = False,
         stop: Stop | None = None,
-        graphs: Iterable[str] | None = None,
+        graphs: Iterable[str] | Callable[[ThreadInfo], bool] | None = None,
     ) -> RetentionReport:
         """Remove what `policy` does not keep. The pass ends early once `stop()` is true.
 
-        With `graphs`, it touches only the threads of the graphs that have those names.
+        With `graphs`, it touches only the threads of the graphs that have those names, or
+        those that pass that test.
         """
         from perdure._storage.retention import Pass, Progress, Retention
 
         if not isinstance(policy, Retention):
             raise TypeError(f"Expected a Retention, such as Retention(100), not {policy!r:.100}.")
-        only = (
-            None if graphs is None else frozenset([graphs] if isinstance(graphs, str) else graphs)
-        )
+        names = [graphs] if isinstance(graphs, str) else graphs
+        only = frozenset(names) if isinstance(names, Iterable) else names
         progress = Progress() if dry_run else self._progress.setdefault((policy, only), Progress())
         return Pass(self._log, policy, dry_run, stop, only).run(progress)
 
@@ -194,7 +195,7 @@ class Saver(BaseCheckpointSaver):
         *,
         dry_run: bool = False,
         stop: Stop | None = None,
-        graphs: Iterable[str] | None = None,
+        graphs: Iterable[str] | Callable[[ThreadInfo], bool] | None = None,
     ) -> RetentionReport:
         apply = partial(self.apply_retention, policy, dry_run=dry_run, graphs=graphs)
         return await self._stoppable(apply, stop)

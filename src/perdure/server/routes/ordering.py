@@ -130,10 +130,9 @@ async def draft(api: Access, given: NewRun, thread_id: str | None) -> tuple[Draf
     grant = await authorize(api, order, assistant, thread_id, run_id)
     if thread_id is not None:
         thread = await _thread(api, thread_id, order, grant)
-        if order["input"] is None and not given.context:
+        if order["input"] is None:
             last = await to_thread(views.last_order, api.backend, thread)
-            if earlier := orders.earlier_context(order, last, assistant.body):
-                order["earlier_context"] = earlier
+            order |= orders.carried_over(order, last, assistant.body)
     return api.backend.draft(assistant, order, thread_id, run_id), thread
 
 
