@@ -268,7 +268,8 @@ def test_an_unnamed_graph_that_has_changed_strands_its_threads(pause, check, sav
     assert check(chain(Log, unrelated=never).compile(name="g")) == []
     assert check(chain(Log, doze=never).compile()) == ["fingerprint", "missing_node"]
     assert check(chain(Log, nap=nap).compile(name="g")) == []
-    assert check(new := chain(Wider, nap=nap).compile(saver)) == ["fingerprint"]
+    new = chain(Wider, nap=nap).compile(saver)
+    assert check(new) == ["fingerprint"]
     new.invoke(None, THREAD)
     assert check(new) == []
 
