@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from enum import Enum, Flag
+from functools import cached_property
 from typing import Any, Protocol
 
-from perdure._model.cached import cached_property
 from perdure._model.errors import UnstorableValueError
 from perdure._storage.codec import bases, classes, kinds, trees
 from perdure._storage.codec.trees import Tree
