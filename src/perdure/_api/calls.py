@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from perdure._api import hook
 from perdure._drive import config as configs
 from perdure._drive import guests
 from perdure._drive.driver import Driver
 from perdure._drive.opening import coerce_context
+from perdure._drive.options import NO_OPTIONS, GraphSetup, RunOptions
 from perdure._drive.outlet import MODES, Audience, Chunk, Outlet
 from perdure._drive.ownership import copied_state
-from perdure._drive.run import Run
+from perdure._drive.run import Run, RunState
 from perdure._drive.scope import Scope, ambient_config, scope_of
 from perdure._model.constants import (
     CONF,
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 Modes = str | Sequence[str]
 
 MAX_USER_ID = 512
+DURABILITIES = ("sync", "async", "exit")
 
 
 def checked_saver(checkpointer: Any) -> Any:
@@ -63,8 +67,8 @@ def resolve(graph: AnyGraph, given: Config | None) -> tuple[dict[str, Any], Scop
     caller = scope_of(config) if located else None
     saver = located.get(CONFIG_KEY_CHECKPOINTER) or graph.checkpointer
     if caller is not None:
-        if graph.checkpointer is not False and caller.run.saver is not None:
-            saver = caller.run.saver
+        if graph.checkpointer is not False and caller.run.setup.saver is not None:
+            saver = caller.run.setup.saver
         if located.get("thread_id") != caller.run.config[CONF].get("thread_id"):
             # The caller's config with another thread in it: a run of its own.
             for key in (CONFIG_KEY_SCOPE, *configs.COORDINATES[1:]):
@@ -84,96 +88,111 @@ def lend_key(saver: Any, *others: Any) -> None:
             other._borrow_key(getattr(saver, "serde", None))
 
 
-def new_run(graph: AnyGraph, io: Driver, given: Config | None, view: View, context: Any) -> Run:
+def new_run(
+    graph: AnyGraph,
+    io: Driver,
+    given: Config | None,
+    options: RunOptions = NO_OPTIONS,
+    view: View | None = None,
+) -> Run:
+    """The one way to make a run. It shows the graph's whole state, unless given another `view`."""
     config, caller, saver = resolve(graph, given)
+    outer = config[CONF].get(CONFIG_KEY_RUNTIME) if config[CONF] else None
+    setup = _setup(graph, config, caller, saver, outer)
+    if options is not NO_OPTIONS:
+        options = _checked(graph._plan, options, caller)
+    before, after, budget = graph.interrupt_before_nodes, graph.interrupt_after_nodes, graph.budget
+    if before or after or budget or outer or caller:
+        options = _with_defaults(options, graph, caller, outer)
     plan = graph._plan
     run = Run(
-        plan,
-        io,
-        config,
-        caller,
-        view,
-        name=graph.name,
-        store=graph.store,
-        cache=graph.cache,
-        step_timeout=graph.step_timeout,
-        budget=graph.budget,
-        defaults=graph.config,
-        before=graph.interrupt_before_nodes,
-        after=graph.interrupt_after_nodes,
+        plan, io, config, caller, view or plan.state, setup, options, RunState(options.control)
     )
     if "recursion_limit" in config and run.limit < 1:
         raise ValueError(f"recursion_limit must be at least 1, not {run.limit}.")
-    if context is not None:
-        run.context = coerce_context(plan.context_schema, context)
-    if config[CONF] and (outer := config[CONF].get(CONFIG_KEY_RUNTIME)) is not None:
-        run.context = outer.context if context is None else run.context
-        run.store = run.store if outer.store is None else outer.store
-        if outer.control is not None:
-            run.control = outer.control
+    return run
+
+
+def _setup(
+    graph: AnyGraph, config: Config, caller: Scope | None, saver: Any, outer: Any
+) -> GraphSetup:
+    store = graph.store if outer is None or outer.store is None else outer.store
+    cache, log, own = graph.cache, None, graph.checkpointer
     if caller is not None:
-        run.saves, run.lasting = graph.checkpointer is not False, graph.checkpointer is True
-        run.saver = caller.run.saver if run.saves else None
-        run.user_id, run.budget = caller.run.user_id, caller.run.budget or run.budget
-        run.cache = run.cache if caller.run.cache is None else caller.run.cache
+        saver = None if own is False else caller.run.setup.saver
+        cache = cache if caller.run.setup.cache is None else caller.run.setup.cache
     elif saver is True:
         raise RuntimeError(
             "checkpointer=True cannot be used for root graphs: it borrows the caller's saver. "
             "Compile this graph with a saver, or call it from a node."
         )
     elif saver is not None:
-        run.saver, run.log = saver, log_of(saver, config)
-    if run.store is not None or run.cache is not None:
-        lend_key(run.saver, run.store, run.cache)
-    return run
+        log = log_of(saver, config)
+    if store is not None or cache is not None:
+        lend_key(saver, store, cache)
+    saves, keeps_state = own is not False, own is True
+    return GraphSetup(
+        graph.name, store, cache, saver, log, graph.step_timeout, graph.config, saves, keeps_state
+    )
 
 
-def configure(
-    run: Run,
-    interrupt_before: Any = None,
-    interrupt_after: Any = None,
-    durability: Any = None,
-    control: Any = None,
-    user_id: Any = None,
-    budget: Any = None,
-    **legacy: Any,
-) -> None:
-    """The options that most calls leave out. Runnables pass on keywords, so others are ignored."""
-    if (during := legacy.get("checkpoint_during")) is not None:
-        deprecated("checkpoint_during", "durability", depth=2)
-        if durability is not None:
-            raise ValueError("Pass `durability` alone, without the deprecated `checkpoint_during`.")
-        durability = "async" if during else "exit"
-    if durability is not None:
-        run.durability = one_of("durability", durability, ("sync", "async", "exit"))
-    if interrupt_before:
-        run.before = checked_breakpoints(run.plan, interrupt_before)
-    if interrupt_after:
-        run.after = checked_breakpoints(run.plan, interrupt_after)
-    if control is not None:
-        run.control = control
-    if user_id is not None:
-        _act_as(run, user_id)
-    if budget is not None and not (run.caller and run.caller.run.budget):
-        run.budget, run.budget_given = checked_budget(budget), True
-    run.options = {
-        "interrupt_before": interrupt_before and run.before,
-        "interrupt_after": interrupt_after and run.after,
-        "durability": durability,
+def _checked(plan: Plan, options: RunOptions, caller: Scope | None) -> RunOptions:
+    repeatable = {
+        name: checked_breakpoints(plan, nodes)
+        for name in ("interrupt_before", "interrupt_after")
+        if (nodes := getattr(options, name))
     }
+    if options.durability is not None:
+        repeatable["durability"] = one_of("durability", options.durability, DURABILITIES)
+    if options.caller_id is not None:
+        _check_user(options.caller_id, caller and caller.run.options.user_id)
+    return replace(
+        options,
+        **repeatable,
+        context=coerce_context(plan.context_schema, options.context),
+        budget=None if options.budget is None else checked_budget(options.budget),
+        user_id=options.caller_id,
+        budget_given=options.budget is not None,
+        repeatable=repeatable,
+    )
 
 
-def _act_as(run: Run, user_id: Any) -> None:
+def _with_defaults(
+    options: RunOptions, graph: AnyGraph, caller: Scope | None, outer: Any
+) -> RunOptions:
+    """`outer` is the `Runtime` in the call's config, as there is inside a node."""
+    callers = caller.run.options if caller else NO_OPTIONS
+    return replace(
+        options,
+        interrupt_before=options.interrupt_before or graph.interrupt_before_nodes,
+        interrupt_after=options.interrupt_after or graph.interrupt_after_nodes,
+        budget=callers.budget or options.budget or graph.budget,
+        user_id=options.user_id or callers.user_id,
+        context=outer.context if outer and options.context is None else options.context,
+        control=options.control or (outer and outer.control),
+    )
+
+
+def with_legacy(options: RunOptions, keywords: dict[str, Any]) -> RunOptions:
+    """Runnables pass on their keywords, so unknown ones are ignored."""
+    if (during := keywords.get("checkpoint_during")) is None:
+        return options
+    deprecated("checkpoint_during", "durability", depth=2)
+    if options.durability is not None:
+        raise ValueError("Pass `durability` alone, without the deprecated `checkpoint_during`.")
+    return replace(options, durability="async" if during else "exit")
+
+
+def _check_user(user_id: Any, callers: Any) -> None:
     if not isinstance(user_id, str) or not 0 < len(user_id) <= MAX_USER_ID:
         raise ValueError(
             f"user_id must be text of 1 to {MAX_USER_ID} characters, not {user_id!r:.100}."
         )
-    if run.user_id not in (None, user_id):
+    if callers not in (None, user_id):
         raise PermissionError(
-            f"A subgraph runs as its caller's user, {run.user_id!r}, and not as {user_id!r}. "
+            f"A subgraph runs as its caller's user, {callers!r}, and not as {user_id!r}. "
             "Leave user_id out, or give the call a thread_id of its own."
         )
-    run.user_id = run.speaker = user_id
 
 
 def checked_budget(budget: Any) -> Any:
@@ -226,7 +245,7 @@ def result(run: Run, version: str) -> Any:
     if version != "v1":
         value = None if run.is_guest else _typed(run.plan.output, output)
         return GraphOutput(value, run.questions())
-    if not (run.interrupts and (asked := run.questions())):
+    if not (run.state.interrupts and (asked := run.questions())):
         return output
     return {**(output if isinstance(output, dict) else {}), INTERRUPT: list(asked)}
 

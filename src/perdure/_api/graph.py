@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from copy import copy
+from operator import is_
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
 from typing_extensions import TypeVar
@@ -17,6 +18,7 @@ from perdure._api.runnable import RunnableMethods
 from perdure._api.threads import ThreadMethods
 from perdure._drive import config as configs
 from perdure._drive.driver import Driver
+from perdure._drive.options import NO_OPTIONS, RunOptions
 from perdure._drive.run import Run
 from perdure._drive.sync import SYNC, drive, drive_stream
 from perdure._model.constants import START
@@ -36,7 +38,7 @@ OutputT = TypeVar("OutputT", default=StateT)
 
 Breakpoints = Literal["*"] | Sequence[str]
 
-_NO_OPTIONS = (None,) * 6
+_UNSET = (None,) * 7  # the first fields of `RunOptions`, which are `invoke`'s keywords
 
 
 class Pregel(
@@ -107,8 +109,8 @@ class Pregel(
         The first `user_id` to use a thread owns it, and others get `PermissionError`. A call
         without one is the operator's. `budget` pauses the run once it is spent.
         """
-        options = (interrupt_before, interrupt_after, durability, control, user_id, budget)
-        run = self._run(SYNC, config, context, output_keys, self._plan.output, options, kwargs)
+        options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
+        run = self._run(SYNC, config, output_keys, self._plan.output, options, kwargs)
         take = self._collector(run, stream_mode, print_mode, version, kwargs)
         if take is None:
             drive(run.execute(input))
@@ -136,8 +138,8 @@ class Pregel(
     ) -> Any:
         from perdure._drive import aio
 
-        options = (interrupt_before, interrupt_after, durability, control, user_id, budget)
-        run = self._run(aio.ASYNC, config, context, output_keys, self._plan.output, options, kwargs)
+        options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
+        run = self._run(aio.ASYNC, config, output_keys, self._plan.output, options, kwargs)
         take = self._collector(run, stream_mode, print_mode, version, kwargs)
         if take is None:
             await run.execute(input)
@@ -169,8 +171,8 @@ class Pregel(
 
         A list of modes yields (mode, payload), and `subgraphs` puts the namespace in front.
         """
-        options = (interrupt_before, interrupt_after, durability, control, user_id, budget)
-        run = self._run(SYNC, config, context, output_keys, self._plan.state, options, kwargs)
+        options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
+        run = self._run(SYNC, config, output_keys, self._plan.state, options, kwargs)
         take = self._streamer(run, stream_mode, print_mode, subgraphs, debug, version)
         yield from drive_stream(run.execute(input), take)
 
@@ -196,8 +198,8 @@ class Pregel(
     ) -> AsyncIterator[Any]:
         from perdure._drive import aio
 
-        options = (interrupt_before, interrupt_after, durability, control, user_id, budget)
-        run = self._run(aio.ASYNC, config, context, output_keys, self._plan.state, options, kwargs)
+        options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
+        run = self._run(aio.ASYNC, config, output_keys, self._plan.state, options, kwargs)
         take = self._streamer(run, stream_mode, print_mode, subgraphs, debug, version)
         async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
             async for chunk in chunks:
@@ -207,7 +209,6 @@ class Pregel(
         self,
         io: Driver,
         config: Config | None,
-        context: Any,
         output_keys: str | Sequence[str] | None,
         view: View,
         options: tuple[Any, ...],
@@ -215,10 +216,10 @@ class Pregel(
     ) -> Run:
         if output_keys is not None:
             view = calls.view_of(self._plan, output_keys)
-        run = calls.new_run(self, io, config, view, context)
-        if legacy or options != _NO_OPTIONS:
-            calls.configure(run, *options, **legacy)
-        return run
+        given = NO_OPTIONS if all(map(is_, options, _UNSET)) else RunOptions(*options)
+        if legacy:
+            given = calls.with_legacy(given, legacy)
+        return calls.new_run(self, io, config, given, view)
 
     def _streamer(
         self,

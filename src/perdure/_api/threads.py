@@ -9,7 +9,8 @@ from perdure._api import calls
 from perdure._drive import namespaces, snapshots, updates
 from perdure._drive.config import thread_id_of
 from perdure._drive.driver import Driver
-from perdure._drive.run import Run
+from perdure._drive.options import NO_OPTIONS, GraphSetup
+from perdure._drive.run import Run, RunState
 from perdure._drive.snapshots import History, Place
 from perdure._drive.sync import SYNC, drive
 from perdure._model.constants import CONF, CONFIG_KEY_SCOPE
@@ -166,7 +167,7 @@ class ThreadMethods:
                 f"Subgraph {'|'.join(namespaces.node_names(place.ns))} not found. Only "
                 "a subgraph that is a node, or that a node names in its body, can be updated."
             )
-        run = Run(place.plan, io, config, None, place.plan.state)
-        run.ns, run.store = place.ns, self.store
+        plan, setup = place.plan, GraphSetup(store=self.store)
+        run = Run(plan, io, config, None, plan.state, setup, NO_OPTIONS, RunState(), ns=place.ns)
         id = config[CONF].get("checkpoint_id") or None
         return await updates.update(run, log, self._plan, id, supersteps)

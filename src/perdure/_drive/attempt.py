@@ -53,12 +53,12 @@ async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> Task
     """
     node, prior = scope.node, scope.task.record
     if arg is MISSING:
-        if scope.run.span is not None and scope.base is None and not node.passive:
+        if scope.run.span is not None and scope.role.config is None and not node.passive:
             return await _traced(scope, final)
         arg = input_of(scope)
     if prior is not None and prior.unrouted is not None and not prior.handled:
-        writes, goto, scope.counters = list(prior.writes), list(prior.goto), prior.unrouted
-        scope.outcome = (dict(prior.loose or ()), goto)
+        writes, goto, scope.attempt.counters = list(prior.writes), list(prior.goto), prior.unrouted
+        scope.attempt.outcome = (dict(prior.loose or ()), goto)
     else:
         try:
             if node.function is None or scope.io.is_async or scope.span or scope.task.send:
@@ -69,26 +69,28 @@ async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> Task
             returned = await _after_error(scope, error)
         if returned is SLEPT:
             returned = None
-        if scope.unsettled:
+        if scope.attempt.unsettled:
             await _after_return(scope)
         writes, goto = results.interpret(scope.run.plan, node, returned)
-        if scope.writes:
-            writes[:0] = scope.writes
+        if scope.attempt.writes:
+            writes[:0] = scope.attempt.writes
         if scope.run.journal is not None and scope.parent is None and node.action is not None:
             writes = own_writes(scope.run, scope.step.values, writes)
-        scope.outcome = (returned, goto)
+        scope.attempt.outcome = (returned, goto)
     if node.routers:
-        counters = scope.counters
+        counters = scope.attempt.counters
         try:
             goto = goto + await route(scope, writes, final)
         except GraphBubbleUp:
             raise
         except BaseException as error:
-            if counters.questions == scope.counters.questions:
-                scope.answered = None  # the node has acted on its answer, so that one stands
-            scope.told_results = ()
+            if counters.questions == scope.attempt.counters.questions:
+                scope.attempt.answered = (
+                    None  # the node has acted on its answer, so that one stands
+                )
+            scope.attempt.told_results = ()
             record = TaskRecord(node.name, False, writes, goto, unrouted=counters)
-            if type(returned := scope.outcome[0]) is dict:
+            if type(returned := scope.attempt.outcome[0]) is dict:
                 record.loose = {k: returned[k] for k in returned.keys() - dict(writes).keys()}
             raise RouterFailed(_explained(scope, error), record) from None
     return TaskRecord(node.name, True, writes, goto, scope.effort)
@@ -108,13 +110,13 @@ def _call(scope: Scope, action: Action, arg: Any) -> Awaitable[Any]:
 
 def _on_thread(scope: Scope) -> None:
     """The run may have been stopped while the task waited for a thread."""
-    if scope.run.root.abandoned:
+    if scope.run.root.state.abandoned:
         raise Stopped
     scope.run.check_may_start(scope.task)
 
 
 async def _offloaded(scope: Scope, call: Awaitable[Any]) -> Any:
-    offloaded = scope.run.root.offloaded
+    offloaded = scope.run.root.state.offloaded
     offloaded.add(scope)
     try:
         return await call
@@ -125,19 +127,19 @@ async def _offloaded(scope: Scope, call: Awaitable[Any]) -> Any:
 async def _after_error(scope: Scope, error: BaseException) -> Any:
     """Settle the task's children. Returns only for a Command that a subgraph sent up to it."""
     stray, error = scope.io.is_stray_cancel(error), _explained(scope, error)
-    for group in scope.groups.values():
+    for group in scope.attempt.groups.values():
         if not isinstance(error, GraphBubbleUp) and not is_invalid_resume(error):
             group.cancel()
-        if isinstance(error, Exception) or not scope.run.root.offloaded:
+        if isinstance(error, Exception) or not scope.run.root.state.offloaded:
             await group.join(scope.io)
-    if isinstance(error, GraphInterrupt) and scope.fatal is not None:
-        raise scope.fatal
-    if isinstance(error, GraphInterrupt) and scope.pauses:
-        raise GraphInterrupt(merged([error.args[0], *scope.pauses]))
+    if isinstance(error, GraphInterrupt) and scope.attempt.fatal is not None:
+        raise scope.attempt.fatal
+    if isinstance(error, GraphInterrupt) and scope.attempt.pauses:
+        raise GraphInterrupt(merged([error.args[0], *scope.attempt.pauses]))
     if isinstance(error, ParentCommand) and scope.parent is None:
         command = error.args[0]
         if command.graph in (scope.top.ns, scope.node.name):
-            scope.relays = True
+            scope.attempt.relays = True
             return replace(command, graph=None)
     if stray:
         raise NodeCancelledError(scope.node.name) from error
@@ -147,7 +149,9 @@ async def _after_error(scope: Scope, error: BaseException) -> Any:
 def _explained(scope: Scope, raised: BaseException) -> BaseException:
     """The error to fail the task with, for what its code has raised."""
     error: Exception
-    if isinstance(raised, SystemExit) and scope.run.root.waking:  # it would end every worker
+    if (
+        isinstance(raised, SystemExit) and scope.run.root.options.started_by_worker
+    ):  # it would end every worker
         error = RuntimeError(f"Node {scope.node.name!r} called sys.exit().")
     elif isinstance(raised, ContextRead):
         error = ContextWithheldError(
@@ -156,7 +160,7 @@ def _explained(scope: Scope, raised: BaseException) -> BaseException:
             "Pass it again: invoke(None, config, context=...). Nothing is lost."
         )
         for caller in scope.and_callers():
-            caller.fatal, caller.unsettled = error, True
+            caller.attempt.fatal, caller.attempt.unsettled = error, True
     else:
         return raised
     error.__cause__ = raised
@@ -164,13 +168,13 @@ def _explained(scope: Scope, raised: BaseException) -> BaseException:
 
 
 async def _after_return(scope: Scope) -> None:
-    for group in scope.groups.values():
+    for group in scope.attempt.groups.values():
         await group.join(scope.io)
-    if scope.fatal is not None:
-        raise scope.fatal
-    if scope.pauses:
-        raise GraphInterrupt(merged(scope.pauses))
-    if scope.paused:
+    if scope.attempt.fatal is not None:
+        raise scope.attempt.fatal
+    if scope.attempt.pauses:
+        raise GraphInterrupt(merged(scope.attempt.pauses))
+    if scope.attempt.paused:
         raise SwallowedInterruptError(
             f"Node {scope.top.node.name!r} caught the exception that interrupt() pauses with, and "
             "went on without an answer. Move the call out of the `try`, or put "
@@ -184,7 +188,7 @@ def merged(pauses: Sequence[Sequence[Interrupt[Any]]]) -> tuple[Interrupt[Any], 
 
 async def route(scope: Scope, writes: Sequence[Write], final: bool = False) -> list[Target]:
     """Ask the node's routers, which see the state with this task's writes."""
-    plan, returned = scope.run.plan, scope.outcome[0]
+    plan, returned = scope.run.plan, scope.attempt.outcome[0]
     values = scope.step.seen_by(writes, final)
     goto: list[Target] = []
     for router in scope.node.routers:
@@ -200,14 +204,14 @@ async def route(scope: Scope, writes: Sequence[Write], final: bool = False) -> l
         else:
             choice = scope.context().run(router.action.plain, seen)
         goto += results.routed(plan, scope.node, router, choice)
-    if scope.unsettled:
+    if scope.attempt.unsettled:
         await _after_return(scope)
     return goto
 
 
 async def retried(scope: Scope) -> TaskRecord:
     """`attempt`, again and again while the node's retry policies ask for it."""
-    scope.began = now()
+    scope.attempt.first_began = now()
     while True:
         try:
             return await attempt(scope)
@@ -216,8 +220,8 @@ async def retried(scope: Scope) -> TaskRecord:
             if not is_failure(error):
                 raise
             assert isinstance(error, Exception)
-            delay = retry_delay(scope.node.retry, error, scope.attempt, CLOCK.get().random())
-            if delay is None or scope.run.root.abandoned:
+            delay = retry_delay(scope.node.retry, error, scope.attempt.number, CLOCK.get().random())
+            if delay is None or scope.run.root.state.abandoned:
                 raise
             scope.tally().retries.append(failure_of(error).summary[:500])
         await scope.io.sleep(delay)
@@ -243,7 +247,7 @@ async def _traced(scope: Scope, final: bool) -> TaskRecord:
     except BaseException as error:
         await span.fail(error.error if isinstance(error, RouterFailed) else error)
         raise
-    await span.end(scope.outcome[0])
+    await span.end(scope.attempt.outcome[0])
     return record
 
 

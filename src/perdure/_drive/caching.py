@@ -22,7 +22,7 @@ def namespace(node: Node) -> tuple[str, ...]:
 
 async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
     """The task's record, and whether the cache had it. Routers are asked either way."""
-    node, cache, io = scope.node, scope.run.cache, scope.io
+    node, cache, io = scope.node, scope.run.setup.cache, scope.io
     assert node.cache is not None
     arg = input_of(scope)
     args, kwargs = arg if node.unpacks else ((arg,), {})
@@ -36,9 +36,9 @@ async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
         return TaskRecord(node.name, True, writes, [*goto, *routed]), True
     record = await retried(scope)
     # What a person answered holds for that one run, and is not to be replayed to others.
-    may_have_asked = any(scope.counters)
+    may_have_asked = any(scope.attempt.counters)
     if not (may_have_asked and scope.root.task.record and scope.root.task.record.answers):
-        entry = ([list(write) for write in record.writes], list(scope.outcome[1]))
+        entry = ([list(write) for write in record.writes], list(scope.attempt.outcome[1]))
         await either(io, cache.set, cache.aset, {key: (entry, node.cache.ttl)})
     return record, False
 
@@ -46,7 +46,11 @@ async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
 def _for_whom(scope: Scope, with_context: bool) -> Any:
     """What a node can see beside its input, that differs from one user to the next."""
     run = scope.run
-    context = run.context if with_context else None
+    context = run.options.context if with_context else None
     if context is WITHHELD_CONTEXT:
         return run.config[CONF].get("thread_id"), "withheld"
-    return run.user_id, plain([run.config[CONF].get(key) for key in _USER_KEYS]), plain(context)
+    return (
+        run.options.user_id,
+        plain([run.config[CONF].get(key) for key in _USER_KEYS]),
+        plain(context),
+    )

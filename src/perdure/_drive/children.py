@@ -14,7 +14,7 @@ from perdure._drive import events
 from perdure._drive.attempt import merged, retried
 from perdure._drive.driver import Driver
 from perdure._drive.imported import key_of_child
-from perdure._drive.scope import Scope
+from perdure._drive.scope import Role, Scope
 from perdure._drive.tasks import admit, reopen, storable
 from perdure._model.constants import PUSH, RETURN
 from perdure._model.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
@@ -51,7 +51,7 @@ def spawn(parent: Scope, io: Driver, node: Node, args: tuple[Any, ...], kwargs: 
     """Start a child beside its caller. Returns a future of the driver's kind."""
     scope = child(parent, io, node, (args, kwargs), parent.count("children"))
     future = parent.group(io).submit(_perform, scope)
-    # A pause reaches the run through `parent.pauses`, so nobody has to collect it here.
+    # A pause reaches the run through `parent.attempt.pauses`, so nobody has to collect it here.
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
     return future
 
@@ -69,8 +69,8 @@ async def gather(
     scopes = []
     for n, (name, action) in enumerate(calls):
         scope = child(parent, io, child_node(name, action, hidden=True), ((), {}), first + n)
-        scope.slot, scope.base, scope.span = (*parent.slot, slot + n), config, parent.span
-        scope.shares_commit = len(calls) == 1 and _ends_step(parent)
+        alone = len(calls) == 1 and _ends_step(parent)
+        scope.role, scope.span = Role((*parent.role.slot, slot + n), config, alone), parent.span
         scopes.append(scope)
     if len(scopes) == 1 and (not io.is_async or calls[0][1].afunc is not None):
         return [await _perform(scopes[0])]
@@ -82,7 +82,7 @@ async def gather(
         await group.join(io)
     except BaseException:
         group.cancel()
-        await io.finish(group.join(io), wait=not parent.run.root.offloaded)
+        await io.finish(group.join(io), wait=not parent.run.root.state.offloaded)
         raise
     raised = [outcomes[scope][1] for scope in scopes if outcomes[scope][1] is not None]
     for error in raised:
@@ -140,18 +140,18 @@ async def _run(scope: Scope) -> TaskRecord:
     try:
         run.check_cancelled()
         is_step = run.plan.eager and not scope.node.hidden  # an entrypoint's tasks are its steps
-        work = admit(scope, is_step) if run.budget else None
-        if scope.node.cache is None or run.cache is None:
+        work = admit(scope, is_step) if run.options.budget else None
+        if scope.node.cache is None or run.setup.cache is None:
             record = await retried(scope)
         else:
             from perdure._drive.caching import cached
 
             record, from_cache = await cached(scope)
-        if run.budget:
+        if run.options.budget:
             run.metered().count_run(work, is_step)
         if run.journal is not None:
             run.journal.record(scope.step.checkpoint, scope.key, storable(run, record))
-            if not scope.shares_commit:
+            if not scope.role.shares_commit:
                 await run.journal.commit(scope.io)
     except Exception as error:
         if scope.effort:  # it has no record of its own to keep that in

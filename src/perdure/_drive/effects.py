@@ -11,7 +11,7 @@ from perdure._drive import children, questions
 from perdure._drive.attempt import attempt
 from perdure._drive.driver import Driver
 from perdure._drive.effect_records import Claim, EffectRecords, effect_task_key
-from perdure._drive.scope import Scope, ambient_config
+from perdure._drive.scope import Role, Scope, ambient_config
 from perdure._drive.tasks import reopen
 from perdure._model.constants import RETURN
 from perdure._model.errors import EffectChangedError, GraphInterrupt
@@ -37,14 +37,14 @@ class Call(NamedTuple):
 
 
 async def perform(parent: Scope, io: Driver, call: Call) -> Any:
-    records: EffectRecords = parent.book(call.node.name, EffectRecords)
+    records: EffectRecords = parent.per_attempt(call.node.name, EffectRecords)
     claim = await _claim(parent, io, records, call)
     if claim.record.done:
         return children.result_of(parent.for_retries(claim.record), parent)
     scope = children.child(parent, io, call.node, (call.args, call.kwargs), claim.number)
     scope.key = effect_task_key(parent.key, call.node.name, claim.number)
-    scope.base = ambient_config()
-    scope.effect_id = claim.record.origin.id if claim.record.origin else scope.lasting_id
+    id = claim.record.origin.id if claim.record.origin else scope.lasting_id
+    scope.role = Role(config=ambient_config(), effect_id=id)
     running = records.journal.running if records.journal else set()
     try:
         running.add(scope)
@@ -90,7 +90,7 @@ async def _run(scope: Scope, records: EffectRecords, claim: Claim, call: Call) -
     reached = False
     try:
         scope.run.check_cancelled()
-        if scope.run.budget is not None:
+        if scope.run.options.budget is not None:
             scope.run.metered().admit(scope)
         await records.persist(scope.io)
         reached = True
@@ -126,5 +126,6 @@ def _ask(scope: Scope, call: Call, tries: int) -> Mapping[str, Any]:
         )
         questions.refuse(scope, question, ValueError(problem))
     if "result" in decided and scope.parent is not None:
-        scope.parent.told_results = [*scope.parent.told_results, question]
+        attempt = scope.parent.attempt
+        attempt.told_results = [*attempt.told_results, question]
     return decided

@@ -33,7 +33,7 @@ async def end(run: Run, status: Status | None, error: BaseException | None = Non
         await journal.close(run.io, status and _ending(run, status, error))
     elif journal is not None and status == "done":
         await journal.commit(run.io)
-        if run.lasting or not (run.caller and run.caller.node.is_graph):
+        if run.setup.keeps_state or not (run.caller and run.caller.node.is_graph):
             journal.detach(run.ns)
         journal.writer.forget(run.step.checkpoint)
     if run.audience is not None:
@@ -43,10 +43,10 @@ async def end(run: Run, status: Status | None, error: BaseException | None = Non
 
 
 def _ending(run: Run, status: Status, error: BaseException | None) -> Ending:
-    if run.meter is not None and run.budget is not None:
-        run.meter.store()
+    if run.state.meter is not None and run.options.budget is not None:
+        run.state.meter.store()
     wake_at = waking.next_time(run, status, error) if run.step else None
-    if status == "stopped" and run.waking and waking.is_still_paused(run):
+    if status == "stopped" and run.options.started_by_worker and waking.is_still_paused(run):
         status = "paused"
     return Ending(status, failure_of(error) if error else None, wake_at)
 
@@ -58,40 +58,42 @@ async def end_early(run: Run, error: BaseException) -> bool:
         if run.caller is None:
             _show_pause(run, tuple(error.args[0]))
             if run.span is not None:
-                await run.span.paused(run, run.interrupts)
+                await run.span.paused(run, run.state.interrupts)
         else:
             run.caller.note_raised()
         return run.caller is None
     if isinstance(error, GraphBubbleUp):
         # A worker that is stopped before it has claimed the thread leaves it as it was.
-        untouched = run.waking and run.journal is not None and not run.journal.claimed
+        untouched = (
+            run.options.started_by_worker and run.journal is not None and not run.journal.claimed
+        )
         await end(run, None if untouched else "stopped")
-    elif isinstance(error, Exception) and not (run.group and run.group.busy):
+    elif isinstance(error, Exception) and not (run.state.group and run.state.group.busy):
         await _end_failed(run, error)
     else:
         _stop_tasks(run)
         if not isinstance(error, GeneratorExit):
-            await run.io.finish(_wind_down(run, error), wait=not run.root.offloaded)
+            await run.io.finish(_wind_down(run, error), wait=not run.root.state.offloaded)
         elif run.journal and run.caller is None and not run.journal.running:
             await run.journal.close(SYNC, Ending("stopped"))  # its event loop is gone
     return False
 
 
 def _stop_tasks(run: Run) -> None:
-    run.abandoned = True
+    run.state.abandoned = True
     if run.journal is not None and run.caller is None:
         run.journal.leaving = True
     if run.audience is not None and run.audience.own is not None:
         run.audience.own.close()
-    if run.group is not None:
-        run.group.cancel()
+    if run.state.group is not None:
+        run.state.group.cancel()
 
 
 async def let_go(run: Run, error: BaseException) -> None:
     """Free the thread if an exception from a signal handler has cut the run's ending short."""
     journal = run.journal
     assert journal is not None
-    ends_elsewhere = isinstance(error, GeneratorExit) or (run.io.is_async and run.abandoned)
+    ends_elsewhere = isinstance(error, GeneratorExit) or (run.io.is_async and run.state.abandoned)
     if not (journal.released or ends_elsewhere):
         _stop_tasks(run)
         with suppress(Exception):  # the caller is about to get the first error
@@ -113,8 +115,8 @@ async def _end_failed(run: Run, error: Exception) -> None:
 
 async def _wind_down(run: Run, error: BaseException) -> None:
     try:
-        if run.group is not None:
-            await run.group.join(run.io)
+        if run.state.group is not None:
+            await run.state.group.join(run.io)
     finally:
         if isinstance(error, Exception):
             await _end_failed(run, error)
@@ -123,12 +125,12 @@ async def _wind_down(run: Run, error: BaseException) -> None:
 
 
 def _show_pause(run: Run, asked: tuple[Interrupt[Any], ...]) -> None:
-    run.interrupts = asked
+    run.state.interrupts = asked
     step = run.step
     if writes := step.finished_writes():
         run.show_if_written(state.preview(run.plan, step.values, writes), writes)
     elif asked:
-        run.shown = step.values
+        run.state.shown = step.values
     if not asked:
         run.emit("updates", {INTERRUPT: ()}, later=True)
     if run.audience is not None:
@@ -140,11 +142,11 @@ def abandon(run: Run, io: IO) -> bool:
     calling = CURRENT.get()
     if calling is not None and calling.run.root is run:
         return False
-    if run.group is not None:
-        if run.group.busy and not io.is_async and run.group.needs_this_thread():
+    if run.state.group is not None:
+        if run.state.group.busy and not io.is_async and run.state.group.needs_this_thread():
             return False
-        run.group.drop_waiting()
-    run.abandoned = True
+        run.state.group.drop_waiting()
+    run.state.abandoned = True
     if run.audience is not None and run.audience.own is not None:
         run.audience.own.unbound()
     return True

@@ -67,7 +67,11 @@ def _too_late(record: TaskRecord, thread_id: str, user: str, resume: Any) -> Exc
 def questions(run: Run, asked: Iterable[Interrupt[Any]]) -> tuple[Interrupt[Any], ...]:
     """Those of `asked` that name the guest."""
     pending = (q for task in run.step.tasks if task.record for q in task.record.pending())
-    theirs = {q.interrupt.id for q in pending if answers.may_answer(q, run.speaker, is_guest=True)}
+    theirs = {
+        q.interrupt.id
+        for q in pending
+        if answers.may_answer(q, run.options.caller_id, is_guest=True)
+    }
     return tuple(one for one in asked if one.id in theirs)
 
 

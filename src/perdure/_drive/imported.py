@@ -34,7 +34,7 @@ def id_of_question(scope: Scope, position: int | str, value: Any) -> str | None:
     for question in record.questions:
         if question.address == f"{asker.id}/{position}":
             return question.interrupt.id
-    if asker.slot and asker.parent is not None:
+    if asker.role.slot and asker.parent is not None:
         _pass_offer(scope, position, value, record, (f"{asker.parent.id}/", UNPLACED))
     elif scope.run.journal is None:
         _pass_offer(scope, position, value, record, (UNPLACED,))
@@ -44,7 +44,7 @@ def id_of_question(scope: Scope, position: int | str, value: Any) -> str | None:
 def _as_langgraph_ran(scope: Scope) -> Scope:
     """A node's only tool call was the node itself."""
     parent = scope.parent
-    return parent if scope.slot and parent and parent.counters.children == 1 else scope
+    return parent if scope.role.slot and parent and parent.attempt.counters.children == 1 else scope
 
 
 def _pass_offer(
@@ -53,8 +53,8 @@ def _pass_offer(
     """Where the asker is not known, the answer goes to the first call that asks the same."""
     root = scope.root
     ids = {q.interrupt.id for q in record.questions if q.address.startswith(places)}
-    with root.ledger.lock:
-        offers = root.run.offers or {}
+    with root.questions.lock:
+        offers = root.run.state.offers or {}
         for question in root.task.record.questions if root.task.record else ():
             with suppress(ValueError):  # an array has no truth value
                 asked = question.interrupt

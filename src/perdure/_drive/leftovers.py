@@ -46,7 +46,7 @@ def take_over(scope: Scope, new: TaskRecord) -> TaskRecord | None:
         task, journal, records = caller.top.task, caller.run.journal, caller.step.records
         if journal is None or records is None or task.record is None or not task.record.seed:
             continue
-        with caller.ledger.lock:
+        with caller.questions.lock:
             free = [
                 (old.heir is None, old.origin.order, key)
                 for key, old in records.items()

@@ -30,7 +30,7 @@ class Meter:
 
     def admit(self, scope: Scope, work: str | None = None, is_step: bool = False) -> None:
         """Raise the pause, unless the budget allows something new to start under `scope`."""
-        budget, spending = scope.run.budget, self.spending
+        budget, spending = scope.run.options.budget, self.spending
         assert budget is not None
         with self._lock:
             self._tick()
@@ -46,7 +46,7 @@ class Meter:
                 return
             question = self._asked = self._asked or self._question(*spent)
             self._store()
-        scope.ledger.asked[question.interrupt.id] = question
+        scope.questions.asked[question.interrupt.id] = question
         raise GraphInterrupt((question.interrupt,))
 
     def _question(self, limit: str, used: Any) -> Question:
@@ -99,9 +99,9 @@ class Meter:
 def open_meter(run: Run, stored: dict[str, Any] | None) -> None:
     """Go on counting from `stored`. A call's budget holds until another call gives one."""
     spending = Spending(**(stored or {}))
-    run.meter = Meter(run, spending)
-    if run.budget is not None and run.budget_given:
-        spending.budget = asdict(run.budget)
-        run.meter.store()
+    run.state.meter = Meter(run, spending)
+    if run.options.budget is not None and run.options.budget_given:
+        spending.budget = asdict(run.options.budget)
+        run.state.meter.store()
     elif spending.budget is not None:
-        run.budget = Budget(**spending.budget)
+        run.adopt(budget=Budget(**spending.budget))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from perdure._core.resume import is_at_breakpoint
 from perdure._drive import namespaces
 from perdure._drive.journal import Journal
 from perdure._drive.opening import begin, enter, fork
@@ -19,16 +20,16 @@ MAX_DEPTH = 200
 
 async def open_nested(run: Run, caller: Scope, input: Any) -> None:
     """A subgraph goes on from where an earlier attempt of the same call left it."""
-    journal, run.depth = run.journal, caller.run.depth + 1
-    if run.depth > MAX_DEPTH:
+    journal = run.journal
+    if caller.run.depth >= MAX_DEPTH:
         raise GraphRecursionError(
             f"Node {caller.top.node.name!r} calls a graph inside {MAX_DEPTH} others, which is the "
             "limit. If a graph calls itself, check its stop condition, or loop with an edge."
         )
-    segment = namespaces.call_segment((*caller.slot, caller.count("graphs")))
+    segment = namespaces.call_segment((*caller.role.slot, caller.count("graphs")))
     run.ns = namespaces.join(caller.ns, segment)
     outer, call = caller.run, ""
-    if run.lasting:
+    if run.setup.keeps_state:
         run.ns, call = namespaces.lasting(run.ns), f"{caller.id}/{segment}"
     parents = {**outer.lineage.parents, outer.ns: outer.id_of(caller.step.checkpoint)}
     run.lineage = Lineage(parents, call, f"{caller.address}@{segment}")
@@ -36,7 +37,7 @@ async def open_nested(run: Run, caller: Scope, input: Any) -> None:
     if journal is not None:
         if caller.repeats and (own := await _own_checkpoint(run, journal, parents[outer.ns])):
             enter(run, own)
-            run.at_breakpoint = own.checkpoint.breakpoint and not own.records
+            run.state.at_breakpoint = is_at_breakpoint(own)
             return
         starts = caller.step.checkpoint.starts or {}
         if run.lineage.address in starts and (
@@ -44,7 +45,7 @@ async def open_nested(run: Run, caller: Scope, input: Any) -> None:
         ):
             fork(run, enter(run, start), starts)
             return
-        base = await _inherited(run, journal) if run.lasting else None
+        base = await _inherited(run, journal) if run.setup.keeps_state else None
     if input is None and base is not None:
         enter(run, base)
     else:
@@ -54,7 +55,7 @@ async def open_nested(run: Run, caller: Scope, input: Any) -> None:
 async def _own_checkpoint(run: Run, journal: Journal, since: str) -> Saved | None:
     """This call's newest checkpoint. Calls that share a lasting namespace may interleave."""
     id = await journal.newest(run.io, run.ns)
-    while id is not None and (not run.lasting or id > since):
+    while id is not None and (not run.setup.keeps_state or id > since):
         saved = await journal.load(run.io, run.ns, id)
         if saved is None or saved.checkpoint.lineage.call == run.lineage.call:
             return saved

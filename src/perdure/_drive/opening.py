@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from perdure._core import answers, frontier, results, state
+from perdure._core import answers, frontier, results, resume, state
 from perdure._core.step import Step, open_step
-from perdure._drive import guests, waking
+from perdure._drive import checkpoints, guests, waking
 from perdure._drive.bridge import TRACE
 from perdure._drive.driver import now
 from perdure._drive.journal import Journal
-from perdure._drive.ownership import copied_state, own_writes
-from perdure._drive.questions import ANY_QUESTION
+from perdure._drive.ownership import copied_state
 from perdure._drive.snapshots import step_of, unknown_checkpoint
 from perdure._drive.tasks import storable
 from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
 from perdure._model.errors import EmptyInputError, GraphChangedError, InvalidUpdateError
-from perdure._model.records import NOTHING, PATCH, Answer, Checkpoint, Frontier, Saved, TaskRecord
+from perdure._model.records import NOTHING, PATCH, Checkpoint, Frontier, Saved, TaskRecord
 from perdure._model.withheld import WITHHELD_CONTEXT
 from perdure._plan.schema import is_record
 
@@ -46,8 +45,8 @@ def open_unsaved(run: Run, input: Any) -> None:
     if (
         not entry.passive
         or run.audience
-        or run.before
-        or run.after
+        or run.options.interrupt_before
+        or run.options.interrupt_after
         or plan.channels
         or plan.defaults
     ):
@@ -57,7 +56,7 @@ def open_unsaved(run: Run, input: Any) -> None:
     writes, goto = results.interpret(plan, entry, input)
     values = state.apply(plan, state.seed(plan), writes)
     first = Checkpoint("", "", None, 0, "loop", values, frontier.after(plan, entry, goto))
-    run.step, run.stop = open_step(plan, first), run.limit
+    run.step, run.state.stop = open_step(plan, first), run.limit
     run.show_if_written(values, writes)
 
 
@@ -65,7 +64,7 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
     command, writer = _check_command(input) if isinstance(input, Command) else None, journal.writer
     _admit_user(run, journal, input)
     trace = {TRACE: own} if run.span is not None and (own := run.span.follow(writer)) else {}
-    if run.waking:
+    if run.options.started_by_worker:
         waking.resume_as_before(run, journal)
         if trace:
             writer.stage_settings({**writer.stored_settings(), **trace})
@@ -76,16 +75,18 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
         writer.stage_settings(waking.settings_of(run) | trace)
     saved, starts, rewound = await _addressed(run, journal)
     if run.is_guest and not answers.open_to_guest(
-        guests.pending_in(saved), run.speaker, input.resume
+        guests.pending_in(saved), run.options.caller_id, input.resume
     ):
-        raise await guests.refusal(run.io, writer, journal.thread_id, run.speaker, input.resume)
+        raise await guests.refusal(
+            run.io, writer, journal.thread_id, run.options.caller_id, input.resume
+        )
     continues = saved is not None and (input is None or command is not None)
     _open_meter(run, journal, writer.stored_spending() if continues else None)
     if saved is not None and continues:
         _continue_root(run, journal, saved, command, starts, rewound)
-        if run.context is None:
+        if run.options.context is None:
             stored = WITHHELD_CONTEXT if writer.withholds_context else writer.stored_context()
-            run.context = coerce_context(run.plan.context_schema, stored)
+            run.adopt(context=coerce_context(run.plan.context_schema, stored))
             return
     elif input is None or (command is not None and has_answer(command)):
         answers.match(command and command.resume, (), journal.thread_id)
@@ -95,7 +96,7 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
         )
     else:
         begin(run, saved, input, rewound)
-    writer.stage_context(run.context)
+    writer.stage_context(run.options.context)
 
 
 def _admit_user(run: Run, journal: Journal, input: Any) -> None:
@@ -103,18 +104,18 @@ def _admit_user(run: Run, journal: Journal, input: Any) -> None:
     standing = journal.writer.standing
     answering = isinstance(input, Command) and has_answer(input)
     if standing.owner is None:
-        standing.owner = None if answering else run.speaker
+        standing.owner = None if answering else run.options.caller_id
         return
-    run.user_id = standing.owner
+    run.adopt(user_id=standing.owner)
     only_answers = answering and input.update is None and not input.goto
     if run.is_guest and not (only_answers and not run.config[CONF].get("checkpoint_id")):
-        raise guests.not_theirs(journal.thread_id, run.speaker)
+        raise guests.not_theirs(journal.thread_id, run.options.caller_id)
 
 
 def _open_meter(run: Run, journal: Journal, spent: Any) -> None:
     if spent is None:
         journal.writer.stage_spending(None)
-    if spent is not None or run.budget is not None:
+    if spent is not None or run.options.budget is not None:
         from perdure._drive.meter import open_meter
 
         open_meter(run, spent)
@@ -172,8 +173,8 @@ def begin(run: Run, saved: Saved | None, input: Any, rewound: bool = False) -> N
             run.lineage = parent.lineage
         values = state.apply(plan, old.values, ()) if plan.channels else old.values
         start = frontier.spent(plan, old.frontier)._replace(nodes=(plan.entry,), input=input)
-    run.follow(parent, "input", values, start, rewound)
-    run.stop = run.step.checkpoint.step + run.limit + 1
+    checkpoints.follow(run, parent, "input", values, start, rewound)
+    run.state.stop = run.step.checkpoint.step + run.limit + 1
 
 
 def step_to_write_on(run: Run, saved: Saved) -> Step:
@@ -199,17 +200,17 @@ def enter(run: Run, saved: Saved) -> Step:
     assert run.journal is not None
     step = run.step = step_to_write_on(run, saved)
     check_runnable(step, run.journal.thread_id)
-    run.stop = saved.checkpoint.step + run.limit + 2
-    run.resumed = True
+    run.state.stop = saved.checkpoint.step + run.limit + 2
+    run.state.resumed = True
     if run.caller is None:
         run.lineage = saved.checkpoint.lineage
     return step
 
 
 def fork(run: Run, step: Step, starts: Starts | None) -> Step:
-    fork = run.draft(step.checkpoint, "fork", step.values, step.frontier)
+    fork = checkpoints.draft(run, step.checkpoint, "fork", step.values, step.frontier)
     fork.starts, fork.carried = starts, step.checkpoint.carried
-    run.branch(fork, rewound=True)
+    checkpoints.branch(run, fork, rewound=True)
     return run.step
 
 
@@ -221,77 +222,28 @@ def _continue_root(
     starts: Starts | None,
     rewound: bool,
 ) -> None:
-    step = enter(run, saved)
+    step, status = enter(run, saved), journal.writer.standing.status
     answering = command is not None and has_answer(command)
-    # A checkpoint that an edit or a fork has just made is already a branch of its own.
-    begun = any(record.seed is None for record in saved.records.values())
-    unused = saved.checkpoint.source in ("update", "fork") and not begun and not starts
-    forks = rewound or (starts is not None and not answering and not unused)
+    forks = resume.forks(saved, answering, rewound, starts)
     changed: dict[str, TaskRecord] = {}
-    if command is not None and answering and not _answer(run, step, command.resume, forks, changed):
-        command = None
-    patch = _patch(run, None if forks else saved.records.get(PATCH), command)
+    if command is not None and answering:
+        sender = resume.Sender(journal.thread_id, run.options.caller_id, run.is_guest, now())
+        given = state.detached(command.resume)  # its sender may go on using it
+        tasks = [(task.key, task.record) for task in step.tasks]
+        changed, run.state.offers, is_new = resume.accept(tasks, given, sender, status, forks)
+        command = command if is_new else None
+    if patch := resume.patched(run.plan, None if forks else saved.records.get(PATCH), command):
+        changed[PATCH] = storable(run, patch)
     if forks:
         step = fork(run, step, starts)
-    elif saved.checkpoint.breakpoint and not saved.records:
-        run.at_breakpoint = journal.writer.standing.status == "crashed"  # so nobody has seen it yet
-        patch = patch or (None if run.at_breakpoint else TaskRecord(PATCH))
-    if patch is not None:
-        changed[PATCH] = patch
+    elif resume.is_at_breakpoint(saved):
+        run.state.at_breakpoint = status == "crashed"  # so nobody has seen it yet
+        if not run.state.at_breakpoint:
+            changed.setdefault(PATCH, TaskRecord(PATCH))  # marks it as passed
     if changed:
         run.step = open_step(run.plan, step.checkpoint, {**(step.records or {}), **changed})
     for key, record in changed.items():
         journal.record(step.checkpoint, key, record, now=True)
-
-
-def _answer(run: Run, step: Step, resume: Any, forks: bool, changed: dict[str, TaskRecord]) -> bool:
-    """Accept an answer into `changed` and `run.offers`. False if it repeats an earlier one."""
-    assert run.journal is not None
-    asking = [(task.key, task.record) for task in step.tasks if task.record is not None]
-    pending = [q for _, record in asking for q in (record.questions if forks else record.pending())]
-    if run.is_guest and not (pending := answers.open_to_guest(pending, run.speaker, resume)):
-        raise guests.not_theirs(run.journal.thread_id, run.speaker)
-    if forks:  # its tasks start afresh, so its questions have no deadlines yet
-        pending = [question._replace(until=None) for question in pending]
-    resume = state.detached(resume)  # its sender may go on using it
-    given, at = answers.match(resume, pending, run.journal.thread_id), now()
-    chosen = {q.interrupt.id: q for q in pending if q.interrupt.id in given}
-    for question in chosen.values():
-        answers.check_answerable(question, run.speaker, at, run.journal.thread_id)
-    run.offers = {question.address: given[id] for id, question in chosen.items()}
-    if forks:
-        if not answers.is_map(resume, pending):
-            run.offers = {ANY_QUESTION: resume}
-        return True
-    for key, record in asking:
-        mine = [(q, id) for q in record.pending() if (id := q.interrupt.id) in given]
-        receipts = [
-            (q, Answer(id, q.interrupt.value, given[id], run.speaker, at, "resume"))
-            for q, id in mine
-        ]
-        if receipts:
-            changed[key] = answers.accept(record, receipts)
-    if given:
-        return True
-    # Nothing is pending. Only at a breakpoint or after an edit can a question be expected.
-    answered = any(answers.given_by_caller(record) and not record.done for _, record in asking)
-    if run.journal.writer.standing.status == "paused" and (
-        not answered or any(r.stops for _, r in asking)
-    ):
-        run.offers = {ANY_QUESTION: resume}
-        return True
-    return not answered and bool(step.tasks)
-
-
-def _patch(run: Run, old: TaskRecord | None, command: Command[Any] | None) -> TaskRecord | None:
-    """The step's record of input Commands, with this one's update and goto added."""
-    if command is None or (command.update is None and not command.goto):
-        return None
-    plan, old = run.plan, old or TaskRecord(PATCH)
-    writes = results.command_writes(plan, results.INPUT_COMMAND, command)
-    goto = results.targets(plan, results.INPUT_COMMAND.name, command.goto)
-    writes = own_writes(run, {}, state.stamp(plan, writes, convert=True))
-    return storable(run, TaskRecord(PATCH, True, [*old.writes, *writes], [*old.goto, *goto]))
 
 
 def coerce_context(schema: Any, context: Any) -> Any:

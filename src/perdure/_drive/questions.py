@@ -9,6 +9,7 @@ from math import isfinite
 from typing import Any, NoReturn, TypeVar, overload
 
 from perdure._core import answers
+from perdure._core.resume import ANY_QUESTION
 from perdure._core.state import detached
 from perdure._drive import leftovers
 from perdure._drive.driver import now
@@ -25,7 +26,6 @@ from perdure._model.records import Answer, Question, TaskRecord
 T = TypeVar("T")
 When = float | timedelta | datetime
 
-ANY_QUESTION = ""  # the address of an answer that came before its question
 _LATEST = 253_402_214_400  # the last day that a datetime can show
 
 
@@ -81,7 +81,7 @@ def interrupt(
         raise TimeoutError(f"Nobody answered {value!r:.200} before it expired.")
     if answer.source != "resume":
         return answer.answer
-    scope.answered = question
+    scope.attempt.answered = question
     try:
         return _adapter(response_schema).validate_python(answer.answer) if typed else answer.answer
     except ValueError as error:
@@ -135,7 +135,7 @@ def pose(
     shown = value(until)
     asked = Interrupt(shown, id_of_question(scope, position, shown) or id, response_schema=schema)
     question = Question(asked, address, since=since, until=until, **terms)
-    scope.ledger.asked[asked.id] = question
+    scope.questions.asked[asked.id] = question
     return question
 
 
@@ -151,8 +151,8 @@ def pause(scope: Scope, question: Question) -> NoReturn:
 def refuse(scope: Scope, question: Question, error: Exception) -> NoReturn:
     """The answer does not fit, so the question stays open."""
     mark_invalid_resume(error)
-    scope.answered = question
-    scope.ledger.refused.add(question.interrupt.id)
+    scope.attempt.answered = question
+    scope.questions.refused.add(question.interrupt.id)
     raise error
 
 
@@ -162,13 +162,13 @@ def answer_to(scope: Scope, question: Question) -> Answer | None:
     The second kind arises when an edit or a fork has given the question a new id.
     """
     root, id = scope.root, question.interrupt.id
-    run, offers, record = root.run, root.run.offers or {}, root.task.record
+    run, offers, record = root.run, root.run.state.offers or {}, root.task.record
     offer = offers.pop(question.address, MISSING)
     if record is not None and record.answers and id in record.answers:
         receipt = next((one for one in reversed(record.receipts) if one.interrupt_id == id), None)
         given = Answer(id, question.interrupt.value, None, None, 0.0, "resume")
         return (receipt or given)._replace(answer=detached(record.answers[id]))
-    if not answers.may_answer(question, run.speaker, run.is_guest) or run.journal is None:
+    if not answers.may_answer(question, run.options.caller_id, run.is_guest) or run.journal is None:
         return None
     if offer is MISSING and question.kind == "answer" and not is_over(question):
         offer = offers.pop(ANY_QUESTION, MISSING)
@@ -187,7 +187,7 @@ def stage_answer(
 ) -> Answer:
     question = question._replace(interrupt=detached(question.interrupt))
     root, asked = scope.root, question.interrupt
-    by, journal = root.run.speaker if source == "resume" else None, root.run.journal
+    by, journal = root.run.options.caller_id if source == "resume" else None, root.run.journal
     answer = Answer(asked.id, asked.value, detached(value), by, now(), source)
     if question.kind != "answer" and source != "resume":
         leftovers.note_wait(scope, question, answer)
@@ -197,7 +197,7 @@ def stage_answer(
             journal.record(root.step.checkpoint, root.key, record, now=True, taken=signal)
         root.task.record = record
 
-    with root.ledger.lock:
+    with root.questions.lock:
         prior = root.task.record or TaskRecord(root.node.name)
         record = answers.accept(prior, [(question, answer)])
         try:

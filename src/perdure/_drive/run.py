@@ -13,15 +13,27 @@ from msgspec.structs import replace
 
 from perdure._core import state
 from perdure._core.state import Values
-from perdure._core.step import Step, Task, hits, open_step
-from perdure._drive import bridge, ending, events, forks, guests, nesting, opening, steps, tasks
-from perdure._drive.config import stored_metadata, thread_id_of
+from perdure._core.step import Step, Task
+from perdure._drive import (
+    bridge,
+    checkpoints,
+    ending,
+    events,
+    forks,
+    guests,
+    nesting,
+    opening,
+    steps,
+    tasks,
+)
+from perdure._drive.config import thread_id_of
 from perdure._drive.driver import CLOCK, Driver, Group, Stopped
 from perdure._drive.journal import Journal
+from perdure._drive.options import GraphSetup, RunOptions
 from perdure._drive.outlet import Audience
 from perdure._drive.ownership import copied
 from perdure._drive.scope import Scope
-from perdure._model.constants import DEFAULT_RECURSION_LIMIT, MODELS, VERSION
+from perdure._model.constants import DEFAULT_RECURSION_LIMIT
 from perdure._model.control import Interrupt
 from perdure._model.errors import (
     GraphDrained,
@@ -32,12 +44,8 @@ from perdure._model.ids import derived_id
 from perdure._model.ports import Log
 from perdure._model.records import (
     NO_LINEAGE,
-    NOTHING,
     Checkpoint,
-    Durability,
-    Frontier,
     Lineage,
-    Source,
     Write,
 )
 from perdure._model.runtime import RunControl
@@ -46,8 +54,6 @@ from perdure._plan.plan import Plan, View
 
 if TYPE_CHECKING:
     from perdure._drive.meter import Meter
-    from perdure._model.budgets import Budget
-    from perdure._model.snapshots import Config
 
 _BREATH = 16  # steps that an async run may take before other tasks get a turn
 _UNOPENED: Any = None
@@ -62,66 +68,54 @@ def _open_root(input: Any, run: Run, journal: Journal) -> Awaitable[None]:
     return opening.open_root(run, journal, input)
 
 
+class RunState(Working):
+    """What changes while a run goes on, beside its step. Only `_drive` writes it."""
+
+    control: RunControl | None = None  # made on demand, if the caller brings none
+    stop: int = 0  # the last step number that the recursion limit allows
+    offers: dict[str, Any] | None = None  # answers that wait for their question, by address
+    resumed: bool = False
+    at_breakpoint: bool = False
+    abandoned: bool = False
+    group: Group | None = None  # the tasks of this step, unless one runs inline
+    meter: Meter | None = None  # in a root
+    # In a root: the tasks, at any depth, whose sync code an async run has put on a thread.
+    offloaded: set[object] = field(default_factory=set)
+    shown: Values | None = None  # the values after the last step that wrote to the run's view
+    interrupts: tuple[Interrupt[Any], ...] = ()
+    metadata: Mapping[str, Any] | None = None  # of its checkpoints
+    id_seed: str = ""  # of its checkpoints, if they are not saved
+
+
 class Run(Working):
     plan: Plan
     io: Driver
     config: dict[str, Any]
     caller: Scope | None  # the task that called this graph, if it runs as a subgraph
     view: View  # what its results and streams show
+    setup: GraphSetup
+    options: RunOptions
+    state: RunState
 
-    # The graph's own options.
-    name: str = ""
-    store: Any = None
-    cache: Any = None
-    step_timeout: float | None = None
-    budget: Budget | None = None
-    defaults: Config | None = None  # its config
-    before: Any = ()
-    after: Any = ()
+    # Where it stands in its thread.
+    step: Step = _UNOPENED
+    ns: str = ""
+    lineage: Lineage = NO_LINEAGE
+    journal: Journal | None = None
 
-    # What the caller may set before `execute`.
-    saver: Any = None
-    log: Log | None = None
-    durability: Durability = "sync"
-    saves: bool = True  # False for a subgraph that keeps no checkpoints
-    lasting: bool = False  # True for a subgraph whose state lasts across calls
-    context: Any = None
-    control: RunControl | None = None  # made on demand, if the caller brings none
-    budget_given: bool = False  # by the call, and not by the graph
-    user_id: str | None = None  # whom it runs as: the thread's owner
-    speaker: str | None = None  # who made the call
-    waking: bool = False  # a worker made it
-    vouched: bool = False  # a server has let the speaker in, whoever owns the thread
-    shields_guest: bool = True  # from errors. A server decides for each of its readers instead
-    # Chooses the input once the thread is read, so that the run's claim fences that choice.
-    admit: Callable[[Run, Journal, Any], Awaitable[Any]] | None = None
-    options: Mapping[str, Any] = NOTHING  # the call's, for a worker to repeat
+    # Who watches it.
+    span: bridge.Span | None = None
     audience: Audience | None = None
     modes: frozenset[str] = frozenset()  # those that anyone listens to
 
-    # Where the run stands.
-    step: Step = _UNOPENED
-    stop: int = 0  # the last step number that the recursion limit allows
-    ns: str = ""
-    depth: int = 0  # how many graphs enclose it
-    lineage: Lineage = NO_LINEAGE
-    journal: Journal | None = None
-    span: bridge.Span | None = None
-    meter: Meter | None = None  # in a root
-    group: Group | None = None  # the tasks of this step, unless one runs inline
-    offers: dict[str, Any] | None = None  # answers that wait for their question, by address
-    resumed: bool = False
-    at_breakpoint: bool = False
-    abandoned: bool = False
-    # In a root: the tasks, at any depth, whose sync code an async run has put on a thread.
-    offloaded: set[object] = field(default_factory=set)
+    def adopt(self, **options: Any) -> None:
+        """Take these options from the thread, once that has been read."""
+        self.options = replace(self.options, **options)
 
-    # What it has to show.
-    shown: Values | None = None  # the values after the last step that wrote to `view`
-    interrupts: tuple[Interrupt[Any], ...] = ()
-
-    _metadata: Mapping[str, Any] | None = None
-    _seed: str = ""
+    @property
+    def depth(self) -> int:
+        """How many graphs enclose it."""
+        return len(self.lineage.parents)
 
     @property
     def limit(self) -> int:
@@ -140,56 +134,70 @@ class Run(Working):
 
     @property
     def is_guest(self) -> bool:
-        return self.speaker is not None and self.speaker != self.user_id and not self.vouched
+        return (
+            self.options.caller_id is not None
+            and self.options.caller_id != self.options.user_id
+            and not self.options.preauthorized
+        )
 
     def metered(self) -> Meter:
         root = self.root
-        if root.meter is None:
+        if root.state.meter is None:
             from perdure._drive.meter import Meter
 
             with _making:
-                root.meter = root.meter or Meter(root)
-        return root.meter
+                root.state.meter = root.state.meter or Meter(root)
+        return root.state.meter
 
     def check_cancelled(self) -> None:
         """Called before new work starts. A worker drains within a step too."""
         root = self.root
         if root.journal is not None and root.journal.cancelled:
             raise GraphDrained("cancelled")
-        if root.waking and root.control is not None and root.control.drain_reason:
-            raise GraphDrained(root.control.drain_reason)
+        if (
+            root.options.started_by_worker
+            and root.state.control is not None
+            and root.state.control.drain_reason
+        ):
+            raise GraphDrained(root.state.control.drain_reason)
 
     def check_may_start(self, task: Task) -> None:
         """Called when a task's turn has come. Any drain holds back the rest of a fan-out."""
         self.check_cancelled()
-        if task.send is not None and self.control is not None:
-            self._check_wanted(self.control)
+        if task.send is not None and self.state.control is not None:
+            self._check_wanted(self.state.control)
 
     def own_control(self) -> RunControl:
         """What its nodes can ask for a drain with."""
-        if self.control is None:
+        if self.state.control is None:
             with _making:
-                self.control = self.control or RunControl()
-        return self.control
+                self.state.control = self.state.control or RunControl()
+        return self.state.control
 
     def id_of(self, checkpoint: Checkpoint) -> str:
         """An unsaved checkpoint gets an id only when asked, and the same one on every replay."""
         if checkpoint.id:
             return checkpoint.id
-        if not self._seed:
+        if not self.state.id_seed:
             seed = f"{self.caller.id}/{self.ns}" if self.caller else repr(CLOCK.get().random())
             with _making:
-                self._seed = self._seed or seed
-        return derived_id(f"{self._seed}/{checkpoint.step}")
+                self.state.id_seed = self.state.id_seed or seed
+        return derived_id(f"{self.state.id_seed}/{checkpoint.step}")
 
     def output(self) -> Any:
-        if self.speaker is not None and self.is_guest:
+        if self.options.caller_id is not None and self.is_guest:
             return {}
-        return None if self.shown is None else state.read(self.plan, self.view, self.shown)
+        return (
+            None if self.state.shown is None else state.read(self.plan, self.view, self.state.shown)
+        )
 
     def questions(self) -> tuple[Interrupt[Any], ...]:
         """Those of `interrupts` that the caller may see."""
-        return guests.questions(self, self.interrupts) if self.is_guest else self.interrupts
+        return (
+            guests.questions(self, self.state.interrupts)
+            if self.is_guest
+            else self.state.interrupts
+        )
 
     def emit(self, mode: str, payload: Any, later: bool = False, pause: bool = False) -> None:
         """With `later`, the chunk waits for the next commit: what a caller sees is durable.
@@ -206,7 +214,7 @@ class Run(Working):
             self.span = await bridge.installed.open_span(self, input)
         try:
             try:
-                if self.caller is None and self.log is None:
+                if self.caller is None and self.setup.log is None:
                     opening.open_unsaved(self, input)
                 else:
                     await self._open(input)
@@ -222,7 +230,11 @@ class Run(Working):
                 await ending.let_go(self, error)
             if self.span is not None and not isinstance(error, GeneratorExit):
                 await self._end_span(self.span, error)
-            if self.is_guest and self.shields_guest and (withheld := guests.withheld(self, error)):
+            if (
+                self.is_guest
+                and self.options.shields_guest
+                and (withheld := guests.withheld(self, error))
+            ):
                 raise withheld from None
             raise
         if self.span is not None:
@@ -231,25 +243,25 @@ class Run(Working):
     async def _end_span(self, span: bridge.Span, error: BaseException | None) -> None:
         try:
             # `astream_events` drops the chunks of a run that has ended.
-            if self.audience is not None and not self.abandoned:
+            if self.audience is not None and not self.state.abandoned:
                 await self.deliver()
         finally:
             await (span.end(self.output()) if error is None else span.fail(error))
 
     async def _open(self, input: Any) -> None:
         if self.caller is not None:
-            self.journal = self.caller.run.journal if self.saves else None
-            self.control = self.control or self.caller.run.own_control()
+            self.journal = self.caller.run.journal if self.setup.saves else None
+            self.state.control = self.state.control or self.caller.run.own_control()
             await nesting.open_nested(self, self.caller, input)
-        elif self.log is not None:
-            rehearse = None if self.admit else partial(_open_root, input)
-            journal = await self.claim(self.log, self.plan, rehearse)
+        elif self.setup.log is not None:
+            rehearse = None if self.options.admit else partial(_open_root, input)
+            journal = await self.claim(self.setup.log, self.plan, rehearse)
             if self.audience is not None and self.audience.own is not None:
                 self.audience.own.hold_pauses()
-            if self.admit is not None:
-                input = await self.admit(self, journal, input)
+            if self.options.admit is not None:
+                input = await self.options.admit(self, journal, input)
             await opening.open_root(self, journal, input)
-        if self.resumed:
+        if self.state.resumed:
             self.show(self.step.values)
             if self.span is not None:
                 await self.span.resumed(self)
@@ -260,31 +272,34 @@ class Run(Working):
 
         async def on_a_copy(journal: Journal) -> None:
             if rehearse is not None:
-                await rehearse(replace(self, journal=journal, span=None, audience=None), journal)
+                spare = replace(self, state=RunState(), journal=journal, span=None, audience=None)
+                await rehearse(spare, journal)
 
-        journal = Journal(thread_id_of(self.config), self.durability, CLOCK.get())
+        journal = Journal(thread_id_of(self.config), self.options.durability or "sync", CLOCK.get())
         await journal.open(self.io, log, graph, partial(ending.abandon, self), on_a_copy)
         self.journal = journal
         return journal
 
     async def _loop(self) -> None:
         io, journal, audience = self.io, self.journal, self.audience
-        unhindered = audience is None and not (self.step_timeout or io.is_async or self.depth)
+        unhindered = audience is None and not (
+            self.setup.step_timeout or io.is_async or self.caller
+        )
         while True:
             step = self.step
             if audience is not None:
                 events.checkpoint(self)
-            if self.at_breakpoint:
+            if self.state.at_breakpoint:
                 self._pause_at_breakpoint()
-            if step.checkpoint.step >= self.stop:
+            if step.checkpoint.step >= self.state.stop:
                 raise GraphRecursionError(
                     f"Recursion limit of {self.limit} reached without hitting a stop condition. "
                     "If the graph needs more steps, raise `recursion_limit` in the config."
                 )
             if not step.tasks:
                 return
-            if self.control is not None:
-                self._check_wanted(self.control)
+            if self.state.control is not None:
+                self._check_wanted(self.state.control)
             if journal is not None or audience is not None:
                 await self._announce(journal, audience)
             if io.is_async and step.checkpoint.step % _BREATH == _BREATH - 1:
@@ -295,7 +310,7 @@ class Run(Working):
                 await tasks.perform(self, task, True)
             else:
                 await steps.side_by_side(self)
-            self._close_step()
+            checkpoints.close_step(self)
 
     async def _announce(self, journal: Journal | None, audience: Audience | None) -> None:
         """Before a step runs: commit its checkpoint, and only then show it."""
@@ -309,7 +324,7 @@ class Run(Working):
         if audience is not None:
             audience.publish()
             await self.deliver()
-            if self.abandoned and journal is not None:
+            if self.state.abandoned and journal is not None:
                 raise journal.stale()
 
     def _pause_at_breakpoint(self) -> None:
@@ -320,11 +335,11 @@ class Run(Working):
         journal, record = root.run.journal, root.task.record
         crashed = journal is not None and journal.writer.standing.status == "crashed"
         if record is None or id not in record.stops or crashed:  # nobody may have seen it then
-            root.ledger.stops.append(id)
+            root.questions.stops.append(id)
             raise GraphInterrupt
 
     def _check_wanted(self, control: RunControl) -> None:
-        if self.root.abandoned:
+        if self.root.state.abandoned:
             raise Stopped
         # A subgraph that would lose its progress runs on; its caller drains at the next step.
         keeps = self.caller is None or (self.journal and not self.journal.defers)
@@ -335,79 +350,15 @@ class Run(Working):
         assert self.audience is not None
         await self.audience.deliver(self.io, self.journal if self.caller is None else None)
 
-    def _close_step(self) -> None:
-        step, plan = self.step, self.plan
-        values, frontier, writes = step.close()
-        if self.before or self.after:
-            self.at_breakpoint = hits(self.after, plan, step.frontier) or hits(
-                self.before, plan, frontier
-            )
-        if self.budget is not None and step.tasks[0].node.action is not None:
-            self.metered().count_step()
-        old, self.offers = step.checkpoint, None
-        writers = step.frontier.nodes or old.writers
-        new = Checkpoint("", self.ns, old.id, old.step + 1, "loop", values, frontier, writers)
-        if old.untouched and self.audience is None and step.passive:
-            new.untouched = state.leaves_intact(plan, writes)
-        if self.journal is not None:
-            self._record(self.journal, new)
-        self.step = open_step(plan, new)
-        self.show_if_written(values, writes)
-
     def show_if_written(self, values: Values, writes: Iterable[Write]) -> None:
         for key, _ in writes:
             if key in self.view.keys:
-                self.shown = values
+                self.state.shown = values
                 if "values" in self.modes:
                     self.show(values)
                 return
 
     def show(self, values: Values) -> None:
-        self.shown = values
+        self.state.shown = values
         if "values" in self.modes:
             self.emit("values", self.output(), later=True)
-
-    def follow(
-        self,
-        parent: Checkpoint | None,
-        source: Source,
-        values: Values,
-        frontier: Frontier,
-        rewound: bool = False,
-    ) -> None:
-        """Open the step of a checkpoint that no step led to. `rewound` says that it branches."""
-        checkpoint = self.draft(parent, source, values, frontier)
-        # Spares a long conversation two of the four checks that each turn would make of it.
-        if self.log is not None and self.durability != "exit":
-            checkpoint.untouched = not (self.plan.migrations or self.plan.channels)
-        self.branch(checkpoint, rewound)
-
-    def draft(
-        self, parent: Checkpoint | None, source: Source, values: Values, frontier: Frontier
-    ) -> Checkpoint:
-        if parent is None:
-            return Checkpoint("", self.ns, None, -1, source, values, frontier)
-        id = parent.id if parent.ns == self.ns else None
-        return Checkpoint(
-            "", self.ns, id, parent.step + 1, source, values, frontier, parent.writers
-        )
-
-    def branch(self, checkpoint: Checkpoint, rewound: bool) -> None:
-        if (journal := self.journal) is not None:
-            if rewound and not self.ns:
-                gap = (checkpoint.parent or "", journal.next_id())
-                self.lineage = self.lineage._replace(gaps=(*self.lineage.gaps, gap))
-            self._record(journal, checkpoint)
-        self.step = open_step(self.plan, checkpoint)
-
-    def _record(self, journal: Journal, checkpoint: Checkpoint) -> None:
-        plan = self.plan
-        if self._metadata is None:
-            version = {} if plan.version is None else {VERSION: plan.version}
-            self._metadata = {**stored_metadata(self.config), **version}
-        models = self.meter and self.meter.spending.models
-        if models and self._metadata.get(MODELS) is not models:
-            self._metadata = {**self._metadata, MODELS: models}
-        checkpoint.id, checkpoint.breakpoint = journal.next_id(), self.at_breakpoint
-        checkpoint.lineage, checkpoint.metadata = self.lineage, self._metadata
-        journal.checkpoint(state.tracked(plan, checkpoint) if plan.untracked else checkpoint)

@@ -6,25 +6,24 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import Context, ContextVar, copy_context
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from perdure._core import state
+from perdure._core.outcome import OpenQuestions
 from perdure._core.step import Step, Task
-from perdure._drive import bridge, forks, namespaces
-from perdure._drive.config import traced_metadata
-from perdure._drive.driver import Driver, Group, now
+from perdure._drive import bridge, forks, namespaces, task_config
+from perdure._drive.driver import Driver, Group
 from perdure._model import constants as names
 from perdure._model.control import Interrupt
 from perdure._model.errors import NodeError
 from perdure._model.ids import effect_key_of, task_id
 from perdure._model.managed import Progress
 from perdure._model.records import NOTHING, Counters, Effort, Question, Target, TaskRecord, Write
-from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, discard
 from perdure._model.snapshots import Config
 from perdure._model.structs import Working
-from perdure._model.withheld import runtime_class
 from perdure._plan.actions import Action
 from perdure._plan.plan import Node, View
 
@@ -36,15 +35,41 @@ _counting = threading.RLock()
 forks.register(sys.modules[__name__], "_counting")
 
 
-class Ledger:
-    """What has happened to the questions under one task of the root graph."""
+class Role(Struct, frozen=True):
+    """What sets a tool call, an effect or an error handler apart from an ordinary task."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.asked: dict[str, Question] = {}
-        self.reopened: dict[str, Question] = {}  # answered, but the task then failed
-        self.refused: set[str] = set()  # answered, but not as the schema demands
-        self.stops: list[str] = []
+    slot: tuple[int, ...] = ()  # for a child in its parent's namespace: its place among the calls
+    config: Config | None = None  # for such a child or an effect: the config of its call
+    shares_commit: bool = False  # a child whose record can wait for the checkpoint that follows it
+    effect_id: str = ""  # for an effect: the id that it had when it was first begun
+    stand_in_for: Scope | None = None  # for an error handler: the task that failed
+    error: NodeError | None = None  # and why
+
+
+class Attempt(Working):
+    """What has happened since the task's code last began from its top."""
+
+    number: int = 1
+    first_began: float | None = None
+    counters: Counters = Counters()
+    writes: Sequence[Write] = ()  # sent through the config, ahead of the return value
+    groups: Mapping[Driver, Group] = NOTHING  # where its children run
+    pauses: Sequence[Sequence[Interrupt[Any]]] = ()  # what its paused children asked
+    paused: bool = False  # a pause has been raised into its code
+    fatal: Exception | None = None  # fails the attempt, even if its code catches it
+    unsettled: bool = False  # any of the last four needs a look when its code ends
+    answered: Question | None = None  # the last question that it got an answer to
+    told_results: Sequence[Question] = ()  # those by which a person gave an effect's result
+    outcome: tuple[Any, Sequence[Target]] = (None, ())  # what the node returned, and its goto
+    relays: bool = False  # its outcome is a Command that a subgraph sent up
+    made: dict[str, Any] | None = None  # see `per_attempt`
+
+
+class Pulse(NamedTuple):
+    """How a task under a timeout shows that it is alive."""
+
+    beat: Callable[[], None]
+    on_progress: bool  # whether tokens and writes count as beats
 
 
 class Scope(Working):
@@ -55,59 +80,38 @@ class Scope(Working):
     io: Driver
     key: str
     parent: Scope | None = None  # the calling task, if this is a child of it
-    slot: tuple[int, ...] = ()  # for a child in its parent's namespace: its place among the calls
-    base: Config | None = None  # for such a child or an effect: the config of its call
-    stand_in_for: Scope | None = None  # for an error handler: the task that failed
-    error: NodeError | None = None  # for an error handler
-    effect_id: str = ""  # for an effect: the id that it had when it was first begun
-    shares_commit: bool = False  # a child whose record can wait for the checkpoint that follows it
-
-    # What has happened in this attempt.
-    attempt: int = 1
-    began: float | None = None
-    counters: Counters = Counters()
-    writes: Sequence[Write] = ()  # sent through the config, ahead of the return value
-    groups: Mapping[Driver, Group] = NOTHING  # where its children run
-    pauses: Sequence[Sequence[Interrupt[Any]]] = ()  # what its paused children asked
-    paused: bool = False  # a pause has been raised into its code
-    unsettled: bool = False  # it has children, or a pause has been raised into its code
-    answered: Question | None = None  # the last question that it got an answer to
-    told_results: Sequence[Question] = ()  # those by which a person gave an effect's result
-    fatal: Exception | None = None  # fails the attempt, even if its code catches it
-    outcome: tuple[Any, Sequence[Target]] = (None, ())  # what the node returned, and its goto
-    relays: bool = False  # its outcome is a Command that a subgraph sent up
-    effort: Effort | None = None
+    role: Role = Role()
+    attempt: Attempt = field(default_factory=Attempt)
+    effort: Effort | None = None  # of all its attempts
 
     # Who watches it.
     span: bridge.Span | None = None
-    heartbeat: Callable[[], None] | None = None  # set while a timeout watches it
-    beats_on_progress: bool = False
+    pulse: Pulse | None = None
     model_watcher: Any = None
 
     # Made on demand.
     _id: str = ""
     _ns: str = ""
     _config: dict[str, Any] | None = None
-    _books: dict[str, Any] | None = None
     _finished: dict[str, TaskRecord] | None = None
-    _ledger: Ledger | None = None
+    _questions: OpenQuestions | None = None
 
     def restart(self) -> None:
         """Begin the next attempt, whose calls match the records of this one by position."""
-        self.attempt += 1
-        self.counters, self.writes, self.groups, self.pauses = Counters(), (), NOTHING, ()
-        self.paused, self.fatal, self._config, self._books = False, None, None, None
+        last = self.attempt
+        self.attempt = Attempt(last.number + 1, last.first_began, answered=last.answered)
+        self._config = None
 
-    def book(self, name: str, make: Callable[[Scope, str], Any]) -> Any:
-        """This attempt's account of its calls of one effect."""
+    def per_attempt(self, name: str, make: Callable[[Scope, str], Any]) -> Any:
+        """An object that is made once in each attempt, such as a count of an effect's calls."""
         with _counting:
-            books = self._books = self._books or {}
-            return books.get(name) or books.setdefault(name, make(self, name))
+            known = self.attempt.made = self.attempt.made or {}
+            return known.get(name) or known.setdefault(name, make(self, name))
 
     def count(self, kind: str, by: int = 1) -> int:
         with _counting:
-            position: int = getattr(self.counters, kind)
-            self.counters = self.counters._replace(**{kind: position + by})
+            position: int = getattr(self.attempt.counters, kind)
+            self.attempt.counters = self.attempt.counters._replace(**{kind: position + by})
         return position
 
     def tally(self) -> Effort:
@@ -118,22 +122,25 @@ class Scope(Working):
 
     def group(self, io: Driver) -> Group:
         with _counting:
-            self.unsettled = True
-            if io not in self.groups:
-                self.groups = {**self.groups, io: io.group(self.run.config.get("max_concurrency"))}
-            return self.groups[io]
+            self.attempt.unsettled = True
+            if io not in self.attempt.groups:
+                self.attempt.groups = {
+                    **self.attempt.groups,
+                    io: io.group(self.run.config.get("max_concurrency")),
+                }
+            return self.attempt.groups[io]
 
     def note_raised(self) -> None:
         """A pause is about to be raised into the task's code, which must let it through."""
-        self.paused = self.unsettled = True
+        self.attempt.paused = self.attempt.unsettled = True
 
     def note_pause(self, asked: Sequence[Interrupt[Any]]) -> None:
         """A child has paused, so this task pauses too, whatever its code does about it."""
         with _counting:
-            self.pauses, self.unsettled = [*self.pauses, asked], True
+            self.attempt.pauses, self.attempt.unsettled = [*self.attempt.pauses, asked], True
 
     def fail_with(self, error: Exception) -> NoReturn:
-        self.fatal, self.unsettled = error, True
+        self.attempt.fatal, self.attempt.unsettled = error, True
         raise error
 
     @property
@@ -176,11 +183,11 @@ class Scope(Working):
     def effect_key(self) -> str:
         """A copy of a thread has the same ids, and must not have the same keys."""
         thread_id = str(self.run.config[names.CONF].get("thread_id"))
-        return effect_key_of(thread_id, self.effect_id or self.id)
+        return effect_key_of(thread_id, self.role.effect_id or self.id)
 
     @property
     def ns(self) -> str:
-        if self.parent is not None and self.slot:
+        if self.parent is not None and self.role.slot:
             return self.parent.ns
         if not self._ns:
             outer = self.parent.ns if self.parent else self.run.ns
@@ -196,7 +203,7 @@ class Scope(Working):
     @property
     def top(self) -> Scope:
         """The task of this graph's step that this one is, or runs under."""
-        return self.parent.top if self.parent else self.stand_in_for or self
+        return self.parent.top if self.parent else self.role.stand_in_for or self
 
     @property
     def root(self) -> Scope:
@@ -207,22 +214,22 @@ class Scope(Working):
         return scope.top
 
     @property
-    def ledger(self) -> Ledger:
+    def questions(self) -> OpenQuestions:
         root = self.root
         with _counting:
-            root._ledger = root._ledger or Ledger()
-            return root._ledger
+            root._questions = root._questions or OpenQuestions(threading.Lock())
+            return root._questions
 
     @property
     def repeats(self) -> bool:
         """Whether an earlier attempt or run may have left records of this task's calls."""
-        if self.attempt > 1 or self.step.records is not None:
+        if self.attempt.number > 1 or self.step.records is not None:
             return True
         return self.parent is not None and self.parent.repeats
 
     @property
     def in_tool_call(self) -> bool:
-        return any(scope.slot for scope in self.and_callers())
+        return any(scope.role.slot for scope in self.and_callers())
 
     def and_callers(self) -> Iterator[Scope]:
         """This task, and then each that it runs under, through subgraphs too."""
@@ -237,14 +244,16 @@ class Scope(Working):
     # Calling users' code
 
     def completed(self, view: View, shown: Any) -> Any:
-        return state.completed(view, shown, Progress(self.step.checkpoint.step + 1, self.run.stop))
+        return state.completed(
+            view, shown, Progress(self.step.checkpoint.step + 1, self.run.state.stop)
+        )
 
     def context(self) -> Context:
         """For one call, so that what it sets does not leak."""
         context = copy_context()
         context.run(CURRENT.set, self)
         if bridge.installed is not None:
-            context.run(bridge.installed.config.set, _LazyConfig(self))
+            context.run(bridge.installed.config.set, task_config.LazyConfig(self))
         return context
 
     def call(
@@ -258,108 +267,25 @@ class Scope(Working):
         if self.span is not None:
             action = self.span.prepare(action, context)
         if action.wants:
-            kwargs = {**self._injected(action, len(args)), **kwargs}
+            kwargs = {**task_config.injected(self, action, len(args)), **kwargs}
         return self.io.call(action, context, args, kwargs, on_thread)
 
-    def _injected(self, action: Action, filled: int) -> dict[str, Any]:
-        injected = {}
-        for name, position, optional in action.wants:
-            if position is None or position >= filled:
-                value = self._provide(name)
-                if value is not None or not optional:
-                    injected[name] = value
-        return injected
-
-    def _provide(self, name: str) -> Any:
-        match name:
-            case "config":
-                return self.config()
-            case "runtime":
-                return self.runtime()
-            case "writer":
-                return self.write
-            case "store":
-                return self.run.store
-            case "previous":
-                return self.step.values.get(names.PREVIOUS)
-        return self.error
-
-    def runtime(self) -> Runtime[Any]:
-        run = self.run
-        given, run_id = run.config[names.CONF], run.run_id
-        self.began = self.began or now()
-        return runtime_class(Runtime, run.context)(
-            context=run.context,
-            store=run.store,
-            stream_writer=self.write,
-            heartbeat=self.heartbeat or (self.top.heartbeat if self.base else None) or discard,
-            previous=self.step.values.get(names.PREVIOUS),
-            execution_info=ExecutionInfo(
-                checkpoint_id=run.id_of(self.step.checkpoint),
-                checkpoint_ns=self.ns,
-                task_id=self.id,
-                thread_id=given.get("thread_id"),
-                run_id=str(run_id) if run_id else None,
-                node_attempt=self.attempt,
-                node_first_attempt_time=self.began,
-            ),
-            server_info=_server_info(given),
-            control=run.own_control(),
-            user_id=run.user_id,
-        )
-
     def metadata(self) -> dict[str, Any]:
-        if self.parent is not None and self.base is not None:
-            return self.parent.metadata()
-        by_edge = self.parent is None and self.task.send is None
-        return {
-            **traced_metadata(self.run.config),
-            "langgraph_step": self.step.checkpoint.step + 1,
-            "langgraph_node": self.node.name,
-            "langgraph_triggers": self.node.triggers if by_edge else (names.PUSH,),
-            "langgraph_path": self.task.path,
-            "langgraph_checkpoint_ns": self.ns,
-            **(self.node.metadata or {}),
-        }
+        return task_config.metadata_of(self)
 
     def config(self) -> dict[str, Any]:
-        if self._config is None:
-            run = self.run
-            config = dict(self.base or run.config)
-            if self.base is None:
-                config["metadata"] = self.metadata()
-                if self.span is not None:
-                    config["callbacks"] = self.span.callbacks()
-                if self.beats_on_progress and bridge.installed:
-                    config["callbacks"] = bridge.installed.on_any_event(
-                        config.get("callbacks"), self.progress
-                    )
-            config.setdefault("recursion_limit", run.limit)  # or LangChain fills in its own, of 25
-            config.pop("run_name", None)
-            config.pop("run_id", None)
-            config[names.CONF] = {
-                **config.get(names.CONF, {}),
-                "checkpoint_ns": self.ns,
-                "checkpoint_id": None,
-                "checkpoint_map": {**run.lineage.parents, run.ns: run.id_of(self.step.checkpoint)},
-                names.CONFIG_KEY_SCOPE: self,
-                names.CONFIG_KEY_TASK_ID: self.id,
-                names.CONFIG_KEY_RUNTIME: self.runtime(),
-                names.CONFIG_KEY_READ: self.read,
-                names.CONFIG_KEY_SEND: self.send,
-            }
-            self._config = config
+        self._config = self._config or task_config.config_of(self)
         return self._config
 
     def watch(self, heartbeat: Callable[[], None], automatic: bool) -> None:
-        self.heartbeat, self.beats_on_progress, self._config = heartbeat, automatic, None
+        self.pulse, self._config = Pulse(heartbeat, automatic), None
 
     def progress(self) -> None:
         """Note a sign of life, for the idle timeouts of this task and all that called it."""
         scope: Scope | None = self
         while scope is not None:
-            if scope.heartbeat and scope.beats_on_progress:
-                scope.heartbeat()
+            if scope.pulse and scope.pulse.on_progress:
+                scope.pulse.beat()
             scope = scope.parent or scope.run.caller
 
     def write(self, chunk: Any, mode: str = "custom") -> None:
@@ -378,7 +304,7 @@ class Scope(Working):
         self.progress()
         known = [write for write in writes if write[0] in self.run.plan.writable]
         with _counting:
-            self.writes = [*self.writes, *known]
+            self.attempt.writes = [*self.attempt.writes, *known]
 
     def read(self, select: str | Sequence[str], fresh: bool = False) -> Any:
         """One key, or a dict of several. With `fresh`, after the writes that it has sent."""
@@ -392,46 +318,16 @@ class Scope(Working):
         return found.get(select) if isinstance(select, str) else found
 
     def _sent(self) -> list[Write]:
-        return [*(self.parent._sent() if self.parent else ()), *self.writes]
+        return [*(self.parent._sent() if self.parent else ()), *self.attempt.writes]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Scope:
         return self  # users copy configs
 
 
-class _LazyConfig(Mapping[str, Any]):
-    """The task's config for LangChain to inherit, built only if some Runnable looks at it."""
-
-    __slots__ = ("scope",)
-
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
-
-    def __getitem__(self, key: str) -> Any:
-        return self.scope.config()[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.scope.config())
-
-    def __len__(self) -> int:
-        return len(self.scope.config())
-
-    def copy(self) -> dict[str, Any]:
-        return self.scope.config().copy()
-
-
-def _server_info(configurable: Mapping[str, Any]) -> ServerInfo | None:
-    assistant, graph = configurable.get("assistant_id"), configurable.get("graph_id")
-    user = configurable.get("langgraph_auth_user")
-    user = user if hasattr(user, "identity") else None
-    if assistant is None and graph is None and user is None:
-        return None
-    return ServerInfo(str(assistant or ""), str(graph or ""), user)
-
-
 def ambient_config() -> dict[str, Any] | None:
     """The config of the innermost task or Runnable that this code runs in."""
     if bridge.installed is not None and (config := bridge.installed.config.get()) is not None:
-        return config.scope.config() if type(config) is _LazyConfig else config
+        return config.scope.config() if type(config) is task_config.LazyConfig else config
     scope = CURRENT.get()
     return scope.config() if scope else None
 

@@ -31,7 +31,7 @@ def side_by_side(run: Run) -> Awaitable[None]:
 
 def runs_inline(run: Run, task: Task) -> bool:
     """Whether the only task of a step can do without a thread or an asyncio task of its own."""
-    if run.step_timeout or (run.audience and run.audience.own and run.audience.own.live):
+    if run.setup.step_timeout or (run.audience and run.audience.own and run.audience.own.live):
         return False
     if run.depth % _DEPTH_PER_STACK == _DEPTH_PER_STACK - 1:
         return False
@@ -50,21 +50,23 @@ class _Parallel:
 
     async def perform(self) -> None:
         run, group = self.run, self.group
-        run.group = group
+        run.state.group = group
         if run.audience is not None and run.audience.own is not None:
             run.audience.own.group = group
         for task in self.todo:
             group.start(self._perform_one, task)
-        deadline = run.step_timeout and now() + run.step_timeout
+        deadline = run.setup.step_timeout and now() + run.setup.step_timeout
         while group.busy:
             left = deadline - now() if deadline else None
             if left is not None and left <= 0:
-                raise TimeoutError(f"A step took longer than step_timeout={run.step_timeout}s.")
+                raise TimeoutError(
+                    f"A step took longer than step_timeout={run.setup.step_timeout}s."
+                )
             await group.changed(left)
             if run.audience is not None and group.busy:
                 await run.deliver()
-        run.group = None
-        if self.raised or run.abandoned or not all(task.done for task in self.todo):
+        run.state.group = None
+        if self.raised or run.state.abandoned or not all(task.done for task in self.todo):
             raise self._outcome()
 
     async def _perform_one(self, task: Task) -> None:
@@ -72,7 +74,7 @@ class _Parallel:
         try:
             if journal is not None:
                 journal.running.add(task)
-            if not run.abandoned:
+            if not run.state.abandoned:
                 run.check_may_start(task)
                 await tasks.perform(run, task, self.lone)
         except BaseException as error:
@@ -98,6 +100,6 @@ class _Parallel:
                 return GraphInterrupt(merged(pauses))
             in_order = map(self.raised.get, run.step.tasks)
             return handoffs.raised_together([e for e in in_order if isinstance(e, ParentCommand)])
-        if run.abandoned and run.journal is not None and run.caller is None:
+        if run.state.abandoned and run.journal is not None and run.caller is None:
             return run.journal.stale()
         return next((e for e in raised if not isinstance(e, Exception)), Stopped())

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from perdure._core import state
+from perdure._core import outcome, state
 from perdure._core.step import Task
 from perdure._drive import events, waking
 from perdure._drive.attempt import RouterFailed, attempt, input_of, is_failure, retried
-from perdure._drive.scope import Scope
-from perdure._model.control import Command, Interrupt
+from perdure._drive.scope import Role, Scope
+from perdure._model.control import Command
 from perdure._model.errors import (
     GraphBubbleUp,
     GraphInterrupt,
@@ -23,7 +22,7 @@ from perdure._model.errors import (
     is_invalid_resume,
 )
 from perdure._model.fingerprints import fingerprint, plain
-from perdure._model.records import Question, TaskRecord, failure_of, total_effort
+from perdure._model.records import TaskRecord, failure_of, total_effort
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
@@ -36,18 +35,18 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
     """
     scope = Scope(run, run.step, task, task.node, run.io, task.key)
     journal, prior, cached = run.journal, task.record, False
-    if run.waking and prior is not None:
+    if run.options.started_by_worker and prior is not None:
         await waking.leave_if_idle(run, prior)
     try:
         if prior is not None and prior.handoff is not None:
             raise ParentCommand(prior.handoff)
-        work = admit(scope, is_step=True) if run.budget and task.node.action else None
+        work = admit(scope, is_step=True) if run.options.budget and task.node.action else None
         if task.node.plain:
             # Its writes may change the values in place, unless those still wait to be encoded.
             record = await attempt(scope, lone and (journal is None or not journal.defers))
         else:
             record, cached = await _with_policies(scope)
-        save(scope, record if task.record is None else _with_history(record, task.record))
+        save(scope, record if task.record is None else outcome.with_history(record, task.record))
         if work is not None:
             run.metered().count_run(work)
     except BaseException as raised:
@@ -64,7 +63,7 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
 def admit(scope: Scope, is_step: bool) -> str | None:
     """Pause if the budget is spent. Returns what `repeats` is to count the task as."""
     run, work = scope.run, None
-    if run.budget is not None and run.budget.repeats is not None:
+    if run.options.budget is not None and run.options.budget.repeats is not None:
         work = fingerprint((run.plan.label, scope.node.name, plain(input_of(scope))))[:12]
     run.metered().admit(scope, work, is_step)
     return work
@@ -89,16 +88,6 @@ def storable(run: Run, record: TaskRecord) -> TaskRecord:
     return record
 
 
-def _with_history(record: TaskRecord, prior: TaskRecord) -> TaskRecord:
-    return replace(
-        record,
-        questions=prior.questions,
-        answers=prior.answers,
-        receipts=prior.receipts,
-        effort=total_effort(prior.effort, record.effort),
-    )
-
-
 async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
     """The task's record, and whether it came from the cache."""
     prior = scope.task.record
@@ -106,7 +95,7 @@ async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
         assert prior.error is not None
         return await _handle(scope, RuntimeError(prior.error.summary)), False
     try:
-        if scope.node.cache is None or scope.run.cache is None:
+        if scope.node.cache is None or scope.run.setup.cache is None:
             return await retried(scope), False
         from perdure._drive.caching import cached
 
@@ -129,13 +118,12 @@ async def _handle(failed: Scope, error: BaseException) -> TaskRecord:
     assert failed.node.handler is not None
     key = f"{failed.key}|handler"
     scope = Scope(failed.run, failed.step, failed.task, failed.node.handler, failed.io, key)
-    scope.stand_in_for = failed
-    scope.error = NodeError(failed.node.name, error)
-    failed.answered, failed.told_results = None, ()
+    scope.role = Role(stand_in_for=failed, error=NodeError(failed.node.name, error))
+    failed.attempt.answered, failed.attempt.told_results = None, ()
     try:
         return replace(await retried(scope), handled=True)
     finally:
-        failed.answered, failed.effort = scope.answered, scope.effort
+        failed.attempt.answered, failed.effort = scope.attempt.answered, scope.effort
 
 
 async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseException:
@@ -143,9 +131,9 @@ async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseE
     run, prior = scope.run, scope.task.record or TaskRecord(scope.node.name)
     error, record = raised, prior
     if isinstance(raised, RouterFailed):
-        error, record = raised.error, _with_history(raised.record, prior)
+        error, record = raised.error, outcome.with_history(raised.record, prior)
     if isinstance(error, GraphInterrupt):
-        record = _paused(scope, record, error.args[0])
+        record = outcome.paused(record, error.args[0], scope.questions, scope.root is scope)
     elif isinstance(error, ParentCommand):
         error, record = _handed_off(scope, record, error.args[0])
     elif isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
@@ -169,18 +157,6 @@ async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseE
     return error
 
 
-def _paused(scope: Scope, record: TaskRecord, asked: Sequence[Interrupt[Any]]) -> TaskRecord:
-    ledger = scope.ledger
-    questions = [ledger.asked.get(one.id) or Question(one, "?") for one in asked]
-    if [question.kind for question in questions] == ["budget"]:
-        # It was stopped short of what it had asked before, whose deadlines must stand.
-        questions += (question for question in record.pending() if question.kind != "budget")
-    stops = [*record.stops, *ledger.stops] if scope.root is scope else ()
-    return replace(
-        record, questions=questions, stops=stops, error=record.error if record.handled else None
-    )
-
-
 def _handed_off(
     scope: Scope, record: TaskRecord, command: Command[Any]
 ) -> tuple[ParentCommand, TaskRecord]:
@@ -192,25 +168,15 @@ def _handed_off(
 
 
 def _failed(scope: Scope, record: TaskRecord, error: Exception) -> TaskRecord:
-    ledger = scope.ledger
     reopen(scope)
-    if hasattr(error, "add_note") and not is_invalid_resume(error):
+    failure = None
+    if not is_invalid_resume(error):
         error.add_note(f"During task with name {scope.node.name!r} and id {scope.id!r}")
-    failure = record.error if record.handled or is_invalid_resume(error) else failure_of(error)
-    if scope.root is not scope:
-        return replace(record, error=failure)
-    answers = {id: a for id, a in (record.answers or {}).items() if id not in ledger.refused}
-    waiting = [q for q in record.questions if q.interrupt.id not in answers and q.kind != "budget"]
-    # An answer that came in time may be replaced at any time.
-    reopened = [
-        q if id in ledger.refused else q._replace(until=None) for id, q in ledger.reopened.items()
-    ]
-    questions = list({q.interrupt.id: q for q in (*waiting, *reopened)}.values())
-    receipts = [one for one in record.receipts if one.interrupt_id not in ledger.refused]
-    return replace(record, error=failure, questions=questions, answers=answers, receipts=receipts)
+        failure = failure_of(error)
+    return outcome.failed(record, failure, scope.questions, scope.root is scope)
 
 
 def reopen(scope: Scope) -> None:
     """The task failed, perhaps because of its last answer: let a new answer replace that one."""
-    for question in (*scope.told_results, *filter(None, [scope.answered])):
-        scope.ledger.reopened[question.interrupt.id] = question
+    for question in (*scope.attempt.told_results, *filter(None, [scope.attempt.answered])):
+        scope.questions.reopened[question.interrupt.id] = question

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from perdure._core import answers, edits, results, state
 from perdure._core.step import Step, Task, open_step
-from perdure._drive import opening, snapshots
+from perdure._drive import checkpoints, opening, snapshots
 from perdure._drive.attempt import route
 from perdure._drive.journal import Journal
 from perdure._drive.run import Run
@@ -45,7 +45,7 @@ async def update(
 async def _edit(
     run: Run, journal: Journal, id: str | None, supersteps: Sequence[Sequence[StateUpdate]]
 ) -> None:
-    run.user_id = journal.writer.standing.owner
+    run.adopt(user_id=journal.writer.standing.owner)
     saved = await journal.load(run.io, run.ns, id)
     if saved is None and id is not None:
         raise snapshots.unknown_checkpoint(journal.thread_id, run.ns, id)
@@ -100,9 +100,9 @@ def _step(run: Run, saved: Saved | None, given: Any) -> Step:
 
 
 def _follow(run: Run, saved: Saved | None, edited: edits.Edited, rewound: bool) -> None:
-    checkpoint = run.draft(saved.checkpoint if saved else None, "update", *edited[:2])
+    checkpoint = checkpoints.draft(run, saved.checkpoint if saved else None, "update", *edited[:2])
     checkpoint.step, checkpoint.carried = max(checkpoint.step, 0), edited.carried
-    run.branch(checkpoint, rewound)
+    checkpoints.branch(run, checkpoint, rewound)
 
 
 def _copy(run: Run, saved: Saved | None) -> None:
@@ -110,9 +110,9 @@ def _copy(run: Run, saved: Saved | None) -> None:
     if saved is None:
         raise InvalidUpdateError("Cannot copy a non-existent checkpoint: the thread is empty.")
     step, old = opening.step_to_write_on(run, saved), saved.checkpoint
-    copy = run.draft(old, "fork", step.values, step.frontier)
+    copy = checkpoints.draft(run, old, "fork", step.values, step.frontier)
     copy.parent, copy.carried = old.parent, old.carried
-    run.branch(copy, rewound=True)
+    checkpoints.branch(run, copy, rewound=True)
 
 
 async def _act(
@@ -127,14 +127,14 @@ async def _act(
     if not rewound:  # an old checkpoint's results belong to the branch that it already has
         values, finished = edits.settle(step, [node.name for node in nodes])
     run.step = open_step(plan, replace(step.checkpoint, values=values))
-    run.stop = step.checkpoint.step + run.limit + 2
+    run.state.stop = step.checkpoint.step + run.limit + 2
     acts: list[tuple[Node, TaskRecord]] = []
     open_tasks = [task for task in step.listed() if not task.done]
     for node, (writes, goto), update in zip(nodes, parsed, updates, strict=True):
         writes = state.stamp(plan, writes)
         if node.routers:
             scope = Scope(run, run.step, Task(node, node.name), node, run.io, node.name)
-            scope.outcome = (update.values, ())
+            scope.attempt.outcome = (update.values, ())
             goto += await route(scope, writes)
         acts.append((node, TaskRecord(node.name, True, writes, goto)))
         task = _stood_in_for(step, open_tasks, node, update.task_id)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from perdure._core import answers
+from perdure._core import answers, outcome
 from perdure._drive import config as configs
 from perdure._drive.bridge import TRACE
 from perdure._drive.driver import now
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from perdure._drive.run import Run
 
 _AFTER_OUTAGE = 5.0  # seconds
+_REPEATED = ("interrupt_before", "interrupt_after", "durability")
 _KEPT = ("recursion_limit", "max_concurrency", "tags", "metadata", "run_name")
 
 
@@ -31,7 +32,7 @@ class ConfigWithheld(PerdureError):
 
 def settings_of(run: Run) -> dict[str, Any]:
     """What the call added to the graph's own options."""
-    config, own = run.config, (run.defaults or {}).get(CONF, {})
+    config, own = run.config, (run.setup.config or {}).get(CONF, {})
     settings = {key: config[key] for key in _KEPT if key in config} if len(config) > 1 else {}
     if len(config[CONF]) > 1 and (
         given := {
@@ -45,7 +46,7 @@ def settings_of(run: Run) -> dict[str, Any]:
         settings[CONF] = given
     if (plan := run.plan).name is None:
         settings[IDENTITY] = [*plan.identity[:-1], plan.target]
-    return settings | {key: value for key, value in run.options.items() if value}
+    return settings | dict(run.options.repeatable)
 
 
 def resume_as_before(run: Run, journal: Journal) -> None:
@@ -57,13 +58,12 @@ def resume_as_before(run: Run, journal: Journal) -> None:
     standing.crashes = standing.crashes + 1 if crashed else 0
     if missing := [key for key in settings.pop("withheld", ()) if key not in run.config[CONF]]:
         raise ConfigWithheld(f"its config had {', '.join(map(repr, missing))}")
-    if run.context is None and journal.writer.withholds_context:
+    if run.options.context is None and journal.writer.withholds_context:
         raise ConfigWithheld("its context had a secret or an object")
     settings.pop(TRACE, None)
     settings.pop(IDENTITY, None)
-    run.before = settings.pop("interrupt_before", run.before)
-    run.after = settings.pop("interrupt_after", run.after)
-    journal.set_durability(settings.pop("durability", run.durability))
+    run.adopt(**{key: settings.pop(key) for key in _REPEATED if key in settings})
+    journal.set_durability(run.options.durability or "sync")
     run.config = configs.merge(run.config, settings)
 
 
@@ -96,18 +96,16 @@ async def _is_due(run: Run, journal: Journal, question: Question) -> bool:
 def next_time(run: Run, status: Status, error: BaseException | None) -> float | None:
     """When a worker should go on with the thread that `run` leaves in this status."""
     assert run.journal is not None
-    if run.waking and type(error) is StorageError:  # no fault of the run's, and nobody was told
+    if (
+        run.options.started_by_worker and type(error) is StorageError
+    ):  # no fault of the run's, and nobody was told
         return now() + _AFTER_OUTAGE
-    if status not in ("paused", "stopped") or run.journal.cancelled:
+    if run.journal.cancelled:
         return None
-    records = [task.record for task in run.step.tasks if not task.done]
-    wake_at = answers.waking_time(records)
-    if status == "paused":
-        return 0.0 if run.journal.missed_a_look else wake_at
-    # One worker's unfinished run is the next one's. And a stopped run may not have looked at the
-    # signals that woke it, so a worker must; that runs nothing which is not due.
-    only_waits = wake_at is not None and all(map(answers.unanswered, records))
-    return 0.0 if run.waking or only_waits else None
+    if status == "paused" and run.journal.missed_a_look:
+        return 0.0
+    unfinished = [task.record for task in run.step.tasks if not task.done]
+    return outcome.due_at(status, unfinished, run.options.started_by_worker)
 
 
 def is_still_paused(run: Run) -> bool:

@@ -56,7 +56,7 @@ class Listener(BaseCallbackHandler):
             outlet.seen_messages.update(m.id for m in _messages_in(input) if m.id is not None)
 
     def note_output(self, output: Any, metadata: dict[str, Any]) -> None:
-        if self.scope.relays:
+        if self.scope.attempt.relays:
             self.note_input(output)
         elif self._readers:
             for message in _messages_in(output):

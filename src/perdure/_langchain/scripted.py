@@ -71,7 +71,10 @@ class ScriptedModel(BaseChatModel):
 
     def _reply(self, messages: list[BaseMessage]) -> AIMessage:
         script, scope = fingerprint(plain(self.replies))[:8], running_scope()
-        call = scope and (scope.id, next(scope.book(f"script {id(self)}", lambda *_: count())))
+        call = scope and (
+            scope.id,
+            next(scope.per_attempt(f"script {id(self)}", lambda *_: count())),
+        )
         position = self._position(messages, script, call)
         if position >= len(self.replies):
             raise IndexError(f"The script has {len(self.replies)} replies, and all are used up.")

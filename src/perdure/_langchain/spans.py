@@ -52,7 +52,7 @@ async def open_graph(run: Run, input: Any) -> Span:
         manager.remove_handler(listener)
         if heard:
             manager.add_handler(Listener(listener.scope, heard))
-    name, id = config.get("run_name") or run.name, config.get("run_id")
+    name, id = config.get("run_name") or run.setup.name, config.get("run_id")
     return Span(await _done(manager.on_chain_start(None, input, id, name=name)), run.io.is_async)
 
 
@@ -132,8 +132,8 @@ class Span:
 
     async def paused(self, run: Run, interrupts: Sequence[Any]) -> None:
         status: GraphLifecycleStatus = "pending"
-        if run.at_breakpoint:
-            before = hits(run.before, run.plan, run.step.frontier)
+        if run.state.at_breakpoint:
+            before = hits(run.options.interrupt_before, run.plan, run.step.frontier)
             status = "interrupt_before" if before else "interrupt_after"
         event = GraphInterruptEvent(*self._where(run, status), tuple(interrupts))
         await self._notify("on_interrupt", event)

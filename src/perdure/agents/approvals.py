@@ -102,7 +102,7 @@ def _was_asked(scope: Scope) -> bool:
 
 
 def _from_person(scope: Scope, call: ToolCall, check: Check) -> Decision:
-    asking = {"kind": "approval", "agent": scope.run.name, **shown(call)}
+    asking = {"kind": "approval", "agent": scope.run.setup.name, **shown(call)}
     question = questions.pose(scope, lambda _: asking, position=_POSITION)
     if (answer := questions.answer_to(scope, question)) is None:
         questions.pause(scope, question)

@@ -37,7 +37,7 @@ def get_run_context() -> RunContext:
     for depth, stored in enumerate(reversed(list(_stored_contexts(scope)))):
         run_id = run_id if depth else stored.get("run_id")
         metadata |= deepcopy(stored.get("metadata") or {})
-    user_id, thread_id = scope.run.user_id, root.config[CONF].get("thread_id")
+    user_id, thread_id = scope.run.options.user_id, root.config[CONF].get("thread_id")
     return RunContext(
         None if user_id == ANONYMOUS else user_id,
         None if thread_id is None else str(thread_id),
@@ -48,7 +48,9 @@ def get_run_context() -> RunContext:
 
 def _stored_contexts(scope: Scope | None) -> Iterator[Mapping[str, Any]]:
     while scope is not None:
-        if isinstance(stored := {**scope.step.values, **dict(scope.writes)}.get(RUN_KEY), Mapping):
+        if isinstance(
+            stored := {**scope.step.values, **dict(scope.attempt.writes)}.get(RUN_KEY), Mapping
+        ):
             yield stored
         scope = scope.run.caller
 
@@ -58,7 +60,7 @@ def speaker(user_id: str | None) -> str:
     if user_id == ANONYMOUS:
         raise ValueError(f"The user_id {ANONYMOUS!r} is reserved for calls that give none.")
     if user_id is None and (scope := running_scope()) is not None:
-        user_id = scope.run.user_id
+        user_id = scope.run.options.user_id
     return ANONYMOUS if user_id is None else user_id
 
 

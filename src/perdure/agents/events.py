@@ -54,7 +54,7 @@ async def emit(io: Driver, kind: EventKind, **payload: Any) -> None:
     scope = running_scope()
     if scope is None or scope.run.audience is None or not is_heard():
         return
-    scope.write(Event(kind, payload, scope.run.config[CONF].get("thread_id"), scope.run.name))
+    scope.write(Event(kind, payload, scope.run.config[CONF].get("thread_id"), scope.run.setup.name))
     if io.is_async:  # the writer holds back only other threads than the reader's
         for outlet in scope.run.audience.outlets:
             if room := outlet.room():

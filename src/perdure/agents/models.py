@@ -107,7 +107,7 @@ async def recorded(io: Driver, name: str, logic: Logic[Any]) -> Any:
 
     So a prompt that was reworded while a run waited does not invalidate the run's records.
     """
-    position = next(current_scope("An agent").book(f"{name} position", lambda *_: count()))
+    position = next(current_scope("An agent").per_attempt(f"{name} position", lambda *_: count()))
 
     async def awaited(position: int) -> Any:
         return await logic(io)

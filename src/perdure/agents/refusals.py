@@ -39,7 +39,7 @@ def _reason(run: Run, error: Exception) -> str | None:
         )
     if isinstance(error, UnknownInterruptError):
         return f"Session {session_id!r} did not take this answer. {_misfit(error)}"
-    return not_theirs(session_id, run.speaker) if run.is_guest else None
+    return not_theirs(session_id, run.options.caller_id) if run.is_guest else None
 
 
 def _misfit(error: UnknownInterruptError) -> str:

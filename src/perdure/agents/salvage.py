@@ -29,16 +29,18 @@ def with_finished_calls(run: Run, state: Mapping[str, Any]) -> list[BaseMessage]
     """The update of `messages` that puts them before the new prompt. It blocks."""
     messages = state.get("messages") or ()
     unfinished = RUN_KEY in state and state.get("stop_reason") is None
-    if not unfinished or run.caller is not None or run.log is None:
+    if not unfinished or run.caller is not None or run.setup.log is None:
         return []
     thread_id = str(run.config[CONF]["thread_id"])
-    reader = run.log.reader(thread_id, run.plan)
+    reader = run.setup.log.reader(thread_id, run.plan)
     if not (steps := _silent_steps(reader)):
         return []
     earlier = {message.id for message in steps[0].checkpoint.values["messages"]}
     recorded = _recorded(steps)
     lines = list(_planned_calls(steps[0].checkpoint.values, recorded))
-    namespaces = run.log.tables.namespaces(thread_id) if isinstance(run.log, RowLog) else ()
+    namespaces = (
+        run.setup.log.tables.namespaces(thread_id) if isinstance(run.setup.log, RowLog) else ()
+    )
     for saved in _sub_agents(reader, namespaces, since=steps[-1].checkpoint.id):
         values, open_calls = saved.checkpoint.values, _recorded([saved])
         lines += (*_spoken_calls(values, open_calls), *_planned_calls(values, open_calls))

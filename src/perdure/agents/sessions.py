@@ -15,6 +15,7 @@ from perdure._api.graph import AnyGraph
 from perdure._core import answers
 from perdure._drive import aio, guests
 from perdure._drive.driver import Driver
+from perdure._drive.options import RunOptions
 from perdure._drive.run import Run
 from perdure._drive.scope import running_scope
 from perdure._drive.sync import SYNC, drive, drive_stream
@@ -279,10 +280,8 @@ class Sessions:
     ) -> Run:
         graph, nested = self.graph, session_id is None and running_scope() is not None
         config = None if nested else _config(uuid4().hex if session_id is None else session_id)
-        run = calls.new_run(graph, io, config, graph._plan.state, None)
-        inherits = nested and user_id is None
-        calls.configure(run, user_id=None if inherits else speaker(user_id), budget=budget)
-        return run
+        caller_id = None if nested and user_id is None else speaker(user_id)
+        return calls.new_run(graph, io, config, RunOptions(budget=budget, caller_id=caller_id))
 
     async def _execute(self, run: Run, input: Any) -> RunResult:
         if run.caller is not None:
@@ -293,7 +292,7 @@ class Sessions:
 
     async def _outcome(self, run: Run) -> RunResult:
         result = self._result(run)
-        if run.interrupts and run.caller is None and not run.is_guest:
+        if run.state.interrupts and run.caller is None and not run.is_guest:
             return replace(result, usage=await with_open_step(run, result.usage))
         return result
 
@@ -304,7 +303,7 @@ class Sessions:
         context, reason = values.get(RUN_KEY, {}), values.get("stop_reason")
         shape = context.get("output_schema")
         schema = OutputSchema.restored(shape) if shape else self.output_schema
-        ended = reason is not None and not run.interrupts
+        ended = reason is not None and not run.state.interrupts
         is_typed = ended and reason not in NO_ANSWER
         unended = "answered" if run.is_guest and not run.questions() else "interrupted"
         if run.caller is not None:

@@ -22,7 +22,10 @@ def usage_of_reply(
     reply: AIMessage, sent: Sequence[BaseMessage], asked_for: Sequence[str]
 ) -> dict[str, Any]:
     """An estimate counts as tokens, but does not pass for a price."""
-    prices, about = _prices_in(current_scope("An agent").run.budget), reply.response_metadata
+    prices, about = (
+        _prices_in(current_scope("An agent").run.options.budget),
+        reply.response_metadata,
+    )
     name = tokens.name_of(about, asked_for, prices) or "unknown"
     reported = tokens.reported(name, reply, about)
     call = tokens.completed(reported, name, sent, reply)
@@ -46,10 +49,12 @@ def _usage(call: ModelCall, cost: float | None) -> dict[str, Any]:
 
 async def with_open_step(run: Run, usage: Usage) -> Usage:
     """Adds the calls of the step that paused, which reach the state only when it ends."""
-    assert run.log is not None
-    reader = run.log.reader(run.config[CONF]["thread_id"], run.plan)
+    assert run.setup.log is not None
+    reader = run.setup.log.reader(run.config[CONF]["thread_id"], run.plan)
     saved, total = await reader.load(run.io, "", run.id_of(run.step.checkpoint)), asdict(usage)
     for record in saved.records.values() if saved else ():
         for call in record.effort.calls if record.effort else ():
-            total = add_usage(total, _usage(call, tokens.price(call, _prices_in(run.budget))))
+            total = add_usage(
+                total, _usage(call, tokens.price(call, _prices_in(run.options.budget)))
+            )
     return Usage(**total)

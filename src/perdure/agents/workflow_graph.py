@@ -23,7 +23,7 @@ from typing_extensions import TypedDict
 from perdure._api.builder import StateGraph
 from perdure._api.graph import AnyGraph
 from perdure._api.threads import async_driver
-from perdure._drive import children
+from perdure._drive import children, task_config
 from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
 from perdure._drive.sync import SYNC, drive
@@ -246,7 +246,9 @@ def twofold(source: Any, step: Step, *parts: Action) -> Action:
 
 async def call(action: Action, io: Driver, value: Any) -> Any:
     """With `runtime`, `config`, `store` or `writer`, if it has such parameters."""
-    injected = current_scope("a workflow's node")._injected(action, 1) if action.wants else {}
+    injected = (
+        task_config.injected(current_scope("a workflow's node"), action, 1) if action.wants else {}
+    )
     # A copy, since other branches and `per_step` hold the value too.
     with suppress(TypeError, RecursionError):
         value = deepcopy(value)

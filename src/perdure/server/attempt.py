@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
 from perdure._core import answers, state
+from perdure._core.resume import ANY_QUESTION
 from perdure._drive import aio, waking
 from perdure._drive.aio import ASYNC
 from perdure._drive.config import merge
 from perdure._drive.driver import now
 from perdure._drive.journal import Journal
-from perdure._drive.questions import ANY_QUESTION
+from perdure._drive.options import RunOptions
 from perdure._drive.run import Run as EngineRun
 from perdure._model.constants import CONF, INTERRUPT
 from perdure._model.control import Command, has_answer
@@ -75,13 +76,18 @@ class Attempt:
 
     async def _drive(self, graph: AnyGraph, config: Json, publisher: Publisher) -> Any:
         order, plan = self._order, graph._plan
-        context = orders.context_of(order, plan.context_schema)
-        run = self._engine = calls.new_run(graph, ASYNC, config, plan.state, context)
-        options = (order.get(key) for key in ("interrupt_before", "interrupt_after", "durability"))
-        speaker = None if order.get("wakes") else order.get("guest") or orders.identity(order)
-        calls.configure(run, *options, control=self._control, user_id=speaker)  # type: ignore[misc]
-        run.admit, run.vouched = self._admit, order.get("vouched", False)
-        run.shields_guest = False
+        options = RunOptions(
+            orders.context_of(order, plan.context_schema),
+            order.get("interrupt_before"),
+            order.get("interrupt_after"),
+            order.get("durability"),
+            self._control,
+            caller_id=None if order.get("wakes") else order.get("guest") or orders.identity(order),
+            preauthorized=order.get("vouched", False),
+            shields_guest=False,
+            admit=self._admit,
+        )
+        run = self._engine = calls.new_run(graph, ASYNC, config, options)
         asked, input = order.get("stream_mode", ()), orders.input_of(order)
         try:
             if modes := frames.engine_modes(asked):
@@ -95,8 +101,8 @@ class Attempt:
                 await run.execute(input)
         except AlreadyOver:
             return await self._as_logged(graph, publisher)
-        values = run.step.values if run.shown is None else run.shown
-        return with_interrupts(state.read(plan, plan.output, values), run.interrupts)
+        values = run.step.values if run.state.shown is None else run.state.shown
+        return with_interrupts(state.read(plan, plan.output, values), run.state.interrupts)
 
     async def _as_logged(self, graph: AnyGraph, publisher: Publisher) -> Any:
         """The outcome of an attempt that ended unheard, whose last events may be lost too."""
@@ -143,7 +149,7 @@ class Attempt:
             if standing.status != "crashed" and (standing.wake_at or 0) > now():
                 raise waking.NotDue(mine.thread_id)
             journal.writer.stage_settings(waking.settings_of(run))
-            run.waking = True
+            run.adopt(started_by_worker=True)
         if isinstance(input, Command) and has_answer(input) and "checkpoint" not in self._order:
             await self._check_not_overtaken(run, journal, input.resume)
         return input
@@ -188,7 +194,7 @@ class Attempt:
             if any(entry.metadata.get("run_id") == id for entry in recent):
                 raise AlreadyOver  # and a script has used the thread since
             return False
-        if run.durability != "exit" or self._wrote(head):
+        if run.options.durability != "exit" or self._wrote(head):
             return True
         # Under "exit", a claim holds no checkpoint, though it does hold a Command's records.
         here = head is not None and run.config[CONF].get("checkpoint_id") in (None, head[0].id)
@@ -215,14 +221,14 @@ class Attempt:
             )
         for key in ("checkpoint_id", "checkpoint_ns"):
             run.config[CONF].pop(key, None)
-        run.waking = standing.status == "crashed"  # which counts the crashes
-        run.vouched = True  # it was let in when it began
+        run.adopt(started_by_worker=standing.status == "crashed")  # which counts the crashes
+        run.adopt(preauthorized=True)  # it was let in when it began
         # After a fork or an edit, an answer is stored only when its question is asked again.
         if isinstance(input, Command) and has_answer(input) and head is not None:
             receipts = (one for record in head.records.values() for one in record.receipts)
             stored = any(receipt.at >= self._run.created_at for receipt in receipts)
             if not stored and not (self._wrote(head) and head.checkpoint.source == "loop"):
-                run.offers = {ANY_QUESTION: input.resume}
+                run.state.offers = {ANY_QUESTION: input.resume}
 
 
 def with_interrupts(values: Any, interrupts: Any) -> Any:

@@ -26,7 +26,7 @@ _W3C = TraceContextTextMapPropagator()
 
 
 def open_run(recorder: Recorder, inner: bridge.Span, run: Run) -> _RunSpan:
-    name = run.config.get("run_name") or run.name
+    name = run.config.get("run_name") or run.setup.name
     attributes = {
         "gen_ai.operation.name": "invoke_workflow",
         "gen_ai.workflow.name": name,
@@ -61,7 +61,7 @@ class _Span:
             "perdure.node": scope.node.name,
             "perdure.step": scope.step.checkpoint.step + 1,
             "perdure.task.id": scope.id,
-            "perdure.attempt": scope.attempt,
+            "perdure.attempt": scope.attempt.number,
         }
         name = f"{'task' if scope.parent else 'node'} {scope.node.name}"
         span = self._recorder.start(name, attributes, self._span)
@@ -126,7 +126,11 @@ class _RunSpan(_Span):
     def _finish(self, error: BaseException | None) -> None:
         run = self._run
         # A worker that reached for a thread and did not get it has made no run.
-        if not (run.waking and error is not None and not (run.journal and run.journal.claimed)):
+        if not (
+            run.options.started_by_worker
+            and error is not None
+            and not (run.journal and run.journal.claimed)
+        ):
             self._recorder.end(self._span, error, self._status)
 
 

@@ -13,6 +13,7 @@ from perdure._api.graph import AnyGraph
 from perdure._drive.aio import ASYNC
 from perdure._drive.config import merge
 from perdure._drive.driver import now
+from perdure._drive.options import RunOptions
 from perdure._drive.waking import ConfigWithheld, NotDue
 from perdure._model.constants import CONF
 from perdure._model.errors import (
@@ -163,8 +164,8 @@ class Runner:
     async def _execute(
         self, thread: ThreadInfo, graph: AnyGraph, config: dict[str, Any], context: Any
     ) -> None:
-        run = calls.new_run(graph, ASYNC, config, graph._plan.output, context)
-        run.waking, run.control = True, Draining(self.control)
+        options = RunOptions(context, control=Draining(self.control), started_by_worker=True)
+        run = calls.new_run(graph, ASYNC, config, options, graph._plan.output)
         logger.debug("Going on with thread %r, which is %s.", thread.thread_id, thread.status)
         try:
             await run.execute(None)

@@ -136,7 +136,7 @@ def _entry_id(*said: Any) -> str:
     """Inside a task, the same for the same call each time that the task runs."""
     if (scope := running_scope()) is None:
         return uuid4().hex
-    content, calls = digest(ascii(said)), scope.book(__name__, lambda *_: Counter())
+    content, calls = digest(ascii(said)), scope.per_attempt(__name__, lambda *_: Counter())
     with _lock:
         calls[content] += 1
         number = calls[content]

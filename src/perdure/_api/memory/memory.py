@@ -260,7 +260,7 @@ def _store_for(saver: Any, embedder: Any) -> Any:
 def memory_of_run(store: Any, user_id: str | None) -> Memory:
     """`runtime.memory`. If it cannot work, its calls say why; looking at it never raises."""
     scope = running_scope()
-    memory = Memory(store, checkpointer=scope.run.root.saver if scope else None)
+    memory = Memory(store, checkpointer=scope.run.root.setup.saver if scope else None)
     memory._user = user_id
     if store is None:
         memory._refusal = (

@@ -70,7 +70,7 @@ class Watcher(BaseCallbackHandler):
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
         scope = self._scope
-        if scope.run.budget is not None:
+        if scope.run.options.budget is not None:
             try:
                 scope.run.metered().admit(scope)
             except GraphInterrupt:
@@ -106,7 +106,7 @@ class Watcher(BaseCallbackHandler):
         self._count(call, reply, {**(response.llm_output or {}), **reply.response_metadata})
 
     def _count(self, call: _Call, reply: BaseMessage, about: dict[str, Any]) -> None:
-        run, budget = self._scope.run, self._scope.run.budget
+        run, budget = self._scope.run, self._scope.run.options.budget
         if not (budget or run.root.journal):
             return
         if name := about.get("model_name") or about.get("model") or "".join(call.asked_for):

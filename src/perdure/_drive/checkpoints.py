@@ -1,0 +1,83 @@
+"""Makes a run's checkpoints, and opens the step that starts from each."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from perdure._core import state
+from perdure._core.state import Values
+from perdure._core.step import hits, open_step
+from perdure._drive.config import stored_metadata
+from perdure._drive.journal import Journal
+from perdure._model.constants import MODELS, VERSION
+from perdure._model.records import Checkpoint, Frontier, Source
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+
+
+def close_step(run: Run) -> None:
+    """Every task of the step is done."""
+    step, plan, options = run.step, run.plan, run.options
+    values, frontier, writes = step.close()
+    if options.interrupt_before or options.interrupt_after:
+        after = hits(options.interrupt_after, plan, step.frontier)
+        run.state.at_breakpoint = after or hits(options.interrupt_before, plan, frontier)
+    if options.budget is not None and step.tasks[0].node.action is not None:
+        run.metered().count_step()
+    old, run.state.offers = step.checkpoint, None
+    writers = step.frontier.nodes or old.writers
+    new = Checkpoint("", run.ns, old.id, old.step + 1, "loop", values, frontier, writers)
+    if old.untouched and run.audience is None and step.passive:
+        new.untouched = state.leaves_intact(plan, writes)
+    if run.journal is not None:
+        _record(run, run.journal, new)
+    run.step = open_step(plan, new)
+    run.show_if_written(values, writes)
+
+
+def follow(
+    run: Run,
+    parent: Checkpoint | None,
+    source: Source,
+    values: Values,
+    frontier: Frontier,
+    rewound: bool = False,
+) -> None:
+    """Open the step of a checkpoint that no step led to. `rewound` says that it branches."""
+    checkpoint = draft(run, parent, source, values, frontier)
+    # Spares a long conversation two of the four checks that each turn would make of it.
+    if run.setup.log is not None and run.options.durability != "exit":
+        checkpoint.untouched = not (run.plan.migrations or run.plan.channels)
+    branch(run, checkpoint, rewound)
+
+
+def draft(
+    run: Run, parent: Checkpoint | None, source: Source, values: Values, frontier: Frontier
+) -> Checkpoint:
+    if parent is None:
+        return Checkpoint("", run.ns, None, -1, source, values, frontier)
+    id = parent.id if parent.ns == run.ns else None
+    return Checkpoint("", run.ns, id, parent.step + 1, source, values, frontier, parent.writers)
+
+
+def branch(run: Run, checkpoint: Checkpoint, rewound: bool) -> None:
+    if (journal := run.journal) is not None:
+        if rewound and not run.ns:
+            gap = (checkpoint.parent or "", journal.next_id())
+            run.lineage = run.lineage._replace(gaps=(*run.lineage.gaps, gap))
+        _record(run, journal, checkpoint)
+    run.step = open_step(run.plan, checkpoint)
+
+
+def _record(run: Run, journal: Journal, checkpoint: Checkpoint) -> None:
+    plan, own = run.plan, run.state
+    if own.metadata is None:
+        version = {} if plan.version is None else {VERSION: plan.version}
+        own.metadata = {**stored_metadata(run.config), **version}
+    models = own.meter and own.meter.spending.models
+    if models and own.metadata.get(MODELS) is not models:
+        own.metadata = {**own.metadata, MODELS: models}
+    checkpoint.id, checkpoint.breakpoint = journal.next_id(), own.at_breakpoint
+    checkpoint.lineage, checkpoint.metadata = run.lineage, own.metadata
+    journal.checkpoint(state.tracked(plan, checkpoint) if plan.untracked else checkpoint)

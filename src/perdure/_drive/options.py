@@ -1,0 +1,55 @@
+"""What a run is given before it starts: by its graph, and by its call."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from perdure._model.ports import Log
+from perdure._model.records import NOTHING, Durability
+from perdure._model.runtime import RunControl
+from perdure._model.snapshots import Config
+
+if TYPE_CHECKING:
+    from perdure._model.budgets import Budget
+
+
+class GraphSetup(Struct, frozen=True):
+    """What the graph was compiled with or, in a subgraph, borrows from its caller."""
+
+    name: str = ""
+    store: Any = None
+    cache: Any = None
+    saver: Any = None
+    log: Log | None = None  # only in a root
+    step_timeout: float | None = None
+    config: Config | None = None
+    saves: bool = True  # False for a subgraph that keeps no checkpoints
+    keeps_state: bool = False  # True for a subgraph whose state lasts across calls
+
+
+class RunOptions(Struct, frozen=True):
+    """What a call asks for. Where it leaves a field out, the graph or the thread supplies it."""
+
+    context: Any = None
+    interrupt_before: Any = ()
+    interrupt_after: Any = ()
+    durability: Durability | None = None
+    control: RunControl | None = None
+    budget: Budget | None = None
+    caller_id: str | None = None  # the user who made the call
+    started_by_worker: bool = False
+    preauthorized: bool = False  # a server has let the caller in, whoever owns the thread
+    shields_guest: bool = True  # from errors. A server decides for each of its readers instead
+    # Chooses the input once the thread is read, so that the run's claim fences that choice.
+    admit: Callable[[Any, Any, Any], Awaitable[Any]] | None = None
+
+    # Worked out from those.
+    user_id: str | None = None  # whom the run acts as: the thread's owner
+    budget_given: bool = False  # by the call, and not by the graph
+    repeatable: Mapping[str, Any] = NOTHING  # what a worker must repeat of the call
+
+
+NO_OPTIONS = RunOptions()
