@@ -1,5 +1,6 @@
 """A signal handler may raise at any moment. The database is then as usable as before."""
 
+import asyncio
 import os
 import signal
 import sqlite3
@@ -192,6 +193,26 @@ def test_a_cache_goes_on_committing(tmp_path, elsewhere):
         for nth in moments(lambda _: cache.set({key: (0, None)})):
             elsewhere(cache.set, {key: (nth, None)})
             assert other.get([key]) == {key: nth}
+
+
+def test_a_submitted_write_has_settled_or_is_never_sent(postgres_url, elsewhere):
+    async def main(tables):
+        settled, returned = {}, {}
+
+        def submit(n):
+            batch = whole_run(str(n), tables.new_run())
+            returned[n] = tables.submit(batch, lambda error: settled.setdefault(n, error))
+
+        for nth in moments(submit):
+            if nth in returned:
+                await returned[nth]
+            at_once = dict(settled)
+            elsewhere(tables.write, whole_run(f"next {nth}", tables.new_run()))
+            assert stored(tables, str(nth)) == (WHOLE if nth in at_once else NOTHING)
+        assert set(settled.values()) == {None}
+
+    with connect(postgres_url) as saver:
+        asyncio.run(main(saver._log.tables))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGUSR1")

@@ -11,6 +11,7 @@ from threading import Thread
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from perdure._drive import thread_pool
 from perdure._drive.sync import SYNC, ThreadGroup
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class _Calls:
         self._watching = False
 
     def submit(self, call: Callable[[], T], loop: asyncio.AbstractEventLoop) -> Future[T]:
-        future: Future[T] = Future()
+        future: Future[T] = thread_pool.new_future()
         self._waiting.append((call, future))
         self._threads.start(SYNC.blocking, self._make_next)
         if not self._watching:

@@ -6,9 +6,10 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from perdure._drive.sync import pool
+from perdure._drive import thread_pool
 from perdure._model.errors import StorageError
 from perdure._storage.keys import Key
 from perdure._storage.postgres import bulk
@@ -123,7 +124,7 @@ class Committer:
 
     def _start(self, job: Callable[[Any], None], argument: Any) -> None:
         try:
-            pool().submit(job, argument)
+            thread_pool.start(partial(job, argument))
         except RuntimeError:  # the interpreter is ending
             job(argument)
 
