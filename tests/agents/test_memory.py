@@ -312,7 +312,7 @@ def test_processes_share_a_file_and_load_no_langchain(tmp_path):
         from typing import TypedDict
         from perdure.graph import START, StateGraph
         from perdure.store.sqlite import SqliteStore
-        assert "perdure._api.memory" not in sys.modules
+        assert "perdure._memory" not in sys.modules
         def node(state, runtime):
             for n in range(20):
                 runtime.memory.remember("a", "saw", f"{sys.argv[2]}{n}", replace=False)

@@ -144,11 +144,6 @@ class Interrupt(Generic[ResponseT]):
     ) -> Interrupt[Any]:
         return cls(value, digest(ns), response_schema=response_schema)
 
-    @property
-    def interrupt_id(self) -> str:
-        deprecated("interrupt_id", "id")
-        return self.id
-
 
 class NodeInterrupt(GraphInterrupt):
     """The deprecated way to pause: raised by the node itself, and never answered."""

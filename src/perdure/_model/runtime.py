@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol
 from typing_extensions import TypeVar
 
 if TYPE_CHECKING:
-    from perdure._api.memory.memory import Memory
+    from perdure._memory.memory import Memory
 
 ContextT = TypeVar("ContextT", default=None)
 StreamWriter = Callable[[Any], None]
@@ -88,7 +88,7 @@ class Runtime(Generic[ContextT]):
     @property
     def memory(self) -> Memory:
         """What is remembered about this run's user, and about nobody else."""
-        from perdure._api.memory.memory import memory_of_run
+        from perdure._memory.memory import memory_of_run
 
         return memory_of_run(self.store, self.user_id)
 

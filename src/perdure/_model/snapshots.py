@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from perdure._model.constants import INTERRUPT
 from perdure._model.control import Interrupt
-from perdure._model.deprecation import LangGraphDeprecatedSinceV11, deprecated
 
 OutputT = TypeVar("OutputT")
 
@@ -54,18 +52,3 @@ class GraphOutput(Generic[OutputT]):
 
     value: OutputT
     interrupts: tuple[Interrupt[Any], ...] = ()
-
-    def __getitem__(self, key: str) -> Any:
-        deprecated("result[key]", "result.value", LangGraphDeprecatedSinceV11)
-        if key == INTERRUPT:
-            return self.interrupts
-        return self._fields()[key]
-
-    def __contains__(self, key: object) -> bool:
-        deprecated("key in result", "result.value", LangGraphDeprecatedSinceV11)
-        return bool(self.interrupts) if key == INTERRUPT else key in self._fields()
-
-    def _fields(self) -> Mapping[str, Any]:
-        if isinstance(self.value, Mapping):
-            return self.value
-        return {k: getattr(self.value, k) for k in dir(self.value) if not k.startswith("_")}

@@ -24,11 +24,11 @@ from perdure._model.snapshots import Config
 from perdure.agents.approvals import Rules
 from perdure.agents.architectures import ReAct, resolve
 from perdure.agents.flow import Architecture, Flow
-from perdure.agents.keeping import Keeping
 from perdure.agents.memory.tools import tools_on
 from perdure.agents.models import Model
 from perdure.agents.outputs import OutputSchema
 from perdure.agents.permissions import Policy, checked_policy, is_judge
+from perdure.agents.persistence import Persistence
 from perdure.agents.results import answered, as_tool_result
 from perdure.agents.sessions import Sessions, count
 from perdure.agents.tools import Toolbox
@@ -86,8 +86,8 @@ class Agent(Sessions):
             count("max_history_tokens", max_history_tokens)
         self._max_history_tokens = max_history_tokens
         self.version, self._migrations = version, migrations
-        self._keeping = Keeping(db, store, memory)
-        self.memory = self._keeping.memory
+        self._persistence = Persistence(db, store, memory)
+        self.memory = self._persistence.memory
         given = [*_listed(tools), *getattr(self.architecture, "tools", ())]
         if self.memory is not None:
             given += tools_on(self.memory, follows_run=memory is True)
@@ -97,7 +97,11 @@ class Agent(Sessions):
 
     def _compile(self) -> None:
         # By this name the engine finds the graph that a node wraps, for drawings and get_state.
-        builder, saver, store = Flow(self)._built(), self._keeping.saver, self._keeping.store
+        builder, saver, store = (
+            Flow(self)._built(),
+            self._persistence.saver,
+            self._persistence.store,
+        )
         self.bound: AnyGraph = builder.compile(
             saver,
             store=store,
@@ -197,7 +201,7 @@ class Agent(Sessions):
             member.close()
         for server in self.toolbox.servers:
             server.close()
-        self._keeping.close()
+        self._persistence.close()
 
     def __enter__(self) -> Self:
         return self

@@ -22,9 +22,9 @@ from perdure.agents import history, loops
 from perdure.agents.approvals import RULES
 from perdure.agents.context import RUN_KEY
 from perdure.agents.results import NO_ANSWER
-from perdure.agents.salvage import with_finished_calls
 from perdure.agents.state import USAGE_KEY, AgentInput, AgentOutput, AgentState, messages_of
 from perdure.agents.turn import FINISH, Turn
+from perdure.agents.unfinished_tool_calls import with_finished_calls
 
 if TYPE_CHECKING:
     from perdure.agents.agent import Agent

@@ -28,7 +28,7 @@ from perdure.agents import loops
 from perdure.agents.agent import Agent
 from perdure.agents.context import RUN_KEY, checked_metadata
 from perdure.agents.events import Event
-from perdure.agents.keeping import Keeping
+from perdure.agents.persistence import Persistence
 from perdure.agents.results import Usage, answered
 from perdure.agents.sessions import Sessions, count
 from perdure.agents.state import USAGE_KEY, charge
@@ -78,8 +78,8 @@ class Workflow:
         self.name, self.budget = name or "workflow", budget
         self._design = Design(self.name, count("max_steps", max_steps), name is not None)
         self.version, self._migrations = version, migrations
-        self._keeping = Keeping(db, store, memory)
-        self.memory = self._keeping.memory
+        self._persistence = Persistence(db, store, memory)
+        self.memory = self._persistence.memory
 
     def __repr__(self) -> str:
         return f"Workflow({self.name!r})"
@@ -130,7 +130,7 @@ class Workflow:
     @cached_property
     def bound(self) -> AnyGraph:
         """By this name the engine finds the graph that a node wraps."""
-        saver, store = self._keeping.saver, self._keeping.store
+        saver, store = self._persistence.saver, self._persistence.store
         return compile_design(
             self._design,
             checkpointer=saver,
@@ -236,7 +236,7 @@ class Workflow:
 
     def close(self) -> None:
         """Close the database, if the workflow opened it."""
-        self._keeping.close()
+        self._persistence.close()
 
     def __enter__(self) -> Self:
         return self

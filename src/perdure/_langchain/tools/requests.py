@@ -16,7 +16,7 @@ from perdure._model.control import Command
 from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, StreamWriter
 
 if TYPE_CHECKING:
-    from perdure._api.memory.memory import Memory
+    from perdure._memory.memory import Memory
 
 # Pydantic checks a tool's arguments against these, and warns of any that a default excludes.
 ContextT = TypeVar("ContextT", default=Any)

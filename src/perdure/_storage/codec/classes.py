@@ -105,6 +105,7 @@ def resolve(name: str, declared: Mapping[str, type] | None) -> type | None:
     """`declared` holds the classes of the graph that reads; with None, no class is looked up."""
     if declared is None:
         return None
+    name = name.replace("perdure._api.memory.", "perdure._memory.")  # as format 1 names a Fact
     if name in declared:
         return declared[name]
     if name in registered:

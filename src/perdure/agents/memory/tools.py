@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 
-from perdure._api.memory.facts import Fact, moment
-from perdure._api.memory.memory import Memory
 from perdure._drive.current import get_runtime
+from perdure._memory.facts import Fact, moment
+from perdure._memory.memory import Memory
 from perdure._model.constants import ANONYMOUS
 
 _SHOWN = ("subject", "predicate", "object", "valid_from", "valid_until")

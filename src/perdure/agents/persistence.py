@@ -6,11 +6,11 @@ import os
 from typing import Any
 
 from perdure._api.calls import lend_key
-from perdure._api.memory.memory import Memory
+from perdure._memory.memory import Memory
 from perdure._storage.savers import InMemorySaver, connect
 
 
-class Keeping:
+class Persistence:
     """`memory`, if there is one, is on `store`, so that `runtime.memory` has the same facts."""
 
     def __init__(self, db: Any, store: Any, memory: Any) -> None:

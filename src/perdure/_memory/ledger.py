@@ -13,11 +13,11 @@ from typing import Any
 from uuid import uuid4
 
 from perdure._api.effects import effect_key
-from perdure._api.memory import ranking
-from perdure._api.memory.facts import Entry, Fact, Moment, Span, folded, moment, timeline
 from perdure._drive import forks
 from perdure._drive.driver import CLOCK
 from perdure._drive.scope import running_scope
+from perdure._memory import ranking
+from perdure._memory.facts import Entry, Fact, Moment, Span, folded, moment, timeline
 from perdure._model.ids import digest
 from perdure._model.ports import IO, either
 from perdure._storage.stores.items import GetOp, PutOp, SearchOp

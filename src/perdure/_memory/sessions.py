@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from perdure._api.memory.served import Belongings
+from perdure._memory.served import Belongings
 from perdure._model.constants import CONF
 from perdure._model.errors import ThreadBusyError
 from perdure._model.fingerprints import plain

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from perdure._api.memory.facts import Span, folded
+from perdure._memory.facts import Span, folded
 from perdure._model.ports import IO
 from perdure._storage.stores.items import PutOp
 from perdure._storage.stores.vectors import Index, Vector, rank

@@ -9,12 +9,12 @@ from dataclasses import replace as changed
 from typing import Any, NamedTuple, Self
 
 from perdure._api.calls import MAX_USER_ID, checked_saver, lend_key
-from perdure._api.memory import sessions as threads
-from perdure._api.memory.facts import Fact, Moment, Value, timeline
-from perdure._api.memory.ledger import Ledger
 from perdure._api.threads import async_driver
 from perdure._drive.scope import running_scope
 from perdure._drive.sync import SYNC, drive
+from perdure._memory import sessions as threads
+from perdure._memory.facts import Fact, Moment, Value, timeline
+from perdure._memory.ledger import Ledger
 from perdure._model.errors import ThreadBusyError
 from perdure._model.ports import IO
 from perdure._storage import savers
