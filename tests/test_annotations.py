@@ -125,8 +125,8 @@ def test_a_tool_gets_its_arguments_in_their_types(program, form):
 
 
 def test_factories_and_auth_handlers_need_none_of_their_types(program):
+    from perdure._project.graphs import Served
     from perdure.server.auth import wanted_arguments
-    from perdure.server.graphs import Served
 
     module = program("""
         from langgraph_sdk import Auth

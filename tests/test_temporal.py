@@ -12,9 +12,9 @@ import trustme
 from temporalio import activity
 
 from benchmarks.processes import ROOT, perdure, until
+from perdure._project.errors import UsageError
 from perdure.checkpoint import connect
 from perdure.cli.cluster import temporal_of
-from perdure.cli.exits import UsageError
 from perdure.durable import sleep, wait_for
 from perdure.errors import StorageError
 from perdure.worker import Runner, Worker

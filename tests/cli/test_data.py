@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage
 from pydantic import SecretStr
 
-from perdure._inspect.data import to_data
+from perdure._threads.data import to_data
 from perdure.cli import render
 
 

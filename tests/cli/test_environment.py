@@ -6,7 +6,8 @@ from unittest import mock
 
 import pytest
 
-from perdure.cli import environment
+from perdure._project import environment
+from perdure._project.errors import UsageError
 
 
 @pytest.fixture(autouse=True)
@@ -56,10 +57,16 @@ def test_only_a_file_that_was_named_is_missed(folder):
     assert "no variables are read" in environment.load([])[0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_env_reads_the_same_however_it_was_saved(folder, encoding):
     (folder / ".env").write_text('export WORD="grüß" # hi\n', encoding, newline="\r\n")
     assert (environment.load([]), os.environ["WORD"]) == ([], "grüß")
+
+
+def test_env_in_another_encoding_is_refused(folder):
+    (folder / ".env").write_text("WORD=one\n", "utf-16")
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        environment.load([])
 
 
 def test_a_line_of_env_that_would_be_misread_is_named_without_its_value(folder):

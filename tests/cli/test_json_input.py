@@ -1,7 +1,8 @@
 import pytest
 
+from perdure._project import json_text
+from perdure._project.errors import UsageError
 from perdure.cli import json_input
-from perdure.cli.exits import UsageError
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
@@ -33,7 +34,7 @@ def test_a_file_is_read_as_people_save_it(folder, mark, encoding, text, value):
 )
 def test_broken_json_names_the_cause(content, cause):
     with pytest.raises(UsageError, match=cause):
-        json_input.parse(content, "--input")
+        json_text.parse(content, "--input")
 
 
 @pytest.mark.parametrize(

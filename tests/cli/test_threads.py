@@ -48,7 +48,7 @@ def test_show_reads_a_value_as_data_with_its_type_name(here, saver):
 
 
 def test_history_agrees_with_the_graphs_own(here, saver, monkeypatch):
-    monkeypatch.setattr("perdure._inspect.inspection._PAGE", 2)
+    monkeypatch.setattr("perdure._threads.inspection._PAGE", 2)
     graph = asking.compile(saver)
     graph.invoke({"value": 1}, config("t"))
     paused = graph.get_state(config("t")).config
@@ -73,7 +73,7 @@ def test_an_unknown_thread_exits_2(here, saver, command):
 
 
 def test_a_damaged_history_exits_1_and_prints_no_partial_json(here, saver, monkeypatch):
-    monkeypatch.setattr("perdure._inspect.inspection._PAGE", 1)
+    monkeypatch.setattr("perdure._threads.inspection._PAGE", 1)
     builder.compile(saver).invoke({}, config("t"))
     with closing(sqlite3.connect("runs.db")) as connection, connection:
         connection.execute("UPDATE perdure_checkpoints SET body = x'00' WHERE source = 'input'")

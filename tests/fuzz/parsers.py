@@ -15,7 +15,6 @@ from pathlib import Path
 
 from msgspec.msgpack import Ext
 
-from perdure._inspect import inspection
 from perdure._storage import copies
 from perdure._storage.blobs import unseal
 from perdure._storage.codec.freeze import Freezer
@@ -23,6 +22,7 @@ from perdure._storage.codec.trees import MALFORMED, MAX_DEPTH, pack, same, unpac
 from perdure._storage.delta import SET, diff, patch
 from perdure._storage.sharing import expand, share
 from perdure._storage.tables import SEALED
+from perdure._threads import inspection
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.compat.importer import export_thread, import_archive, import_database

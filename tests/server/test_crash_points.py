@@ -10,12 +10,12 @@ from typing import Annotated, TypedDict
 import pytest
 
 from perdure._model.errors import StorageError
+from perdure._project.graphs import Served
+from perdure._project.project import Project
 from perdure._storage import live
 from perdure.checkpoint import connect
 from perdure.graph import START, StateGraph
 from perdure.server.backend import Backend
-from perdure.server.graphs import Served
-from perdure.server.project import Project
 from perdure.server.tables.assistants import id_of_graph
 from perdure.types import interrupt
 

@@ -7,11 +7,11 @@ import pytest
 from fastapi.testclient import TestClient
 from langgraph_sdk import Auth
 
+from perdure._project.graphs import Served
+from perdure._project.project import Project
 from perdure.checkpoint import connect
 from perdure.server.app import create_app
 from perdure.server.backend import Backend
-from perdure.server.graphs import Served
-from perdure.server.project import Project
 from perdure.server.settings import Settings
 from perdure.types import interrupt
 from tests.graphs import THREAD, Log, chain

@@ -51,8 +51,9 @@ def read_each(folder, files):
     script = """
 import sys
 sys.modules["fastapi"] = sys.modules["starlette"] = None
-from perdure.cli.exits import UsageError
-from perdure.server import project, runner
+from perdure._project.errors import UsageError
+from perdure._project import project
+from perdure.server import runner
 for file in sys.argv[1:]:
     try:
         print(project.read(file).notes)
@@ -80,14 +81,15 @@ def test_what_cannot_be_honoured_is_said(folder):
         ({"auth": {"path": "./half.py:auth"}}, "no @auth.authenticate"),
         ({"auth": {"path": "./my agent.py:graph"}}, "not a langgraph_sdk.Auth"),
         ({"auth": {}}, 'no "path"'),
-        ({"auth": "./half.py:auth"}, "auth must be an object"),
+        ({"auth": "./half.py:auth"}, "Expected `object`, got `str` - at `$.auth`"),
         ({"Auth": {"path": "./half.py:auth"}}, "bears on security"),
         ({"http": {"disable_store": True}}, "bears on security"),
         ({"ui": {"agent": "ui.tsx"}}, "does not honour 'ui'"),
         ({"graphs": {"agent": "./agent.ts:graph"}}, "only Python"),
         ({"graphs": {"agent": "./my agent.py:WORD"}}, "neither a graph nor a function"),
         ({"graphs": {}}, "names no graph"),
-        ({"store": {"ttl": {"default_ttl": "1h"}}}, "store.ttl.default_ttl must be a number"),
+        ({"store": {"ttl": {"default_ttl": "1h"}}}, "got `str` - at `$.store.ttl.default_ttl`"),
+        ({"checkpointer": {"ttl": {"strategy": "keep"}}}, "`$.checkpointer.ttl.strategy`"),
         ({"python_version": "3.12", "env": {"GREETING": 1}, "store": None}, "[]"),
     ]
     for n, (change, _) in enumerate(cases):

@@ -5,13 +5,13 @@ from typing import TypedDict
 
 import pytest
 
+from perdure._project.graphs import Served
+from perdure._project.project import Project
 from perdure.checkpoint import connect
 from perdure.durable import wait_for
 from perdure.graph import START, StateGraph
 from perdure.server import views
 from perdure.server.backend import Backend
-from perdure.server.graphs import Served
-from perdure.server.project import Project
 from perdure.server.tables.assistants import id_of_graph
 from perdure.types import interrupt
 from perdure.worker import Worker

@@ -10,6 +10,8 @@ from typing import TypedDict
 import pytest
 
 from perdure._model.errors import ThreadBusyError
+from perdure._project.graphs import Served
+from perdure._project.project import Project
 from perdure._storage import live, served
 from perdure._storage.encryption import Encryption
 from perdure.agents import Memory
@@ -18,8 +20,6 @@ from perdure.checkpoint import connect
 from perdure.durable import Retention, sleep
 from perdure.graph import START, StateGraph
 from perdure.server.backend import Backend
-from perdure.server.graphs import Served
-from perdure.server.project import Project
 from perdure.server.tables import assistants, crons, runs, threads
 from perdure.server.tables.assistants import id_of_graph
 from perdure.server.tables.crons import Cron

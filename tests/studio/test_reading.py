@@ -7,6 +7,7 @@ from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import Budget
 from perdure.func import entrypoint, task
+from perdure.server.failures import OPERATOR, Teller
 from perdure.server.studio import steps, threads
 from perdure.server.studio.briefs import Briefs
 from perdure.server.studio.threads import Card, Filter, Threads
@@ -17,6 +18,7 @@ from tests.studio.conftest import Script
 
 REFUND = {"messages": [("user", "I want a refund.")]}
 ACCEPT = Command(resume=[{"type": "accept", "args": None}])
+TELLER = Teller.of_run(OPERATOR, "run")
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +40,9 @@ def rows(script, thread):
 
 
 def listed(script, after=None, **wanted):
-    return Threads(script.saver._log).page(lambda _: Card({}), Filter(**wanted), after)
+    return Threads(script.saver._log).page(
+        lambda _: Card({}), lambda _: TELLER, Filter(**wanted), after
+    )
 
 
 def ids(page):
@@ -52,7 +56,9 @@ def test_a_step_has_its_calls_answers_and_changes(saver):
     assert (waiting["source"], waiting["step"], waiting["nodes"]) == ("open", 5, [["tools", 1]])
 
     script.run("support", ACCEPT, thread)
-    step = steps.step(timeline(script, thread), waiting["id"])  # the link outlasts the pause
+    step = steps.step(
+        timeline(script, thread), waiting["id"], TELLER
+    )  # the link outlasts the pause
     assert (step["source"], step["step"], step["waited"]) == ("loop", 5, True)
     [tools] = step["tasks"]
     assert {(c["name"], c["kind"]) for c in tools["children"]} == {
@@ -91,7 +97,9 @@ def test_the_path_has_only_the_edges_that_were_taken(script):
 
 def test_sent_tasks_are_told_apart_by_the_start_of_their_argument(script):
     thread = script.run("deed", {"hold": "x" * 10_000})
-    ann, ben = (task["sent"] for task in steps.step(timeline(script, thread), None)["tasks"])
+    ann, ben = (
+        task["sent"] for task in steps.step(timeline(script, thread), None, TELLER)["tasks"]
+    )
     assert ("'who': 'Ann'" in ann, "'who': 'Ben'" in ben, len(ann) < 200) == (True, True, True)
 
 
@@ -112,7 +120,7 @@ def test_a_finished_thread_has_no_open_step_under_any_durability(script, durabil
     thread = script.run("support", REFUND, durability=durability)
     script.run("support", ACCEPT, thread, durability=durability)
     for row in rows(script, thread):
-        step = steps.step(timeline(script, thread), row["id"])
+        step = steps.step(timeline(script, thread), row["id"], TELLER)
         assert step["source"] != "open"
         assert [(t["name"], t["status"]) for t in step["tasks"]] in (
             [],
@@ -130,12 +138,12 @@ def test_an_entrypoints_tasks_are_its_children(script):
         return double(n).result() + 1
 
     main.invoke(3, {"configurable": {"thread_id": "t"}})
-    step = steps.step(timeline(script, "t"), None)
+    step = steps.step(timeline(script, "t"), None, TELLER)
     assert step["values"] == 7
     assert [(c["name"], c["result"]) for c in step["tasks"][0]["children"]] == [("double", 6)]
     assert timeline(script, "t").path(None)["edges"] == [["__start__", "main"], ["main", "__end__"]]
     with pytest.raises(UnknownCheckpointError, match="no steps here"):
-        steps.step(timeline(script, "t", "elsewhere"), None)
+        steps.step(timeline(script, "t", "elsewhere"), None, TELLER)
 
 
 def test_a_damaged_row_spoils_neither_the_list_nor_the_timeline(tmp_path):
@@ -152,7 +160,7 @@ def test_a_damaged_row_spoils_neither_the_list_nor_the_timeline(tmp_path):
         assert str(tmp_path) not in row["damage"]
         *sound, damaged = rows(script, thread)
         assert damaged["source"] == "damaged"
-        assert steps.step(timeline(script, thread), sound[-1]["id"])["values"]["n"] == 1
+        assert steps.step(timeline(script, thread), sound[-1]["id"], TELLER)["values"]["n"] == 1
 
 
 def test_threads_are_filtered(script):

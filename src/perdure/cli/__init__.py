@@ -1,7 +1,7 @@
 """The `perdure` command.
 
 `app` lists the commands, and each has a module in `commands`. They read threads through
-`perdure._inspect`, and print through `terminal`.
+`perdure._threads`, and print through `terminal`.
 """
 
 import sys

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from perdure._drive.driver import now
-from perdure._inspect.inspection import Data
+from perdure._threads.inspection import Data
 from perdure.cli import render
 from perdure.cli.terminal import Line
 

@@ -8,7 +8,9 @@ import typer
 
 from perdure import __version__
 from perdure._model.errors import StorageError, ThreadBusyError, UnstorableValueError
-from perdure.cli import environment, tracing
+from perdure._project import environment
+from perdure._project.errors import UsageError
+from perdure.cli import tracing
 from perdure.cli.commands import (
     check,
     copy,
@@ -26,7 +28,7 @@ from perdure.cli.commands import (
     upkeep,
     worker,
 )
-from perdure.cli.exits import FAILED, WRONG_USAGE, UsageError
+from perdure.cli.exits import FAILED, WRONG_USAGE
 from perdure.cli.terminal import Screen, stderr, stdout
 
 app = typer.Typer(

@@ -6,8 +6,9 @@ from typing import Any
 
 from perdure._model.constants import MISSING
 from perdure._model.control import Command
-from perdure.cli import advice, json_input
-from perdure.cli.exits import UsageError
+from perdure._project import json_text
+from perdure._project.errors import UsageError
+from perdure.cli import advice
 from perdure.cli.terminal import read_reply, stderr
 
 _TEXT_HINT = "Answer in plain text. An empty line leaves it open."
@@ -55,7 +56,7 @@ def _outcome() -> Any:
             stderr().error(_OUTCOME_HINT)
             continue
         try:
-            return {"result": json_input.parse(result or "null", "The result")}
+            return {"result": json_text.parse(result or "null", "The result")}
         except UsageError as error:
             stderr().error(str(error))
     return MISSING
@@ -90,7 +91,7 @@ def _is_text(schema: dict[str, Any]) -> bool:
 
 
 def _as_text(typed: str) -> Any:
-    return json_input.parse(typed, "The answer") if typed.startswith('"') else typed
+    return json_text.parse(typed, "The answer") if typed.startswith('"') else typed
 
 
 def _as_yes_or_no(typed: str) -> Any:
@@ -102,7 +103,7 @@ def _as_yes_or_no(typed: str) -> Any:
 def _as_json(typed: str) -> Any:
     """Bare words are never sent as text: to `if interrupt(...)`, "no" would be a yes."""
     try:
-        return json_input.parse(typed, "The answer")
+        return json_text.parse(typed, "The answer")
     except UsageError:
         if typed[0] in '{["':
             raise

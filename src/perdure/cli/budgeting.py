@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from perdure._model.budgets import Budget
-from perdure.cli.exits import UsageError
+from perdure._project.errors import UsageError
 
 
 def _limit(metavar: str, help: str) -> Any:

@@ -13,9 +13,6 @@ from perdure._drive import namespaces
 from perdure._drive.opening import coerce_context
 from perdure._drive.snapshots import step_of
 from perdure._drive.sync import SYNC, drive
-from perdure._inspect import inspection
-from perdure._inspect.data import to_data
-from perdure._inspect.inspection import Data
 from perdure._model.constants import DEFAULT_RECURSION_LIMIT, MISSING, START
 from perdure._model.errors import DamagedRecordError, GraphChangedError, StorageError
 from perdure._model.ids import task_id
@@ -23,13 +20,16 @@ from perdure._model.managed import Progress
 from perdure._model.records import Saved, Status, ThreadInfo
 from perdure._plan.discovery import subgraphs_in
 from perdure._plan.plan import Plan
+from perdure._project.errors import UsageError
+from perdure._project.graphs import Served
 from perdure._storage import contexts
 from perdure._storage.log import RowLog
-from perdure.cli.exits import UsageError
+from perdure._threads import inspection
+from perdure._threads.data import to_data
+from perdure._threads.inspection import Data
 from perdure.cli.misfits import misfits, rejection
 from perdure.cli.plans import NeedsSecrets, Plans
 from perdure.cli.terminal import stderr
-from perdure.server.graphs import Served
 
 # "running" comes first and last, so that a thread that changes its status meanwhile is still seen.
 _UNFINISHED: tuple[Status, ...] = ("running", "crashed", "paused", "stopped", "error", "running")

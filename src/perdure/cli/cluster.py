@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from perdure._model.records import ThreadInfo
-from perdure.cli.exits import UsageError
+from perdure._project.errors import UsageError
 
 if TYPE_CHECKING:
     from perdure.server.backend import Backend

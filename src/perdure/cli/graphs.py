@@ -20,6 +20,13 @@ from perdure._model.constants import CONF
 from perdure._model.errors import nearest
 from perdure._model.extras import install_command
 from perdure._plan.schema import is_record
+from perdure._project import project as projects
+from perdure._project import targets
+from perdure._project.environment import PROJECT_FILE
+from perdure._project.errors import UsageError
+from perdure._project.graphs import Served
+from perdure._project.project import Project
+from perdure._project.tracebacks import cause_of
 from perdure._storage import contexts
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.log import RowLog
@@ -27,15 +34,9 @@ from perdure._storage.stores.base import BaseStore
 from perdure._storage.stores.beside import store_beside
 from perdure._storage.stores.items import Op, Result
 from perdure._storage.stores.memory import InMemoryStore
-from perdure.cli import driving, service, targets
-from perdure.cli.environment import PROJECT_FILE
-from perdure.cli.exits import UsageError
-from perdure.cli.failures import cause_of
+from perdure.cli import driving, service
 from perdure.cli.terminal import stderr
 from perdure.server import orders
-from perdure.server import project as projects
-from perdure.server.graphs import Served
-from perdure.server.project import Project
 from perdure.server.tables.assistants import id_of_graph
 from perdure.worker.runner import Maker
 

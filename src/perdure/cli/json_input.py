@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
-import math
 import os
 import re
 import sys
-from collections import Counter
 from typing import Any
 
-from perdure.cli.exits import UsageError
+from perdure._project.errors import UsageError
+from perdure._project.json_text import parse
 
 
 def read(option: str, given: str) -> Any:
@@ -37,48 +35,3 @@ def _advice(option: str, given: str) -> str:
     if given[:1].isalpha():
         return f""" For yes or no, write true or false. Quote text, as in {option} '"Paris"'."""
     return ""
-
-
-def parse(content: bytes | str, where: str) -> Any:
-    """Bytes may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    try:
-        return json.loads(
-            content, parse_float=_finite, parse_constant=_finite, object_pairs_hook=_unique
-        )
-    except json.JSONDecodeError as error:
-        if not error.doc.strip():
-            raise UsageError(f"{where} is empty. Give JSON, such as {{}}.") from None
-        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
-        cause = (
-            f"{error.msg} at line {error.lineno}, column {error.colno}, near {near!r}{_slip(error)}"
-        )
-    except UnicodeDecodeError as error:
-        cause = f"byte {error.start} is not {error.encoding.upper()}. Save it as UTF-8"
-    except RecursionError:
-        cause = "it is nested too deeply"
-    except ValueError as error:
-        cause = str(error)
-    raise UsageError(f"{where} is not valid JSON: {cause}.")
-
-
-def _slip(error: json.JSONDecodeError) -> str:
-    """What editors' JSON allows, and the parser's message does not name."""
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if rest.startswith(("//", "/*", "#")):
-        return ". JSON has no comments"
-    if re.match(r",\s*[\]}]", before[-1:] * (rest[:1] != ",") + rest):
-        return ". Remove the comma after the last item"
-    return ""
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text:.30} is not a finite number")
-    return number
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r:.60} appears twice in one object")
-    return found

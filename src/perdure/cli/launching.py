@@ -10,13 +10,13 @@ from typing import Any
 
 from perdure._api.graph import AnyGraph
 from perdure._drive.opening import coerce_context
-from perdure._inspect import diagnosis
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF
 from perdure._model.errors import StorageError
+from perdure._project.graphs import Served
+from perdure._project.project import Project
+from perdure._threads import diagnosis
 from perdure.cli import budgeting, driving, graphs
-from perdure.server.graphs import Served
-from perdure.server.project import Project
 
 
 @dataclass

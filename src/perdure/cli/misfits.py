@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
+from perdure._project.tracebacks import cause_of
 from perdure._storage.codec.classes import Unresolved
-from perdure.cli.failures import cause_of
 
 _ABSENT = object()
 

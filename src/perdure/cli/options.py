@@ -12,11 +12,11 @@ import typer
 
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
+from perdure._project.errors import UsageError
 from perdure._storage.encryption import Encryption, check_latest_thread
 from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.savers import Saver, connect
-from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stderr
 
 DEFAULT_DB = os.path.join(".perdure", "perdure.db")

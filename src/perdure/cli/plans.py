@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from perdure._inspect import diagnosis
 from perdure._model.records import ThreadInfo
 from perdure._plan.identity import owner_among
 from perdure._plan.plan import Plan
+from perdure._project.errors import UsageError
+from perdure._project.graphs import Served
 from perdure._storage.log import RowLog
+from perdure._threads import diagnosis
 from perdure.cli import graphs
-from perdure.cli.exits import UsageError
-from perdure.server.graphs import Served
 
 _IDS = ("thread_id", "run_id")
 

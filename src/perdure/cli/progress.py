@@ -12,8 +12,8 @@ from rich.live import Live
 from rich.spinner import Spinner
 
 from perdure._api.graph import AnyGraph
-from perdure._inspect import inspection
-from perdure._inspect.data import to_data
+from perdure._threads import inspection
+from perdure._threads.data import to_data
 from perdure.cli import render
 from perdure.cli.terminal import Screen, styled
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from perdure._inspect.data import TYPE
+from perdure._threads.data import TYPE
 from perdure.cli.terminal import Line, Part, lines_of, visible
 
 _STYLES = {"done": "green", "running": "cyan", "paused": "yellow", "pending": "dim"}

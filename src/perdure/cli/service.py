@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from perdure._model.extras import install_command
+from perdure._project.errors import UsageError
+from perdure._project.tracebacks import trace_of
 from perdure._storage import live
 from perdure.cli.commands.upkeep import counted
-from perdure.cli.exits import FAILED, INTERRUPTED, UsageError
-from perdure.cli.failures import trace_of
+from perdure.cli.exits import FAILED, INTERRUPTED
 from perdure.cli.terminal import lines_of, visible
 
 logger = logging.getLogger("perdure.worker")

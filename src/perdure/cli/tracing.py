@@ -3,7 +3,7 @@
 import os
 
 from perdure import tracing
-from perdure.cli.exits import UsageError
+from perdure._project.errors import UsageError
 
 
 def enable_if_asked() -> None:

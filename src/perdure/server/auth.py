@@ -13,18 +13,12 @@ from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 from perdure._api.calls import MAX_USER_ID
-from perdure._model.hints import signature_of
+from perdure._project.auth import wanted_arguments
 from perdure.server import failures, labels
 from perdure.server.errors import Refused
 from perdure.server.labels import Labels
 
 Resource = Literal["threads", "assistants", "crons", "store"]
-
-# What an `authenticate` handler can ask for, by name.
-ARGUMENTS = (
-    *("request", "scope", "path", "method", "path_params", "query_params", "headers"),
-    *("authorization", "body"),
-)
 
 
 class User(Mapping[str, Any]):
@@ -111,7 +105,7 @@ class Authenticator:
         self.wanted = () if auth is None else wanted_arguments(auth)
 
     async def identify(self, headers: Mapping[str, str], argument: Callable[[str], Any]) -> Caller:
-        """`argument` gives each of `ARGUMENTS` for this request."""
+        """`argument` gives each that the `authenticate` handler asks for, of this request."""
         if (self._key is None and self._auth is None) or self._has_key(headers):
             return Caller()
         if self._auth is None:
@@ -135,23 +129,6 @@ class Authenticator:
         return bool(key) and any(
             hmac.compare_digest(one.encode("latin-1"), str(key).encode()) for one in given
         )
-
-
-def wanted_arguments(auth: Any) -> tuple[str, ...]:
-    """Raises ValueError unless `auth` can be enforced."""
-    if not all(hasattr(auth, name) for name in ("_handlers", "_authenticate_handler")):
-        raise ValueError(f"it is of type {type(auth).__name__}, and not a langgraph_sdk.Auth")
-    if auth._authenticate_handler is None:
-        raise ValueError("it has no @auth.authenticate handler, so nobody could be identified")
-    parameters = signature_of(auth._authenticate_handler).parameters.values()
-    for one in parameters:
-        needed = one.default is one.empty and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
-        if needed and one.name not in ARGUMENTS:
-            raise ValueError(
-                f"its authenticate handler asks for {one.name!r}. "
-                f"It can have {', '.join(ARGUMENTS)}"
-            )
-    return tuple(one.name for one in parameters if one.name in ARGUMENTS)
 
 
 def _user(found: Any) -> User:

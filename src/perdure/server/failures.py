@@ -16,8 +16,8 @@ from uuid import uuid4
 
 import msgspec
 
-from perdure._inspect.data import to_data
 from perdure._model import errors
+from perdure._threads.data import to_data
 from perdure.server.errors import CrashesWorkers, Refused, RunTimeoutError
 
 logger = logging.getLogger("perdure.server")

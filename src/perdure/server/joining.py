@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._model.extras import install_command
 from perdure._model.records import ThreadInfo
-from perdure.server.graphs import Served
-from perdure.server.project import Project
+from perdure._project.graphs import Served
+from perdure._project.project import Project
 from perdure.server.tables.base import Sql
 from perdure.server.tables.graphs import offered
 from perdure.worker.runner import Outcome, Runner, logger

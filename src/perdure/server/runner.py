@@ -13,6 +13,7 @@ from perdure._drive.driver import now
 from perdure._drive.waking import NotDue
 from perdure._model.errors import GraphDrained, StaleRunError, StorageError, ThreadBusyError
 from perdure._model.records import ThreadInfo
+from perdure._project.graphs import Served
 from perdure._storage import live, retention
 from perdure._storage.log import NO_GRAPH
 from perdure.server import chores, failures, orders
@@ -20,7 +21,6 @@ from perdure.server.attempt import Attempt, FailedEarlier
 from perdure.server.backend import Backend, Draft
 from perdure.server.errors import CrashesWorkers, Refused, RunTimeoutError
 from perdure.server.failures import logger
-from perdure.server.graphs import Served
 from perdure.server.schedules import Timetable
 from perdure.server.settings import RUN_TIMEOUT
 from perdure.server.streams import Publisher

@@ -9,7 +9,7 @@ from typing import Any
 
 import uvicorn
 
-from perdure.cli.exits import FAILED, UsageError
+from perdure._project.errors import UsageError
 from perdure.worker import Worker
 
 _GRACE = 2  # seconds for open requests. Streams are then cut, and their clients reconnect.
@@ -54,7 +54,7 @@ class Server(uvicorn.Server):
         if self._working is not None:
             self._working.result()
         elif not self.started:
-            raise SystemExit(FAILED)
+            raise SystemExit(1)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

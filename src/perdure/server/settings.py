@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.cli.exits import UsageError
+from perdure._project.errors import UsageError
 from perdure.server.urls import AllowList
 
 MAX_DEPTH = 64  # levels of JSON in a request

@@ -12,18 +12,18 @@ from perdure._api.graph import AnyGraph
 from perdure._drive import snapshots
 from perdure._drive.config import COORDINATES
 from perdure._drive.sync import SYNC, drive
-from perdure._inspect import inspection
 from perdure._model import ids
 from perdure._model.constants import CONF, END, ROOT
 from perdure._model.errors import StorageError, UnknownCheckpointError
 from perdure._model.records import Saved, TaskRecord, matches, public_metadata
 from perdure._model.snapshots import PregelTask, StateSnapshot
+from perdure._project.graphs import Served
+from perdure._threads import inspection
 from perdure.server import orders, wire
 from perdure.server.auth import User
 from perdure.server.backend import Backend
 from perdure.server.errors import Refused
 from perdure.server.failures import Teller, logger, refusal_of
-from perdure.server.graphs import Served
 from perdure.server.tables.assistants import id_of_graph
 from perdure.server.tables.threads import Thread
 from perdure.server.wire import Json

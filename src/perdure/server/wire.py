@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from perdure._inspect import inspection
-from perdure._inspect.data import to_data
 from perdure._model.control import Interrupt, Send
 from perdure._model.secrets import holds_password, looks_secret
+from perdure._threads import inspection
+from perdure._threads.data import to_data
 from perdure.server.auth import User
 from perdure.server.errors import Refused
 from perdure.server.settings import MAX_DEPTH, MAX_VALUES

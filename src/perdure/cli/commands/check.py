@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from perdure._inspect.inspection import Data
+from perdure._threads.inspection import Data
 from perdure.cli import options, render, terminal
 from perdure.cli.commands.upkeep import counted
 from perdure.cli.exits import FAILED

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from perdure._model.errors import StorageError
+from perdure._project.errors import UsageError
 from perdure._storage.savers import connect, is_postgres
 from perdure.cli import options
 from perdure.cli.commands.upkeep import counted
-from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stdout
 
 _COUNTED = {

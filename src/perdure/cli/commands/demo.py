@@ -3,8 +3,9 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from perdure._project.errors import UsageError
 from perdure.cli.demo.story import DemoFailed, Story
-from perdure.cli.exits import FAILED, UsageError
+from perdure.cli.exits import FAILED
 from perdure.cli.terminal import stderr, stdout
 
 

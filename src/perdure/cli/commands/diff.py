@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from perdure._drive.sync import SYNC, drive
-from perdure._inspect import inspection
-from perdure._inspect.changes import changes_in
-from perdure._inspect.data import to_data
-from perdure._inspect.inspection import Data
+from perdure._project.errors import UsageError
 from perdure._storage.log import RowLog
+from perdure._threads import inspection
+from perdure._threads.changes import changes_in
+from perdure._threads.data import to_data
+from perdure._threads.inspection import Data
 from perdure.cli import options, render
-from perdure.cli.exits import UsageError
 from perdure.cli.terminal import Line, stdout
 
 _HELP = "A checkpoint's id, the start of one, or its step."

@@ -10,8 +10,9 @@ import typer
 
 from perdure._api.graph import AnyGraph
 from perdure._plan.drawing.dot import GraphvizError
+from perdure._project.errors import UsageError
 from perdure.cli import options, terminal
-from perdure.cli.exits import FAILED, UsageError
+from perdure.cli.exits import FAILED
 
 
 class Format(StrEnum):

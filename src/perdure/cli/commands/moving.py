@@ -15,12 +15,12 @@ from uuid import uuid4
 
 import typer
 
-from perdure._inspect import inspection
-from perdure._inspect.data import to_data
 from perdure._model.errors import StorageError
+from perdure._project.errors import UsageError
+from perdure._threads import inspection
+from perdure._threads.data import to_data
 from perdure.cli import json_input, options, terminal
 from perdure.cli.commands.upkeep import counted, name_failures
-from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stderr, stdout
 
 if TYPE_CHECKING:

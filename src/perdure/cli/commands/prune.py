@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from perdure._inspect.data import to_data
+from perdure._project.errors import UsageError
 from perdure._storage.retention import Retention, RetentionReport
+from perdure._threads.data import to_data
 from perdure.cli import options
 from perdure.cli.commands.upkeep import counted, name_failures
-from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stdout
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}

@@ -13,9 +13,6 @@ import typer
 from perdure._api.calls import MAX_USER_ID
 from perdure._api.graph import AnyGraph
 from perdure._drive.config import thread_id_of
-from perdure._inspect import diagnosis, inspection
-from perdure._inspect.data import to_data
-from perdure._inspect.inspection import Data
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command
 from perdure._model.errors import (
@@ -28,7 +25,12 @@ from perdure._model.errors import (
     nearest,
 )
 from perdure._model.records import Failure
+from perdure._project.errors import UsageError
+from perdure._project.tracebacks import cause_of, is_refusal, trace_of
 from perdure._storage.log import RowLog
+from perdure._threads import diagnosis, inspection
+from perdure._threads.data import to_data
+from perdure._threads.inspection import Data
 from perdure.cli import (
     advice,
     asking,
@@ -38,8 +40,7 @@ from perdure.cli import (
     render,
     terminal,
 )
-from perdure.cli.exits import FAILED, INTERRUPTED, UsageError
-from perdure.cli.failures import cause_of, is_refusal, trace_of
+from perdure.cli.exits import FAILED, INTERRUPTED
 from perdure.cli.progress import Progress
 from perdure.cli.terminal import Line, stderr
 

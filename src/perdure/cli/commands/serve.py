@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from perdure._project.errors import UsageError
 from perdure.cli import cluster, options, service
 from perdure.cli.commands.worker import Config, worker_of
-from perdure.cli.exits import UsageError
 
 if TYPE_CHECKING:
-    from perdure.server.project import Project
+    from perdure._project.project import Project
     from perdure.server.settings import Settings
 
 logger = logging.getLogger("perdure.server")
@@ -81,7 +81,7 @@ def serve(
     if reload:
         return _reloading(os.path.dirname(config or "") or ".")
     with service.needing_the_extra():
-        from perdure.server import project as projects
+        from perdure._project import project as projects
         from perdure.server import serving
         from perdure.server.app import create_app
         from perdure.server.backend import Backend

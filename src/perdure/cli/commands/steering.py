@@ -8,14 +8,14 @@ import typer
 
 from perdure._drive.config import thread_id_of
 from perdure._drive.waiting import checked_name
-from perdure._inspect import diagnosis, inspection
-from perdure._inspect.data import to_data
 from perdure._model.constants import CONF
 from perdure._model.errors import UnstorableValueError
 from perdure._model.records import ThreadInfo
+from perdure._project.errors import UsageError
 from perdure._storage.log import RowLog
+from perdure._threads import diagnosis, inspection
+from perdure._threads.data import to_data
 from perdure.cli import json_input, options
-from perdure.cli.exits import UsageError
 from perdure.cli.terminal import stderr, stdout
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import closing
 
 from perdure._model.errors import StorageError
+from perdure._project.errors import UsageError
 from perdure._storage import savers
 from perdure._storage.sqlite import SqliteDatabase
 from perdure.cli import options, service
 from perdure.cli.commands import serve
-from perdure.cli.exits import UsageError
 
 
 def studio(
@@ -29,9 +29,9 @@ def studio(
             given, host=host, port=port, no_auth=no_auth, allow_host=allow_host, db=db
         )
     with service.needing_the_extra():
+        from perdure._project.project import Project
         from perdure.server import serving
         from perdure.server.app import guarded_app
-        from perdure.server.project import Project
         from perdure.server.studio import mount
 
     app = guarded_app(serve.settings_of(Project(), host, no_auth, allow_host, None, None), [])

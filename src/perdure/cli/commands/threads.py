@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-from perdure._inspect import diagnosis, inspection
-from perdure._inspect.inspection import Data
 from perdure._model.constants import START
+from perdure._project.tracebacks import without_our_frames
+from perdure._threads import diagnosis, inspection
+from perdure._threads.inspection import Data
 from perdure.cli import advice, options, render
-from perdure.cli.failures import without_our_frames
 from perdure.cli.terminal import Line, lines_of, stdout
 
 

@@ -10,15 +10,16 @@ from uuid import uuid4
 import typer
 
 from perdure._drive.config import thread_id_of
-from perdure._inspect import inspection
-from perdure._inspect.data import to_data
 from perdure._model.constants import CONF
+from perdure._project.errors import UsageError
 from perdure._storage import copies
 from perdure._storage.log import RowLog
 from perdure._storage.tables import busy
+from perdure._threads import inspection
+from perdure._threads.data import to_data
 from perdure.cli import options
 from perdure.cli.commands.diff import checkpoint_named
-from perdure.cli.exits import FAILED, UsageError
+from perdure.cli.exits import FAILED
 from perdure.cli.terminal import stderr, stdout
 
 

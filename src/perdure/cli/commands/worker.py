@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli import cluster, options, service, targets
+from perdure._project import targets
+from perdure._project.errors import UsageError
+from perdure.cli import cluster, options, service
 from perdure.cli.commands import prune
 from perdure.cli.commands.upkeep import counted
-from perdure.cli.exits import UsageError
 from perdure.cli.service import logger
 
 if TYPE_CHECKING:
+    from perdure._project.graphs import Served
+    from perdure._project.project import Project
     from perdure.server.backend import Backend
-    from perdure.server.graphs import Served
-    from perdure.server.project import Project
     from perdure.worker import Worker
 
 Config = Annotated[

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perdure._inspect import inspection
+from perdure._threads import inspection
 from perdure.cli import asking, options, render
 from perdure.cli.demo import ledger
 from perdure.cli.terminal import Screen, has_user, styled

@@ -11,9 +11,9 @@ from pydantic import Field, TypeAdapter
 from perdure._core import answers
 from perdure._drive import guests
 from perdure._drive.sync import SYNC, drive
-from perdure._inspect import inspection
 from perdure._model.constants import CONF
 from perdure._model.errors import UnknownInterruptError
+from perdure._threads import inspection
 from perdure.server import orders, views, wire
 from perdure.server.auth import Grant, as_uuid
 from perdure.server.backend import Draft

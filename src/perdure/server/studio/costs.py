@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 
-from perdure._inspect import diagnosis
-from perdure._inspect.data import to_data
-from perdure._inspect.inspection import Data
 from perdure._langchain.model_call.tokens import Prices, price
 from perdure._model.records import ModelCall
 from perdure._storage.log import RowLog
+from perdure._threads import diagnosis
+from perdure._threads.data import to_data
+from perdure._threads.inspection import Data
 
 
 def prices_of(log: RowLog, thread_id: str) -> Prices:

@@ -10,10 +10,10 @@ from typing import Annotated, Literal, NamedTuple
 from fastapi import Depends, Query, Request, Response
 
 from perdure import __version__
-from perdure._inspect.inspection import Data
 from perdure._model.errors import DamagedRecordError
 from perdure._storage.log import RowLog
 from perdure._storage.tables import Cursor
+from perdure._threads.inspection import Data
 from perdure.server.auth import Grant
 from perdure.server.errors import Refused, not_found
 from perdure.server.failures import OPERATOR, Teller

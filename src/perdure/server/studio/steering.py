@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 from fastapi import Response
 from pydantic import Field
 
-from perdure._inspect import diagnosis
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF
+from perdure._threads import diagnosis
 from perdure.server import views, wire
 from perdure.server.errors import Refused
 from perdure.server.routes.common import Api, Body, new_router, nothing, reply

@@ -10,14 +10,14 @@ from typing import Any
 from perdure._drive import namespaces
 from perdure._drive.imported import IMPORTED
 from perdure._drive.sync import SYNC, drive
-from perdure._inspect import inspection
-from perdure._inspect.changes import changes_in
-from perdure._inspect.data import to_data
-from perdure._inspect.inspection import Data
 from perdure._model.constants import MISSING
 from perdure._model.errors import UnknownCheckpointError
 from perdure._model.ids import task_id
 from perdure._model.records import PATCH, Saved, TaskRecord
+from perdure._threads import inspection
+from perdure._threads.changes import changes_in
+from perdure._threads.data import to_data
+from perdure._threads.inspection import Data
 from perdure.server.failures import Teller
 from perdure.server.studio import costs
 from perdure.server.studio.briefs import child_name

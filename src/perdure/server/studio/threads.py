@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from perdure._drive.driver import now
-from perdure._inspect import diagnosis, inspection
-from perdure._inspect.data import to_data
-from perdure._inspect.inspection import Data
 from perdure._model import ids
 from perdure._model.errors import DamagedRecordError
 from perdure._model.records import Saved, Status, ThreadInfo
 from perdure._storage.log import RowLog
 from perdure._storage.tables import LAST, Cursor
+from perdure._threads import diagnosis, inspection
+from perdure._threads.data import to_data
+from perdure._threads.inspection import Data
 from perdure.server.failures import Teller
 
 PAGE = 50

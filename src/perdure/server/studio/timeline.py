@@ -12,13 +12,13 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import product
 
-from perdure._inspect.data import to_data
-from perdure._inspect.inspection import Data
 from perdure._model import ids
 from perdure._model.constants import END, START
 from perdure._model.errors import UnknownCheckpointError
 from perdure._storage.log import RowLog
 from perdure._storage.tables import LAST, Link
+from perdure._threads.data import to_data
+from perdure._threads.inspection import Data
 from perdure.server.studio import costs
 from perdure.server.studio.briefs import Brief, Briefs
 

@@ -11,8 +11,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from perdure.cli import json_input
-from perdure.cli.exits import UsageError
+from perdure._project import json_text
+from perdure._project.errors import UsageError
 
 PROJECT_FILE = "langgraph.json"
 _LOCALE = "this locale lacks one of its characters. Set PYTHONUTF8=1"
@@ -41,7 +41,7 @@ def _project_file(arguments: Sequence[str]) -> str:
 
 
 def _variables(file: Path, notes: list[str]) -> dict[str, Any]:
-    project = json_input.parse(file.read_bytes(), str(file)) if file.is_file() else None
+    project = json_text.parse(file.read_bytes(), str(file)) if file.is_file() else None
     env = project.get("env") if isinstance(project, dict) else None
     if isinstance(env, dict):
         return env
@@ -55,8 +55,7 @@ def _dotenv(path: Path, notes: list[str]) -> dict[str, Any]:
     from dotenv import dotenv_values
 
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
+        text = path.read_text("utf-8-sig")
     except FileNotFoundError:
         notes.append(f"There is no file {path}, so no variables are read from it.")
         return {}
@@ -65,14 +64,14 @@ def _dotenv(path: Path, notes: list[str]) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise UsageError(f"Byte {error.start} of {path} is not UTF-8. Save it as UTF-8.") from None
     notes += (f"{path}, line {line}: {doubt}" for line, doubt in _doubts(text))
-    return dotenv_values(stream=io.StringIO(text, newline=None))
+    return dotenv_values(stream=io.StringIO(text))
 
 
 def _doubts(text: str) -> Iterator[tuple[int, str]]:
     """Lines of a .env that do not mean what they seem to. Their values may be secrets."""
     from dotenv.parser import parse_stream
 
-    for name, value, (written, line), failed in parse_stream(io.StringIO(text, newline=None)):
+    for name, value, (written, line), failed in parse_stream(io.StringIO(text)):
         line += written[: len(written) - len(written.lstrip())].count("\n")
         if failed or (name and not re.fullmatch(r"[\w.-]+", name)):
             yield line, "write NAME=value, and close any quote. This line has no effect as it is."

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any
 
-from perdure._inspect.data import TYPE
-from perdure._inspect.inspection import Data
+from perdure._threads.data import TYPE
+from perdure._threads.inspection import Data
 
 Path = list[str | int]
 

@@ -8,9 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from perdure._drive.driver import now
-from perdure._inspect import inspection
-from perdure._inspect.data import to_data
-from perdure._inspect.inspection import Data, moment
 from perdure._model.constants import MODELS, VERSION
 from perdure._model.errors import DamagedRecordError
 from perdure._model.records import NEVER, Answer, Question, Saved, ThreadInfo
@@ -18,6 +15,9 @@ from perdure._storage import contexts
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.log import RowLog
 from perdure._storage.tables import ThreadRow
+from perdure._threads import inspection
+from perdure._threads.data import to_data
+from perdure._threads.inspection import Data, moment
 
 MAX_SIGNALS = 1000
 

@@ -18,8 +18,8 @@ from perdure._api.graph import Pregel
 from perdure._api.wrappers import wraps_a_graph
 from perdure._model.errors import nearest
 from perdure._model.hints import signature_of
-from perdure.cli.exits import UsageError
-from perdure.cli.failures import cause_of
+from perdure._project.errors import UsageError
+from perdure._project.tracebacks import cause_of
 
 _FORM = "Write file.py:name or module:name."
 

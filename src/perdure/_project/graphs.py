@@ -16,8 +16,8 @@ from perdure._api.graph import AnyGraph, Pregel
 from perdure._api.wrappers import wraps_a_graph
 from perdure._model.constants import CONF
 from perdure._model.hints import signature_of
-from perdure.cli.exits import UsageError
-from perdure.cli.failures import cause_of
+from perdure._project.errors import UsageError
+from perdure._project.tracebacks import cause_of
 
 
 @dataclass

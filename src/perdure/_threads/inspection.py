@@ -9,13 +9,13 @@ from typing import Any
 
 from perdure._drive.imported import IMPORTED
 from perdure._drive.sync import SYNC, drive
-from perdure._inspect.data import to_data
 from perdure._model import ids
 from perdure._model.constants import END, MISSING, PREVIOUS, RETURN, ROOT
 from perdure._model.control import Interrupt
 from perdure._model.ports import Entry
 from perdure._model.records import PATCH, Failure, Saved, TaskRecord, ThreadInfo, task_keys
 from perdure._storage.log import RowLog
+from perdure._threads.data import to_data
 
 Data = dict[str, Any]
 

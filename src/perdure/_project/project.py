@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict, is_typeddict
+
+import msgspec
 
 from perdure._model.errors import nearest
-from perdure.cli import json_input, targets
-from perdure.cli.environment import PROJECT_FILE
-from perdure.cli.exits import UsageError
-from perdure.server.auth import wanted_arguments
-from perdure.server.graphs import Served
+from perdure._model.hints import required_hints
+from perdure._project import json_text, targets
+from perdure._project.auth import wanted_arguments
+from perdure._project.environment import PROJECT_FILE
+from perdure._project.errors import UsageError
+from perdure._project.graphs import Served
 
 # They say how to build an image, or tune what Perdure does not have.
 _IGNORED = {
@@ -27,26 +29,62 @@ _IGNORED = {
 }
 # To serve without these would expose what they protect.
 _VITAL = ("auth.", "encryption", "http.disable_", "webhooks")
-_CORS = {
-    **dict.fromkeys(["allow_origins", "allow_methods", "allow_headers", "expose_headers"], list),
-    "allow_credentials": bool,
-    "allow_origin_regex": str,
-    "max_age": int,
-}
-_NUMBER = (int, float)
-_SHAPE: dict[str, Any] = {
-    "graphs": dict,
-    "dependencies": list,
-    "env": (str, dict),  # `cli.environment` has set it before any command begins
-    "auth": {"path": str},
-    "store": {
-        "index": {"embed": str, "dims": int, "fields": list},
-        "ttl": {"refresh_on_read": bool, "default_ttl": _NUMBER, "sweep_interval_minutes": _NUMBER},
-    },
-    "checkpointer": {"ttl": {"strategy": str, "default_ttl": _NUMBER}},
-    "http": {"app": str, "cors": _CORS, "enable_custom_route_auth": bool},
-}
-_KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
+
+
+class _Auth(TypedDict, total=False):
+    path: str
+
+
+class _Index(TypedDict, total=False):
+    embed: str
+    dims: int
+    fields: list[str]
+
+
+class _StoreTtl(TypedDict, total=False):
+    refresh_on_read: bool
+    default_ttl: int | float
+    sweep_interval_minutes: int | float
+
+
+class _Store(TypedDict, total=False):
+    index: _Index
+    ttl: _StoreTtl
+
+
+class _ThreadTtl(TypedDict, total=False):
+    strategy: Literal["delete", "keep_latest"]
+    default_ttl: int | float
+
+
+class _Checkpointer(TypedDict, total=False):
+    ttl: _ThreadTtl
+
+
+class _Cors(TypedDict, total=False):
+    allow_origins: list[str]
+    allow_methods: list[str]
+    allow_headers: list[str]
+    expose_headers: list[str]
+    allow_credentials: bool
+    allow_origin_regex: str
+    max_age: int
+
+
+class _Http(TypedDict, total=False):
+    app: str
+    cors: _Cors
+    enable_custom_route_auth: bool
+
+
+class _File(TypedDict, total=False):
+    graphs: dict[str, Any]
+    dependencies: list[str]
+    env: str | dict[str, Any]  # `environment` has set it before any command begins
+    auth: _Auth
+    store: _Store
+    checkpointer: _Checkpointer
+    http: _Http
 
 
 @dataclass
@@ -86,16 +124,18 @@ def named(target: str) -> tuple[str, str]:
 def read(file: str) -> Project:
     project, folder = Project(), Path(file).resolve().parent
     try:
-        data = json_input.parse(Path(file).read_bytes(), file)
+        written = json_text.parse(Path(file).read_bytes(), file)
+        data: Any = msgspec.convert(_honoured(written, _File, "", file, project.notes), _File)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{file}: {error}.") from None
     except OSError as error:
         raise UsageError(
             f"Cannot read {file}: {error.strerror}. Name a graph, as in agent.py:graph, "
             "or a langgraph.json with --config."
         ) from None
-    data = _checked(data, _SHAPE, "", file, project.notes)
     if not data.get("graphs"):
         raise UsageError(f'{file} names no graph. Add "graphs": {{"agent": "./agent.py:graph"}}.')
-    for dependency in (".", *map(str, data.get("dependencies", ()))):
+    for dependency in (".", *data.get("dependencies", ())):
         if (path := _path(folder, dependency)).is_dir():
             sys.path[:0] = [str(one) for one in (path, path / "src") if one.is_dir()]
     if "auth" in data:
@@ -104,29 +144,22 @@ def read(file: str) -> Project:
         project.graphs[id] = _graph(id, entry, folder, file)
     project.store = _store(data.get("store", {}), folder)
     project.thread_ttl = data.get("checkpointer", {}).get("ttl", {})
-    if project.thread_ttl.get("strategy", "delete") not in ("delete", "keep_latest"):
-        raise UsageError(f'{file}: checkpointer.ttl.strategy must be "delete" or "keep_latest".')
     http = data.get("http", {})
     project.cors, project.app = http.get("cors", {}), "app" in http and _find(folder, http["app"])
     project.guards_app = project.auth is None or http.get("enable_custom_route_auth", True)
     return project
 
 
-def _checked(data: Any, shape: Any, at: str, file: str, notes: list[str]) -> Any:
+def _honoured(data: Any, shape: Any, at: str, file: str, notes: list[str]) -> Any:
     """`data` without its nulls and without the keys that are not honoured."""
-    kinds = dict if isinstance(shape, dict) else shape
-    if not isinstance(data, kinds):
-        each = kinds if isinstance(kinds, tuple) else (kinds,)
-        wanted = " or ".join(dict.fromkeys(_KINDS.get(kind, "a number") for kind in each))
-        raise UsageError(f"{file}: {at[:-1] or 'it'} must be {wanted}, not {json.dumps(data):.60}.")
-    if not isinstance(shape, dict):
+    if not is_typeddict(shape) or not isinstance(data, dict):
         return data
-    kept = {}
+    known, kept = required_hints(shape), {}
     for key, value in data.items():
-        if key in shape and value is not None:
-            kept[key] = _checked(value, shape[key], f"{at}{key}.", file, notes)
+        if key in known and value is not None:
+            kept[key] = _honoured(value, known[key], f"{at}{key}.", file, notes)
         elif value and at + key not in _IGNORED:
-            problem = f"{file}: Perdure does not honour {at + key!r}. {nearest(key, shape)}"
+            problem = f"{file}: Perdure does not honour {at + key!r}. {nearest(key, known)}"
             if (at + key).lower().startswith(_VITAL) or key.lower().strip().startswith("auth"):
                 raise UsageError(f"{problem} It bears on security: remove it to serve without it.")
             notes.append(problem)
