@@ -11,19 +11,19 @@ demo: $(BASE)
 	$(BIN)/perdure demo
 
 test: $(READY)
-	$(BIN)/python tests/postgres_programs.py
-	$(BIN)/python tests/temporal_programs.py
+	$(BIN)/python tests/support/postgres_programs.py
+	$(BIN)/python tests/support/temporal_programs.py
 	$(BIN)/pytest -q -n auto
 
 bench: $(READY)
 	$(call install,dbos)
-	$(BIN)/python tests/postgres_programs.py
+	$(BIN)/python tests/support/postgres_programs.py
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.compare --full --chart docs/performance.svg
 
 soak: $(READY)
-	$(BIN)/python tests/postgres_programs.py
-	$(BIN)/python tests/temporal_programs.py
+	$(BIN)/python tests/support/postgres_programs.py
+	$(BIN)/python tests/support/temporal_programs.py
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.cluster_soak
 

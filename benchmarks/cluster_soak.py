@@ -22,8 +22,8 @@ import httpx
 from benchmarks import payments
 from benchmarks.processes import ROOT, Process, load, perdure, until
 from benchmarks.soak import Fleet, audit, provider, reporting, settle
-from perdure._storage.postgres.presence import process_of
-from tests import postgres, temporal
+from perdure._storage.postgres.lease import process_of
+from tests.support import postgres, temporal
 
 PROMISED = 15  # seconds in which a killed worker's run goes on
 CHECKPOINTS = 5  # of one order: its input, the start and three nodes

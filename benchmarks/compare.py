@@ -180,7 +180,7 @@ def main() -> int:
     with ExitStack() as stack:
         names = ("postgres", "conversation", "concurrent")
         if not args.postgres and any(case.workload.endswith(names) for case in cases):
-            from tests.postgres import Server
+            from tests.support.postgres import Server
 
             args.postgres = stack.enter_context(Server(fsync=True)).url
         bench = Bench(args.postgres, args.rounds)

@@ -17,7 +17,7 @@ def database(kind, folder):
     if kind == "sqlite":
         yield str(Path(folder) / "perdure.db"), None
         return
-    from tests.postgres import Server
+    from tests.support.postgres import Server
 
     with Server(fsync=True) as server:
         yield server.url, server

@@ -20,7 +20,7 @@ from benchmarks.processes import ROOT, Process, perdure, until
 from perdure.checkpoint import connect
 from perdure.graph import START, MessagesState, StateGraph
 from perdure.testing import ScriptedModel
-from tests.postgres import Server, free_port
+from tests.support.postgres import Server, free_port
 
 TURNS, STEPS = 5, 3
 QUESTION, RESULT, REPLY = 200, 2000, 800  # characters

@@ -7,7 +7,7 @@ from hypothesis.internal.conjecture import providers
 
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
-from tests.postgres import postgres_server, postgres_url  # noqa: F401
+from tests.support.postgres import postgres_server, postgres_url  # noqa: F401
 
 # Inherited by the processes that tests start.
 for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.provider_replies import Says, error_body, provider_at, spoken
-from tests.provider_rules import refusal
+from tests.support.provider_replies import Says, error_body, provider_at, spoken
+from tests.support.provider_rules import refusal
 
 READ, WRITTEN = 1000, 100  # the tokens of every reply
 SILENCE = object()  # a reply that never comes

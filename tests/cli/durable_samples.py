@@ -8,7 +8,7 @@ from perdure.durable import Budget, effect, sleep, wait_for
 from perdure.testing import ScriptedModel
 from perdure.types import interrupt
 from tests.cli.samples import NASTY, State, graph_of
-from tests.graphs import chain, say
+from tests.support.graphs import chain, say
 
 
 def nap(state):

@@ -11,7 +11,7 @@ from perdure.checkpoint import connect
 from perdure.durable import wait_for
 from perdure.store.sqlite import SqliteStore
 from tests.cli.conftest import finish
-from tests.graphs import Log, chain
+from tests.support.graphs import Log, chain
 
 NEW = ("--thread", "t", "--input", "{}")
 DB = ".perdure/perdure.db"

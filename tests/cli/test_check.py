@@ -17,8 +17,8 @@ from perdure.func import entrypoint, task
 from perdure.graph import START, MessagesState
 from perdure.prebuilt import ToolNode
 from perdure.types import Command, Send, interrupt
-from tests.graphs import THREAD, Log, Slot, beside, chain, say
 from tests.storage.kit import sql
+from tests.support.graphs import THREAD, Log, Slot, beside, chain, say
 
 NEW = None
 

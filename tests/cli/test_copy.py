@@ -11,7 +11,7 @@ from perdure.durable import wait_for
 from perdure.store.postgres import PostgresStore
 from perdure.store.sqlite import SqliteStore
 from perdure.worker import Worker
-from tests.graphs import THREAD, Log, chain
+from tests.support.graphs import THREAD, Log, chain
 
 ID = THREAD["configurable"]["thread_id"]
 

@@ -9,10 +9,10 @@ import pytest
 from perdure.checkpoint import connect
 from perdure.durable import Encryption, wait_for
 from perdure.types import Command, interrupt
-from tests.graphs import THREAD, Slot, beside, chain
+from tests.compat.test_import import TheirEncryption, say_there, theirs
+from tests.compat.test_import_values import VALUES
 from tests.storage.kit import encoded, sql
-from tests.test_import import TheirEncryption, say_there, theirs
-from tests.test_import_values import VALUES
+from tests.support.graphs import THREAD, Slot, beside, chain
 
 DB = ".perdure/perdure.db"
 AWKWARD = [1.0, -0.0, float("nan"), 2**60, 2**70, (1,), "\ud800\r\n", {"b": 1, "10": 2, "2": 3}]

@@ -6,7 +6,7 @@ from perdure.checkpoint import connect
 from perdure.durable import Encryption
 from perdure.types import interrupt
 from tests.cli.conftest import REFUND
-from tests.graphs import THREAD, Log, Slot, chain, say
+from tests.support.graphs import THREAD, Log, Slot, chain, say
 
 DB = ".perdure/perdure.db"
 KEY = "PERDURE_ENCRYPTION_KEY"

@@ -13,8 +13,8 @@ from perdure.worker import Worker
 from tests.cli import durable_samples
 from tests.cli.conftest import HERE, Terminal
 from tests.cli.samples import NASTY
-from tests.graphs import THREAD, Log, chain
-from tests.test_worker import advance_once, crash, die
+from tests.support.graphs import THREAD, Log, chain
+from tests.worker.test_worker import advance_once, crash, die
 
 NEW = ("--thread", "t", "--input", "{}")
 

@@ -10,7 +10,7 @@ from perdure.testing import FakeClock
 from perdure.worker import Worker
 from tests.cli import durable_samples
 from tests.cli.test_waits import NEW, target
-from tests.graphs import THREAD, Log, chain, say
+from tests.support.graphs import THREAD, Log, chain, say
 
 
 def values(here):

@@ -11,8 +11,8 @@ from perdure.checkpoint import connect
 from perdure.compat.importer import export_thread
 from tests.formats import served
 from tests.formats.threads import SCHEMA, write
-from tests.postgres import Server
-from tests.postgres_programs import postgres_folder
+from tests.support.postgres import Server
+from tests.support.postgres_programs import postgres_folder
 
 database, dump, export = (
     Path(__file__).with_name(f"format-{FORMAT}.{ending}") for ending in ("db", "sql", "json")

@@ -33,7 +33,7 @@ from tests.formats.threads import (
     thread,
     workflow,
 )
-from tests.postgres import schema_of
+from tests.support.postgres import schema_of
 
 
 def stored(format, ending):

@@ -19,8 +19,8 @@ from perdure._storage import copies
 from perdure._storage.blobs import unseal
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.trees import MALFORMED, MAX_DEPTH, pack, same, unpack
+from perdure._storage.dedup import expand, share
 from perdure._storage.delta import SET, diff, patch
-from perdure._storage.sharing import expand, share
 from perdure._storage.tables import SEALED
 from perdure._threads import inspection
 from perdure.checkpoint import connect
@@ -165,8 +165,8 @@ class Importer:
     def __init__(self, folder):
         from langgraph.store.sqlite import SqliteStore
 
-        from tests.driving import Driver
-        from tests.test_import import SHAPES, theirs
+        from tests.compat.test_import import SHAPES, theirs
+        from tests.support.driving import Driver
 
         self.path, self.seeds = str(Path(folder, "langgraph.db")), []
         with SqliteStore.from_conn_string(self.path) as store:

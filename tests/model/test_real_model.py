@@ -14,8 +14,8 @@ import pytest
 from perdure.agents import Agent, tool
 from perdure.prebuilt import create_react_agent
 from tests.agents.scripts import events_of, text_in
+from tests.langchain.model_call.ways import own_loop
 from tests.model.weather import local_model
-from tests.model_call.ways import own_loop
 
 ROOT = Path(__file__).parents[2]
 

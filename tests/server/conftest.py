@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests import temporal
 from tests.server.servers import Gate, Server
+from tests.support import temporal
 
 DATABASES = ["sqlite", "postgres", "temporal"]  # the last is Postgres, with the other scheduler
 UNSCHEDULED = {"test_guard.py", "test_loop.py", "test_schema_fuzzing.py"}  # they await no run

@@ -8,8 +8,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from tests.provider_replies import Says, error_body, provider_at, spoken
-from tests.provider_rules import refusal
+from tests.support.provider_replies import Says, error_body, provider_at, spoken
+from tests.support.provider_rules import refusal
 
 
 class Seen(NamedTuple):

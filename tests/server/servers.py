@@ -32,7 +32,7 @@ class Process:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PERDURE_")}
         self._env = {**inherited, "no_proxy": "127.0.0.1", **(env or {})}
         for argument in arguments:
-            self._env |= getattr(argument, "variables", {})  # see tests.temporal.Scheduled
+            self._env |= getattr(argument, "variables", {})  # see tests.support.temporal.Scheduled
         self.start()
 
     def command(self):

@@ -16,9 +16,9 @@ from perdure.server.tables.assistants import id_of_graph
 from perdure.server.tables.base import Sql
 from perdure.server.tables.crons import Cron, Crons
 from perdure.worker.temporal import Temporal, TemporalScheduler, schedules
-from tests import temporal
 from tests.server.servers import until
 from tests.server.test_upkeep import queue, serving
+from tests.support import temporal
 
 YEARLY, EACH_SECOND = "0 0 1 1 *", "* * * * * *"
 

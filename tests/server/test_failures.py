@@ -14,7 +14,7 @@ from perdure.server.app import create_app
 from perdure.server.backend import Backend
 from perdure.server.settings import Settings
 from perdure.types import interrupt
-from tests.graphs import THREAD, Log, chain
+from tests.support.graphs import THREAD, Log, chain
 
 ASKING = chain(Log, ask=lambda _: interrupt("?"))
 

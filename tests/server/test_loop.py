@@ -15,9 +15,9 @@ from perdure.server.loop.schemas import Schemas
 from perdure.server.loop.shapes import PROVIDER_URLS, Http
 from perdure.server.settings import Settings
 from perdure.server.urls import AllowList
-from tests.provider_replies import Says, calls
 from tests.server.loop_mocks import Answers, Hangs, Mock
 from tests.server.servers import Server
+from tests.support.provider_replies import Says, calls
 
 KEY = "sk-request-0123456789abcdef"
 ASKED = [{"role": "user", "content": "Refund order 7"}]

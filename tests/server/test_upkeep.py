@@ -27,10 +27,10 @@ from perdure.server.tables.events import Event
 from perdure.server.tables.runs import Ending
 from perdure.testing import FakeClock
 from tests.cli.conftest import folder, here  # noqa: F401
-from tests.graphs import chain
 from tests.server.conftest import new_database
 from tests.server.test_crash_points import work
 from tests.storage.kit import on_disk
+from tests.support.graphs import chain
 
 
 class State(TypedDict):

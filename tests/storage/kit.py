@@ -12,7 +12,7 @@ from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import pack, unpack
 from perdure.checkpoint import connect
-from tests.graphs import THREAD, Slot, chain
+from tests.support.graphs import THREAD, Slot, chain
 
 ROOT = Path(__file__).parents[2]
 

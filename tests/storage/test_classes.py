@@ -17,9 +17,9 @@ from perdure._storage.codec import classes, trees
 from perdure._storage.codec.thaw import Thawer
 from perdure.checkpoint import connect, register
 from perdure.errors import UnstorableValueError
-from tests.graphs import THREAD, Slot, chain
 from tests.storage.kit import encoded, in_new_process, load, round_trip, store
 from tests.storage.samples import Page
+from tests.support.graphs import THREAD, Slot, chain
 
 PRELUDE = """
 from dataclasses import dataclass, field

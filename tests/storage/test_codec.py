@@ -21,10 +21,10 @@ from perdure.errors import UnstorableValueError
 from perdure.graph import START, StateGraph
 from perdure.store.sqlite import SqliteStore
 from perdure.types import Command, Send, interrupt
-from tests.graphs import THREAD, Slot, chain
 from tests.storage import samples
 from tests.storage.kit import encoded, in_new_process, load, round_trip, seeded, store
 from tests.storage.samples import GROUPS, Pair, Point, described
+from tests.support.graphs import THREAD, Slot, chain
 
 ZONES = st.none() | st.sampled_from([dt.UTC, samples.LISBON, dt.timezone(dt.timedelta(hours=-3))])
 KEYS = st.one_of(

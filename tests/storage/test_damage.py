@@ -20,9 +20,9 @@ from perdure.compat.importer import export_thread, import_archive
 from perdure.errors import DamagedRecordError, StorageError
 from perdure.types import Command, Send, interrupt
 from tests.fuzz.mutations import JUNK, VAST, checksummed
-from tests.graphs import THREAD, Log, Slot, chain, say
 from tests.storage.kit import encoded, load, sql, store
 from tests.storage.samples import GROUPS, Point
+from tests.support.graphs import THREAD, Log, Slot, chain, say
 
 OTHER = {"configurable": {"thread_id": "other"}}
 

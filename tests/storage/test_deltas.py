@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 
 from perdure._storage.codec.trees import pack, unpack
+from perdure._storage.dedup import expand, share
 from perdure._storage.delta import diff, patch
-from perdure._storage.sharing import expand, share
 from perdure.checkpoint import connect
 from perdure.graph import END, MessagesState
-from tests.graphs import THREAD, Slot, chain
 from tests.storage.kit import encoded, load, seeded
 from tests.storage.samples import Box, Open, Pair, Parcel, Point, described
+from tests.support.graphs import THREAD, Slot, chain
 
 LONG = "".join(map(str, range(200)))
 # Few and alike, so that two trees have much in common.

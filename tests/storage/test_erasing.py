@@ -16,8 +16,8 @@ from perdure.checkpoint import connect
 from perdure.durable import Retention
 from perdure.errors import StorageError
 from perdure.store.sqlite import SqliteStore
-from tests.graphs import THREAD, Slot, chain
 from tests.storage.kit import on_disk, sql
+from tests.support.graphs import THREAD, Slot, chain
 
 TEXT = "my asthma"
 

@@ -18,9 +18,9 @@ from perdure.checkpoint.sqlite import SqliteSaver
 from perdure.errors import StorageError, ThreadBusyError
 from perdure.store.postgres import PostgresStore
 from perdure.store.sqlite import SqliteStore
-from tests.backends import url  # noqa: F401
-from tests.graphs import THREAD, Log, chain
 from tests.storage.kit import in_new_process, sql
+from tests.support.backends import url  # noqa: F401
+from tests.support.graphs import THREAD, Log, chain
 
 pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="needs fork"),
@@ -236,7 +236,7 @@ def test_a_child_that_exits_in_full_takes_nothing_from_its_parent(url):  # noqa:
     code = """
         import os, sys
         from perdure.checkpoint import connect
-        from tests.graphs import THREAD, Log, chain
+        from tests.support.graphs import THREAD, Log, chain
 
         graph = chain(Log, a=lambda _: None).compile(connect(sys.argv[1]))
         for n in range(3):

@@ -7,13 +7,13 @@ from zlib import crc32
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 
-from perdure._storage.phrases import PHRASES
+from perdure._storage.zstd_dictionary import PHRASES
 from perdure.checkpoint import connect
 from perdure.graph import END, MessagesState
 from perdure.types import Command, Send, interrupt
-from tests.graphs import THREAD, Slot, chain
 from tests.storage.kit import encoded, load, sql, stored_bytes
 from tests.storage.samples import Box
+from tests.support.graphs import THREAD, Slot, chain
 
 STEPS, PIECE, BIG = 30, 1000, 100_000
 ROW = 300  # what a checkpoint may cost besides its change

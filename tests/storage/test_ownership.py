@@ -19,9 +19,9 @@ from perdure.config import get_stream_writer
 from perdure.graph import END, MessagesState
 from perdure.store.memory import InMemoryStore
 from perdure.types import Command, interrupt
-from tests.graphs import THREAD, Slot, chain
 from tests.storage.kit import encoded
 from tests.storage.samples import GROUPS, described
+from tests.support.graphs import THREAD, Slot, chain
 
 MODES = ["values", "updates", "messages", "custom", "checkpoints", "tasks", "debug"]
 

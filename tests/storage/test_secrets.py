@@ -11,8 +11,8 @@ from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.errors import DamagedRecordError
 from perdure.types import Command, interrupt
-from tests.graphs import THREAD, Slot, chain
 from tests.storage.kit import sql
+from tests.support.graphs import THREAD, Slot, chain
 
 SECRET = "s3cr3t-value"
 

@@ -23,8 +23,8 @@ from perdure.store.base import PutOp
 from perdure.store.memory import InMemoryStore
 from perdure.store.postgres import PostgresStore
 from perdure.store.sqlite import SqliteStore
-from tests.backends import open_tables, url  # noqa: F401
-from tests.graphs import THREAD, Log, chain
+from tests.support.backends import open_tables, url  # noqa: F401
+from tests.support.graphs import THREAD, Log, chain
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited"

@@ -14,8 +14,8 @@ import pytest
 from perdure.checkpoint import connect
 from perdure.checkpoint.sqlite import SqliteSaver
 from perdure.errors import NewerFormatError, NotADatabaseError, StorageError
-from tests.graphs import THREAD, Log, Slot, chain, say
 from tests.storage.kit import in_new_process, load, sql, store
+from tests.support.graphs import THREAD, Log, Slot, chain, say
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX limits and permissions")
 BIG = random.Random(0).randbytes(300_000)
@@ -50,7 +50,7 @@ def test_write_refused_by_the_system_keeps_committed_steps(db):
         import os, resource, sys
         from perdure.checkpoint import connect
         from perdure.errors import StorageError
-        from tests.graphs import THREAD, Log, chain, say
+        from tests.support.graphs import THREAD, Log, chain, say
 
         builder = chain(Log, a=say("a"), big=say(os.urandom(900_000)))
         graph = builder.compile(connect(sys.argv[1]))

@@ -9,7 +9,7 @@ from perdure.durable import Budget
 from perdure.func import entrypoint, task
 from perdure.server.failures import OPERATOR, Teller
 from perdure.server.studio import steps, threads
-from perdure.server.studio.briefs import Briefs
+from perdure.server.studio.step_summaries import StepSummaries
 from perdure.server.studio.threads import Card, Filter, Threads
 from perdure.server.studio.timeline import Timeline
 from perdure.testing import FakeClock
@@ -32,7 +32,7 @@ def script():
 
 
 def timeline(script, thread, ns=""):
-    return Timeline(script.saver._log, Briefs(script.saver._log), thread, ns)
+    return Timeline(script.saver._log, StepSummaries(script.saver._log), thread, ns)
 
 
 def rows(script, thread):

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from perdure._api import hook
-from perdure._drive import config as configs
-from perdure._drive import guests
-from perdure._drive.driver import Driver
+from perdure._drive import config_merging, guests
 from perdure._drive.opening import coerce_context
 from perdure._drive.options import NO_OPTIONS, GraphSetup, RunOptions
-from perdure._drive.outlet import MODES, Audience, Chunk, Outlet
 from perdure._drive.ownership import copied_state
 from perdure._drive.run import Run, RunState
-from perdure._drive.scope import Scope, ambient_config, scope_of
+from perdure._drive.scope import TaskScope, ambient_config, scope_of
+from perdure._drive.stream_buffers import MODES, Chunk, StreamBuffer, StreamFanout
+from perdure._io.driver import Driver
+from perdure._model import config as configs
 from perdure._model.constants import (
     CONF,
     CONFIG_KEY_CHECKPOINTER,
@@ -59,10 +59,10 @@ def log_of(saver: Any, config: Config) -> Log:
     return SaverLog(checked_saver(saver), config[CONF])
 
 
-def resolve(graph: AnyGraph, given: Config | None) -> tuple[dict[str, Any], Scope | None, Any]:
+def resolve(graph: AnyGraph, given: Config | None) -> tuple[dict[str, Any], TaskScope | None, Any]:
     """The call's whole config, the task that it is a subgraph call of, and its saver."""
     hook.notice_langchain()
-    config = configs.inherit(ambient_config(), graph.config, given)
+    config = config_merging.inherit(ambient_config(), graph.config, given)
     located = config[CONF]
     caller = scope_of(config) if located else None
     saver = located.get(CONFIG_KEY_CHECKPOINTER) or graph.checkpointer
@@ -114,7 +114,7 @@ def new_run(
 
 
 def _setup(
-    graph: AnyGraph, config: Config, caller: Scope | None, saver: Any, outer: Any
+    graph: AnyGraph, config: Config, caller: TaskScope | None, saver: Any, outer: Any
 ) -> GraphSetup:
     store = graph.store if outer is None or outer.store is None else outer.store
     cache, log, own = graph.cache, None, graph.checkpointer
@@ -136,7 +136,7 @@ def _setup(
     )
 
 
-def _checked(plan: Plan, options: RunOptions, caller: Scope | None) -> RunOptions:
+def _checked(plan: Plan, options: RunOptions, caller: TaskScope | None) -> RunOptions:
     repeatable = {
         name: checked_breakpoints(plan, nodes)
         for name in ("interrupt_before", "interrupt_after")
@@ -158,7 +158,7 @@ def _checked(plan: Plan, options: RunOptions, caller: Scope | None) -> RunOption
 
 
 def _with_defaults(
-    options: RunOptions, graph: AnyGraph, caller: Scope | None, outer: Any
+    options: RunOptions, graph: AnyGraph, caller: TaskScope | None, outer: Any
 ) -> RunOptions:
     """`outer` is the `Runtime` in the call's config, as there is inside a node."""
     callers = caller.run.options if caller else NO_OPTIONS
@@ -228,12 +228,12 @@ def view_of(plan: Plan, output_keys: str | Sequence[str]) -> View:
     return View(keys, bare=isinstance(output_keys, str))
 
 
-def listen(run: Run, outlet: Outlet | None) -> None:
-    """Let `outlet`, and the streams of enclosing graphs that asked for subgraphs, hear `run`."""
-    outer = run.caller.run.audience if run.caller else None
-    if outlet is not None or (outer is not None and any(o.subgraphs for o in outer.outlets)):
-        run.audience = Audience(outlet, outer, run.io)
-        run.modes = run.audience.modes
+def listen(run: Run, buffer: StreamBuffer | None) -> None:
+    """Let `buffer`, and the streams of enclosing graphs that asked for subgraphs, hear `run`."""
+    outer = run.caller.run.fanout if run.caller else None
+    if buffer is not None or (outer is not None and any(o.subgraphs for o in outer.buffers)):
+        run.fanout = StreamFanout(buffer, outer, run.io)
+        run.modes = run.fanout.modes
         if not run.modes.isdisjoint(("messages", "tools")):
             hook.langchain()
 
@@ -260,8 +260,8 @@ def open_stream(
     """Attach a stream to `run`. Returns what takes its waiting chunks, in the caller's shape."""
     wanted, printed = _modes(stream_mode), _modes(print_mode)
     one_of("version", version, ("v1", "v2"))
-    outlet = Outlet(wanted | printed, subgraphs, run.plan.eager)
-    listen(run, outlet)
+    buffer = StreamBuffer(wanted | printed, subgraphs, run.plan.eager)
+    listen(run, buffer)
     plan, depth = run.plan, 0 if run.caller is None else None
     with_mode = isinstance(stream_mode, list)
 
@@ -282,7 +282,7 @@ def open_stream(
         else:
             yield (mode, payload) if with_mode else payload
 
-    return lambda: outlet.take(shape)
+    return lambda: buffer.take(shape)
 
 
 def _modes(given: Modes) -> frozenset[str]:

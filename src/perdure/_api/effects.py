@@ -14,7 +14,7 @@ from perdure._api.calls import one_of
 from perdure._api.threads import async_driver
 from perdure._drive import children, effects, plain_threads
 from perdure._drive.scope import current_scope, running_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._model.fingerprints import plain
 from perdure._model.hints import signature_of
 from perdure._model.secrets import looks_secret

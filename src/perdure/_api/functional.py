@@ -23,9 +23,9 @@ from typing import (
 from perdure._api.graph import AnyGraph, ContextT, Pregel
 from perdure._api.threads import async_driver
 from perdure._drive import caching, children
-from perdure._drive.driver import Driver
-from perdure._drive.scope import Scope, current_scope
-from perdure._drive.sync import SYNC
+from perdure._drive.scope import TaskScope, current_scope
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC
 from perdure._model.channels import LastValue
 from perdure._model.constants import END, PREVIOUS, START
 from perdure._model.deprecation import (
@@ -77,7 +77,7 @@ class TaskFunction(Generic[P, T]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def _driver(self, caller: Scope) -> Driver:
+    def _driver(self, caller: TaskScope) -> Driver:
         asyncio = sys.modules.get("asyncio")
         on_loop = asyncio is not None and asyncio._get_running_loop() is not None
         is_async = self._node.action is not None and self._node.action.func is None

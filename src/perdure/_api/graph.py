@@ -16,11 +16,11 @@ from perdure._api.describing import Describing
 from perdure._api.nodes import PregelNode
 from perdure._api.runnable import RunnableMethods
 from perdure._api.threads import ThreadMethods
-from perdure._drive import config as configs
-from perdure._drive.driver import Driver
+from perdure._drive import config_merging
 from perdure._drive.options import NO_OPTIONS, RunOptions
 from perdure._drive.run import Run
-from perdure._drive.sync import SYNC, drive, drive_stream
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive, drive_stream
 from perdure._model.constants import START
 from perdure._model.records import Durability
 from perdure._model.runtime import RunControl
@@ -136,7 +136,7 @@ class Pregel(
         version: Literal["v1", "v2"] = "v1",
         **kwargs: Any,
     ) -> Any:
-        from perdure._drive import aio
+        from perdure._io import aio
 
         options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
         run = self._run(aio.ASYNC, config, output_keys, self._plan.output, options, kwargs)
@@ -196,7 +196,7 @@ class Pregel(
         version: Literal["v1", "v2"] = "v1",
         **kwargs: Any,
     ) -> AsyncIterator[Any]:
-        from perdure._drive import aio
+        from perdure._io import aio
 
         options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
         run = self._run(aio.ASYNC, config, output_keys, self._plan.state, options, kwargs)
@@ -257,7 +257,7 @@ class Pregel(
     def with_config(self, config: Config | None = None, **kwargs: Any) -> Self:
         """A copy whose calls start from this config."""
         hook.notice_langchain()
-        return self.copy({"config": configs.merge(self.config, config, kwargs)})
+        return self.copy({"config": config_merging.merge(self.config, config, kwargs)})
 
     def get_name(self, suffix: str | None = None, *, name: str | None = None) -> str:
         return (name or self.name) + (suffix or "")

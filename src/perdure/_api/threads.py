@@ -6,13 +6,14 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from perdure._api import calls
-from perdure._drive import namespaces, snapshots, updates
-from perdure._drive.config import thread_id_of
-from perdure._drive.driver import Driver
+from perdure._drive import snapshots, updates
 from perdure._drive.options import NO_OPTIONS, GraphSetup
 from perdure._drive.run import Run, RunState
 from perdure._drive.snapshots import History, Place
-from perdure._drive.sync import SYNC, drive
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
+from perdure._model import namespaces
+from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF, CONFIG_KEY_SCOPE
 from perdure._model.ports import Log
 from perdure._model.records import Answer
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def async_driver() -> Driver:
-    from perdure._drive.aio import ASYNC  # asyncio is slow to import
+    from perdure._io.aio import ASYNC  # asyncio is slow to import
 
     return ASYNC
 
@@ -94,7 +95,7 @@ class ThreadMethods:
     def signal(self, config: Config, name: str, payload: Any = None) -> None:
         """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet."""
         _, log, place = self._locate(config)
-        from perdure._drive.waiting import checked_name
+        from perdure._drive.timers_and_signals import checked_name
 
         log.send(place.thread_id, self._plan, checked_name(name), payload)
 
@@ -135,7 +136,7 @@ class ThreadMethods:
         if self._plan is caller.run.root.plan:
             ns = ""
         elif cast("AnyGraph", self).checkpointer is True:
-            ns = namespaces.lasting(ns)
+            ns = namespaces.without_ids(ns)
         del config[CONF][CONFIG_KEY_SCOPE]
         return config, calls.log_of(saver, config), Place(thread_id, ns, self._plan)
 

@@ -107,17 +107,20 @@ def kept_work(
     calls = {key: call for key, call in (old.records or {}).items() if call.effect or call.origin}
     for task in tasks:
         record = task.record or TaskRecord(task.node.name)
-        seed = record.seed or old.checkpoint.id
+        id_checkpoint = record.id_checkpoint or old.checkpoint.id
         own = {key: call for key, call in calls.items() if key.startswith(f"{task.key}|")}
         unsaved = [call for key, call in calls.items() if key not in own]
         own |= _leftovers(old, task, [*unsaved, *nested])
-        effects = {key: replace(call, seed=seed, heir=None) for key, call in own.items()}
+        effects = {
+            key: replace(call, id_checkpoint=id_checkpoint, adopted_by=None)
+            for key, call in own.items()
+        }
         waits = [question for question in record.pending() if question.until or question.signal]
         receipts = [receipt for receipt in record.receipts if receipt.source != "resume"]
         if effects or waits or receipts:
             answers = {receipt.interrupt_id: receipt.answer for receipt in receipts}
             afresh = TaskRecord(record.name, questions=waits, answers=answers, receipts=receipts)
-            kept |= {**effects, task.key: replace(afresh, seed=seed)}
+            kept |= {**effects, task.key: replace(afresh, id_checkpoint=id_checkpoint)}
     return kept
 
 
@@ -125,7 +128,7 @@ def _leftovers(step: Step, task: Task, calls: Sequence[TaskRecord]) -> dict[str,
     """Those of `calls` that the subgraphs under `task` made, each in its last state."""
     under = tuple(f"{step.checkpoint.lineage.address}/{task.key}{mark}" for mark in "@|")
     return {
-        leftover_key(task.key, call.origin.id): replace(call, effort=None)
+        leftover_key(task.key, call.origin.id): replace(call, usage=None)
         for call in calls
         if call.origin is not None and call.origin.address.startswith(under)
     }

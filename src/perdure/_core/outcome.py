@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from perdure._core import answers
 from perdure._model.control import Interrupt
-from perdure._model.records import Failure, Question, Status, TaskRecord, total_effort
+from perdure._model.records import Failure, Question, Status, TaskRecord, total_usage
 
 
 class OpenQuestions(Struct):
@@ -20,7 +20,7 @@ class OpenQuestions(Struct):
     asked: dict[str, Question] = field(default_factory=dict)
     reopened: dict[str, Question] = field(default_factory=dict)  # answered, and the task failed
     refused: set[str] = field(default_factory=set)  # answered, but not as the schema demands
-    stops: list[str] = field(default_factory=list)  # the breakpoints of subgraphs that it reached
+    breakpoints_shown: list[str] = field(default_factory=list)  # of subgraphs
 
 
 def with_history(record: TaskRecord, prior: TaskRecord) -> TaskRecord:
@@ -30,7 +30,7 @@ def with_history(record: TaskRecord, prior: TaskRecord) -> TaskRecord:
         questions=prior.questions,
         answers=prior.answers,
         receipts=prior.receipts,
-        effort=total_effort(prior.effort, record.effort),
+        usage=total_usage(prior.usage, record.usage),
     )
 
 
@@ -41,9 +41,9 @@ def paused(
     if [question.kind for question in questions] == ["budget"]:
         # It was stopped short of what it had asked before, whose deadlines must stand.
         questions += (question for question in record.pending() if question.kind != "budget")
-    stops = [*record.stops, *open.stops] if is_root else ()
+    breakpoints_shown = [*record.breakpoints_shown, *open.breakpoints_shown] if is_root else ()
     error = record.error if record.handled else None
-    return replace(record, questions=questions, stops=stops, error=error)
+    return replace(record, questions=questions, breakpoints_shown=breakpoints_shown, error=error)
 
 
 def failed(

@@ -37,7 +37,7 @@ def forks(saved: Saved, answering: bool, rewound: bool, starts: object | None) -
     if rewound or starts is None or answering:
         return rewound
     # A checkpoint that an edit or a fork has just made is already a branch of its own.
-    begun = any(record.seed is None for record in saved.records.values())
+    begun = any(record.id_checkpoint is None for record in saved.records.values())
     return begun or bool(starts) or saved.checkpoint.source not in ("update", "fork")
 
 
@@ -66,7 +66,9 @@ def accept(
         return Accepted(_with_answers(asking, given, sender), offers)
     # Nothing is pending. Only at a breakpoint or after an edit can a question be expected.
     answered = any(answers.given_by_caller(record) and not record.done for _, record in asking)
-    if status == "paused" and (not answered or any(record.stops for _, record in asking)):
+    if status == "paused" and (
+        not answered or any(record.breakpoints_shown for _, record in asking)
+    ):
         return Accepted({}, {ANY_QUESTION: resume})
     return Accepted({}, {}, is_new=not answered and bool(tasks))
 

@@ -9,9 +9,9 @@ from itertools import chain
 from typing import Any
 
 from perdure._core import results, state
-from perdure._drive.driver import CLOCK, Stopped, now
 from perdure._drive.ownership import own_writes
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
+from perdure._io.driver import CLOCK, Stopped, now
 from perdure._model.constants import MISSING
 from perdure._model.control import SLEPT, Interrupt
 from perdure._model.errors import (
@@ -38,7 +38,7 @@ class RouterFailed(BaseException):
         self.record = record
 
 
-def input_of(scope: Scope) -> Any:
+def input_of(scope: TaskScope) -> Any:
     if scope.task.arg is not MISSING:
         return scope.task.arg
     view = scope.node.view
@@ -46,7 +46,7 @@ def input_of(scope: Scope) -> Any:
     return shown if view.plain else scope.completed(view, shown)
 
 
-async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> TaskRecord:
+async def attempt(scope: TaskScope, final: bool = False, arg: Any = MISSING) -> TaskRecord:
     """`final` promises that this attempt's writes are the only ones that the step will see.
 
     `arg` is the task's input, once a tracer has been shown it.
@@ -58,7 +58,7 @@ async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> Task
         arg = input_of(scope)
     if prior is not None and prior.unrouted is not None and not prior.handled:
         writes, goto, scope.attempt.counters = list(prior.writes), list(prior.goto), prior.unrouted
-        scope.attempt.outcome = (dict(prior.loose or ()), goto)
+        scope.attempt.outcome = (dict(prior.extra_keys or ()), goto)
     else:
         try:
             if node.function is None or scope.io.is_async or scope.span or scope.task.send:
@@ -91,12 +91,12 @@ async def attempt(scope: Scope, final: bool = False, arg: Any = MISSING) -> Task
             scope.attempt.told_results = ()
             record = TaskRecord(node.name, False, writes, goto, unrouted=counters)
             if type(returned := scope.attempt.outcome[0]) is dict:
-                record.loose = {k: returned[k] for k in returned.keys() - dict(writes).keys()}
+                record.extra_keys = {k: returned[k] for k in returned.keys() - dict(writes).keys()}
             raise RouterFailed(_explained(scope, error), record) from None
-    return TaskRecord(node.name, True, writes, goto, scope.effort)
+    return TaskRecord(node.name, True, writes, goto, scope.usage)
 
 
-def _call(scope: Scope, action: Action, arg: Any) -> Awaitable[Any]:
+def _call(scope: TaskScope, action: Action, arg: Any) -> Awaitable[Any]:
     node, send = scope.node, scope.task.send
     args, kwargs = arg if node.unpacks else ((arg,), NOTHING)
     if (timeout := (send and send.timeout) or node.timeout) is not None:
@@ -108,14 +108,14 @@ def _call(scope: Scope, action: Action, arg: Any) -> Awaitable[Any]:
     return scope.call(action, args, kwargs)
 
 
-def _on_thread(scope: Scope) -> None:
+def _on_thread(scope: TaskScope) -> None:
     """The run may have been stopped while the task waited for a thread."""
     if scope.run.root.state.abandoned:
         raise Stopped
     scope.run.check_may_start(scope.task)
 
 
-async def _offloaded(scope: Scope, call: Awaitable[Any]) -> Any:
+async def _offloaded(scope: TaskScope, call: Awaitable[Any]) -> Any:
     offloaded = scope.run.root.state.offloaded
     offloaded.add(scope)
     try:
@@ -124,7 +124,7 @@ async def _offloaded(scope: Scope, call: Awaitable[Any]) -> Any:
         offloaded.discard(scope)
 
 
-async def _after_error(scope: Scope, error: BaseException) -> Any:
+async def _after_error(scope: TaskScope, error: BaseException) -> Any:
     """Settle the task's children. Returns only for a Command that a subgraph sent up to it."""
     stray, error = scope.io.is_stray_cancel(error), _explained(scope, error)
     for group in scope.attempt.groups.values():
@@ -146,7 +146,7 @@ async def _after_error(scope: Scope, error: BaseException) -> Any:
     raise error
 
 
-def _explained(scope: Scope, raised: BaseException) -> BaseException:
+def _explained(scope: TaskScope, raised: BaseException) -> BaseException:
     """The error to fail the task with, for what its code has raised."""
     error: Exception
     if (
@@ -167,7 +167,7 @@ def _explained(scope: Scope, raised: BaseException) -> BaseException:
     return error
 
 
-async def _after_return(scope: Scope) -> None:
+async def _after_return(scope: TaskScope) -> None:
     for group in scope.attempt.groups.values():
         await group.join(scope.io)
     if scope.attempt.fatal is not None:
@@ -186,7 +186,7 @@ def merged(pauses: Sequence[Sequence[Interrupt[Any]]]) -> tuple[Interrupt[Any], 
     return tuple({id(asked): asked for asked in chain(*pauses)}.values())
 
 
-async def route(scope: Scope, writes: Sequence[Write], final: bool = False) -> list[Target]:
+async def route(scope: TaskScope, writes: Sequence[Write], final: bool = False) -> list[Target]:
     """Ask the node's routers, which see the state with this task's writes."""
     plan, returned = scope.run.plan, scope.attempt.outcome[0]
     values = scope.step.seen_by(writes, final)
@@ -209,7 +209,7 @@ async def route(scope: Scope, writes: Sequence[Write], final: bool = False) -> l
     return goto
 
 
-async def retried(scope: Scope) -> TaskRecord:
+async def retried(scope: TaskScope) -> TaskRecord:
     """`attempt`, again and again while the node's retry policies ask for it."""
     scope.attempt.first_began = now()
     while True:
@@ -237,7 +237,7 @@ def is_failure(error: BaseException) -> bool:
     )
 
 
-async def _traced(scope: Scope, final: bool) -> TaskRecord:
+async def _traced(scope: TaskScope, final: bool) -> TaskRecord:
     outer, arg = (scope.parent and scope.parent.span) or scope.run.span, input_of(scope)
     assert outer is not None
     span = await outer.task(scope, arg)
@@ -251,7 +251,7 @@ async def _traced(scope: Scope, final: bool) -> TaskRecord:
     return record
 
 
-async def _traced_router(scope: Scope, router: Router, seen: Any) -> Any:
+async def _traced_router(scope: TaskScope, router: Router, seen: Any) -> Any:
     outer = scope.span
     assert outer is not None
     if router.action.func is not None and router.action.afunc is not None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
-    from perdure._drive.scope import Scope
+    from perdure._drive.scope import TaskScope
     from perdure._model.ports import Writer
     from perdure._plan.actions import Action
 
@@ -21,7 +21,7 @@ class Span(Protocol):
     def callbacks(self) -> Any:
         """The callbacks for the Runnables that it calls."""
 
-    async def task(self, scope: Scope, input: Any) -> Span: ...
+    async def task(self, scope: TaskScope, input: Any) -> Span: ...
 
     async def router(self, name: str, input: Any) -> Span: ...
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from perdure._drive.attempt import input_of, retried, route
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
 from perdure._model.constants import CONF
 from perdure._model.fingerprints import fingerprint, plain
 from perdure._model.ports import either
@@ -20,7 +20,7 @@ def namespace(node: Node) -> tuple[str, ...]:
     return ("writes", node.identity, node.name)
 
 
-async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
+async def cached(scope: TaskScope) -> tuple[TaskRecord, bool]:
     """The task's record, and whether the cache had it. Routers are asked either way."""
     node, cache, io = scope.node, scope.run.setup.cache, scope.io
     assert node.cache is not None
@@ -43,7 +43,7 @@ async def cached(scope: Scope) -> tuple[TaskRecord, bool]:
     return record, False
 
 
-def _for_whom(scope: Scope, with_context: bool) -> Any:
+def _for_whom(scope: TaskScope, with_context: bool) -> Any:
     """What a node can see beside its input, that differs from one user to the next."""
     run = scope.run
     context = run.options.context if with_context else None

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from perdure._core import state
 from perdure._core.state import Values
 from perdure._core.step import hits, open_step
-from perdure._drive.config import stored_metadata
 from perdure._drive.journal import Journal
+from perdure._model.config import stored_metadata
 from perdure._model.constants import MODELS, VERSION
 from perdure._model.records import Checkpoint, Frontier, Source
 
@@ -28,7 +28,7 @@ def close_step(run: Run) -> None:
     old, run.state.offers = step.checkpoint, None
     writers = step.frontier.nodes or old.writers
     new = Checkpoint("", run.ns, old.id, old.step + 1, "loop", values, frontier, writers)
-    if old.untouched and run.audience is None and step.passive:
+    if old.untouched and run.fanout is None and step.passive:
         new.untouched = state.leaves_intact(plan, writes)
     if run.journal is not None:
         _record(run, run.journal, new)

@@ -12,10 +12,10 @@ from perdure._core import handoffs
 from perdure._core.step import Task
 from perdure._drive import events
 from perdure._drive.attempt import merged, retried
-from perdure._drive.driver import Driver
 from perdure._drive.imported import key_of_child
-from perdure._drive.scope import Role, Scope
+from perdure._drive.scope import Role, TaskScope
 from perdure._drive.tasks import admit, reopen, storable
+from perdure._io.driver import Driver
 from perdure._model.constants import PUSH, RETURN
 from perdure._model.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from perdure._model.records import TaskRecord, Write, child_key
@@ -41,13 +41,13 @@ def child_node(name: str, action: Action, **policies: Any) -> Node:
     return Node(name, action, writes_of=_returned, unpacks=True, **policies)
 
 
-def child(parent: Scope, io: Driver, node: Node, arg: Any, position: int) -> Scope:
+def child(parent: TaskScope, io: Driver, node: Node, arg: Any, position: int) -> TaskScope:
     call = _Call(node, node.name, arg, index=position, caller=parent.task)
     key = key_of_child(parent, position) or child_key(parent.key, position, node.name)
-    return Scope(parent.run, parent.step, call, node, io, key, parent)
+    return TaskScope(parent.run, parent.step, call, node, io, key, parent)
 
 
-def spawn(parent: Scope, io: Driver, node: Node, args: tuple[Any, ...], kwargs: Any) -> Any:
+def spawn(parent: TaskScope, io: Driver, node: Node, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Start a child beside its caller. Returns a future of the driver's kind."""
     scope = child(parent, io, node, (args, kwargs), parent.count("children"))
     future = parent.group(io).submit(_perform, scope)
@@ -57,7 +57,7 @@ def spawn(parent: Scope, io: Driver, node: Node, args: tuple[Any, ...], kwargs: 
 
 
 async def gather(
-    parent: Scope, io: Driver, config: Config, calls: Sequence[tuple[str, Action]]
+    parent: TaskScope, io: Driver, config: Config, calls: Sequence[tuple[str, Action]]
 ) -> list[Any]:
     """Run named calls as hidden children, side by side, and return their results in order.
 
@@ -75,7 +75,7 @@ async def gather(
     if len(scopes) == 1 and (not io.is_async or calls[0][1].afunc is not None):
         return [await _perform(scopes[0])]
     group = io.group(config.get("max_concurrency"))
-    outcomes: dict[Scope, Any] = {}
+    outcomes: dict[TaskScope, Any] = {}
     for scope in scopes:
         group.start(partial(_collect, outcomes.__setitem__), scope)
     try:
@@ -95,21 +95,21 @@ async def gather(
     return [outcomes[scope][0] for scope in scopes]
 
 
-def _ends_step(parent: Scope) -> bool:
+def _ends_step(parent: TaskScope) -> bool:
     """Whether the step closes as soon as this task's calls return, with no user code between."""
     node, alone = parent.node, len(parent.step.tasks) == 1 and parent.parent is None
     is_thin = node.action is not None and "_only_makes_calls" in vars(type(node.action.source))
-    return alone and is_thin and node.plain and not node.routers and parent.run.audience is None
+    return alone and is_thin and node.plain and not node.routers and parent.run.fanout is None
 
 
-async def _collect(keep: Callable[[Scope, Any], None], scope: Scope) -> None:
+async def _collect(keep: Callable[[TaskScope, Any], None], scope: TaskScope) -> None:
     try:
         keep(scope, (await _perform(scope), None))
     except BaseException as error:
         keep(scope, (None, error))
 
 
-async def _perform(scope: Scope) -> Any:
+async def _perform(scope: TaskScope) -> Any:
     run, parent, journal = scope.run, scope.parent, scope.run.journal
     assert parent is not None
     parent.progress()
@@ -126,7 +126,7 @@ async def _perform(scope: Scope) -> Any:
         running.discard(scope)
 
 
-def result_of(record: TaskRecord, parent: Scope) -> Any:
+def result_of(record: TaskRecord, parent: TaskScope) -> Any:
     """What a finished child returned. What it wrote becomes its caller's writes."""
     *writes, (_, value) = record.writes
     if writes:
@@ -134,7 +134,7 @@ def result_of(record: TaskRecord, parent: Scope) -> Any:
     return value
 
 
-async def _run(scope: Scope) -> TaskRecord:
+async def _run(scope: TaskScope) -> TaskRecord:
     run, parent, from_cache = scope.run, scope.parent, False
     assert parent is not None
     try:
@@ -154,9 +154,9 @@ async def _run(scope: Scope) -> TaskRecord:
             if not scope.role.shares_commit:
                 await run.journal.commit(scope.io)
     except Exception as error:
-        if scope.effort:  # it has no record of its own to keep that in
-            parent.tally().retries.extend(scope.effort.retries)
-            parent.tally().calls.extend(scope.effort.calls)
+        if scope.usage:  # it has no record of its own to keep that in
+            parent.tally().retries.extend(scope.usage.retries)
+            parent.tally().calls.extend(scope.usage.calls)
         if isinstance(error, GraphInterrupt):
             parent.note_pause(error.args[0])
         elif not isinstance(error, GraphBubbleUp):

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from perdure._core.answers import has_replaced_one
-from perdure._drive import leftovers
-from perdure._drive.driver import Driver
-from perdure._drive.scope import Scope
+from perdure._drive import carried_effects
+from perdure._drive.scope import TaskScope
+from perdure._io.driver import Driver
 from perdure._model.records import TaskRecord
 
 
@@ -31,8 +31,8 @@ def effect_task_key(caller: str, name: str, number: int) -> str:
 class EffectRecords:
     """The records of one task's calls of one effect, during one attempt of that task."""
 
-    def __init__(self, parent: Scope, name: str) -> None:
-        host = leftovers.host_of(parent)
+    def __init__(self, parent: TaskScope, name: str) -> None:
+        host = carried_effects.host_of(parent)
         self.journal, self._host, self._parent = host.run.journal, host, parent
         self._name = name
         self._lock = threading.Lock()
@@ -48,11 +48,11 @@ class EffectRecords:
         self._owed = {
             number
             for number, record in self._free.items()
-            if not (record.harmless or record.seed or (record.error and corrected))
+            if not (record.harmless or record.id_checkpoint or (record.error and corrected))
         }
 
     def key(self, number: int) -> str:
-        return effect_task_key(leftovers.key_at_host(self._parent), self._name, number)
+        return effect_task_key(carried_effects.key_at_host(self._parent), self._name, number)
 
     def claim(self, digest: str, exact_call: Callable[[], Any]) -> Claim | None:
         """None if the call should have a record, and has none."""
@@ -70,10 +70,10 @@ class EffectRecords:
     def _begin(self, digest: str) -> Claim:
         """Called under the lock, so that no stored number comes after a gap."""
         parent, name, number = self._parent, self._name, self._next
-        id = parent.lasting_id_of(effect_task_key(parent.key, name, number))
-        origin = leftovers.origin_of(parent, parent.address, id, number)
+        id = parent.original_id_of(effect_task_key(parent.key, name, number))
+        origin = carried_effects.origin_of(parent, parent.address, id, number)
         new = TaskRecord(name, effect=(digest, 1), origin=origin)
-        old = leftovers.take_over(parent, new)
+        old = carried_effects.take_over(parent, new)
         self.note(number, old or new)
         self._next += 1
         return Claim(number, old or new, is_new=old is None)

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from perdure._drive import children, questions
 from perdure._drive.attempt import attempt
-from perdure._drive.driver import Driver
 from perdure._drive.effect_records import Claim, EffectRecords, effect_task_key
-from perdure._drive.scope import Role, Scope, ambient_config
+from perdure._drive.scope import Role, TaskScope, ambient_config
 from perdure._drive.tasks import reopen
+from perdure._io.driver import Driver
 from perdure._model.constants import RETURN
 from perdure._model.errors import EffectChangedError, GraphInterrupt
 from perdure._model.fingerprints import fingerprint
@@ -36,14 +36,14 @@ class Call(NamedTuple):
         return as_it_is_now((self.node.action and self.node.action.source, self.named))
 
 
-async def perform(parent: Scope, io: Driver, call: Call) -> Any:
+async def perform(parent: TaskScope, io: Driver, call: Call) -> Any:
     records: EffectRecords = parent.per_attempt(call.node.name, EffectRecords)
     claim = await _claim(parent, io, records, call)
     if claim.record.done:
         return children.result_of(parent.for_retries(claim.record), parent)
     scope = children.child(parent, io, call.node, (call.args, call.kwargs), claim.number)
     scope.key = effect_task_key(parent.key, call.node.name, claim.number)
-    id = claim.record.origin.id if claim.record.origin else scope.lasting_id
+    id = claim.record.origin.id if claim.record.origin else scope.original_id
     scope.role = Role(config=ambient_config(), effect_id=id)
     running = records.journal.running if records.journal else set()
     try:
@@ -60,7 +60,7 @@ async def perform(parent: Scope, io: Driver, call: Call) -> Any:
     return children.result_of(record, parent)
 
 
-async def _claim(parent: Scope, io: Driver, records: EffectRecords, call: Call) -> Claim:
+async def _claim(parent: TaskScope, io: Driver, records: EffectRecords, call: Call) -> Claim:
     digest = fingerprint(call.shown)
     parent.progress()
     for _ in range(_PATIENCE):
@@ -76,7 +76,7 @@ async def _claim(parent: Scope, io: Driver, records: EffectRecords, call: Call) 
     )
 
 
-async def _run(scope: Scope, records: EffectRecords, claim: Claim, call: Call) -> TaskRecord:
+async def _run(scope: TaskScope, records: EffectRecords, claim: Claim, call: Call) -> TaskRecord:
     number, record = claim.number, claim.record
     assert record.effect is not None
     digest, tries = record.effect
@@ -110,7 +110,7 @@ async def _run(scope: Scope, records: EffectRecords, claim: Claim, call: Call) -
     return record
 
 
-def _ask(scope: Scope, call: Call, tries: int) -> Mapping[str, Any]:
+def _ask(scope: TaskScope, call: Call, tries: int) -> Mapping[str, Any]:
     shown = {"kind": "unknown_outcome", "effect": call.node.name, "key": scope.effect_key}
     question = questions.pose(
         scope, lambda _: {**shown, "args": call.shown}, position=f"try{tries}"

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure._core import state
-from perdure._drive import waking
+from perdure._drive import recovery
 from perdure._drive.scope import CURRENT
-from perdure._drive.sync import SYNC
+from perdure._io.sync import SYNC
 from perdure._model.constants import INTERRUPT
 from perdure._model.control import Interrupt
 from perdure._model.errors import (
@@ -36,17 +36,17 @@ async def end(run: Run, status: Status | None, error: BaseException | None = Non
         if run.setup.keeps_state or not (run.caller and run.caller.node.is_graph):
             journal.detach(run.ns)
         journal.writer.forget(run.step.checkpoint)
-    if run.audience is not None:
-        if run.audience.own is not None:
-            run.audience.own.release_pauses()
-        run.audience.publish()
+    if run.fanout is not None:
+        if run.fanout.own is not None:
+            run.fanout.own.release_pauses()
+        run.fanout.publish()
 
 
 def _ending(run: Run, status: Status, error: BaseException | None) -> Ending:
     if run.state.meter is not None and run.options.budget is not None:
         run.state.meter.store()
-    wake_at = waking.next_time(run, status, error) if run.step else None
-    if status == "stopped" and run.options.started_by_worker and waking.is_still_paused(run):
+    wake_at = recovery.next_time(run, status, error) if run.step else None
+    if status == "stopped" and run.options.started_by_worker and recovery.is_still_paused(run):
         status = "paused"
     return Ending(status, failure_of(error) if error else None, wake_at)
 
@@ -83,8 +83,8 @@ def _stop_tasks(run: Run) -> None:
     run.state.abandoned = True
     if run.journal is not None and run.caller is None:
         run.journal.leaving = True
-    if run.audience is not None and run.audience.own is not None:
-        run.audience.own.close()
+    if run.fanout is not None and run.fanout.own is not None:
+        run.fanout.own.close()
     if run.state.group is not None:
         run.state.group.cancel()
 
@@ -133,8 +133,8 @@ def _show_pause(run: Run, asked: tuple[Interrupt[Any], ...]) -> None:
         run.state.shown = step.values
     if not asked:
         run.emit("updates", {INTERRUPT: ()}, later=True)
-    if run.audience is not None:
-        run.audience.publish()
+    if run.fanout is not None:
+        run.fanout.publish()
 
 
 def abandon(run: Run, io: IO) -> bool:
@@ -147,6 +147,6 @@ def abandon(run: Run, io: IO) -> bool:
             return False
         run.state.group.drop_waiting()
     run.state.abandoned = True
-    if run.audience is not None and run.audience.own is not None:
-        run.audience.own.unbound()
+    if run.fanout is not None and run.fanout.own is not None:
+        run.fanout.own.unbound()
     return True

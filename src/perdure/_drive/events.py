@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from perdure._core import state
 from perdure._drive import snapshots
 from perdure._drive.attempt import input_of
-from perdure._drive.config import user_metadata
-from perdure._drive.driver import now
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
+from perdure._io.driver import now
+from perdure._model.config import user_metadata
 from perdure._model.constants import CONF, INTERRUPT, PUSH, RETURN, TAG_HIDDEN
 from perdure._model.control import Interrupt
 from perdure._model.errors import GraphBubbleUp, GraphInterrupt
@@ -52,7 +52,7 @@ def _checkpoint_task(task: PregelTask) -> dict[str, Any]:
 
 def step_begins(run: Run) -> None:
     """Announce the step's tasks, and repeat the updates of those that an earlier run finished."""
-    scopes = [Scope(run, run.step, t, t.node, run.io, t.key) for t in run.step.listed()]
+    scopes = [TaskScope(run, run.step, t, t.node, run.io, t.key) for t in run.step.listed()]
     for scope in scopes:
         started(scope, later=True)
     for scope in scopes:
@@ -61,7 +61,7 @@ def step_begins(run: Run) -> None:
             run.emit("updates", _update(run.view, record, cached=True), later=True)
 
 
-def started(scope: Scope, later: bool = False) -> None:
+def started(scope: TaskScope, later: bool = False) -> None:
     if _hidden(scope) or not _describes_tasks(scope.run):
         return
     by_edge = scope.parent is None and scope.task.send is None
@@ -79,7 +79,7 @@ def started(scope: Scope, later: bool = False) -> None:
     _describe(scope.run, "tasks", "task", scope.step.checkpoint.step + 1, payload, later)
 
 
-def finished(scope: Scope, record: TaskRecord, cached: bool, later: bool) -> None:
+def finished(scope: TaskScope, record: TaskRecord, cached: bool, later: bool) -> None:
     if not _hidden(scope):
         if "updates" in scope.run.modes:
             scope.run.emit("updates", _update(scope.run.view, record, cached), later)
@@ -87,7 +87,7 @@ def finished(scope: Scope, record: TaskRecord, cached: bool, later: bool) -> Non
             _result(scope, record.writes, None, (), later)
 
 
-def stopped(scope: Scope, error: BaseException, later: bool) -> None:
+def stopped(scope: TaskScope, error: BaseException, later: bool) -> None:
     run = scope.run
     if isinstance(error, GraphInterrupt) and (asked := tuple(error.args[0])):
         run.emit("updates", {INTERRUPT: asked}, later, pause=True)
@@ -113,7 +113,7 @@ def _update(view: View, record: TaskRecord, cached: bool) -> dict[str, Any]:
 
 
 def _result(
-    scope: Scope,
+    scope: TaskScope,
     writes: Sequence[Write],
     error: BaseException | None,
     asked: Sequence[Interrupt[Any]],
@@ -144,7 +144,7 @@ def _describes_tasks(run: Run) -> bool:
     return "tasks" in run.modes or "debug" in run.modes
 
 
-def _hidden(scope: Scope) -> bool:
+def _hidden(scope: TaskScope) -> bool:
     return scope.node.hidden or TAG_HIDDEN in scope.run.config.get("tags", ())
 
 

@@ -21,8 +21,8 @@ from perdure._model.ports import IO, Reader
 from perdure._model.records import Question, Saved, TaskRecord
 
 if TYPE_CHECKING:
-    from perdure._drive.outlet import Chunk
     from perdure._drive.run import Run
+    from perdure._drive.stream_buffers import Chunk
 
 _REMEMBERED = 200  # checkpoints in which a late answer's question is looked for
 _WITHOUT_STATE = (GraphDrained, StaleRunError, StorageError, ThreadBusyError)

@@ -11,14 +11,14 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any, Final
 
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
 from perdure._model.records import NOTHING, TaskRecord, child_key
 
 IMPORTED: Final = "|imported"
 UNPLACED: Final = "?"  # asked in a subgraph that keeps no checkpoints
 
 
-def key_of_child(parent: Scope, position: int) -> str | None:
+def key_of_child(parent: TaskScope, position: int) -> str | None:
     record = (parent.step.records or NOTHING).get(IMPORTED)
     if record is None:
         return None
@@ -26,7 +26,7 @@ def key_of_child(parent: Scope, position: int) -> str | None:
     return key if key in record.goto else None
 
 
-def id_of_question(scope: Scope, position: int | str, value: Any) -> str | None:
+def id_of_question(scope: TaskScope, position: int | str, value: Any) -> str | None:
     record = (scope.root.step.records or NOTHING).get(IMPORTED)
     if record is None:
         return None
@@ -41,14 +41,14 @@ def id_of_question(scope: Scope, position: int | str, value: Any) -> str | None:
     return None
 
 
-def _as_langgraph_ran(scope: Scope) -> Scope:
+def _as_langgraph_ran(scope: TaskScope) -> TaskScope:
     """A node's only tool call was the node itself."""
     parent = scope.parent
     return parent if scope.role.slot and parent and parent.attempt.counters.children == 1 else scope
 
 
 def _pass_offer(
-    scope: Scope, position: int | str, value: Any, record: TaskRecord, places: tuple[str, ...]
+    scope: TaskScope, position: int | str, value: Any, record: TaskRecord, places: tuple[str, ...]
 ) -> None:
     """Where the asker is not known, the answer goes to the first call that asks the same."""
     root = scope.root

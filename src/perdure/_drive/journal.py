@@ -12,9 +12,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from perdure._core.state import detached
-from perdure._drive.driver import Driver
 from perdure._drive.readers import StreamReader
-from perdure._drive.sync import SYNC, ThreadGroup
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, ThreadGroup
 from perdure._model import ids
 from perdure._model.errors import StaleRunError
 from perdure._model.ports import IO, Clock, Log, Storable, Writer
@@ -147,7 +147,7 @@ class Journal:
             old = self._held.get(checkpoint.ns)
             skipped = old is not None and not old.stored and old.checkpoint.id == checkpoint.parent
             parent = old.parent if old and skipped else checkpoint.parent
-            # The subgraph calls of a closed step are over; only a lasting namespace lives on.
+            # The subgraph calls of a closed step are over; only a stateful one lives on.
             for ns in self._calls_under.pop(checkpoint.parent, ()):
                 self._held.pop(ns, None)
                 self._unstaged.pop(ns, None)

@@ -6,7 +6,7 @@ import threading
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._model.budgets import Budget, Spending
 from perdure._model.control import Interrupt
 from perdure._model.errors import GraphInterrupt, UnknownPriceError
@@ -15,7 +15,7 @@ from perdure._model.records import Question
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
-    from perdure._drive.scope import Scope
+    from perdure._drive.scope import TaskScope
 
 
 class Meter:
@@ -28,7 +28,7 @@ class Meter:
         self._asked: Question | None = None
         self._lock = threading.RLock()
 
-    def admit(self, scope: Scope, work: str | None = None, is_step: bool = False) -> None:
+    def admit(self, scope: TaskScope, work: str | None = None, is_step: bool = False) -> None:
         """Raise the pause, unless the budget allows something new to start under `scope`."""
         budget, spending = scope.run.options.budget, self.spending
         assert budget is not None

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from perdure._core.resume import is_at_breakpoint
-from perdure._drive import namespaces
 from perdure._drive.journal import Journal
 from perdure._drive.opening import begin, enter, fork
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
+from perdure._model import namespaces
 from perdure._model.errors import GraphRecursionError
 from perdure._model.records import Lineage, Saved
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MAX_DEPTH = 200
 
 
-async def open_nested(run: Run, caller: Scope, input: Any) -> None:
+async def open_nested(run: Run, caller: TaskScope, input: Any) -> None:
     """A subgraph goes on from where an earlier attempt of the same call left it."""
     journal = run.journal
     if caller.run.depth >= MAX_DEPTH:
@@ -30,7 +30,7 @@ async def open_nested(run: Run, caller: Scope, input: Any) -> None:
     run.ns = namespaces.join(caller.ns, segment)
     outer, call = caller.run, ""
     if run.setup.keeps_state:
-        run.ns, call = namespaces.lasting(run.ns), f"{caller.id}/{segment}"
+        run.ns, call = namespaces.without_ids(run.ns), f"{caller.id}/{segment}"
     parents = {**outer.lineage.parents, outer.ns: outer.id_of(caller.step.checkpoint)}
     run.lineage = Lineage(parents, call, f"{caller.address}@{segment}")
     base = None
@@ -53,7 +53,7 @@ async def open_nested(run: Run, caller: Scope, input: Any) -> None:
 
 
 async def _own_checkpoint(run: Run, journal: Journal, since: str) -> Saved | None:
-    """This call's newest checkpoint. Calls that share a lasting namespace may interleave."""
+    """This call's newest checkpoint. Calls of a stateful subgraph may interleave."""
     id = await journal.newest(run.io, run.ns)
     while id is not None and (not run.setup.keeps_state or id > since):
         saved = await journal.load(run.io, run.ns, id)
@@ -64,7 +64,7 @@ async def _own_checkpoint(run: Run, journal: Journal, since: str) -> Saved | Non
 
 
 async def _inherited(run: Run, journal: Journal) -> Saved | None:
-    """A lasting subgraph's newest checkpoint, skipping the branches that time travel left."""
+    """A stateful subgraph's newest checkpoint, skipping the branches that time travel left."""
     id = await journal.newest(run.io, run.ns)
     for after, until in reversed(run.root.lineage.gaps):
         if id is not None and after < id < until:

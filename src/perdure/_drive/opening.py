@@ -7,16 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 from perdure._core import answers, frontier, results, resume, state
 from perdure._core.step import Step, open_step
-from perdure._drive import checkpoints, guests, waking
+from perdure._drive import checkpoints, guests, recovery
 from perdure._drive.bridge import TRACE
-from perdure._drive.driver import now
 from perdure._drive.journal import Journal
 from perdure._drive.ownership import copied_state
-from perdure._drive.snapshots import step_of, unknown_checkpoint
+from perdure._drive.snapshots import step_of
 from perdure._drive.tasks import storable
+from perdure._io.driver import now
 from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
-from perdure._model.errors import EmptyInputError, GraphChangedError, InvalidUpdateError
+from perdure._model.errors import (
+    EmptyInputError,
+    GraphChangedError,
+    InvalidUpdateError,
+    unknown_checkpoint,
+)
 from perdure._model.records import NOTHING, PATCH, Checkpoint, Frontier, Saved, TaskRecord
 from perdure._model.withheld import WITHHELD_CONTEXT
 from perdure._plan.schema import is_record
@@ -44,7 +49,7 @@ def open_unsaved(run: Run, input: Any) -> None:
     entry = plan.nodes[plan.entry]
     if (
         not entry.passive
-        or run.audience
+        or run.fanout
         or run.options.interrupt_before
         or run.options.interrupt_after
         or plan.channels
@@ -65,14 +70,14 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
     _admit_user(run, journal, input)
     trace = {TRACE: own} if run.span is not None and (own := run.span.follow(writer)) else {}
     if run.options.started_by_worker:
-        waking.resume_as_before(run, journal)
+        recovery.resume_as_before(run, journal)
         if trace:
             writer.stage_settings({**writer.stored_settings(), **trace})
     else:
-        writer.standing.crashes = 0
+        writer.thread.crashes = 0
         if input is None or command is not None:
-            waking.keep_limit(run, journal)
-        writer.stage_settings(waking.settings_of(run) | trace)
+            recovery.keep_limit(run, journal)
+        writer.stage_settings(recovery.settings_of(run) | trace)
     saved, starts, rewound = await _addressed(run, journal)
     if run.is_guest and not answers.open_to_guest(
         guests.pending_in(saved), run.options.caller_id, input.resume
@@ -101,12 +106,12 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
 
 def _admit_user(run: Run, journal: Journal, input: Any) -> None:
     """Another user than the owner may bring an answer, and nothing else."""
-    standing = journal.writer.standing
+    thread = journal.writer.thread
     answering = isinstance(input, Command) and has_answer(input)
-    if standing.owner is None:
-        standing.owner = None if answering else run.options.caller_id
+    if thread.owner is None:
+        thread.owner = None if answering else run.options.caller_id
         return
-    run.adopt(user_id=standing.owner)
+    run.adopt(user_id=thread.owner)
     only_answers = answering and input.update is None and not input.goto
     if run.is_guest and not (only_answers and not run.config[CONF].get("checkpoint_id")):
         raise guests.not_theirs(journal.thread_id, run.options.caller_id)
@@ -222,7 +227,7 @@ def _continue_root(
     starts: Starts | None,
     rewound: bool,
 ) -> None:
-    step, status = enter(run, saved), journal.writer.standing.status
+    step, status = enter(run, saved), journal.writer.thread.status
     answering = command is not None and has_answer(command)
     forks = resume.forks(saved, answering, rewound, starts)
     changed: dict[str, TaskRecord] = {}

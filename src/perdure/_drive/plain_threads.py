@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any
 
-from perdure._drive.scope import CURRENT, Scope
+from perdure._drive.scope import CURRENT, TaskScope
 
 _STARTED_BY = "_perdure_started_by"  # on a Thread
 _POOL_METHODS = (
@@ -22,11 +22,11 @@ _POOL_METHODS = (
 )
 
 # Set while a pool's thread does a job. It counts for more than whoever started the thread.
-_job_of: ContextVar[Scope] = ContextVar("perdure_job_of")
+_job_of: ContextVar[TaskScope] = ContextVar("perdure_job_of")
 _submitting: ContextVar[bool] = ContextVar("perdure_submitting", default=False)
 
 
-def working_for() -> Scope | None:
+def working_for() -> TaskScope | None:
     """The task that started this thread, or gave it its present job."""
     return _job_of.get(getattr(threading.current_thread(), _STARTED_BY, None))
 
@@ -49,7 +49,7 @@ def watch() -> None:
         setattr(pool, name, _noting_jobs(getattr(pool, name)))
 
 
-def _handing_over() -> Scope | None:
+def _handing_over() -> TaskScope | None:
     return CURRENT.get() or working_for()
 
 
@@ -67,7 +67,7 @@ def _noting_jobs(submit: Callable[..., Any]) -> Callable[..., Any]:
     return noting
 
 
-def _as_job_of(scope: Scope, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _as_job_of(scope: TaskScope, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     token = _job_of.set(scope)
     try:
         return job(*args, **kwargs)

@@ -11,12 +11,12 @@ from typing import Any, NoReturn, TypeVar, overload
 from perdure._core import answers
 from perdure._core.resume import ANY_QUESTION
 from perdure._core.state import detached
-from perdure._drive import leftovers
-from perdure._drive.driver import now
+from perdure._drive import carried_effects
 from perdure._drive.imported import id_of_question
 from perdure._drive.readers import running_task
-from perdure._drive.scope import Scope, current_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._drive.scope import TaskScope, current_scope
+from perdure._io.driver import now
+from perdure._io.sync import SYNC, drive
 from perdure._model.constants import MISSING
 from perdure._model.control import Interrupt
 from perdure._model.errors import GraphInterrupt, mark_invalid_resume
@@ -115,7 +115,7 @@ def deadline(what: str, when: When) -> float:
 
 
 def pose(
-    scope: Scope,
+    scope: TaskScope,
     value: Callable[[Any], Any],
     until: float | None = None,
     schema: Any = None,
@@ -128,7 +128,7 @@ def pose(
     """
     position = scope.count("questions") if position is None else position
     address, since = f"{scope.address}#{position}", now()
-    id = digest(f"{scope.lasting_id if 'kind' in terms else scope.id}/{position}")
+    id = digest(f"{scope.original_id if 'kind' in terms else scope.id}/{position}")
     earlier = answers.asked_before(scope.root.task.record, id, address)
     if earlier is not None and (earlier.until is None) == (until is None):
         since, until = earlier.since or since, earlier.until
@@ -143,12 +143,12 @@ def is_over(question: Question) -> bool:
     return question.until is not None and question.until <= now()
 
 
-def pause(scope: Scope, question: Question) -> NoReturn:
+def pause(scope: TaskScope, question: Question) -> NoReturn:
     scope.note_raised()
     raise GraphInterrupt((question.interrupt,))
 
 
-def refuse(scope: Scope, question: Question, error: Exception) -> NoReturn:
+def refuse(scope: TaskScope, question: Question, error: Exception) -> NoReturn:
     """The answer does not fit, so the question stays open."""
     mark_invalid_resume(error)
     scope.attempt.answered = question
@@ -156,7 +156,7 @@ def refuse(scope: Scope, question: Question, error: Exception) -> NoReturn:
     raise error
 
 
-def answer_to(scope: Scope, question: Question) -> Answer | None:
+def answer_to(scope: TaskScope, question: Question) -> Answer | None:
     """The recorded answer or, failing that, one that this run brought for the same position.
 
     The second kind arises when an edit or a fork has given the question a new id.
@@ -175,7 +175,7 @@ def answer_to(scope: Scope, question: Question) -> Answer | None:
     return None if offer is MISSING else settle(scope, question, offer, "resume")
 
 
-def settle(scope: Scope, question: Question, value: Any, source: Any) -> Answer:
+def settle(scope: TaskScope, question: Question, value: Any, source: Any) -> Answer:
     """Record an answer that arose while the task ran, before the task acts on it."""
     answer = stage_answer(scope, question, value, source)
     commit_answer(scope, answer)
@@ -183,14 +183,14 @@ def settle(scope: Scope, question: Question, value: Any, source: Any) -> Answer:
 
 
 def stage_answer(
-    scope: Scope, question: Question, value: Any, source: Any, signal: int | None = None
+    scope: TaskScope, question: Question, value: Any, source: Any, signal: int | None = None
 ) -> Answer:
     question = question._replace(interrupt=detached(question.interrupt))
     root, asked = scope.root, question.interrupt
     by, journal = root.run.options.caller_id if source == "resume" else None, root.run.journal
     answer = Answer(asked.id, asked.value, detached(value), by, now(), source)
     if question.kind != "answer" and source != "resume":
-        leftovers.note_wait(scope, question, answer)
+        carried_effects.note_wait(scope, question, answer)
 
     def stage(record: TaskRecord) -> None:
         if journal is not None:
@@ -208,7 +208,7 @@ def stage_answer(
     return answer._replace(answer=detached(value))
 
 
-def commit_answer(scope: Scope, answer: Answer) -> None:
+def commit_answer(scope: TaskScope, answer: Answer) -> None:
     journal = scope.run.root.journal
     if journal is None:
         return
@@ -219,5 +219,5 @@ def commit_answer(scope: Scope, answer: Answer) -> None:
         drive(journal.commit(SYNC, now=True))
 
 
-def on_event_loop(scope: Scope) -> bool:
+def on_event_loop(scope: TaskScope) -> bool:
     return scope.run.root.io.is_async and running_task() is not None

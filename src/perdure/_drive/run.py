@@ -19,20 +19,20 @@ from perdure._drive import (
     checkpoints,
     ending,
     events,
-    forks,
     guests,
     nesting,
     opening,
     steps,
     tasks,
 )
-from perdure._drive.config import thread_id_of
-from perdure._drive.driver import CLOCK, Driver, Group, Stopped
 from perdure._drive.journal import Journal
 from perdure._drive.options import GraphSetup, RunOptions
-from perdure._drive.outlet import Audience
 from perdure._drive.ownership import copied
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
+from perdure._drive.stream_buffers import StreamFanout
+from perdure._io import forks
+from perdure._io.driver import CLOCK, Driver, Group, Stopped
+from perdure._model.config import thread_id_of
 from perdure._model.constants import DEFAULT_RECURSION_LIMIT
 from perdure._model.control import Interrupt
 from perdure._model.errors import (
@@ -91,7 +91,7 @@ class Run(Working):
     plan: Plan
     io: Driver
     config: dict[str, Any]
-    caller: Scope | None  # the task that called this graph, if it runs as a subgraph
+    caller: TaskScope | None  # the task that called this graph, if it runs as a subgraph
     view: View  # what its results and streams show
     setup: GraphSetup
     options: RunOptions
@@ -105,7 +105,7 @@ class Run(Working):
 
     # Who watches it.
     span: bridge.Span | None = None
-    audience: Audience | None = None
+    fanout: StreamFanout | None = None
     modes: frozenset[str] = frozenset()  # those that anyone listens to
 
     def adopt(self, **options: Any) -> None:
@@ -204,8 +204,8 @@ class Run(Working):
 
         One that tells of a `pause` waits until the thread is free to take the answer.
         """
-        if self.audience is not None and mode in self.modes:
-            self.audience.emit(self.ns, mode, copied(self, payload), later, pause)
+        if self.fanout is not None and mode in self.modes:
+            self.fanout.emit(self.ns, mode, copied(self, payload), later, pause)
 
     # The run, from start to end
 
@@ -223,7 +223,7 @@ class Run(Working):
                 if not await ending.end_early(self, error):
                     raise
             else:
-                if self.journal is not None or self.audience is not None:
+                if self.journal is not None or self.fanout is not None:
                     await ending.end(self, "done")
         except BaseException as error:
             if self.journal is not None and self.caller is None:
@@ -243,7 +243,7 @@ class Run(Working):
     async def _end_span(self, span: bridge.Span, error: BaseException | None) -> None:
         try:
             # `astream_events` drops the chunks of a run that has ended.
-            if self.audience is not None and not self.state.abandoned:
+            if self.fanout is not None and not self.state.abandoned:
                 await self.deliver()
         finally:
             await (span.end(self.output()) if error is None else span.fail(error))
@@ -256,8 +256,8 @@ class Run(Working):
         elif self.setup.log is not None:
             rehearse = None if self.options.admit else partial(_open_root, input)
             journal = await self.claim(self.setup.log, self.plan, rehearse)
-            if self.audience is not None and self.audience.own is not None:
-                self.audience.own.hold_pauses()
+            if self.fanout is not None and self.fanout.own is not None:
+                self.fanout.own.hold_pauses()
             if self.options.admit is not None:
                 input = await self.options.admit(self, journal, input)
             await opening.open_root(self, journal, input)
@@ -272,7 +272,7 @@ class Run(Working):
 
         async def on_a_copy(journal: Journal) -> None:
             if rehearse is not None:
-                spare = replace(self, state=RunState(), journal=journal, span=None, audience=None)
+                spare = replace(self, state=RunState(), journal=journal, span=None, fanout=None)
                 await rehearse(spare, journal)
 
         journal = Journal(thread_id_of(self.config), self.options.durability or "sync", CLOCK.get())
@@ -281,13 +281,11 @@ class Run(Working):
         return journal
 
     async def _loop(self) -> None:
-        io, journal, audience = self.io, self.journal, self.audience
-        unhindered = audience is None and not (
-            self.setup.step_timeout or io.is_async or self.caller
-        )
+        io, journal, fanout = self.io, self.journal, self.fanout
+        unhindered = fanout is None and not (self.setup.step_timeout or io.is_async or self.caller)
         while True:
             step = self.step
-            if audience is not None:
+            if fanout is not None:
                 events.checkpoint(self)
             if self.state.at_breakpoint:
                 self._pause_at_breakpoint()
@@ -300,8 +298,8 @@ class Run(Working):
                 return
             if self.state.control is not None:
                 self._check_wanted(self.state.control)
-            if journal is not None or audience is not None:
-                await self._announce(journal, audience)
+            if journal is not None or fanout is not None:
+                await self._announce(journal, fanout)
             if io.is_async and step.checkpoint.step % _BREATH == _BREATH - 1:
                 await io.sleep(0)
             task = step.tasks[0]
@@ -312,17 +310,17 @@ class Run(Working):
                 await steps.side_by_side(self)
             checkpoints.close_step(self)
 
-    async def _announce(self, journal: Journal | None, audience: Audience | None) -> None:
+    async def _announce(self, journal: Journal | None, fanout: StreamFanout | None) -> None:
         """Before a step runs: commit its checkpoint, and only then show it."""
-        if audience is not None:
+        if fanout is not None:
             events.step_begins(self)
         # Nothing of the user's runs in a plain START step, so it shares the next commit.
-        if journal is not None and (not self.step.passive or (audience and audience.unsent)):
+        if journal is not None and (not self.step.passive or (fanout and fanout.unsent)):
             await journal.commit(self.io)
             if journal.cancelled:
                 self.check_cancelled()
-        if audience is not None:
-            audience.publish()
+        if fanout is not None:
+            fanout.publish()
             await self.deliver()
             if self.state.abandoned and journal is not None:
                 raise journal.stale()
@@ -333,9 +331,11 @@ class Run(Working):
         # A subgraph stops at each breakpoint once, however often its caller is run again.
         root, id = self.caller.root, self.id_of(self.step.checkpoint)
         journal, record = root.run.journal, root.task.record
-        crashed = journal is not None and journal.writer.standing.status == "crashed"
-        if record is None or id not in record.stops or crashed:  # nobody may have seen it then
-            root.questions.stops.append(id)
+        crashed = journal is not None and journal.writer.thread.status == "crashed"
+        if (
+            record is None or id not in record.breakpoints_shown or crashed
+        ):  # nobody may have seen it then
+            root.questions.breakpoints_shown.append(id)
             raise GraphInterrupt
 
     def _check_wanted(self, control: RunControl) -> None:
@@ -347,8 +347,8 @@ class Run(Working):
             raise GraphDrained(reason)
 
     async def deliver(self) -> None:
-        assert self.audience is not None
-        await self.audience.deliver(self.io, self.journal if self.caller is None else None)
+        assert self.fanout is not None
+        await self.fanout.deliver(self.io, self.journal if self.caller is None else None)
 
     def show_if_written(self, values: Values, writes: Iterable[Write]) -> None:
         for key, _ in writes:

@@ -14,14 +14,16 @@ from msgspec.structs import replace
 from perdure._core import state
 from perdure._core.outcome import OpenQuestions
 from perdure._core.step import Step, Task
-from perdure._drive import bridge, forks, namespaces, task_config
-from perdure._drive.driver import Driver, Group
+from perdure._drive import bridge, task_config
+from perdure._io import forks
+from perdure._io.driver import Driver, Group
 from perdure._model import constants as names
+from perdure._model import namespaces
 from perdure._model.control import Interrupt
 from perdure._model.errors import NodeError
 from perdure._model.ids import effect_key_of, task_id
 from perdure._model.managed import Progress
-from perdure._model.records import NOTHING, Counters, Effort, Question, Target, TaskRecord, Write
+from perdure._model.records import NOTHING, Counters, Question, Target, TaskRecord, TaskUsage, Write
 from perdure._model.snapshots import Config
 from perdure._model.structs import Working
 from perdure._plan.actions import Action
@@ -30,7 +32,7 @@ from perdure._plan.plan import Node, View
 if TYPE_CHECKING:
     from perdure._drive.run import Run
 
-CURRENT: ContextVar[Scope | None] = ContextVar("perdure_scope", default=None)
+CURRENT: ContextVar[TaskScope | None] = ContextVar("perdure_scope", default=None)
 _counting = threading.RLock()
 forks.register(sys.modules[__name__], "_counting")
 
@@ -42,7 +44,7 @@ class Role(Struct, frozen=True):
     config: Config | None = None  # for such a child or an effect: the config of its call
     shares_commit: bool = False  # a child whose record can wait for the checkpoint that follows it
     effect_id: str = ""  # for an effect: the id that it had when it was first begun
-    stand_in_for: Scope | None = None  # for an error handler: the task that failed
+    stand_in_for: TaskScope | None = None  # for an error handler: the task that failed
     error: NodeError | None = None  # and why
 
 
@@ -72,17 +74,17 @@ class Pulse(NamedTuple):
     on_progress: bool  # whether tokens and writes count as beats
 
 
-class Scope(Working):
+class TaskScope(Working):
     run: Run
     step: Step
     task: Task
     node: Node
     io: Driver
     key: str
-    parent: Scope | None = None  # the calling task, if this is a child of it
+    parent: TaskScope | None = None  # the calling task, if this is a child of it
     role: Role = Role()
     attempt: Attempt = field(default_factory=Attempt)
-    effort: Effort | None = None  # of all its attempts
+    usage: TaskUsage | None = None  # of all its attempts
 
     # Who watches it.
     span: bridge.Span | None = None
@@ -102,7 +104,7 @@ class Scope(Working):
         self.attempt = Attempt(last.number + 1, last.first_began, answered=last.answered)
         self._config = None
 
-    def per_attempt(self, name: str, make: Callable[[Scope, str], Any]) -> Any:
+    def per_attempt(self, name: str, make: Callable[[TaskScope, str], Any]) -> Any:
         """An object that is made once in each attempt, such as a count of an effect's calls."""
         with _counting:
             known = self.attempt.made = self.attempt.made or {}
@@ -114,11 +116,11 @@ class Scope(Working):
             self.attempt.counters = self.attempt.counters._replace(**{kind: position + by})
         return position
 
-    def tally(self) -> Effort:
+    def tally(self) -> TaskUsage:
         """Its effort in all its attempts so far, to add to."""
         with _counting:
-            self.effort = self.effort or Effort([], [])
-            return self.effort
+            self.usage = self.usage or TaskUsage([], [])
+            return self.usage
 
     def group(self, io: Driver) -> Group:
         with _counting:
@@ -171,13 +173,15 @@ class Scope(Working):
         return self._id
 
     @property
-    def lasting_id(self) -> str:
+    def original_id(self) -> str:
         """`id`, as it was before any edit that the task's effects and waits have outlasted."""
-        return self.lasting_id_of(self.key)
+        return self.original_id_of(self.key)
 
-    def lasting_id_of(self, key: str) -> str:
+    def original_id_of(self, key: str) -> str:
         record = self.top.task.record
-        return task_id((record and record.seed) or self.run.id_of(self.step.checkpoint), key)
+        return task_id(
+            (record and record.id_checkpoint) or self.run.id_of(self.step.checkpoint), key
+        )
 
     @property
     def effect_key(self) -> str:
@@ -201,12 +205,12 @@ class Scope(Working):
         return f"{self.run.lineage.address}/{self.key}"
 
     @property
-    def top(self) -> Scope:
+    def top(self) -> TaskScope:
         """The task of this graph's step that this one is, or runs under."""
         return self.parent.top if self.parent else self.role.stand_in_for or self
 
     @property
-    def root(self) -> Scope:
+    def root(self) -> TaskScope:
         """The same, in the outermost graph."""
         scope = self
         while scope.run.caller is not None:
@@ -231,14 +235,14 @@ class Scope(Working):
     def in_tool_call(self) -> bool:
         return any(scope.role.slot for scope in self.and_callers())
 
-    def and_callers(self) -> Iterator[Scope]:
+    def and_callers(self) -> Iterator[TaskScope]:
         """This task, and then each that it runs under, through subgraphs too."""
-        scope: Scope | None = self
+        scope: TaskScope | None = self
         while scope is not None:
             yield scope
             scope = scope.parent or scope.run.caller
 
-    def within(self, other: Scope) -> bool:
+    def within(self, other: TaskScope) -> bool:
         return self is other or other in self.and_callers()
 
     # Calling users' code
@@ -282,7 +286,7 @@ class Scope(Working):
 
     def progress(self) -> None:
         """Note a sign of life, for the idle timeouts of this task and all that called it."""
-        scope: Scope | None = self
+        scope: TaskScope | None = self
         while scope is not None:
             if scope.pulse and scope.pulse.on_progress:
                 scope.pulse.beat()
@@ -291,9 +295,9 @@ class Scope(Working):
     def write(self, chunk: Any, mode: str = "custom") -> None:
         """The stream writer that nodes get."""
         self.progress()
-        if self.run.audience is not None:
+        if self.run.fanout is not None:
             self.run.emit(mode, chunk)
-            self.run.audience.throttle()
+            self.run.fanout.throttle()
 
     def trace(self, span: bridge.Span | None) -> None:
         self.span, self._config = span, None
@@ -320,7 +324,7 @@ class Scope(Working):
     def _sent(self) -> list[Write]:
         return [*(self.parent._sent() if self.parent else ()), *self.attempt.writes]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Scope:
+    def __deepcopy__(self, memo: dict[int, Any]) -> TaskScope:
         return self  # users copy configs
 
 
@@ -332,21 +336,21 @@ def ambient_config() -> dict[str, Any] | None:
     return scope.config() if scope else None
 
 
-def scope_of(config: Config | None) -> Scope | None:
+def scope_of(config: Config | None) -> TaskScope | None:
     """The task that a call with this config belongs to. A config can cross threads."""
-    named: Scope | None = ((config or {}).get(names.CONF) or {}).get(names.CONFIG_KEY_SCOPE)
+    named: TaskScope | None = ((config or {}).get(names.CONF) or {}).get(names.CONFIG_KEY_SCOPE)
     current = CURRENT.get()
     if named is None or (current is not None and current.within(named)):
         return current if named or config is None else None
     return named
 
 
-def running_scope() -> Scope | None:
+def running_scope() -> TaskScope | None:
     scope = CURRENT.get()
     return scope_of(bridge.installed.config.get()) if scope is None and bridge.installed else scope
 
 
-def current_scope(function: str) -> Scope:
+def current_scope(function: str) -> TaskScope:
     scope = running_scope()
     if scope is None:
         raise RuntimeError(

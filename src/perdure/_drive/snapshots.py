@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from perdure._core import state
 from perdure._core.step import Step, Task, open_step
-from perdure._drive import namespaces
+from perdure._model import namespaces
 from perdure._model.constants import CONF
-from perdure._model.errors import UnknownCheckpointError
+from perdure._model.errors import unknown_checkpoint
 from perdure._model.ids import created_at, task_id
 from perdure._model.ports import IO, Reader
 from perdure._model.records import Answer, Checkpoint, Saved, Write, matches, public_metadata
@@ -36,15 +36,7 @@ def locate(root: Plan, thread_id: str, ns: str) -> Place:
             return Place(thread_id, ns, root, declared=False)
         plan = graph._plan
     lasts = graph is not None and graph.checkpointer is True
-    return Place(thread_id, namespaces.lasting(ns) if lasts else ns, plan)
-
-
-def unknown_checkpoint(thread_id: str, ns: str, id: str) -> UnknownCheckpointError:
-    where = f" in namespace {ns!r}" if ns else ""
-    return UnknownCheckpointError(
-        f"Thread {thread_id!r} has no checkpoint {id!r}{where}. "
-        "get_state_history lists those that it has."
-    )
+    return Place(thread_id, namespaces.without_ids(ns) if lasts else ns, plan)
 
 
 def step_of(plan: Plan, saved: Saved) -> Step:

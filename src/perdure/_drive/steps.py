@@ -9,7 +9,7 @@ from perdure._core import handoffs
 from perdure._core.step import Task
 from perdure._drive import tasks
 from perdure._drive.attempt import merged
-from perdure._drive.driver import Stopped, now
+from perdure._io.driver import Stopped, now
 from perdure._model.errors import (
     GraphBubbleUp,
     GraphDrained,
@@ -31,7 +31,7 @@ def side_by_side(run: Run) -> Awaitable[None]:
 
 def runs_inline(run: Run, task: Task) -> bool:
     """Whether the only task of a step can do without a thread or an asyncio task of its own."""
-    if run.setup.step_timeout or (run.audience and run.audience.own and run.audience.own.live):
+    if run.setup.step_timeout or (run.fanout and run.fanout.own and run.fanout.own.live):
         return False
     if run.depth % _DEPTH_PER_STACK == _DEPTH_PER_STACK - 1:
         return False
@@ -51,8 +51,8 @@ class _Parallel:
     async def perform(self) -> None:
         run, group = self.run, self.group
         run.state.group = group
-        if run.audience is not None and run.audience.own is not None:
-            run.audience.own.group = group
+        if run.fanout is not None and run.fanout.own is not None:
+            run.fanout.own.group = group
         for task in self.todo:
             group.start(self._perform_one, task)
         deadline = run.setup.step_timeout and now() + run.setup.step_timeout
@@ -63,7 +63,7 @@ class _Parallel:
                     f"A step took longer than step_timeout={run.setup.step_timeout}s."
                 )
             await group.changed(left)
-            if run.audience is not None and group.busy:
+            if run.fanout is not None and group.busy:
                 await run.deliver()
         run.state.group = None
         if self.raised or run.state.abandoned or not all(task.done for task in self.todo):

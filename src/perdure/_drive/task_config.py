@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure._drive import bridge
-from perdure._drive.config import traced_metadata
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._model import constants as names
+from perdure._model.config import traced_metadata
 from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, discard
 from perdure._model.withheld import runtime_class
 from perdure._plan.actions import Action
 
 if TYPE_CHECKING:
-    from perdure._drive.scope import Scope
+    from perdure._drive.scope import TaskScope
 
 
-def injected(scope: Scope, action: Action, filled: int) -> dict[str, Any]:
+def injected(scope: TaskScope, action: Action, filled: int) -> dict[str, Any]:
     """The keyword arguments that `action` wants, after `filled` positional ones."""
     found = {}
     for name, position, optional in action.wants:
@@ -28,7 +28,7 @@ def injected(scope: Scope, action: Action, filled: int) -> dict[str, Any]:
     return found
 
 
-def _provided(scope: Scope, name: str) -> Any:
+def _provided(scope: TaskScope, name: str) -> Any:
     match name:
         case "config":
             return scope.config()
@@ -43,7 +43,7 @@ def _provided(scope: Scope, name: str) -> Any:
     return scope.role.error
 
 
-def runtime_of(scope: Scope) -> Runtime[Any]:
+def runtime_of(scope: TaskScope) -> Runtime[Any]:
     run, attempt = scope.run, scope.attempt
     given, run_id, context = run.config[names.CONF], run.run_id, run.options.context
     attempt.first_began = attempt.first_began or now()
@@ -78,7 +78,7 @@ def _server_info(configurable: Mapping[str, Any]) -> ServerInfo | None:
     return ServerInfo(str(assistant or ""), str(graph or ""), user)
 
 
-def metadata_of(scope: Scope) -> dict[str, Any]:
+def metadata_of(scope: TaskScope) -> dict[str, Any]:
     if scope.parent is not None and scope.role.config is not None:
         return metadata_of(scope.parent)
     by_edge = scope.parent is None and scope.task.send is None
@@ -93,7 +93,7 @@ def metadata_of(scope: Scope) -> dict[str, Any]:
     }
 
 
-def config_of(scope: Scope) -> dict[str, Any]:
+def config_of(scope: TaskScope) -> dict[str, Any]:
     run = scope.run
     config = dict(scope.role.config or run.config)
     if scope.role.config is None:
@@ -125,7 +125,7 @@ class LazyConfig(Mapping[str, Any]):
 
     __slots__ = ("scope",)
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: TaskScope) -> None:
         self.scope = scope
 
     def __getitem__(self, key: str) -> Any:

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from perdure._core import outcome, state
 from perdure._core.step import Task
-from perdure._drive import events, waking
+from perdure._drive import events, recovery
 from perdure._drive.attempt import RouterFailed, attempt, input_of, is_failure, retried
-from perdure._drive.scope import Role, Scope
+from perdure._drive.scope import Role, TaskScope
 from perdure._model.control import Command
 from perdure._model.errors import (
     GraphBubbleUp,
@@ -22,7 +22,7 @@ from perdure._model.errors import (
     is_invalid_resume,
 )
 from perdure._model.fingerprints import fingerprint, plain
-from perdure._model.records import TaskRecord, failure_of, total_effort
+from perdure._model.records import TaskRecord, failure_of, total_usage
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
@@ -33,10 +33,10 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
 
     A `lone` task is the last of its step, so its record is committed with the next checkpoint.
     """
-    scope = Scope(run, run.step, task, task.node, run.io, task.key)
+    scope = TaskScope(run, run.step, task, task.node, run.io, task.key)
     journal, prior, cached = run.journal, task.record, False
     if run.options.started_by_worker and prior is not None:
-        await waking.leave_if_idle(run, prior)
+        await recovery.leave_if_idle(run, prior)
     try:
         if prior is not None and prior.handoff is not None:
             raise ParentCommand(prior.handoff)
@@ -60,7 +60,7 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
         events.finished(scope, record, cached=cached, later=lone)
 
 
-def admit(scope: Scope, is_step: bool) -> str | None:
+def admit(scope: TaskScope, is_step: bool) -> str | None:
     """Pause if the budget is spent. Returns what `repeats` is to count the task as."""
     run, work = scope.run, None
     if run.options.budget is not None and run.options.budget.repeats is not None:
@@ -69,7 +69,7 @@ def admit(scope: Scope, is_step: bool) -> str | None:
     return work
 
 
-def save(scope: Scope, record: TaskRecord) -> None:
+def save(scope: TaskScope, record: TaskRecord) -> None:
     run = scope.run
     if run.journal is not None:
         run.journal.record(scope.step.checkpoint, scope.key, storable(run, record))
@@ -88,7 +88,7 @@ def storable(run: Run, record: TaskRecord) -> TaskRecord:
     return record
 
 
-async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
+async def _with_policies(scope: TaskScope) -> tuple[TaskRecord, bool]:
     """The task's record, and whether it came from the cache."""
     prior = scope.task.record
     if prior is not None and prior.handled:
@@ -106,27 +106,29 @@ async def _with_policies(scope: Scope) -> tuple[TaskRecord, bool]:
             raise
     # Recorded first, so that a crash in the handler does not run the node again.
     prior = scope.task.record or TaskRecord(scope.node.name)
-    failed = TaskRecord(scope.node.name, error=failure_of(error), handled=True, seed=prior.seed)
-    effort, scope.effort = total_effort(prior.effort, scope.effort), None
-    save(scope, replace(failed, answers=prior.answers, receipts=prior.receipts, effort=effort))
+    failed = TaskRecord(
+        scope.node.name, error=failure_of(error), handled=True, id_checkpoint=prior.id_checkpoint
+    )
+    usage, scope.usage = total_usage(prior.usage, scope.usage), None
+    save(scope, replace(failed, answers=prior.answers, receipts=prior.receipts, usage=usage))
     if scope.run.journal is not None:
         await scope.run.journal.commit(scope.io)
     return await _handle(scope, error), False
 
 
-async def _handle(failed: Scope, error: BaseException) -> TaskRecord:
+async def _handle(failed: TaskScope, error: BaseException) -> TaskRecord:
     assert failed.node.handler is not None
     key = f"{failed.key}|handler"
-    scope = Scope(failed.run, failed.step, failed.task, failed.node.handler, failed.io, key)
+    scope = TaskScope(failed.run, failed.step, failed.task, failed.node.handler, failed.io, key)
     scope.role = Role(stand_in_for=failed, error=NodeError(failed.node.name, error))
     failed.attempt.answered, failed.attempt.told_results = None, ()
     try:
         return replace(await retried(scope), handled=True)
     finally:
-        failed.attempt.answered, failed.effort = scope.attempt.answered, scope.effort
+        failed.attempt.answered, failed.usage = scope.attempt.answered, scope.usage
 
 
-async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseException:
+async def _record_stop(scope: TaskScope, raised: BaseException, lone: bool) -> BaseException:
     """Record why the task did not finish. Returns the exception for the run to act on."""
     run, prior = scope.run, scope.task.record or TaskRecord(scope.node.name)
     error, record = raised, prior
@@ -140,7 +142,7 @@ async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseE
         record = _failed(scope, record, error)
     if record is prior:
         return error
-    record.effort = total_effort(prior.effort, scope.effort)
+    record.usage = total_usage(prior.usage, scope.usage)
     try:
         save(scope, record)
     except UnstorableValueError as unstorable:
@@ -158,7 +160,7 @@ async def _record_stop(scope: Scope, raised: BaseException, lone: bool) -> BaseE
 
 
 def _handed_off(
-    scope: Scope, record: TaskRecord, command: Command[Any]
+    scope: TaskScope, record: TaskRecord, command: Command[Any]
 ) -> tuple[ParentCommand, TaskRecord]:
     if command.graph != Command.PARENT:
         return ParentCommand(command), record
@@ -167,7 +169,7 @@ def _handed_off(
     return ParentCommand(addressed), record if record.handoff else replace(record, handoff=command)
 
 
-def _failed(scope: Scope, record: TaskRecord, error: Exception) -> TaskRecord:
+def _failed(scope: TaskScope, record: TaskRecord, error: Exception) -> TaskRecord:
     reopen(scope)
     failure = None
     if not is_invalid_resume(error):
@@ -176,7 +178,7 @@ def _failed(scope: Scope, record: TaskRecord, error: Exception) -> TaskRecord:
     return outcome.failed(record, failure, scope.questions, scope.root is scope)
 
 
-def reopen(scope: Scope) -> None:
+def reopen(scope: TaskScope) -> None:
     """The task failed, perhaps because of its last answer: let a new answer replace that one."""
     for question in (*scope.attempt.told_results, *filter(None, [scope.attempt.answered])):
         scope.questions.reopened[question.interrupt.id] = question

@@ -6,14 +6,14 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
 from perdure._model.errors import NodeTimeoutError
 from perdure._model.policies import TimeoutPolicy
 from perdure._plan.compiler import checked_timeout
 
 
 async def limited(
-    scope: Scope, policy: TimeoutPolicy, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    scope: TaskScope, policy: TimeoutPolicy, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Any:
     name, action = scope.node.name, scope.node.action
     assert action is not None

@@ -14,10 +14,10 @@ from perdure._drive import checkpoints, opening, snapshots
 from perdure._drive.attempt import route
 from perdure._drive.journal import Journal
 from perdure._drive.run import Run
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
 from perdure._drive.tasks import storable
 from perdure._model.constants import END
-from perdure._model.errors import InvalidUpdateError
+from perdure._model.errors import InvalidUpdateError, unknown_checkpoint
 from perdure._model.ids import task_id
 from perdure._model.ports import Log
 from perdure._model.records import Checkpoint, Ending, Frontier, Saved, TaskRecord
@@ -45,10 +45,10 @@ async def update(
 async def _edit(
     run: Run, journal: Journal, id: str | None, supersteps: Sequence[Sequence[StateUpdate]]
 ) -> None:
-    run.adopt(user_id=journal.writer.standing.owner)
+    run.adopt(user_id=journal.writer.thread.owner)
     saved = await journal.load(run.io, run.ns, id)
     if saved is None and id is not None:
-        raise snapshots.unknown_checkpoint(journal.thread_id, run.ns, id)
+        raise unknown_checkpoint(journal.thread_id, run.ns, id)
     rewound = id is not None and id != await journal.newest(run.io, run.ns)
     if saved is not None:
         run.lineage = saved.checkpoint.lineage
@@ -58,11 +58,11 @@ async def _edit(
 
 
 def _ending(run: Run, journal: Journal) -> Ending:
-    standing = journal.writer.standing
+    thread = journal.writer.thread
     if run.ns:
-        return Ending("done" if standing.status == "done" else "paused", None, standing.wake_at)
+        return Ending("done" if thread.status == "done" else "paused", None, thread.wake_at)
     wake_at = None
-    if standing.wake_at is not None:  # not if it was cancelled
+    if thread.wake_at is not None:  # not if it was cancelled
         wake_at = answers.waking_time(task.record for task in run.step.tasks)
     # At once, since a signal may have come. The worker runs nothing that is not due.
     return Ending("paused" if run.step.tasks else "done", None, wake_at and 0.0)
@@ -133,7 +133,7 @@ async def _act(
     for node, (writes, goto), update in zip(nodes, parsed, updates, strict=True):
         writes = state.stamp(plan, writes)
         if node.routers:
-            scope = Scope(run, run.step, Task(node, node.name), node, run.io, node.name)
+            scope = TaskScope(run, run.step, Task(node, node.name), node, run.io, node.name)
             scope.attempt.outcome = (update.values, ())
             goto += await route(scope, writes)
         acts.append((node, TaskRecord(node.name, True, writes, goto)))

@@ -10,10 +10,10 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 
-from perdure._drive import namespaces
-from perdure._drive.outlet import Outlet
 from perdure._drive.ownership import copied
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
+from perdure._drive.stream_buffers import StreamBuffer
+from perdure._model import namespaces
 from perdure._model.constants import TAG_NOSTREAM
 from perdure._model.control import Command, Overwrite
 from perdure._model.errors import GraphBubbleUp
@@ -25,35 +25,35 @@ T = TypeVar("T")
 class Listener(BaseCallbackHandler):
     run_inline = True
 
-    def __init__(self, scope: Scope, outlets: Sequence[Outlet]) -> None:
+    def __init__(self, scope: TaskScope, buffers: Sequence[StreamBuffer]) -> None:
         self.scope = scope
-        self.outlets = outlets
-        self._readers = [outlet for outlet in outlets if "messages" in outlet.modes]
+        self.buffers = buffers
+        self._readers = [buffer for buffer in buffers if "messages" in buffer.modes]
         self._models: dict[UUID, dict[str, Any]] = {}  # the metadata of each running model
         self._tools: dict[UUID, str] = {}  # the call id of each running tool
 
-    def _put(self, outlets: Sequence[Outlet], mode: str, payload: Any) -> None:
+    def _put(self, buffers: Sequence[StreamBuffer], mode: str, payload: Any) -> None:
         run = self.scope.run
-        for outlet in outlets:
-            if mode in outlet.modes:
-                outlet.put((namespaces.segments(run.ns), mode, payload))
-        if run.audience is not None:
-            run.audience.throttle()
+        for buffer in buffers:
+            if mode in buffer.modes:
+                buffer.put((namespaces.segments(run.ns), mode, payload))
+        if run.fanout is not None:
+            run.fanout.throttle()
 
     # Messages
 
     def say(self, message: BaseMessage, metadata: dict[str, Any], once: bool = False) -> None:
         if message.id is None:
             message.id = str(uuid4())
-        outlets = [o for o in self._readers if not once or message.id not in o.seen_messages]
-        for outlet in outlets:
-            outlet.seen_messages.add(message.id)
-        self._put(outlets, "messages", (copied(self.scope.run, message), metadata))
+        buffers = [o for o in self._readers if not once or message.id not in o.seen_messages]
+        for buffer in buffers:
+            buffer.seen_messages.add(message.id)
+        self._put(buffers, "messages", (copied(self.scope.run, message), metadata))
 
     def note_input(self, input: Any) -> None:
         """What a node was given is no news when it returns it."""
-        for outlet in self._readers:
-            outlet.seen_messages.update(m.id for m in _messages_in(input) if m.id is not None)
+        for buffer in self._readers:
+            buffer.seen_messages.update(m.id for m in _messages_in(input) if m.id is not None)
 
     def note_output(self, output: Any, metadata: dict[str, Any]) -> None:
         if self.scope.attempt.relays:
@@ -110,7 +110,7 @@ class Listener(BaseCallbackHandler):
 
     def _tool_event(self, event: str, id: str, **fields: Any) -> None:
         told = copied(self.scope.run, {"event": event, "tool_call_id": id, **fields})
-        self._put(self.outlets, "tools", told)
+        self._put(self.buffers, "tools", told)
 
 
 def _messages_in(value: Any, in_state: bool = False) -> Iterator[BaseMessage]:

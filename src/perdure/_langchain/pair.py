@@ -10,9 +10,9 @@ from langchain_core.runnables import Runnable, RunnableConfig
 
 from perdure._api import hook
 from perdure._api.threads import async_driver
-from perdure._drive.driver import Driver
 from perdure._drive.scope import ambient_config
-from perdure._drive.sync import SYNC, drive
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
 from perdure._model.constants import CONF, CONFIG_KEY_RUNTIME, CONFIG_KEY_SCOPE
 from perdure._model.runtime import DEFAULT_RUNTIME, Runtime
 from perdure._plan.actions import name_of, wants_of

@@ -17,10 +17,8 @@ from langchain_core.tracers.langchain import LangChainTracer
 from langsmith.run_helpers import _set_tracing_context
 
 from perdure._core.step import hits
-from perdure._drive import namespaces
-from perdure._drive.config import stored_metadata, traced_metadata
 from perdure._drive.run import Run
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
 from perdure._langchain.callbacks import (
     GraphCallbackHandler,
     GraphInterruptEvent,
@@ -28,6 +26,8 @@ from perdure._langchain.callbacks import (
     GraphResumeEvent,
 )
 from perdure._langchain.listener import Listener
+from perdure._model import namespaces
+from perdure._model.config import stored_metadata, traced_metadata
 from perdure._model.constants import TAG_HIDDEN
 from perdure._model.hints import signature_of
 from perdure._model.policies import TracePolicy
@@ -48,7 +48,7 @@ async def open_graph(run: Run, input: Any) -> Span:
         manager.add_metadata({"ls_integration": "langgraph"})  # tracers draw such runs as graphs
     for listener in _listeners(manager):
         # A graph on a thread of its own has no audience, and is heard through its caller.
-        heard = [outlet for outlet in listener.outlets if outlet.subgraphs and run.caller is None]
+        heard = [buffer for buffer in listener.buffers if buffer.subgraphs and run.caller is None]
         manager.remove_handler(listener)
         if heard:
             manager.add_handler(Listener(listener.scope, heard))
@@ -80,7 +80,7 @@ class Span:
             inheritable_metadata=child.inheritable_metadata,
         )
 
-    async def task(self, scope: Scope, input: Any) -> Span:
+    async def task(self, scope: TaskScope, input: Any) -> Span:
         node, is_async = scope.node, scope.io.is_async
         tag = "seq:step:1" if scope.parent else f"graph:step:{scope.step.checkpoint.step + 1}"
         manager = self._child_manager(is_async, tag)
@@ -172,15 +172,15 @@ def _listeners(manager: BaseCallbackManager) -> list[Listener]:
     return [handler for handler in manager.handlers if isinstance(handler, Listener)]
 
 
-def _listen(manager: BaseCallbackManager, scope: Scope) -> Listener | None:
+def _listen(manager: BaseCallbackManager, scope: TaskScope) -> Listener | None:
     """Give the task a listener of its own, in place of its caller's."""
-    audience = scope.run.audience
-    if audience is None or audience.modes.isdisjoint(("messages", "tools")):
+    fanout = scope.run.fanout
+    if fanout is None or fanout.modes.isdisjoint(("messages", "tools")):
         return None
     for listener in _listeners(manager):
         if listener.scope.run.root is scope.run.root:
             manager.remove_handler(listener)
-    manager.add_handler(listener := Listener(scope, audience.outlets))
+    manager.add_handler(listener := Listener(scope, fanout.buffers))
     return listener
 
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, Self
 from perdure._api.calls import MAX_USER_ID, checked_saver, lend_key
 from perdure._api.threads import async_driver
 from perdure._drive.scope import running_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._memory import sessions as threads
+from perdure._memory.fact_log import FactLog
 from perdure._memory.facts import Fact, Moment, Value, timeline
-from perdure._memory.ledger import Ledger
 from perdure._model.errors import ThreadBusyError
 from perdure._model.ports import IO
 from perdure._storage import savers
-from perdure._storage.stores.beside import erase_deleted, store_beside
+from perdure._storage.stores.for_saver import erase_deleted, store_beside
 from perdure._storage.stores.items import IndexConfig
 from perdure._storage.stores.memory import InMemoryStore
 from perdure._storage.stores.vectors import Index
@@ -79,7 +79,7 @@ class Memory:
         narrowed._user, narrowed._opened = self._ledger(SYNC, user_id).user_id, None
         return narrowed
 
-    def _ledger(self, io: IO, user_id: Any) -> Ledger:
+    def _ledger(self, io: IO, user_id: Any) -> FactLog:
         if self._refusal is not None:
             raise RuntimeError(self._refusal)
         user = self._user if user_id is None else user_id
@@ -90,7 +90,7 @@ class Memory:
             )
         if self._user not in (None, user):
             raise PermissionError(f"This is the memory of {self._user!r}, and not of {user!r}.")
-        return Ledger(io, self.store, self._index, user)
+        return FactLog(io, self.store, self._index, user)
 
     def remember(
         self,
@@ -187,7 +187,7 @@ class Memory:
     async def aexport(self, *, sessions: bool = True, user_id: str | None = None) -> MemoryExport:
         return await self._export(self._ledger(async_driver(), user_id), sessions)
 
-    async def _export(self, ledger: Ledger, sessions: bool) -> MemoryExport:
+    async def _export(self, ledger: FactLog, sessions: bool) -> MemoryExport:
         entries, user = await ledger.entries(), ledger.user_id
         searched = self._savers if sessions else []
         found = await ledger.io.blocking(threads.exported, searched, user)
@@ -206,7 +206,7 @@ class Memory:
     async def aforget(self, *, sessions: bool = True, user_id: str | None = None) -> Forgotten:
         return await self._forget(self._ledger(async_driver(), user_id), sessions)
 
-    async def _forget(self, ledger: Ledger, sessions: bool) -> Forgotten:
+    async def _forget(self, ledger: FactLog, sessions: bool) -> Forgotten:
         user, scope = ledger.user_id, running_scope()
         own = scope.run.root.journal.thread_id if scope and scope.run.root.journal else None
         # Sessions first, since one that went on could remember more.

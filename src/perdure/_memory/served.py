@@ -12,7 +12,7 @@ from perdure._model.fingerprints import plain
 from perdure._model.secrets import looks_secret
 from perdure._storage.blobs import Damaged, unseal
 from perdure._storage.served import QueuedRun, home_of
-from perdure._storage.stores.beside import store_beside
+from perdure._storage.stores.for_saver import store_beside
 
 Data = dict[str, Any]
 

@@ -86,7 +86,7 @@ def _delete_threads(savers: list[Any], user_id: str, spared: str | None) -> tupl
                 continue
             try:
                 with log.editing(thread_id, touch=False) as writer:
-                    if writer.standing.owner in theirs:  # asked again, now that it is held
+                    if writer.thread.owner in theirs:  # asked again, now that it is held
                         writer.delete()
                         deleted += 1
             except ThreadBusyError:

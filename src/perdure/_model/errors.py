@@ -247,3 +247,11 @@ class GraphDrained(GraphBubbleUp):
     def __init__(self, reason: str = "shutdown") -> None:
         super().__init__(f"Graph drained: {reason}")
         self.reason = reason
+
+
+def unknown_checkpoint(thread_id: str, ns: str, id: str) -> UnknownCheckpointError:
+    where = f" in namespace {ns!r}" if ns else ""
+    return UnknownCheckpointError(
+        f"Thread {thread_id!r} has no checkpoint {id!r}{where}. "
+        "get_state_history lists those that it has."
+    )

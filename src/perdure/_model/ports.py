@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from perdure._model.records import Checkpoint, Ending, Saved, Standing, TaskRecord
+from perdure._model.records import Checkpoint, Ending, Saved, TaskRecord, ThreadState
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Writer(Reader, Protocol):
     that is refused before then changes nothing.
     """
 
-    standing: Standing
+    thread: ThreadState
     no_signals_before: float  # `known_signal` misses none that came before this time
     background: bool  # whether flushing on another thread is safe and worth while
 

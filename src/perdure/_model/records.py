@@ -123,17 +123,17 @@ class ModelCall(NamedTuple):
     cache_written_for_an_hour: int = 0  # the part of `cache_written` that costs more
 
 
-class Effort(NamedTuple):
+class TaskUsage(NamedTuple):
     """What a task took beside time, for whoever inspects it. No run depends on it."""
 
     retries: list[str]  # the error of each attempt that a retry policy repeated
     calls: list[ModelCall]  # with those of its subgraphs, but not of children that have a record
 
 
-def total_effort(first: Effort | None, second: Effort | None) -> Effort | None:
+def total_usage(first: TaskUsage | None, second: TaskUsage | None) -> TaskUsage | None:
     if first is None or second is None:
         return first or second
-    return Effort(first.retries + second.retries, first.calls + second.calls)
+    return TaskUsage(first.retries + second.retries, first.calls + second.calls)
 
 
 class Origin(NamedTuple):
@@ -155,23 +155,25 @@ class TaskRecord(Struct):
     done: bool = False
     writes: Sequence[Write] = ()
     goto: Sequence[Target] = ()
-    effort: Effort | None = None
+    usage: TaskUsage | None = None
     questions: Sequence[Question] = ()
     answers: Mapping[str, Any] | None = None  # by interrupt id
     receipts: Sequence[Answer] = ()  # of those answers, and of any that they replaced
-    stops: Sequence[str] = ()  # the subgraph breakpoints that the caller has been shown
+    breakpoints_shown: Sequence[str] = ()  # the subgraph breakpoints that the caller has been shown
     error: Failure | None = None
     unrouted: Counters | None = None  # set if the node finished and its router then failed
     handled: bool = False  # the node failed for good, and its error handler took over
     handoff: Command[Any] | None = None  # set if the node finished with a parent Command
-    loose: Mapping[str, Any] | None = None  # with `unrouted`: what it returned outside the state
+    extra_keys: Mapping[str, Any] | None = (
+        None  # with `unrouted`: what it returned outside the state
+    )
     effect: tuple[str, int] | None = None  # a digest of its arguments, and how often it was begun
     harmless: bool = False  # for an effect with an `error`: it is known not to have happened
     # If an edit carried it over: the checkpoint that its effects and waits take their ids from.
-    seed: str | None = None
+    id_checkpoint: str | None = None
     version: str | None = None  # of the graph that made the writes
     origin: Origin | None = None
-    heir: str | None = None  # for a leftover of a subgraph: the call that has taken it over
+    adopted_by: str | None = None  # for a leftover of a subgraph: the call that has taken it over
 
     def pending(self) -> list[Question]:
         """The questions that take an answer. One that the task failed on takes another."""
@@ -221,7 +223,7 @@ class Ending(NamedTuple):
     wake_at: float | None = None  # when a worker should go on with it
 
 
-class Standing(Struct):
+class ThreadState(Struct):
     """What a thread knows beside its checkpoints. A run changes it before its first flush."""
 
     status: Status | None = None  # None if the thread is new

@@ -11,7 +11,7 @@ from zlib import crc32
 from perdure._model.errors import PerdureError, StorageError, UnstorableValueError
 from perdure._storage.codec.freeze import Serializer
 from perdure._storage.codec.trees import MAX_RECORD, Tree, pack, skim, unpack
-from perdure._storage.phrases import PHRASES
+from perdure._storage.zstd_dictionary import PHRASES
 
 CIPHER = "aes-256-gcm"  # the name under which encryption.py stores what it makes
 HEAD = 48  # bytes

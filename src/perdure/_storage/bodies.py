@@ -13,7 +13,6 @@ from perdure._model.records import (
     Answer,
     Checkpoint,
     Counters,
-    Effort,
     Failure,
     Frontier,
     Lineage,
@@ -22,11 +21,12 @@ from perdure._model.records import (
     Question,
     Target,
     TaskRecord,
+    TaskUsage,
 )
 from perdure._storage.codec.freeze import Freezer, Freezing, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import Tree
-from perdure._storage.sharing import GAPS, INPUT
+from perdure._storage.dedup import GAPS, INPUT
 from perdure._storage.tables import Row
 
 Body = dict[str, Tree]
@@ -83,15 +83,15 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
             tree["effect"] = list(record.effect)
         if record.harmless:
             tree["harmless"] = True
-        if record.effort:
-            retries, calls = record.effort
+        if record.usage:
+            retries, calls = record.usage
             tree["effort"] = freezing.freeze([list(retries), [*map(_call_tree, calls)]])
-        if record.seed:
-            tree["seed"] = record.seed
+        if record.id_checkpoint:
+            tree["seed"] = record.id_checkpoint
         if record.origin:
             tree["origin"] = freezing.freeze(list(record.origin))
-        if record.heir:
-            tree["heir"] = record.heir
+        if record.adopted_by:
+            tree["heir"] = record.adopted_by
         if record.version is not None:
             tree["version"] = freezing.freeze(record.version)
         if record.questions or record.answers or record.error or not record.done or record.handled:
@@ -108,9 +108,9 @@ def _details(record: TaskRecord) -> list[tuple[str, str, Any]]:
         ("\x00the question", "questions", [list(question) for question in record.questions]),
         ("\x00the answer", "answers", dict(record.answers or ())),
         ("\x00the answer", "receipts", [list(receipt) for receipt in record.receipts]),
-        ("\x00the keys outside the state", "loose", record.loose),
+        ("\x00the keys outside the state", "loose", record.extra_keys),
         ("\x00the parent Command", "handoff", record.handoff),
-        ("", "stops", list(record.stops)),
+        ("", "stops", list(record.breakpoints_shown)),
         ("", "error", list(record.error or ())),
         ("", "unrouted", list(record.unrouted or ())),
         ("", "handled", record.handled),
@@ -135,20 +135,20 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
         questions=[Question(*question) for question in fields.get("questions", ())],
         answers=fields.get("answers"),
         receipts=[Answer(*receipt) for receipt in fields.get("receipts", ())],
-        loose=fields.get("loose"),
+        extra_keys=fields.get("loose"),
         effect=tuple(fields["effect"]) if "effect" in fields else None,
         # Format 1 has no such field. Of the errors that it noted, only a pause is known to be so.
         harmless="harmless" in fields or fields.get("error") == ["GraphInterrupt", ""],
-        seed=fields.get("seed"),
+        id_checkpoint=fields.get("seed"),
         version=fields.get("version"),
         origin=Origin(*fields["origin"]) if "origin" in fields else None,
-        heir=fields.get("heir"),
-        stops=fields.get("stops", ()),
+        adopted_by=fields.get("heir"),
+        breakpoints_shown=fields.get("stops", ()),
         error=Failure(*fields["error"]) if "error" in fields else None,
         unrouted=Counters(*fields["unrouted"]) if "unrouted" in fields else None,
         handled=fields.get("handled", False),
         handoff=fields.get("handoff"),
-        effort=effort_from(fields["effort"]) if "effort" in fields else None,
+        usage=usage_from(fields["effort"]) if "effort" in fields else None,
     )
 
 
@@ -156,11 +156,11 @@ def _call_tree(call: ModelCall) -> list[Any]:
     return list(call if call.cache_written_for_an_hour else call[:-1])
 
 
-def effort_from(stored: Any) -> Effort:
+def usage_from(stored: Any) -> TaskUsage:
     counted = (str, int, int, int, int)
     if not all(_fits(call, counted) or _fits(call, (*counted, int)) for call in stored[1]):
         raise ValueError("its 'effort' is malformed")
-    return Effort(stored[0], [ModelCall(*call) for call in stored[1]])
+    return TaskUsage(stored[0], [ModelCall(*call) for call in stored[1]])
 
 
 def _check_shapes(fields: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from perdure._drive import forks
+from perdure._io import forks
 from perdure._storage.interop.serde import JsonPlusSerializer, SerializerProtocol
 from perdure._storage.keys import Key
 from perdure._storage.sql import Database, Execute, escape
@@ -106,7 +106,7 @@ class _Cache(BaseCache[ValueT]):
         await self._off_loop(self.clear, namespaces)
 
     async def _off_loop(self, method: Any, argument: Any) -> Any:
-        from perdure._drive.aio import ASYNC
+        from perdure._io.aio import ASYNC
 
         return await ASYNC.blocking(method, argument) if self._blocks else method(argument)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from perdure._drive.driver import now
-from perdure._drive.snapshots import unknown_checkpoint
+from perdure._io.driver import now
+from perdure._model.errors import unknown_checkpoint
 from perdure._storage.blobs import check_key
 from perdure._storage.log import RowLog
 from perdure._storage.reader import RowReader

@@ -9,8 +9,8 @@ from heapq import merge
 from time import monotonic
 from typing import Any, TypeVar
 
-from perdure._drive import forks
-from perdure._drive.sync import SYNC, drive
+from perdure._io import forks
+from perdure._io.sync import SYNC, drive
 from perdure._model.constants import IDENTITY
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.ports import IO, Holder, Storable
@@ -130,9 +130,9 @@ class RowLog:
                 continue
             with suppress(ThreadBusyError):
                 with self.editing(thread_id) as writer:
-                    standing = writer.standing
-                    standing.status = "stopped" if standing.status == "crashed" else standing.status
-                    standing.wake_at = None
+                    thread = writer.thread
+                    thread.status = "stopped" if thread.status == "crashed" else thread.status
+                    thread.wake_at = None
                 return True
         return False
 
@@ -201,7 +201,7 @@ class RowLog:
     def park(self, thread_id: str, reason: str) -> None:
         """Mark a crashed thread as failed, so that workers leave it alone."""
         with self.editing(thread_id) as writer:
-            if writer.standing.status == "crashed":
+            if writer.thread.status == "crashed":
                 writer.close_now(Ending("error", Failure(reason, "")))
 
     def due(self, graph: str, now: float, limit: int) -> list[ThreadInfo]:

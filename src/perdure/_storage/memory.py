@@ -12,14 +12,14 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
-from perdure._drive import forks
+from perdure._io import forks
 from perdure._model.errors import StaleRunError
 from perdure._model.records import Status
 from perdure._storage.live import new_token
 from perdure._storage.tables import (
     Batch,
+    CheckpointRef,
     Cursor,
-    Link,
     Reach,
     Row,
     SignalRow,
@@ -30,7 +30,7 @@ from perdure._storage.tables import (
     pruned,
     stale,
 )
-from perdure._storage.whole import complete
+from perdure._storage.uninterruptible import complete
 
 _by_id = attrgetter("id")
 
@@ -169,10 +169,14 @@ class MemoryTables:
                 if not self.span(batch.thread_id, ns, id, id):
                     raise pruned(batch.thread_id)
 
-    def outline(self, thread_id: str) -> list[Link]:
+    def outline(self, thread_id: str) -> list[CheckpointRef]:
         with self._lock:
             spaces = sorted(self.namespaces(thread_id))
-            return [Link(*r[:4], len(r.body)) for ns in spaces for r in self._rows(thread_id, ns)]
+            return [
+                CheckpointRef(*r[:4], len(r.body))
+                for ns in spaces
+                for r in self._rows(thread_id, ns)
+            ]
 
     def upkeep(self, change: Upkeep) -> None:
         with self._lock:

@@ -17,10 +17,10 @@ from perdure._storage.blobs import Damaged, unseal
 from perdure._storage.bodies import Body
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED, pack
+from perdure._storage.dedup import expand, referred
 from perdure._storage.delta import patch
 from perdure._storage.expansion import Expansion
 from perdure._storage.recent import Kept
-from perdure._storage.sharing import expand, referred
 from perdure._storage.tables import Row, TaskRow
 from perdure._storage.tracker import Chain, inheriting, revive
 

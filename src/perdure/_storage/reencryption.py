@@ -14,9 +14,9 @@ from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.retention import kind_of
 from perdure._storage.served import ServerRows
-from perdure._storage.stores.beside import store_beside
+from perdure._storage.stores.for_saver import store_beside
 from perdure._storage.stores.sealed_vectors import record_of, sealed, unsealed
-from perdure._storage.stores.sql import SqlShelf
+from perdure._storage.stores.sql import SqlBackend
 from perdure._storage.stores.vectors import Vector
 from perdure._storage.tables import ALL, LAST, SEALED, ThreadRow, Upkeep, busy
 
@@ -58,9 +58,9 @@ def reencrypt(saver: Any, stop: Callable[[], bool], plain_items: bool) -> Reencr
     if (served := log.tables.served) is not None:
         _reencrypt_served(served, resealer, report, stop)
     if hasattr(saver, "_database") and "perdure_items" in saver._database.tables():
-        shelf = store_beside(saver)._rows
-        _reencrypt_items(shelf, resealer, report, stop, plain_items)
-        _reencrypt_vectors(shelf, resealer, report, stop, plain_items)
+        backend = store_beside(saver)._rows
+        _reencrypt_items(backend, resealer, report, stop, plain_items)
+        _reencrypt_vectors(backend, resealer, report, stop, plain_items)
     if hasattr(saver, "_database") and "perdure_cache" in saver._database.tables():
         sql = "DELETE FROM perdure_cache WHERE encoding NOT LIKE ? OR substr(body, 1, ?) <> ?"
         stale = (f"%+{CIPHER}", len(newest := log.serde.cipher.newest), newest)
@@ -91,13 +91,13 @@ def _reencrypt_served(
 
 
 def _reencrypt_items(
-    shelf: SqlShelf,
+    backend: SqlBackend,
     resealer: _Resealer,
     report: ReencryptionReport,
     stop: Callable[[], bool],
     plain_items: bool,
 ) -> None:
-    for page in shelf.bodies():
+    for page in backend.bodies():
         if stop():
             report.complete = False
             return
@@ -110,19 +110,19 @@ def _reencrypt_items(
                 report.items_left[f"{'.'.join(namespace)}/{key}"] = _why(error)
                 report.complete = False
         if changes:
-            shelf.swap(changes)
+            backend.swap(changes)
             report.records += len(changes)
 
 
 def _reencrypt_vectors(
-    shelf: SqlShelf,
+    backend: SqlBackend,
     resealer: _Resealer,
     report: ReencryptionReport,
     stop: Callable[[], bool],
     plain_items: bool,
 ) -> None:
-    plain_too = plain_items and not shelf.has_approximate_index()
-    for page in shelf.vectors():
+    plain_too = plain_items and not backend.has_approximate_index()
+    for page in backend.vectors():
         if stop():
             report.complete = False
             return
@@ -136,7 +136,7 @@ def _reencrypt_vectors(
                 report.items_left[f"{'.'.join(namespace)}/{key}"] = _why(error)
                 report.complete = False
         if changes:
-            shelf.swap_vectors(changes)
+            backend.swap_vectors(changes)
             report.records += len(changes)
 
 

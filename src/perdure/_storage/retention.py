@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from typing import Literal, get_args
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._model import ids
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.records import ThreadInfo
@@ -275,5 +275,5 @@ def _delete_runs(log: RowLog, thread_id: str, run_ids: set[str]) -> None:
         if roots and roots[-1] in doomed:
             head = [place for place in roots if place not in doomed][-1:]
             goes_on = any(body["next"] or "sends" in body for body in map(thread.body_at, head))
-            writer.standing.status = "paused" if goes_on else "done"
-            writer.standing.wake_at = None
+            writer.thread.status = "paused" if goes_on else "done"
+            writer.thread.wake_at = None

@@ -12,8 +12,8 @@ from perdure._model.records import Status
 from perdure._storage.live import is_alive, new_token
 from perdure._storage.tables import (
     Batch,
+    CheckpointRef,
     Cursor,
-    Link,
     Reach,
     Row,
     SignalRow,
@@ -290,12 +290,14 @@ class SqlRows:
             check_key_of_new_thread(batch, self._key)
             self._atomically(lambda execute: run_all(execute, statements(batch), batch.thread_id))
 
-    def outline(self, thread_id: str) -> list[Link]:
+    def outline(self, thread_id: str) -> list[CheckpointRef]:
         sql = (
             "SELECT coalesce(long_ns, ns), id, parent, base, length(body) FROM perdure_checkpoints "
             f"WHERE {_OF_THREAD} ORDER BY 1, id"
         )
-        return [Link(*_each(unescape, row)) for row in self._db.query(sql, [escape(thread_id)])]
+        return [
+            CheckpointRef(*_each(unescape, row)) for row in self._db.query(sql, [escape(thread_id)])
+        ]
 
     def upkeep(self, change: Upkeep) -> None:
         self._atomically(

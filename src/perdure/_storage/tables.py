@@ -50,7 +50,7 @@ class Row(NamedTuple):
     body: bytes
 
 
-class Link(NamedTuple):
+class CheckpointRef(NamedTuple):
     """A checkpoint's place in its thread, without its body."""
 
     ns: str
@@ -191,7 +191,7 @@ class Tables(Protocol):
     def write(self, batch: Batch) -> None:
         """Raises `busy` if the claim comes too late, and `stale` if the run has lost the thread."""
 
-    def outline(self, thread_id: str) -> list[Link]:
+    def outline(self, thread_id: str) -> list[CheckpointRef]:
         """Every checkpoint, by namespace and then oldest first."""
 
     def upkeep(self, change: Upkeep) -> None:

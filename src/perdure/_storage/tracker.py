@@ -13,8 +13,8 @@ from perdure._storage.codec.template import Template
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, MODEL, Tree, is_list, pack
 from perdure._storage.codec.watch import Watch
+from perdure._storage.dedup import Document
 from perdure._storage.delta import SET, Delta, appended, diff
-from perdure._storage.sharing import Document
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 _LONG = 32  # items

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from perdure._model.records import Lineage
 from perdure._storage.blobs import seal
 from perdure._storage.bodies import Body
+from perdure._storage.dedup import GAPS
 from perdure._storage.delta import SET
 from perdure._storage.reader import RowReader, Stored, link_check
-from perdure._storage.sharing import GAPS
-from perdure._storage.tables import Link, Row, TaskRow, Upkeep, busy
+from perdure._storage.tables import CheckpointRef, Row, TaskRow, Upkeep, busy
 
 if TYPE_CHECKING:
     from perdure._storage.log import RowLog
@@ -65,7 +65,7 @@ class Trimmer(RowReader):
         kept.update(place for head in heads for place in head.starts)
         return self.links.keys() - kept
 
-    def _heads(self, roots: list[Link]) -> Iterator[_Head]:
+    def _heads(self, roots: list[CheckpointRef]) -> Iterator[_Head]:
         """Oldest first. Read by the page, since each state builds on the one before."""
         for start in range(0, len(roots), _PAGE):
             links = roots[start : start + _PAGE]
@@ -77,7 +77,7 @@ class Trimmer(RowReader):
                 yield _Head(row.id, chain.document.get(GAPS, ()), starts)
 
     def _lasting(self, ns: str, keep: int, kept: set[Place], heads: Sequence[_Head]) -> set[Place]:
-        """The calls of a lasting subgraph share `ns`, and each inherits from an earlier one."""
+        """The calls of a stateful subgraph share `ns`, and each inherits from an earlier one."""
         ids = [link.id for link in self.spaces[ns]]
         found = {ids[-1], *(_inherited(ids, head.id, head.gaps) for head in heads)}
         calls: dict[str, list[str]] = {}
@@ -133,7 +133,7 @@ class Trimmer(RowReader):
                 tasks = self._results_of(parent)
                 yield Upkeep(self.thread_id, run, tasks=[(None, task) for task in tasks])
 
-    def _origin_of(self, link: Link) -> Place | None:
+    def _origin_of(self, link: CheckpointRef) -> Place | None:
         if not link.ns or link.base != link.id:
             return None
         origin = self.body_at(link[:2]).get("origin")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import field
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._model.ports import IO, Holder, Storable
-from perdure._model.records import Checkpoint, Ending, Saved, Standing, TaskRecord
+from perdure._model.records import Checkpoint, Ending, Saved, TaskRecord, ThreadState
 from perdure._model.structs import Working
 from perdure._storage import bodies, contexts, live
 from perdure._storage.blobs import seal, within_one_record
@@ -18,10 +18,10 @@ from perdure._storage.bodies import Body
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.trees import Tree, pack
+from perdure._storage.dedup import INPUT, expand, share, share_record, share_sends
 from perdure._storage.delta import DICT, SET
 from perdure._storage.reader import ROW_COST, RowReader, link_check
 from perdure._storage.recent import Kept
-from perdure._storage.sharing import INPUT, expand, share, share_record, share_sends
 from perdure._storage.tables import (
     Batch,
     Claim,
@@ -60,7 +60,7 @@ class RowWriter(RowReader):
         self, log: RowLog, thread_id: str, graph: Storable, holder: Holder, row: ThreadRow | None
     ) -> None:
         super().__init__(log, thread_id, graph)
-        self.standing = Standing()
+        self.thread = ThreadState()
         self.background = self._tables.blocks
         self.run = self._tables.new_run()
         self.freezer = Freezer(graph.classes, log.serde)
@@ -72,7 +72,7 @@ class RowWriter(RowReader):
         self._owes_progress = False
         if row is not None:
             status = "crashed" if row.status == "running" else row.status
-            self.standing = Standing(status, row.owner, row.wake_at, row.crashes, row.cancelling)
+            self.thread = ThreadState(status, row.owner, row.wake_at, row.crashes, row.cancelling)
             self._context, self._settings = row.context, row.settings
         self._claimed = self._closed = self._in_flight = False
         self._steps: dict[str, _OpenStep] = {}  # by checkpoint id
@@ -358,10 +358,10 @@ class RowWriter(RowReader):
         self._in_flight = False
 
     def _claim(self) -> Claim:
-        after, standing = self._found.run if self._found else None, self.standing
-        self._owes_progress = standing.crashes > 0
-        at, owner = now(), standing.owner
-        return Claim(after, self._label, self._context, at, owner, self._settings, standing.crashes)
+        after, thread = self._found.run if self._found else None, self.thread
+        self._owes_progress = thread.crashes > 0
+        at, owner = now(), thread.owner
+        return Claim(after, self._label, self._context, at, owner, self._settings, thread.crashes)
 
     def _take_staged(self) -> Batch:
         with self._staging:
@@ -412,12 +412,12 @@ class RowWriter(RowReader):
         return Release(status, failure, now(), wake_at)
 
     def close_edit(self, completed: bool, touch: bool) -> None:
-        """End an edit. The thread stays as `standing` says; unless `touch`, as old as it was."""
-        row, status = self._found, self.standing.status or "done"
+        """End an edit. The thread stays as `thread` says; unless `touch`, as old as it was."""
+        row, status = self._found, self.thread.status or "done"
         if not completed:
             self._take_staged()
             self._unsettled = None
-        wake_at = self.standing.wake_at
+        wake_at = self.thread.wake_at
         if wake_at is not None and self._tables.signals(self.thread_id, None, 1):
             wake_at = 0.0  # one may have come since the thread was read
         release = Release(

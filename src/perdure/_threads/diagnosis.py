@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._model.constants import MODELS, VERSION
 from perdure._model.errors import DamagedRecordError
 from perdure._model.records import NEVER, Answer, Question, Saved, ThreadInfo

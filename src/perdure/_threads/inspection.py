@@ -8,7 +8,7 @@ from heapq import merge
 from typing import Any
 
 from perdure._drive.imported import IMPORTED
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._model import ids
 from perdure._model.constants import END, MISSING, PREVIOUS, RETURN, ROOT
 from perdure._model.control import Interrupt

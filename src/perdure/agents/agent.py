@@ -12,9 +12,9 @@ from langchain_core.tools import BaseTool, StructuredTool
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
 from perdure._api.threads import async_driver
-from perdure._drive.driver import Driver
 from perdure._drive.scope import running_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
 from perdure._langchain.model_call.call import TIMEOUT
 from perdure._langchain.tools.injection import value_in
 from perdure._model.budgets import Budget

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from perdure._drive import questions
 from perdure._drive.attempt import is_failure
-from perdure._drive.driver import Driver
-from perdure._drive.scope import Scope, current_scope
-from perdure.agents import loops
+from perdure._drive.scope import TaskScope, current_scope
+from perdure._io import background
+from perdure._io.driver import Driver
 from perdure.agents.context import get_run_context
 from perdure.agents.events import EventKind, emit
 from perdure.agents.models import recorded
@@ -93,15 +93,15 @@ async def _ruling(io: Driver, call: ToolCall) -> str:
 
 async def _consult(io: Driver, function: Any, call: ToolCall) -> Any:
     arguments = arguments_for(function, deepcopy(call), get_run_context().user_id)
-    return await loops.call(io, function, *arguments)
+    return await background.call(io, function, *arguments)
 
 
-def _was_asked(scope: Scope) -> bool:
+def _was_asked(scope: TaskScope) -> bool:
     record, address = scope.root.task.record, f"{scope.address}#{_POSITION}"
     return record is not None and any(asked.address == address for asked in record.questions)
 
 
-def _from_person(scope: Scope, call: ToolCall, check: Check) -> Decision:
+def _from_person(scope: TaskScope, call: ToolCall, check: Check) -> Decision:
     asking = {"kind": "approval", "agent": scope.run.setup.name, **shown(call)}
     question = questions.pose(scope, lambda _: asking, position=_POSITION)
     if (answer := questions.answer_to(scope, question)) is None:

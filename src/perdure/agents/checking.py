@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._plan.discovery import subgraphs_in
 from perdure._plan.plan import Plan
 from perdure.agents.agent import Agent

@@ -7,8 +7,8 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure._drive.config import user_metadata
-from perdure._drive.scope import Scope, running_scope
+from perdure._drive.scope import TaskScope, running_scope
+from perdure._model.config import user_metadata
 from perdure._model.constants import ANONYMOUS, CONF
 
 RUN_KEY = "run_context"  # the state key that holds a run's "run_id" and "metadata"
@@ -46,7 +46,7 @@ def get_run_context() -> RunContext:
     )
 
 
-def _stored_contexts(scope: Scope | None) -> Iterator[Mapping[str, Any]]:
+def _stored_contexts(scope: TaskScope | None) -> Iterator[Mapping[str, Any]]:
     while scope is not None:
         if isinstance(
             stored := {**scope.step.values, **dict(scope.attempt.writes)}.get(RUN_KEY), Mapping
@@ -55,7 +55,7 @@ def _stored_contexts(scope: Scope | None) -> Iterator[Mapping[str, Any]]:
         scope = scope.run.caller
 
 
-def speaker(user_id: str | None) -> str:
+def user_or_anonymous(user_id: str | None) -> str:
     """The engine's `user_id` for a call: the one given, the enclosing run's, or the anonymous."""
     if user_id == ANONYMOUS:
         raise ValueError(f"The user_id {ANONYMOUS!r} is reserved for calls that give none.")

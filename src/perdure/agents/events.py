@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
-from perdure._drive.driver import Driver
 from perdure._drive.scope import running_scope
+from perdure._io.driver import Driver
 from perdure._model.constants import CONF
 from perdure._model.errors import GraphBubbleUp
 from perdure.agents.results import RunResult
@@ -46,18 +46,18 @@ class Event:
 
 def is_heard() -> bool:
     scope = running_scope()
-    return bool(scope and scope.run.audience and scope.run.config[CONF].get(LISTENING))
+    return bool(scope and scope.run.fanout and scope.run.config[CONF].get(LISTENING))
 
 
 async def emit(io: Driver, kind: EventKind, **payload: Any) -> None:
     """Send an event, and wait while the reader's buffer is full."""
     scope = running_scope()
-    if scope is None or scope.run.audience is None or not is_heard():
+    if scope is None or scope.run.fanout is None or not is_heard():
         return
     scope.write(Event(kind, payload, scope.run.config[CONF].get("thread_id"), scope.run.setup.name))
     if io.is_async:  # the writer holds back only other threads than the reader's
-        for outlet in scope.run.audience.outlets:
-            if room := outlet.room():
+        for buffer in scope.run.fanout.buffers:
+            if room := buffer.room():
                 await io.wait(room)
 
 

@@ -9,16 +9,17 @@ from langchain_core.messages import AIMessage
 
 from perdure._api.builder import StateGraph
 from perdure._api.threads import async_driver
-from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._io import background
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
 from perdure._langchain.model_call.endings import text_of
 from perdure._langchain.pair import FunctionPair
 from perdure._model.constants import END, START
 from perdure._model.control import Command, Overwrite
 from perdure._model.errors import IncompleteReplyError
 from perdure._plan.actions import is_async
-from perdure.agents import history, loops
+from perdure.agents import history
 from perdure.agents.approvals import RULES
 from perdure.agents.context import RUN_KEY
 from perdure.agents.results import NO_ANSWER
@@ -100,7 +101,7 @@ class Flow:
             # Our own steps wait only through the turn. A user's may need an event loop.
             if getattr(step, "func", step).__module__.startswith("perdure."):
                 return drive(logic(SYNC, state))
-            return loops.block_on(awaited(state))
+            return background.block_on(awaited(state))
 
         node = AgentStep(blocking, awaited, name=name, trace=False)
         node.agent, node.step = agent, step

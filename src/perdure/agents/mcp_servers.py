@@ -21,10 +21,10 @@ from typing import Any, Self, TypeVar
 
 from langchain_core.tools import BaseTool, ToolException
 
-from perdure._drive.driver import Driver
-from perdure._drive.sync import SYNC, drive
+from perdure._io.background import background_loop
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
 from perdure._model.extras import install_command
-from perdure.agents.loops import background_loop
 from perdure.agents.mcp_tools import MCPServerError, RemoteTool, content_in
 from perdure.agents.offering import spelled
 from perdure.agents.permissions import is_listed, names
@@ -119,8 +119,8 @@ class MCPServer:
             listed.annotations or _sdk().types.ToolAnnotations(),
         )
         own = (name, listed.name)
-        vouched = hints.destructive_hint is None and any(is_listed(n, self._safe) for n in own)
-        harmless = hints.read_only_hint or hints.destructive_hint is False or vouched
+        listed_safe = hints.destructive_hint is None and any(is_listed(n, self._safe) for n in own)
+        harmless = hints.read_only_hint or hints.destructive_hint is False or listed_safe
         overruled = any(is_listed(n, self._destructive) for n in (*own, *map(spelled, own)))
         return RemoteTool(
             name=name,

@@ -10,8 +10,8 @@ from langchain_core.tools import BaseTool, ToolException
 
 from perdure._api.effects import effect
 from perdure._api.threads import async_driver
-from perdure._drive.driver import Driver
-from perdure._drive.sync import SYNC, drive
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
 from perdure._model.errors import PerdureError
 
 

@@ -10,16 +10,16 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 
 from perdure._api.effects import effect
-from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
-from perdure._drive.sync import drive
+from perdure._io.background import Logic
+from perdure._io.driver import Driver
+from perdure._io.sync import drive
 from perdure._langchain.model_call.call import Request
 from perdure._langchain.model_call.clients import with_each_fallback
 from perdure._model.cached import cached_property
 from perdure._plan.actions import is_runnable
 from perdure.agents import providers
 from perdure.agents.events import EventKind, emit, is_heard
-from perdure.agents.loops import Logic
 from perdure.agents.spending import usage_of_reply
 from perdure.agents.state import charge
 

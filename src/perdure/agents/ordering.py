@@ -7,13 +7,13 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from perdure._drive.scope import Scope, running_scope
+from perdure._drive.scope import TaskScope, running_scope
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_calling: set[Scope] = set()
-_within: ContextVar[Scope | None] = ContextVar("perdure_turn_call", default=None)
+_calling: set[TaskScope] = set()
+_within: ContextVar[TaskScope | None] = ContextVar("perdure_turn_call", default=None)
 
 
 def one_at_a_time(

@@ -22,8 +22,8 @@ def reworded(run: Run) -> Iterator[None]:
         raise
 
 
-def not_theirs(session_id: str, speaker: str | None) -> str:
-    given = "no user_id" if speaker == ANONYMOUS else f"user_id={speaker!r}"
+def not_theirs(session_id: str, caller_id: str | None) -> str:
+    given = "no user_id" if caller_id == ANONYMOUS else f"user_id={caller_id!r}"
     return (
         f"Session {session_id!r} belongs to another user, and this call has {given}. "
         "Pass its owner's user_id, or use another session_id."

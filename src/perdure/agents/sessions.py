@@ -13,18 +13,19 @@ from langchain_core.messages import BaseMessage
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
 from perdure._core import answers
-from perdure._drive import aio, guests
-from perdure._drive.driver import Driver
+from perdure._drive import guests
 from perdure._drive.options import RunOptions
 from perdure._drive.run import Run
 from perdure._drive.scope import running_scope
-from perdure._drive.sync import SYNC, drive, drive_stream
+from perdure._io import aio
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive, drive_stream
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command, Interrupt
 from perdure._model.errors import PerdureError
 from perdure.agents import events
-from perdure.agents.context import RUN_KEY, checked_metadata, speaker
+from perdure.agents.context import RUN_KEY, checked_metadata, user_or_anonymous
 from perdure.agents.events import LISTENING, Event, EventKind
 from perdure.agents.outputs import OutputSchema
 from perdure.agents.refusals import not_theirs, reworded
@@ -237,7 +238,7 @@ class Sessions:
     async def _pending(
         self, io: Driver, session_id: str, user_id: str | None
     ) -> tuple[Interrupt[Any], ...]:
-        config, user = _config(session_id), speaker(user_id)
+        config, user = _config(session_id), user_or_anonymous(user_id)
         if await self._owner(io, session_id) in (None, user):
             return tuple((await self.graph._get_state(io, config, False)).interrupts)
         reader = calls.log_of(self.graph.checkpointer, config).reader(session_id, self.graph._plan)
@@ -272,15 +273,15 @@ class Sessions:
         return thread.owner  # type: ignore[no-any-return]
 
     async def _check_owner(self, io: Driver, session_id: str, user_id: str | None) -> None:
-        if await self._owner(io, session_id) not in (None, speaker(user_id)):
-            raise PermissionError(not_theirs(session_id, speaker(user_id)))
+        if await self._owner(io, session_id) not in (None, user_or_anonymous(user_id)):
+            raise PermissionError(not_theirs(session_id, user_or_anonymous(user_id)))
 
     def _new_run(
         self, io: Driver, session_id: str | None, user_id: str | None, budget: Budget | None
     ) -> Run:
         graph, nested = self.graph, session_id is None and running_scope() is not None
         config = None if nested else _config(uuid4().hex if session_id is None else session_id)
-        caller_id = None if nested and user_id is None else speaker(user_id)
+        caller_id = None if nested and user_id is None else user_or_anonymous(user_id)
         return calls.new_run(graph, io, config, RunOptions(budget=budget, caller_id=caller_id))
 
     async def _execute(self, run: Run, input: Any) -> RunResult:

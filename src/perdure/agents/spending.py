@@ -53,7 +53,7 @@ async def with_open_step(run: Run, usage: Usage) -> Usage:
     reader = run.setup.log.reader(run.config[CONF]["thread_id"], run.plan)
     saved, total = await reader.load(run.io, "", run.id_of(run.step.checkpoint)), asdict(usage)
     for record in saved.records.values() if saved else ():
-        for call in record.effort.calls if record.effort else ():
+        for call in record.usage.calls if record.usage else ():
             total = add_usage(
                 total, _usage(call, tokens.price(call, _prices_in(run.options.budget)))
             )

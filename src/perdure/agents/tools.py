@@ -16,14 +16,15 @@ from pydantic.v1 import ValidationError as ValidationErrorV1
 
 from perdure._api.threads import async_driver
 from perdure._drive.attempt import is_failure
-from perdure._drive.driver import Driver
+from perdure._io import background
+from perdure._io.driver import Driver
 from perdure._langchain.tools.errors import ToolInvocationError
 from perdure._langchain.tools.node import ToolNode
 from perdure._langchain.tools.requests import ToolCallRequest
 from perdure._langchain.tools.results import Shape
 from perdure._model.errors import EffectChangedError, StaleRunError, StorageError, UnknownPriceError
 from perdure._plan.actions import is_async
-from perdure.agents import approvals, arguments, loops
+from perdure.agents import approvals, arguments
 from perdure.agents.events import EventKind, emit
 from perdure.agents.functions import of_function
 from perdure.agents.mcp_servers import MCPServer, server_in
@@ -128,7 +129,7 @@ class GuardedTools(ToolNode):
         tool = request.tool
         try:
             if not io.is_async and getattr(tool, "func", True) is None:
-                return loops.block_on(super()._execute(async_driver(), shape, config, request))
+                return background.block_on(super()._execute(async_driver(), shape, config, request))
             return await super()._execute(io, shape, config, request)
         except Exception as error:
             if not _is_for_the_model(error, tool):

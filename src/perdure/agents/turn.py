@@ -17,9 +17,9 @@ from langchain_core.tools import BaseTool
 
 from perdure._api.threads import async_driver
 from perdure._drive import children
-from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
 from perdure._langchain import pair
 from perdure._langchain.model_call import endings
 from perdure._langchain.model_call.call import require_whole

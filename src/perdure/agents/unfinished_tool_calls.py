@@ -13,7 +13,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
 
 from perdure._drive.run import Run
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._langchain.messages import REMOVE_ALL_MESSAGES
 from perdure._model.constants import CONF, START
 from perdure._model.ports import Reader

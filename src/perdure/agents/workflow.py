@@ -15,16 +15,16 @@ from pydantic_core import to_json
 
 from perdure._api.builder import StateGraph
 from perdure._api.graph import AnyGraph
-from perdure._drive.aio import ASYNC
-from perdure._drive.driver import Driver
 from perdure._drive.run import Run
+from perdure._io import background
+from perdure._io.aio import ASYNC
+from perdure._io.driver import Driver
 from perdure._model.budgets import Budget
 from perdure._model.cached import cached_property
 from perdure._model.constants import CONF, END, MISSING, START
 from perdure._model.control import Interrupt
 from perdure._model.snapshots import Config
 from perdure._plan.actions import Action, action_of
-from perdure.agents import loops
 from perdure.agents.agent import Agent
 from perdure.agents.context import RUN_KEY, checked_metadata
 from perdure.agents.events import Event
@@ -159,7 +159,7 @@ class Workflow:
 
     def run_sync(self, value: Any = None, **options: Any) -> WorkflowResult:
         """`run`, blocking. It works where an event loop is running too."""
-        return loops.block_on(self.run(value, **options))
+        return background.block_on(self.run(value, **options))
 
     async def resume(
         self,
@@ -174,7 +174,7 @@ class Workflow:
         return result  # type: ignore[no-any-return]
 
     def resume_sync(self, session_id: str, answer: Any = MISSING, **options: Any) -> WorkflowResult:
-        return loops.block_on(self.resume(session_id, answer, **options))
+        return background.block_on(self.resume(session_id, answer, **options))
 
     async def stream(
         self,
@@ -202,7 +202,7 @@ class Workflow:
 
     def stream_sync(self, value: Any = MISSING, **options: Any) -> Iterator[Event]:
         """`stream`, for a plain `for` loop."""
-        return loops.iterated(self.stream(value, **options))
+        return background.iterated(self.stream(value, **options))
 
     async def signal(
         self, session_id: str, name: str, payload: Any = None, *, user_id: str | None = None

@@ -24,14 +24,14 @@ from perdure._api.builder import StateGraph
 from perdure._api.graph import AnyGraph
 from perdure._api.threads import async_driver
 from perdure._drive import children, task_config
-from perdure._drive.driver import Driver
 from perdure._drive.scope import current_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._io import background
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
 from perdure._model.constants import END, MISSING, START
 from perdure._model.control import Command, Overwrite, overwritten
 from perdure._model.errors import GraphRecursionError, nearest
 from perdure._plan.actions import Action
-from perdure.agents import loops
 from perdure.agents.context import RUN_KEY
 from perdure.agents.events import EventKind, emit
 from perdure.agents.state import USAGE_KEY, add_usage
@@ -255,4 +255,4 @@ async def call(action: Action, io: Driver, value: Any) -> Any:
     result = await io.call(action, copy_context(), (value,), injected, None)
     if not inspect.isawaitable(result):  # as it is from a lambda around an async function
         return result
-    return await result if io.is_async else loops.block_on(result)
+    return await result if io.is_async else background.block_on(result)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._threads.inspection import Data
 from perdure.cli import render
 from perdure.cli.terminal import Line
@@ -152,8 +152,8 @@ class Commands:
                 yield "To signal", self._line("signal", *names, "JSON")
 
     def _run(self, user: str | None) -> str:
-        speaker = () if user is None else ("--user", user)
-        return self._line("run", self.target, "--thread", self.thread_id, *speaker)
+        as_user = () if user is None else ("--user", user)
+        return self._line("run", self.target, "--thread", self.thread_id, *as_user)
 
     def _line(self, *words: str) -> str:
         return render.command(*words, *self._db())

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from perdure._core import frontier, state, upgrades
 from perdure._core.step import Step, Task
-from perdure._drive import namespaces
 from perdure._drive.opening import coerce_context
 from perdure._drive.snapshots import step_of
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
+from perdure._model import namespaces
 from perdure._model.constants import DEFAULT_RECURSION_LIMIT, MISSING, START
 from perdure._model.errors import DamagedRecordError, GraphChangedError, StorageError
 from perdure._model.ids import task_id
@@ -167,9 +167,9 @@ class _Thread:
         at, mark = step.checkpoint, task_id(step.checkpoint.id, task.key)
         if self._namespaces is None:
             self._namespaces = self._log.tables.namespaces(self._id)
-        lasting = namespaces.lasting(namespaces.join(at.ns, task.key.partition(":")[0]))
+        shared = namespaces.without_ids(namespaces.join(at.ns, task.key.partition(":")[0]))
         places: list[tuple[str, str | None]] = [
-            (ns, None) for ns in self._namespaces if mark in ns or ns.startswith(lasting)
+            (ns, None) for ns in self._namespaces if mark in ns or ns.startswith(shared)
         ]
         places = [(ns, id) for ns, id in places if mark in ns or ":" not in ns]
         forked = list((at.starts or {}).values())

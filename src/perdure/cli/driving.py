@@ -11,7 +11,7 @@ from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
 from perdure._api.graph import AnyGraph
-from perdure._drive.aio import _cleanups
+from perdure._io.aio import _cleanups
 from perdure.cli.exits import INTERRUPTED
 
 T = TypeVar("T")

@@ -31,7 +31,7 @@ from perdure._storage import contexts
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.log import RowLog
 from perdure._storage.stores.base import BaseStore
-from perdure._storage.stores.beside import store_beside
+from perdure._storage.stores.for_saver import store_beside
 from perdure._storage.stores.items import Op, Result
 from perdure._storage.stores.memory import InMemoryStore
 from perdure.cli import driving, service

@@ -65,7 +65,7 @@ class Progress:
     def _end(self, name: str, status: str, said: str, note: str) -> None:
         self._count(name, -1)
         notes = [(f"  {part}", "dim") for part in (note, said) if part]
-        self._screen.brief(render.mark(status), " ", (name, "bold"), *notes)
+        self._screen.summary(render.mark(status), " ", (name, "bold"), *notes)
 
     def _count(self, name: str, change: int) -> None:
         # Only nodes: a call that was recorded earlier starts, and is never heard of again.

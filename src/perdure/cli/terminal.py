@@ -52,7 +52,7 @@ class Screen(Console):
             if self.quiet:
                 return
 
-    def brief(self, *parts: Part) -> None:
+    def summary(self, *parts: Part) -> None:
         """One line, cut to the screen's width."""
         text = styled(parts)
         text.truncate(self.width if self.is_terminal else 120, overflow="ellipsis")

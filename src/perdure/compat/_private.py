@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from langchain_core.runnables import Runnable
 
-from perdure._drive.config import merge as merge_configs
+from perdure._drive.config_merging import merge as merge_configs
 from perdure._drive.scope import ambient_config
 from perdure._model.constants import CONF, DEFAULT_RECURSION_LIMIT
 

@@ -14,13 +14,14 @@ from perdure._api import calls
 from perdure._api.graph import AnyGraph
 from perdure._core import answers, state
 from perdure._core.resume import ANY_QUESTION
-from perdure._drive import aio, waking
-from perdure._drive.aio import ASYNC
-from perdure._drive.config import merge
-from perdure._drive.driver import now
+from perdure._drive import recovery
+from perdure._drive.config_merging import merge
 from perdure._drive.journal import Journal
 from perdure._drive.options import RunOptions
 from perdure._drive.run import Run as EngineRun
+from perdure._io import aio
+from perdure._io.aio import ASYNC
+from perdure._io.driver import now
 from perdure._model.constants import CONF, INTERRUPT
 from perdure._model.control import Command, has_answer
 from perdure._model.errors import PerdureError, StaleRunError, UnknownInterruptError
@@ -136,19 +137,19 @@ class Attempt:
 
     async def _admit(self, run: EngineRun, journal: Journal, input: Any) -> Any:
         """The input for the engine: the run's own, or None to go on."""
-        standing, mine = journal.writer.standing, self._run
-        current, owner = await ASYNC.blocking(self._look, standing.owner is None)
+        thread, mine = journal.writer.thread, self._run
+        current, owner = await ASYNC.blocking(self._look, thread.owner is None)
         if current is None or (current.attempts, current.status) != (mine.attempts, "running"):
             raise StaleRunError(f"Another worker has taken run {mine.run_id}.")
-        standing.owner = standing.owner or owner
+        thread.owner = thread.owner or owner
         head = await journal.load(run.io, "") if mine.attempts > 1 else None
         if mine.attempts > 1 and await self._has_begun(run, journal, input, head):
             await self._go_on(run, journal, input, head)
             return None
         if self._order.get("wakes"):
-            if standing.status != "crashed" and (standing.wake_at or 0) > now():
-                raise waking.NotDue(mine.thread_id)
-            journal.writer.stage_settings(waking.settings_of(run))
+            if thread.status != "crashed" and (thread.wake_at or 0) > now():
+                raise recovery.NotDue(mine.thread_id)
+            journal.writer.stage_settings(recovery.settings_of(run))
             run.adopt(started_by_worker=True)
         if isinstance(input, Command) and has_answer(input) and "checkpoint" not in self._order:
             await self._check_not_overtaken(run, journal, input.resume)
@@ -206,22 +207,22 @@ class Attempt:
     async def _go_on(
         self, run: EngineRun, journal: Journal, input: Any, head: Saved | None
     ) -> None:
-        standing = journal.writer.standing
-        if standing.status == "error":
+        thread = journal.writer.thread
+        if thread.status == "error":
             info = await ASYNC.blocking(self._backend.log.thread, journal.thread_id)
             outage = info and info.error and info.error.summary.startswith("StorageError(")
             if not outage or self._run.attempts > _OUTAGES:
                 raise AlreadyOver
-        elif standing.status not in ("crashed", "stopped"):
+        elif thread.status not in ("crashed", "stopped"):
             raise AlreadyOver
-        if standing.crashes >= self._max_crashes:
+        if thread.crashes >= self._max_crashes:
             raise CrashesWorkers(
-                f"The run's worker died {standing.crashes} times in a row before it finished a "
+                f"The run's worker died {thread.crashes} times in a row before it finished a "
                 "task. Look for a node that exhausts memory or ends the process."
             )
         for key in ("checkpoint_id", "checkpoint_ns"):
             run.config[CONF].pop(key, None)
-        run.adopt(started_by_worker=standing.status == "crashed")  # which counts the crashes
+        run.adopt(started_by_worker=thread.status == "crashed")  # which counts the crashes
         run.adopt(preauthorized=True)  # it was let in when it began
         # After a fork or an edit, an answer is stored only when its question is asked again.
         if isinstance(input, Command) and has_answer(input) and head is not None:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from perdure._api.graph import AnyGraph
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._plan.identity import owner_among
 from perdure._project.graphs import Served, by_label
 from perdure._project.project import Project
 from perdure._storage.log import RowLog
-from perdure._storage.stores.beside import store_beside
+from perdure._storage.stores.for_saver import store_beside
 from perdure.server import orders, wire
 from perdure.server.settings import KEEP_EVENTS, Settings, run_timeout
 from perdure.server.streams import Streams

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
-from perdure._drive.aio import ASYNC
-from perdure._drive.driver import now
+from perdure._io.aio import ASYNC
+from perdure._io.driver import now
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure.server import wire
 from perdure.server.backend import Backend

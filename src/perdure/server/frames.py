@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from perdure._drive.config import COORDINATES
-from perdure._drive.outlet import Chunk
+from perdure._drive.stream_buffers import Chunk
+from perdure._model.config import COORDINATES
 from perdure._model.constants import CONF
 
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from perdure._drive.config import COORDINATES
+from perdure._model.config import COORDINATES
 from perdure._model.constants import CONF
 from perdure._model.control import Command, Send
 from perdure.server import wire

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from perdure._drive.aio import ASYNC
-from perdure._drive.driver import now
-from perdure._drive.waking import NotDue
+from perdure._drive.recovery import NotDue
+from perdure._io.aio import ASYNC
+from perdure._io.driver import now
 from perdure._model.errors import GraphDrained, StaleRunError, StorageError, ThreadBusyError
 from perdure._model.records import ThreadInfo
 from perdure._project.graphs import Served

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._model.errors import StorageError
 from perdure.server.errors import Refused
 from perdure.server.failures import logger

@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from time import monotonic
 
-from perdure._drive.aio import ASYNC
+from perdure._io.aio import ASYNC
 from perdure._model.errors import StorageError
 from perdure.server.settings import HEARTBEAT
 from perdure.server.tables.events import Event, Events

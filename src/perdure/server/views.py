@@ -10,11 +10,11 @@ from typing import Any
 
 from perdure._api.graph import AnyGraph
 from perdure._drive import snapshots
-from perdure._drive.config import COORDINATES
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._model import ids
+from perdure._model.config import COORDINATES
 from perdure._model.constants import CONF, END, ROOT
-from perdure._model.errors import StorageError, UnknownCheckpointError
+from perdure._model.errors import StorageError, UnknownCheckpointError, unknown_checkpoint
 from perdure._model.records import Saved, TaskRecord, matches, public_metadata
 from perdure._model.snapshots import PregelTask, StateSnapshot
 from perdure._project.graphs import Served
@@ -46,7 +46,7 @@ class View:
         ns, id = at.get("checkpoint_ns", ""), at.get("checkpoint_id")
         saved = drive(self._log.reader(thread_id, None).load(SYNC, ns, id))
         if saved is None and id is not None:
-            raise snapshots.unknown_checkpoint(thread_id, ns, id)
+            raise unknown_checkpoint(thread_id, ns, id)
         if saved is None:
             return snapshots.empty(self.config(at))
         return _as_stored(thread_id, saved, live=id is None)

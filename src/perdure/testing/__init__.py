@@ -1,6 +1,6 @@
 """Helps to prove that a graph survives crashes and waits."""
 
-from perdure._drive.fake_clock import FakeClock
+from perdure._io.fake_clock import FakeClock
 from perdure._langchain.scripted import ScriptedModel
 from perdure.testing._crashes import CrashUnsafeError, crash_everywhere
 

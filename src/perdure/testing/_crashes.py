@@ -12,8 +12,8 @@ from typing import Any
 
 from perdure._api.graph import AnyGraph
 from perdure._api.wrappers import unwrapped
-from perdure._drive.aio import cleaned_up
-from perdure._drive.fake_clock import FakeClock
+from perdure._io.aio import cleaned_up
+from perdure._io.fake_clock import FakeClock
 from perdure._model.constants import CONF
 from perdure._model.control import Command, Interrupt
 from perdure._model.fingerprints import fingerprint, plain

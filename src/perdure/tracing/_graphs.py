@@ -14,7 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from perdure._drive import bridge
 from perdure._drive.run import Run
-from perdure._drive.scope import Scope, running_scope
+from perdure._drive.scope import TaskScope, running_scope
 from perdure._model.constants import CONF
 from perdure._model.errors import StorageError
 from perdure._model.ports import Writer
@@ -54,7 +54,7 @@ class _Span:
     def callbacks(self) -> Any:
         return self._inner.callbacks()
 
-    async def task(self, scope: Scope, input: Any) -> bridge.Span:
+    async def task(self, scope: TaskScope, input: Any) -> bridge.Span:
         inner, thread_id = await self._inner.task(scope, input), _thread_of(scope.run)
         attributes = {
             "gen_ai.conversation.id": thread_id,
@@ -113,7 +113,7 @@ class _RunSpan(_Span):
             stored = writer.stored_settings().get(bridge.TRACE) or {}
             before = trace.get_current_span(_W3C.extract(stored)).get_span_context()
             if before.is_valid:
-                self._span.add_link(before, {"perdure.status": writer.standing.status or "done"})
+                self._span.add_link(before, {"perdure.status": writer.thread.status or "done"})
         carrier: dict[str, str] = {}
         _W3C.inject(carrier, trace.set_span_in_context(self._span))
         return carrier

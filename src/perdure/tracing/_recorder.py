@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
-from perdure._drive.driver import Stopped
+from perdure._io.driver import Stopped
 from perdure._model.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
 

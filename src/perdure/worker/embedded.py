@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from time import monotonic
 
-from perdure._drive.aio import ASYNC
-from perdure._drive.driver import now
+from perdure._io.aio import ASYNC
+from perdure._io.driver import now
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
 from perdure.worker.jobs import Jobs, telling

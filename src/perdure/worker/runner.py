@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
-from perdure._drive.aio import ASYNC
-from perdure._drive.config import merge
-from perdure._drive.driver import now
+from perdure._drive.config_merging import merge
 from perdure._drive.options import RunOptions
-from perdure._drive.waking import ConfigWithheld, NotDue
+from perdure._drive.recovery import ConfigWithheld, NotDue
+from perdure._io.aio import ASYNC
+from perdure._io.driver import now
 from perdure._model.constants import CONF
 from perdure._model.errors import (
     EmptyInputError,

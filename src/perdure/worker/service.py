@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from perdure._api.graph import AnyGraph, Pregel
 from perdure._api.wrappers import unwrapped
-from perdure._drive.aio import ASYNC, cleaned_up
+from perdure._io.aio import ASYNC, cleaned_up
 from perdure._model.errors import StorageError
 from perdure._storage.log import RowLog
 from perdure.worker.embedded import EmbeddedScheduler

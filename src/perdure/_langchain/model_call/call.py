@@ -15,8 +15,8 @@ from langchain_core.messages.ai import add_ai_message_chunks, add_usage
 from langchain_core.prompt_values import ChatPromptValue
 
 from perdure._api import hook
-from perdure._drive.driver import CLOCK, Driver
 from perdure._drive.scope import current_scope
+from perdure._io.driver import CLOCK, Driver
 from perdure._langchain import pair
 from perdure._langchain.model_call import endings, failures, tool_calls
 from perdure._langchain.model_call.clients import Setup, set_up

@@ -15,7 +15,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Huma
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import LLMResult
 
-from perdure._drive.scope import CURRENT, Scope
+from perdure._drive.scope import CURRENT, TaskScope
 from perdure._langchain.model_call import endings, failures, tokens, tool_calls
 from perdure._model.errors import GraphInterrupt
 
@@ -30,7 +30,7 @@ class WatcherHook:
         return None if (scope := CURRENT.get()) is None else watcher_of(scope)
 
 
-def watcher_of(scope: Scope) -> Watcher:
+def watcher_of(scope: TaskScope) -> Watcher:
     watcher: Watcher = scope.model_watcher or Watcher(scope)
     scope.model_watcher = watcher
     return watcher
@@ -55,7 +55,7 @@ class Watcher(BaseCallbackHandler):
     run_inline = raise_error = True
     ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: TaskScope) -> None:
         self._scope = scope
         self._calls: dict[UUID, _Call] = {}
         self.heard_at = 0.0  # when a stream last sent a chunk, by `time.monotonic`
@@ -120,7 +120,7 @@ class Watcher(BaseCallbackHandler):
             used = tokens.completed(used, name, call.sent, reply)
             cost = None if name in prices or budget.cost is None else tokens.price(used, {})
             run.metered().count_tokens(name, used.read, used.written, cost)
-        scope: Scope | None = self._scope
+        scope: TaskScope | None = self._scope
         while used is not None and scope is not None:
             scope.tally().calls.append(used)
             scope = scope.run.caller

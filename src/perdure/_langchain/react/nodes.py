@@ -12,7 +12,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, SystemMessage, ToolCall, ToolMessage
 from langchain_core.runnables import Runnable
 
-from perdure._drive.driver import Driver
+from perdure._io.driver import Driver
 from perdure._langchain import pair
 from perdure._langchain.model_call import tool_calls
 from perdure._langchain.model_call.call import Request, require_whole

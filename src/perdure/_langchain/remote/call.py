@@ -7,10 +7,10 @@ from typing import Any
 
 from langchain_core.messages import messages_from_dict
 
-from perdure._drive import namespaces
-from perdure._drive.scope import Scope
+from perdure._drive.scope import TaskScope
 from perdure._langchain.remote import translation
 from perdure._langchain.remote.translation import Json, RemoteException
+from perdure._model import namespaces
 from perdure._model.constants import INTERRUPT
 
 
@@ -19,13 +19,13 @@ class Call:
 
     def __init__(
         self,
-        scope: Scope | None,
+        scope: TaskScope | None,
         stream_mode: str | Sequence[str] = (),
         subgraphs: bool = False,
         version: str = "v1",
     ) -> None:
-        audience = scope and scope.run.audience
-        self._outlets = [one for one in audience.outlets if one.subgraphs] if audience else []
+        fanout = scope and scope.run.fanout
+        self._outlets = [one for one in fanout.buffers if one.subgraphs] if fanout else []
         self._prefix = namespaces.segments(scope.ns) if scope else ()
         self._with_mode, self._subgraphs = not isinstance(stream_mode, str), subgraphs
         self._wanted = [stream_mode] if isinstance(stream_mode, str) else list(stream_mode)
@@ -34,7 +34,7 @@ class Call:
         self._asked: dict[str, Json] = {}
 
     def options(self) -> Json:
-        modes = {"values", *self._wanted}.union(*(outlet.modes for outlet in self._outlets))
+        modes = {"values", *self._wanted}.union(*(buffer.modes for buffer in self._outlets))
         names = sorted({"messages-tuple" if mode == "messages" else mode for mode in modes})
         return {"stream_mode": names, "stream_subgraphs": self._subgraphs or bool(self._outlets)}
 
@@ -47,9 +47,9 @@ class Call:
             self._note(data)
         ns = tuple(path)
         payload = tuple(data) if mode == "messages" else translation.with_interrupts(data)
-        for outlet in self._outlets:
-            if mode in outlet.modes:
-                outlet.put(((*self._prefix, *ns), mode, _as_local(mode, payload)))
+        for buffer in self._outlets:
+            if mode in buffer.modes:
+                buffer.put(((*self._prefix, *ns), mode, _as_local(mode, payload)))
         named = mode in self._wanted or (mode == "messages" and "messages-tuple" in self._wanted)
         if named and (self._subgraphs or not ns):
             yield self._shaped(ns, mode, payload)

@@ -11,14 +11,15 @@ from langchain_core.runnables import Runnable
 
 from perdure._api.effects import effect, effect_key
 from perdure._api.threads import async_driver
-from perdure._drive import config as configs
+from perdure._drive import config_merging
 from perdure._drive.questions import interrupt
 from perdure._drive.scope import ambient_config, running_scope
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._langchain.drawing import Drawing
 from perdure._langchain.remote import translation
 from perdure._langchain.remote.call import Call
 from perdure._langchain.remote.translation import Json, RemoteException
+from perdure._model import config as configs
 from perdure._model.constants import CONF, CONFIG_KEY_SCOPE, INTERRUPT
 from perdure._model.control import Command
 from perdure._model.ports import IO
@@ -70,7 +71,7 @@ class RemoteGraph(Runnable[Any, Any]):
         return twin
 
     def with_config(self, config: Any = None, **kwargs: Any) -> Self:
-        return self.copy({"config": configs.merge(self.config, config, kwargs)})
+        return self.copy({"config": config_merging.merge(self.config, config, kwargs)})
 
     def _sdk(self, io: IO) -> Any:
         found, name = (self.client, "client") if io.is_async else (self.sync_client, "sync_client")
@@ -86,7 +87,7 @@ class RemoteGraph(Runnable[Any, Any]):
     # Running
 
     def _request(self, input: Any, given: Any, call: Call, options: Json) -> Json:
-        config = configs.inherit(ambient_config(), self.config, given)
+        config = config_merging.inherit(ambient_config(), self.config, given)
         thread_id, nested = config[CONF].get("thread_id"), CONFIG_KEY_SCOPE in config[CONF]
         if nested and thread_id is not None and "graph_id" in config[CONF]:
             # The caller runs on a server. If it is this one, that thread is busy with the caller.
@@ -260,7 +261,7 @@ class RemoteGraph(Runnable[Any, Any]):
     # Threads
 
     def _place(self, given: Config) -> tuple[str, Json | None]:
-        config = configs.merge(self.config, given)
+        config = config_merging.merge(self.config, given)
         return configs.thread_id_of(config), translation.checkpoint_of(config)
 
     def get_state(

@@ -7,8 +7,8 @@ from typing import Any
 
 from langchain_core.runnables.graph import Edge, Node
 
-from perdure._drive.config import COORDINATES, user_metadata
 from perdure._langchain.drawing import Drawing
+from perdure._model.config import COORDINATES, user_metadata
 from perdure._model.constants import CONF, INTERRUPT
 from perdure._model.control import Command, Interrupt, Send, has_answer
 from perdure._model.errors import PerdureError

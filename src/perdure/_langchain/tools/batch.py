@@ -12,9 +12,9 @@ from langchain_core.messages import ToolCall
 
 from perdure._api.threads import async_driver
 from perdure._drive import children
-from perdure._drive.driver import Driver
-from perdure._drive.scope import Scope, scope_of
-from perdure._drive.sync import SYNC, drive
+from perdure._drive.scope import TaskScope, scope_of
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
 from perdure._langchain.tools.results import Shape, without_keys
 from perdure._model.ids import digest
 from perdure._plan.actions import Action, Want
@@ -64,7 +64,7 @@ async def run_all(io: Driver, config: dict[str, Any], jobs: Sequence[Job], shape
 
 
 async def _recorded(
-    scope: Scope, io: Driver, config: dict[str, Any], jobs: Sequence[Job], shape: Shape
+    scope: TaskScope, io: Driver, config: dict[str, Any], jobs: Sequence[Job], shape: Shape
 ) -> None:
     untracked = frozenset(scope.run.plan.untracked)
     calls = [(job.label, job.action(untracked)) for job in jobs]

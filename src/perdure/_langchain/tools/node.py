@@ -15,9 +15,9 @@ from pydantic import ValidationError
 from perdure._api.threads import async_driver
 from perdure._core import state as states
 from perdure._drive.attempt import is_failure
-from perdure._drive.driver import Driver
 from perdure._drive.scope import scope_of
-from perdure._drive.sync import SYNC, drive
+from perdure._io.driver import Driver
+from perdure._io.sync import SYNC, drive
 from perdure._langchain import pair
 from perdure._langchain.model_call import tool_calls
 from perdure._langchain.tools import batch, errors

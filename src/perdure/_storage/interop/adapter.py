@@ -22,9 +22,9 @@ from perdure._model.records import (
     Checkpoint,
     Ending,
     Saved,
-    Standing,
     Status,
     TaskRecord,
+    ThreadState,
     public_metadata,
 )
 from perdure._storage import bodies
@@ -150,7 +150,7 @@ class SaverWriter(SaverReader):
     no_signals_before = 0.0
 
     def begin(self, io: IO, release: Callable[[], object]) -> None:
-        self.standing = Standing()
+        self.thread = ThreadState()
         self._spending: Any = None
         self._release: Callable[[], object] | None = release
         self._staged: deque[tuple[Any, ...]] = deque()  # calls of the saver, in order
@@ -167,7 +167,7 @@ class SaverWriter(SaverReader):
             frontier, metadata = saved.checkpoint.frontier, saved.checkpoint.metadata or {}
             status: Status = "paused" if frontier.nodes or frontier.sends else "done"
             failed = any(record.error for record in saved.records.values())
-            self.standing = Standing("error" if failed else status, metadata.get(_OWNER))
+            self.thread = ThreadState("error" if failed else status, metadata.get(_OWNER))
             self.withholds_context = _HAD_CONTEXT in metadata
             self._spending = json.loads(metadata.get(_SPENDING, "null"))
 
@@ -215,8 +215,8 @@ class SaverWriter(SaverReader):
         whole = tuples.foreign(self._detached(checkpoint), version, self._freezer)
         config, versions = self._config(checkpoint.ns, checkpoint.parent), whole["channel_versions"]
         metadata = public_metadata(checkpoint)
-        if self.standing.owner is not None:
-            metadata[_OWNER] = self.standing.owner
+        if self.thread.owner is not None:
+            metadata[_OWNER] = self.thread.owner
         if self.withholds_context:
             metadata[_HAD_CONTEXT] = True
         if self._spending is not None:

@@ -9,9 +9,9 @@ from uuid import UUID
 
 from typing_extensions import TypeVar
 
-from perdure._drive.config import stored_metadata
-from perdure._drive.driver import CLOCK
+from perdure._io.driver import CLOCK
 from perdure._model import ids
+from perdure._model.config import stored_metadata
 from perdure._model.constants import CONF, INTERRUPT, MISSING
 from perdure._model.snapshots import Config
 from perdure._storage.interop.serde import (

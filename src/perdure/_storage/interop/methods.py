@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from heapq import merge
 from typing import Any
 
-from perdure._drive.config import thread_id_of
+from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF
 from perdure._model.ids import task_id
 from perdure._model.records import (
@@ -123,7 +123,7 @@ def put(log: RowLog, config: Config, whole: base.Checkpoint, metadata: Any) -> d
         # Stored whole, because a caller may put the same id again with other values.
         writer.stage_checkpoint(ours, False, {"envelope": envelope})
         if not ns:
-            writer.standing.status = (
+            writer.thread.status = (
                 "paused" if ours.frontier.nodes or ours.frontier.sends else "done"
             )
     return tuples.located(thread_id, ns, ours.id)

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from perdure._drive.config import thread_id_of
+from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF
 from perdure._model.records import ThreadInfo
 from perdure._model.snapshots import Config
@@ -142,7 +142,7 @@ class Saver(BaseCheckpointSaver):
         return reencrypt(self, stop or bool, plain_items)
 
     async def _off_loop(self, method: Callable[..., T], *args: Any) -> T:
-        from perdure._drive.aio import ASYNC
+        from perdure._io.aio import ASYNC
 
         return await ASYNC.blocking(method, *args)
 

@@ -18,7 +18,7 @@ import psycopg
 from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 
-from perdure._drive.sync import pool
+from perdure._io.sync import pool
 
 _DRIVER = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)  # as SQLAlchemy spells it
 _OURS = re.compile(r"(?<=[?&])(schema|lease|timeout)=([^&@]*)(?:&|$)")  # not libpq's

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from perdure._storage.postgres.connection import BYTEA, TEXT, binary_array
 from perdure._storage.postgres.database import RECEIPT
-from perdure._storage.postgres.wire import BYTEA, TEXT, binary_array
 from perdure._storage.sql import HELD, PUT_CHECKPOINT, PUT_CHECKPOINTS, escape, statements
 from perdure._storage.tables import Batch
 

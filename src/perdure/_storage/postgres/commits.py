@@ -9,14 +9,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from perdure._drive import thread_pool
+from perdure._io import thread_pool
 from perdure._model.errors import StorageError
 from perdure._storage.keys import Key
 from perdure._storage.postgres import bulk
+from perdure._storage.postgres.connection import SILENT, Connection, Fault, rows
 from perdure._storage.postgres.database import REPEATED, PostgresDatabase
-from perdure._storage.postgres.link import LOCKED
-from perdure._storage.postgres.presence import EVICT, Presence
-from perdure._storage.postgres.wire import SILENT, Fault, Wire, rows
+from perdure._storage.postgres.lease import EVICT, ProcessLease
+from perdure._storage.postgres.pool import LOCKED
 from perdure._storage.sql import check_key_of_new_thread, run_all, statements
 from perdure._storage.tables import Batch, Settle, busy, stale
 
@@ -52,8 +52,8 @@ class Committer:
     never be sent.
     """
 
-    def __init__(self, database: PostgresDatabase, presence: Presence, key: Key) -> None:
-        self._db, self._presence, self._key = database, presence, key
+    def __init__(self, database: PostgresDatabase, lease: ProcessLease, key: Key) -> None:
+        self._db, self._lease, self._key = database, lease, key
         self._queue: list[_Write] = []
         self._lanes: set[object] = set()
         self._lock = threading.RLock()
@@ -152,7 +152,7 @@ class Committer:
                     self._start(self._commit, [write])
                 return
             for write in group:
-                write.error = self._db.link.explain(fault)
+                write.error = self._db.pool.explain(fault)
         except BaseException as error:
             for write in group:
                 write.error = error
@@ -173,7 +173,7 @@ class Committer:
             accepted = {batch.run}
         elif len(group) == 1 and _is_ordinary(batch):
             commands = [(db.spell(sql), arguments) for sql, arguments, _ in statements(batch)]
-            put = db.link.retrying(lambda wire: wire.run(commands))[0]
+            put = db.pool.retrying(lambda connection: connection.run(commands))[0]
             accepted = {batch.run} if put.command_tuples else set()
         else:
             with db.receipt() as receipt:
@@ -190,7 +190,7 @@ class Committer:
         except StorageError as error:
             write.error = error
             return False
-        self._presence.claiming(write.batch.run)
+        self._lease.claiming(write.batch.run)
         return True
 
     def _conclude(self, write: _Write, accepted: bool) -> None:
@@ -198,29 +198,31 @@ class Committer:
         if not accepted:
             write.error = (busy if batch.claim else stale)(batch.thread_id)
         if write.error or (batch.release is not None and batch.release.status != "running"):
-            self._presence.released(batch.run)
+            self._lease.released(batch.run)
 
     def _once(self, batches: list[Batch], receipt: tuple[int, int]) -> set[int]:
         """Commit them exactly once. Returns the runs whose batches were accepted."""
         db, tries, together = self._db, 0, bulk.combined(batches, receipt)
         commands = [(db.spell(sql), arguments) for sql, arguments in together.statements]
 
-        def attempt(wire: Wire) -> Any:
+        def attempt(connection: Connection) -> Any:
             nonlocal tries
             tries += 1
             try:
-                return wire.run([(_OPEN, (self._presence.id,)), *commands])[1 + together.receipt_at]
+                return connection.run([(_OPEN, (self._lease.id,)), *commands])[
+                    1 + together.receipt_at
+                ]
             except Fault as fault:
                 if fault.code == REPEATED and tries > 1:
-                    return wire.run([(db.spell(bulk.RECALL), receipt[:1])])[0]
+                    return connection.run([(db.spell(bulk.RECALL), receipt[:1])])[0]
                 if fault.code == LOCKED:  # perhaps by a process that froze as it wrote
                     with suppress(Fault):
-                        wire.run([(db.spell(EVICT), ())])
+                        connection.run([(db.spell(EVICT), ())])
                     if len(batches) > 1 and tries == 1:  # later, an earlier try might yet commit
                         raise Fault("split", fault) from None
                 raise
 
-        ((runs,),) = rows(db.link.retrying(attempt))
+        ((runs,),) = rows(db.pool.retrying(attempt))
         return set(map(int, runs.split()))
 
 

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.rows import dict_row
 
-from perdure._drive import forks
+from perdure._io import forks
 from perdure._model.errors import DamagedRecordError, NewerFormatError, NotADatabaseError
 from perdure._storage.live import new_token
 from perdure._storage.postgres.address import Source, checked_schema, quoted
-from perdure._storage.postgres.link import Link
-from perdure._storage.postgres.wire import Command, Fault, Wire, rows
+from perdure._storage.postgres.connection import Command, Connection, Fault, rows
+from perdure._storage.postgres.pool import ConnectionPool
 from perdure._storage.sql import Execute
 from perdure._storage.tables import FORMAT
 
@@ -85,7 +85,7 @@ class PostgresDatabase:
         size = _number("max_connections", max_connections, size)
         timeout = _number("timeout", timeout, in_url.get("timeout", DEFAULT_TIMEOUT))
         self.lease = _number("lease", lease, in_url.get("lease", DEFAULT_LEASE))
-        self.link, self.where = Link(source, timeout, math.ceil(size)), repr(source.known)
+        self.pool, self.where = ConnectionPool(source, timeout, math.ceil(size)), repr(source.known)
         schema = source.known.schema if schema is None else schema
         self.schema = None if schema is None else checked_schema(schema)
         self._create = create
@@ -103,12 +103,12 @@ class PostgresDatabase:
 
     @property
     def place(self) -> object:
-        known = self.link.source.known.options
+        known = self.pool.source.known.options
         return known.get("host"), known.get("port"), known.get("dbname"), self.schema or "public"
 
     @property
     def closed(self) -> bool:
-        return self.link.closed
+        return self.pool.closed
 
     # Tables
 
@@ -123,13 +123,13 @@ class PostgresDatabase:
     def open(self) -> None:
         if not self._ready:
             with self.explaining():
-                self.link.retrying(self._prepare)
+                self.pool.retrying(self._prepare)
             self._ready = True
 
-    def _prepare(self, wire: Wire) -> None:
+    def _prepare(self, connection: Connection) -> None:
         """Look before writing: what is not ours to change stays untouched."""
-        self.schema = self.schema or self._default_schema(wire)
-        present = self._present(wire)
+        self.schema = self.schema or self._default_schema(connection)
+        present = self._present(connection)
         if present >= self._needed.keys():
             return
         if not self._create and "perdure_meta" not in present:
@@ -142,16 +142,16 @@ class PostgresDatabase:
                 "keeps threads in tables of its own. `perdure import` copies them over.",
                 stacklevel=2,
             )
-        wire.run([*self._begin(), (SETUP_LOCK.encode(), ())])
-        present = self._present(wire)  # again: another process may have been first
+        connection.run([*self._begin(), (SETUP_LOCK.encode(), ())])
+        present = self._present(connection)  # again: another process may have been first
         missing = [s for table, some in self._needed.items() if table not in present for s in some]
         folder = [] if present else [(f"CREATE SCHEMA {quoted(self.schema)}".encode(), ())]
-        wire.run([*folder, *((self.spell(sql), ()) for sql in missing), _COMMIT])
+        connection.run([*folder, *((self.spell(sql), ()) for sql in missing), _COMMIT])
 
-    def _default_schema(self, wire: Wire) -> str:
-        if of_pool := self.link.source.known.schema:
+    def _default_schema(self, connection: Connection) -> str:
+        if of_pool := self.pool.source.known.schema:
             return of_pool
-        ((name,),) = rows(wire.run([(b"SELECT current_schema()", ())])[0])
+        ((name,),) = rows(connection.run([(b"SELECT current_schema()", ())])[0])
         if name is None:
             raise NotADatabaseError(
                 f"No schema on the search_path of {self.where} exists. Create one, or name one "
@@ -159,13 +159,13 @@ class PostgresDatabase:
             )
         return str(name)
 
-    def _present(self, wire: Wire) -> set[str | None]:
+    def _present(self, connection: Connection) -> set[str | None]:
         """Our tables. Empty only if the schema itself is missing."""
-        present = {name for (name,) in rows(wire.run([(_PRESENT, (self.schema,))])[0])}
+        present = {name for (name,) in rows(connection.run([(_PRESENT, (self.schema,))])[0])}
         if "perdure_meta" not in present:
             return present
         sql = self.spell("SELECT value FROM perdure_meta WHERE key = 'format'")
-        found = "".join(value for (value,) in rows(wire.run([(sql, ())])[0]))
+        found = "".join(value for (value,) in rows(connection.run([(sql, ())])[0]))
         if not found.isdecimal():
             raise DamagedRecordError(f"{self.where} has lost its format version. Restore a backup.")
         if int(found) > FORMAT:
@@ -195,15 +195,15 @@ class PostgresDatabase:
         try:
             yield
         except Fault as fault:
-            raise self.link.explain(fault) from None
+            raise self.pool.explain(fault) from None
 
     def _run(self, sql: str, arguments: Sequence[Any]) -> Any:
         self.open()
         commands = [(self.spell(sql), arguments)]
         try:
-            return self.link.retrying(lambda wire: wire.run(commands))[0]
+            return self.pool.retrying(lambda connection: connection.run(commands))[0]
         except Fault as fault:
-            raise self.link.explain(fault) from None
+            raise self.pool.explain(fault) from None
 
     def query(self, sql: str, arguments: Sequence[Any] = ()) -> list[Any]:
         return rows(self._run(sql, arguments))
@@ -218,11 +218,11 @@ class PostgresDatabase:
         # The server ends the transaction of a client that freezes in it.
         return [_BEGIN, (_IMPATIENT, (math.ceil(1000 * self.lease),))]
 
-    def _executor(self, wire: Wire, first: list[Command]) -> Execute:
+    def _executor(self, connection: Connection, first: list[Command]) -> Execute:
         def execute(sql: str, arguments: Sequence[Any]) -> int:
             commands = [*first, (self.spell(sql), arguments)]
             first.clear()
-            return wire.run(commands)[-1].command_tuples or 0
+            return connection.run(commands)[-1].command_tuples or 0
 
         return execute
 
@@ -231,20 +231,20 @@ class PostgresDatabase:
         self.open()
         outcomes: list[T] = []
 
-        def attempt(wire: Wire) -> T:
+        def attempt(connection: Connection) -> T:
             stamp = (self.spell(RECEIPT.format(runs="NULL")), receipt)
             try:
-                outcomes.append(work(self._executor(wire, first := [*self._begin(), stamp])))
+                outcomes.append(work(self._executor(connection, first := [*self._begin(), stamp])))
             except Fault as fault:
                 if fault.code == REPEATED and outcomes:
                     return outcomes[-1]
                 raise
             if not first:
-                wire.run([_COMMIT])
+                connection.run([_COMMIT])
             return outcomes[-1]
 
         with self.explaining(), self.receipt() as receipt:
-            return self.link.retrying(attempt)
+            return self.pool.retrying(attempt)
 
     def erase_deleted(self, at_any_cost: bool = False) -> None:
         """Only the server's vacuum reaches its files."""
@@ -255,7 +255,7 @@ class PostgresDatabase:
         if not self._tidied:
             self._tidied = True
             with suppress(Fault):
-                self.link.once(lambda wire: wire.run([(self.spell(_OLD_RECEIPTS), ())]))
+                self.pool.once(lambda connection: connection.run([(self.spell(_OLD_RECEIPTS), ())]))
         try:
             book, number = self._books.pop()
         except IndexError:
@@ -269,14 +269,14 @@ class PostgresDatabase:
         if not isinstance(given, str | PostgresDatabase):
             return given
         if self._lent is None or self._lent.closed:
-            options = self.link.source.address().options
+            options = self.pool.source.address().options
             self._lent = psycopg.connect(autocommit=True, row_factory=dict_row, **options)
         return self._lent
 
     def close(self) -> None:
         if self._lent is not None:
             self._lent.close()
-        self.link.close()
+        self.pool.close()
 
 
 def _number(name: str, given: Any, default: Any) -> float:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable
 
-from perdure._drive import forks
+from perdure._io import forks
 from perdure._storage.keys import Key
-from perdure._storage.postgres import presence
+from perdure._storage.postgres import lease
 from perdure._storage.postgres.commits import Committer
 from perdure._storage.postgres.database import PostgresDatabase
 from perdure._storage.sql import SqlRows
@@ -16,14 +16,14 @@ from perdure._storage.tables import Batch, Settle
 class PostgresTables(SqlRows):
     def __init__(self, database: PostgresDatabase, key: Key) -> None:
         super().__init__(database, key)
-        database.ensure("perdure_processes", presence.SCHEMA)
+        database.ensure("perdure_processes", lease.SCHEMA)
         self._database = database
         self._start()
         forks.register(self, in_child=PostgresTables._start)  # it is another process
 
     def _start(self) -> None:
-        self._presence = presence.Presence(self._database)
-        self._committer = Committer(self._database, self._presence, self._key)
+        self._lease = lease.ProcessLease(self._database)
+        self._committer = Committer(self._database, self._lease, self._key)
 
     def write(self, batch: Batch) -> None:
         self._committer.write(batch)
@@ -32,22 +32,22 @@ class PostgresTables(SqlRows):
         return self._committer.submit(batch, settle)
 
     def new_run(self) -> int:
-        return self._presence.new_run()
+        return self._lease.new_run()
 
     def hold(self, run: int) -> None:
-        self._presence.hold(run)
+        self._lease.hold(run)
 
     def announce(self, run: int) -> None:
         self._database.open()
         with self._database.explaining():
-            self._presence.claiming(run)
+            self._lease.claiming(run)
 
     def drop(self, run: int) -> None:
-        self._presence.drop(run)
+        self._lease.drop(run)
 
     def alive(self, run: int) -> bool:
-        return self._presence.alive(run)
+        return self._lease.alive(run)
 
     def close(self) -> None:
-        self._presence.close()
+        self._lease.close()
         self._database.close()

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from perdure._drive import forks
+from perdure._io import forks
 from perdure._model.errors import (
     DamagedRecordError,
     NewerFormatError,

@@ -7,22 +7,22 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from perdure._drive import forks
+from perdure._io import forks
 from perdure._model.errors import UnstorableValueError
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.thaw import Thawer
+from perdure._storage.stores.backend import Address, Change, Row
 from perdure._storage.stores.items import IndexConfig, Namespace, TTLConfig
-from perdure._storage.stores.shelf import Address, Change, Row
 from perdure._storage.stores.store import SyncUpkeep
 from perdure._storage.stores.vectors import Vector, rank
-from perdure._storage.whole import complete
+from perdure._storage.uninterruptible import complete
 
 
 class InMemoryStore(SyncUpkeep):
     """Keeps items for as long as this object lives. Values may hold any object."""
 
     def __init__(self, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None) -> None:
-        super().__init__(MemoryShelf(), index, ttl)
+        super().__init__(MemoryBackend(), index, ttl)
 
 
 class _Kept(NamedTuple):
@@ -37,7 +37,7 @@ class _Kept(NamedTuple):
         return self.row._replace(value=_copy(self.row.value))
 
 
-class MemoryShelf:
+class MemoryBackend:
     """As in LangGraph, rows come in the order added, and those without vectors rank last."""
 
     blocks = False

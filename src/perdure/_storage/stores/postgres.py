@@ -52,7 +52,7 @@ class _OnPostgres(Store):
         serde: SerializerProtocol | None = None,
         **options: Any,
     ) -> None:
-        from perdure._storage.postgres.shelf import PostgresShelf
+        from perdure._storage.postgres.store_backend import PostgresBackend
 
         if pool_config:
             options.setdefault("max_connections", pool_config.get("max_size"))
@@ -60,7 +60,7 @@ class _OnPostgres(Store):
         self._database = postgres_database(conn, **options)
         self._given, self.pipe = conn, pipe
         self._key = Key(self._database, custom(serde), "perdure_items")
-        self._rows = PostgresShelf(self._database, index, self._key, deserializer)
+        self._rows = PostgresBackend(self._database, index, self._key, deserializer)
         super().__init__(self._rows, index, ttl)
 
     def _borrow_key(self, serde: object) -> None:

@@ -18,9 +18,9 @@ from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.keys import Key, encrypts
 from perdure._storage.sql import Database, Execute, escape, unescape
+from perdure._storage.stores.backend import Address, Change, Row
 from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.sealed_vectors import pack_vector, sealed, unpack_vector, unsealed
-from perdure._storage.stores.shelf import Address, Change, Row
 from perdure._storage.stores.vectors import Vector, rank
 
 Deserializer = Callable[[bytes], dict[str, Any]]
@@ -60,7 +60,7 @@ class StoredVector(NamedTuple):
     numbers: Vector
 
 
-class SqlShelf:
+class SqlBackend:
     """Rows come newest first, and those without vectors are not ranked.
 
     A database that can compare vectors overrides the members that end this class.

@@ -1,4 +1,4 @@
-"""Carries out a batch of operations on a shelf. All of Perdure's stores are this class."""
+"""Carries out a batch of operations on a backend. All of Perdure's stores are this class."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any, Self
 
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._model.ports import IO
+from perdure._storage.stores.backend import Address, Change, Row, StoreBackend
 from perdure._storage.stores.base import BaseStore, checked_labels
 from perdure._storage.stores.filters import compile_filter, meets
 from perdure._storage.stores.items import (
@@ -27,7 +28,6 @@ from perdure._storage.stores.items import (
     SearchOp,
     TTLConfig,
 )
-from perdure._storage.stores.shelf import Address, Change, Row, Shelf
 from perdure._storage.stores.sweeper import Sweeper
 from perdure._storage.stores.vectors import Index, Vector
 
@@ -49,8 +49,10 @@ class Store(BaseStore):
     supports_ttl = True
     _reserved_characters = "."
 
-    def __init__(self, shelf: Shelf, index: IndexConfig | None, ttl: TTLConfig | None) -> None:
-        self._shelf = shelf
+    def __init__(
+        self, backend: StoreBackend, index: IndexConfig | None, ttl: TTLConfig | None
+    ) -> None:
+        self._backend = backend
         self._index = Index(index) if index else None
         self._sweeper = Sweeper()
         self.index_config = index.copy() if index else None
@@ -62,7 +64,7 @@ class Store(BaseStore):
         return drive(self._batch(SYNC, ops))
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        from perdure._drive.aio import ASYNC
+        from perdure._io.aio import ASYNC
 
         return await self._batch(ASYNC, ops)
 
@@ -78,7 +80,7 @@ class Store(BaseStore):
             vectors = await self._index.of_items(io, puts)
             changes = [c._replace(vectors=v) for c, v in zip(changes, vectors, strict=True)]
         apply = partial(self._apply, ops, queries, changes)
-        return await io.blocking(apply) if self._shelf.blocks else apply()
+        return await io.blocking(apply) if self._backend.blocks else apply()
 
     def _change(self, put: PutOp) -> Change:
         namespace, key, value, _, minutes = put
@@ -93,7 +95,7 @@ class Store(BaseStore):
         if minutes is not None and not (isinstance(minutes, int | float) and minutes >= 0):
             raise ValueError(f"The ttl of {where} must be None or minutes from 0, not {minutes!r}.")
         ttl = None if minutes is None else round(min(minutes * 60e6, _MOST))
-        return Change(namespace, key, self._shelf.encode((namespace, key), dict(value)), ttl)
+        return Change(namespace, key, self._backend.encode((namespace, key), dict(value)), ttl)
 
     def _apply(
         self, ops: list[Op], queries: Mapping[str | None, Vector], changes: list[Change]
@@ -110,7 +112,7 @@ class Store(BaseStore):
                 results.append(self._namespaces(op, at))
                 continue
             if isinstance(op, GetOp):
-                row = self._shelf.get((op.namespace, op.key), at)
+                row = self._backend.get((op.namespace, op.key), at)
                 rows = [row] if row else []
                 results.append(Item(**_fields(row)) if row else None)
             else:
@@ -120,7 +122,7 @@ class Store(BaseStore):
             if op.refresh_ttl:
                 renewed += [(row.namespace, row.key) for row in rows if row.ttl is not None]
         if changes or renewed:
-            self._shelf.write(changes, renewed, now())
+            self._backend.write(changes, renewed, now())
         return results
 
     def _found(
@@ -128,9 +130,9 @@ class Store(BaseStore):
     ) -> Iterator[tuple[Row, float | None]]:
         prefix, end = op.namespace_prefix, op.offset + op.limit
         if self._index and query:
-            found = self._shelf.nearest(prefix, at, query, self._index.metric)
+            found = self._backend.nearest(prefix, at, query, self._index.metric)
         else:
-            found = ((r, None) for r in self._shelf.scan(prefix, at, None if op.filter else end))
+            found = ((r, None) for r in self._backend.scan(prefix, at, None if op.filter else end))
         if op.filter:
             passes = compile_filter(op.filter)
             found = (pair for pair in found if passes(pair[0].value))
@@ -139,12 +141,12 @@ class Store(BaseStore):
     def _namespaces(self, op: ListNamespacesOp, at: int) -> list[Namespace]:
         conditions = op.match_conditions or ()
         start = next((path for kind, path in conditions if kind == "prefix"), ())
-        known = self._shelf.namespaces(tuple(takewhile(lambda label: label != "*", start)), at)
+        known = self._backend.namespaces(tuple(takewhile(lambda label: label != "*", start)), at)
         cut = {n[: op.max_depth] for n in known if all(meets(n, c) for c in conditions)}
         return sorted(cut)[op.offset : op.offset + op.limit]
 
     def _sweep(self) -> int:
-        return self._shelf.sweep(now())
+        return self._backend.sweep(now())
 
     def _start_sweeper(self, minutes: float | None) -> Future[None]:
         if minutes is None:
@@ -153,7 +155,7 @@ class Store(BaseStore):
 
     def close(self) -> None:
         self._sweeper.stop(None)
-        self._shelf.close()
+        self._backend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -203,7 +205,7 @@ class AsyncUpkeep(Store):
 
 
 async def off_loop(function: Callable[[], Any]) -> Any:
-    from perdure._drive.aio import ASYNC
+    from perdure._io.aio import ASYNC
 
     return await ASYNC.blocking(function)
 

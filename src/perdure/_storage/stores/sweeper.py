@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
-from perdure._drive import forks
+from perdure._io import forks
 
 _log = logging.getLogger("perdure.store")
 

@@ -10,7 +10,7 @@ from importlib import import_module
 from itertools import islice
 from typing import Any, TypeVar
 
-from perdure._drive.sync import pool
+from perdure._io.sync import pool
 from perdure._model.ports import IO, either
 from perdure._plan.actions import is_async
 from perdure._storage.stores.items import PutOp

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._project.errors import UsageError
 from perdure._storage.log import RowLog
 from perdure._threads import inspection

@@ -12,7 +12,7 @@ import typer
 
 from perdure._api.calls import MAX_USER_ID
 from perdure._api.graph import AnyGraph
-from perdure._drive.config import thread_id_of
+from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command
 from perdure._model.errors import (

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import typer
 
-from perdure._drive.config import thread_id_of
+from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF
 from perdure._project.errors import UsageError
 from perdure._storage import copies

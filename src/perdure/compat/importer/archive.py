@@ -12,8 +12,8 @@ from typing import Any
 
 from msgspec.msgpack import Ext
 
-from perdure._drive.config import thread_id_of
-from perdure._drive.waiting import checked_name
+from perdure._drive.timers_and_signals import checked_name
+from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF
 from perdure._model.errors import DamagedRecordError, UnstorableValueError
 from perdure._storage import copies

@@ -10,11 +10,11 @@ from perdure._storage.blobs import unseal
 from perdure._storage.codec.freeze import Serializer
 from perdure._storage.codec.trees import pack
 from perdure._storage.copies import Copy
+from perdure._storage.dedup import referred
 from perdure._storage.expansion import Expansion
 from perdure._storage.log import RowLog
 from perdure._storage.memory import MemoryTables
 from perdure._storage.reader import RowReader, Stored
-from perdure._storage.sharing import referred
 from perdure._storage.tables import Row, TaskRow
 
 # A checkpoint expands to at most this much, so that a small file cannot fill the memory.

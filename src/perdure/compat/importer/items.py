@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.interop.saver import Saver
 from perdure._storage.sql import Execute
-from perdure._storage.stores.beside import store_beside
-from perdure._storage.stores.shelf import Change
-from perdure._storage.stores.sql import SqlShelf, _columns
+from perdure._storage.stores.backend import Change
+from perdure._storage.stores.for_saver import store_beside
+from perdure._storage.stores.sql import SqlBackend, _columns
 from perdure._storage.stores.store import now
 from perdure.compat.importer.sources import Source
 
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 def copy_items(source: Source, saver: Saver) -> Iterator[Outcome]:
     """An item that has expired is left out, and one that is newer here is left alone."""
     store = store_beside(saver)
-    database, shelf = store._database, store._rows
+    database, backend = store._database, store._rows
     vectors = bool(source.columns("store_vectors"))
     for page in _pages(source):
         changes, outcomes = [], []
@@ -48,7 +48,7 @@ def copy_items(source: Source, saver: Saver) -> Iterator[Outcome]:
                 here = database.query(_UPDATED, _columns(address))
                 wanted = not (here and here[0][0] >= times[0]) and (times[2] or 2**63) > now()
                 if wanted:
-                    body = shelf.encode(address, dict(json.loads(value)))
+                    body = backend.encode(address, dict(json.loads(value)))
                     ttl = None if minutes is None else _lifetime(minutes)
                     found = _vectors(source, prefix, key) if vectors else []
                     changes.append((Change(*address, body, ttl, found), times))
@@ -56,13 +56,13 @@ def copy_items(source: Source, saver: Saver) -> Iterator[Outcome]:
             except (*MALFORMED, OverflowError, struct.error) as error:
                 outcomes.append(Outcome(name, False, f"it cannot be read: {error}"))
         if changes:
-            database.atomically(partial(_write, shelf, changes))
+            database.atomically(partial(_write, backend, changes))
         yield from outcomes
 
 
-def _write(shelf: SqlShelf, changes: list[tuple[Change, list[Any]]], execute: Execute) -> None:
+def _write(backend: SqlBackend, changes: list[tuple[Change, list[Any]]], execute: Execute) -> None:
     for change, (updated, created, expires) in changes:
-        shelf._write(execute, change, updated)
+        backend._write(execute, change, updated)
         execute(_TIMES, (created, expires, *_columns(change[:2])))
 
 

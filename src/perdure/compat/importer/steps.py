@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 from xxhash import xxh3_128_hexdigest
 
-from perdure._drive import namespaces
+from perdure._model import namespaces
 from perdure._model.constants import INTERRUPT, PULL, PUSH, START, TASKS
 from perdure._model.control import Interrupt
 from perdure._model.ids import task_id

@@ -7,12 +7,12 @@ from copy import copy
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from perdure._drive import namespaces
-from perdure._drive.config import stored_metadata
 from perdure._drive.imported import IMPORTED
 from perdure._drive.snapshots import locate
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
+from perdure._model import namespaces
 from perdure._model.channels import DeltaChannel, reduced
+from perdure._model.config import stored_metadata
 from perdure._model.constants import CONF, INTERRUPT, MISSING, START
 from perdure._model.records import NO_LINEAGE, Checkpoint, Ending, Lineage, TaskRecord
 from perdure._plan.plan import Plan
@@ -250,7 +250,7 @@ def _caller(segments: list[str], outer: list[Step]) -> Task | None:
 
 
 def _lasting_caller(names: list[str], outer: list[Step]) -> Task | None:
-    """A lasting namespace has no ids, so the call is that of the first task with its name."""
+    """The namespace has no ids, so the call is that of the first task with its name."""
     step = max(outer, key=lambda step: len(step.lineage.parents), default=None)
     if step is None:
         return None

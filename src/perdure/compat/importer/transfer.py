@@ -10,7 +10,7 @@ from typing import Any
 
 from perdure._api.functional import TaskFunction
 from perdure._api.graph import AnyGraph
-from perdure._drive.config import thread_id_of
+from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF
 from perdure._model.errors import PerdureError, StorageError, ThreadBusyError
 from perdure._storage import copies

@@ -10,7 +10,7 @@ from uuid import uuid4
 from fastapi import Response
 from pydantic import Field
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure.server import labels, orders, schedules, wire
 from perdure.server.auth import as_uuid
 from perdure.server.errors import Refused, not_found

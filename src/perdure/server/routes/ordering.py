@@ -10,7 +10,7 @@ from pydantic import Field, TypeAdapter
 
 from perdure._core import answers
 from perdure._drive import guests
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
 from perdure._model.constants import CONF
 from perdure._model.errors import UnknownInterruptError
 from perdure._threads import inspection

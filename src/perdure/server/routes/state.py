@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from fastapi import Response
 from pydantic import ConfigDict, Field, model_validator
 
-from perdure._drive.waiting import checked_name
+from perdure._drive.timers_and_signals import checked_name
 from perdure._model.errors import (
     StaleRunError,
     StorageError,

@@ -19,7 +19,7 @@ from perdure.server.errors import Refused, not_found
 from perdure.server.failures import OPERATOR, Teller
 from perdure.server.routes.common import Access, Limit, Offset, new_router, reply
 from perdure.server.studio import steps, threads
-from perdure.server.studio.briefs import Briefs
+from perdure.server.studio.step_summaries import StepSummaries
 from perdure.server.studio.threads import Card, Cards, Filter, Threads
 from perdure.server.studio.timeline import Timeline
 from perdure.server.tables.threads import Thread
@@ -32,7 +32,7 @@ Status = Literal["running", "paused", "stuck", "crashed", "error", "done"]
 class Studio(NamedTuple):
     log: RowLog
     threads: Threads
-    briefs: Briefs
+    summaries: StepSummaries
     acts: bool
 
 
@@ -70,9 +70,9 @@ class Viewer:
 
     async def timeline(self, thread_id: str, ns: str, read: Callable[[Timeline], Data]) -> Response:
         await self.thread(thread_id)
-        log, briefs = self.studio.log, self.studio.briefs
+        log, summaries = self.studio.log, self.studio.summaries
         try:
-            return await to_thread(lambda: reply(read(Timeline(log, briefs, thread_id, ns))))
+            return await to_thread(lambda: reply(read(Timeline(log, summaries, thread_id, ns))))
         except DamagedRecordError as error:
             told = await to_thread(self.teller(thread_id).text, threads.damage_of(log, error))
             raise Refused(409, told) from None

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from perdure._drive import namespaces
 from perdure._drive.imported import IMPORTED
-from perdure._drive.sync import SYNC, drive
+from perdure._io.sync import SYNC, drive
+from perdure._model import namespaces
 from perdure._model.constants import MISSING
 from perdure._model.errors import UnknownCheckpointError
 from perdure._model.ids import task_id
@@ -20,7 +20,7 @@ from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
 from perdure.server.failures import Teller
 from perdure.server.studio import costs
-from perdure.server.studio.briefs import child_name
+from perdure.server.studio.step_summaries import child_name
 from perdure.server.studio.timeline import OPEN, Timeline
 
 MAX_CHANGES = 500
@@ -40,13 +40,13 @@ def step(timeline: Timeline, wanted: str | None, teller: Teller) -> Data:
     follows = before is not None and before.checkpoint.step + 1 == checkpoint.step
     origin = saved if is_open else before if follows and checkpoint.source == "loop" else None
     records = inspection.records_of(origin).values() if origin else ()
-    efforts = [record.effort for record in records if record.effort]
+    usages = [record.usage for record in records if record.usage]
     tasks = _tasks(timeline, origin, is_open) if origin else ()
     values, given = _values(saved), checkpoint.frontier.input
     return {
-        **timeline.row(name, timeline.briefs([timeline.links[checkpoint.id]])),
-        "retries": sum(len(effort.retries) for effort in efforts),
-        "usage": costs.usage((call for one in efforts for call in one.calls), timeline.prices),
+        **timeline.row(name, timeline.summaries([timeline.links[checkpoint.id]])),
+        "retries": sum(len(usage.retries) for usage in usages),
+        "usage": costs.usage((call for one in usages for call in one.calls), timeline.prices),
         "checkpoint_id": to_data(checkpoint.id),
         "newest": checkpoint.id == next(reversed(timeline.links)),
         "next": to_data([node for _, node in inspection.tasks_due(saved)]),
@@ -66,15 +66,15 @@ def compare(timeline: Timeline, first: str, second: str) -> Data:
     shared = sum(a == b for a, b in zip(*lines, strict=False))
     sides = []
     for line in lines:
-        briefs = timeline.briefs(own := line[shared:])
-        calls = (call for brief in briefs.values() for call in brief.calls)
-        rows = [timeline.row(link.id, briefs) for link in own[-MAX_CHANGES:]]
+        summaries = timeline.summaries(own := line[shared:])
+        calls = (call for summary in summaries.values() for call in summary.calls)
+        rows = [timeline.row(link.id, summaries) for link in own[-MAX_CHANGES:]]
         sides.append(
             {"steps": len(own), "rows": rows, "usage": costs.usage(calls, timeline.prices)}
         )
     parted = lines[0][shared - 1 : shared]
     return {
-        "parted": timeline.row(parted[0].id, timeline.briefs(parted)) if parted else None,
+        "parted": timeline.row(parted[0].id, timeline.summaries(parted)) if parted else None,
         "sides": sides,
         **_diff(*map(_values, saved)),
     }
@@ -122,7 +122,7 @@ def _tasks(timeline: Timeline, saved: Saved, is_open: bool) -> Iterator[Data]:
 
 
 def _task(timeline: Timeline, record: TaskRecord, is_open: bool) -> Data:
-    retries, calls = record.effort or ((), ())
+    retries, calls = record.usage or ((), ())
     return {
         **inspection.task_of(record, True, live=is_open),
         "name": to_data(child_name(record.name)),
@@ -152,6 +152,6 @@ def _told(task: Data, teller: Teller) -> Data:
 
 def _subgraphs(known: list[str], ns: str) -> list[str]:
     """The namespaces of the graphs that the task at `ns` called itself."""
-    under = [one for one in known if one.startswith(ns) or one == namespaces.lasting(ns)]
+    under = [one for one in known if one.startswith(ns) or one == namespaces.without_ids(ns)]
     depths = [len(namespaces.node_names(one)) for one in under]
     return [one for one, depth in zip(under, depths, strict=True) if depth == min(depths)]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._model import ids
 from perdure._model.errors import DamagedRecordError
 from perdure._model.records import Saved, Status, ThreadInfo

@@ -16,11 +16,11 @@ from perdure._model import ids
 from perdure._model.constants import END, START
 from perdure._model.errors import UnknownCheckpointError
 from perdure._storage.log import RowLog
-from perdure._storage.tables import LAST, Link
+from perdure._storage.tables import LAST, CheckpointRef
 from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
 from perdure.server.studio import costs
-from perdure.server.studio.briefs import Brief, Briefs
+from perdure.server.studio.step_summaries import StepSummaries, StepSummary
 
 OPEN = ".next"
 
@@ -38,15 +38,15 @@ class Branch:
 
 
 class Timeline:
-    def __init__(self, log: RowLog, briefs: Briefs, thread_id: str, ns: str) -> None:
+    def __init__(self, log: RowLog, summaries: StepSummaries, thread_id: str, ns: str) -> None:
         self.log, self.thread_id, self.ns = log, thread_id, ns
-        self._briefs = briefs
+        self._briefs = summaries
         outline = log.tables.outline(thread_id)
         self.namespaces = list(dict.fromkeys(link.ns for link in outline))
         self.links = {link.id: link for link in outline if link.ns == ns}
         self.prices = costs.prices_of(log, thread_id)
 
-    def briefs(self, links: list[Link]) -> dict[str, Brief]:
+    def summaries(self, links: list[CheckpointRef]) -> dict[str, StepSummary]:
         return self._briefs.of(self.thread_id, links)
 
     @cached_property
@@ -54,13 +54,15 @@ class Timeline:
         """The checkpoints whose step has begun or is next, and has not closed."""
         links = self.links.values()
         parents = {link.parent for link in links}
-        leaves = self.briefs([link for link in links if link.id not in parents])
+        leaves = self.summaries([link for link in links if link.id not in parents])
         tasks = self.log.tables.tasks(self.thread_id, self.ns, "", LAST)
         begun = {task.checkpoint for task in tasks} & self.links.keys()
         # Under durability="exit", a step's records outlast it.
-        later = self.briefs([link for link in links if link.parent in begun])
-        closed = {self.links[id].parent for id, brief in later.items() if brief.source == "loop"}
-        return begun - closed | {id for id, brief in leaves.items() if brief.next}
+        later = self.summaries([link for link in links if link.parent in begun])
+        closed = {
+            self.links[id].parent for id, summary in later.items() if summary.source == "loop"
+        }
+        return begun - closed | {id for id, summary in leaves.items() if summary.next}
 
     def resolve(self, step: str | None) -> str:
         """The newest step, or the present name of one that may have closed since it was linked."""
@@ -105,39 +107,39 @@ class Timeline:
             offset = max(0, min(index - limit // 2, len(rows) - limit))
         shown = rows[offset : offset + limit]
         wanted_ids = dict.fromkeys(name.removesuffix(OPEN) for name, _ in shown)
-        briefs = self.briefs([self.links[id] for id in wanted_ids])
+        summaries = self.summaries([self.links[id] for id in wanted_ids])
         return {
             "total": len(rows),
             "offset": offset,
             "selected": {"index": index, "branch": rows[index][1]} if rows else None,
             "branches": to_data([asdict(branch) for branch in branches]),
-            "rows": [{**self.row(name, briefs), "branch": branch} for name, branch in shown],
+            "rows": [{**self.row(name, summaries), "branch": branch} for name, branch in shown],
         }
 
-    def row(self, name: str, briefs: dict[str, Brief]) -> Data:
+    def row(self, name: str, summaries: dict[str, StepSummary]) -> Data:
         id = name.removesuffix(OPEN)
-        brief = briefs[id]
+        summary = summaries[id]
         if name != id:
-            step = None if brief.step is None else brief.step + 1
-            brief = Brief("open", brief.at, step, ran=brief.next)
+            step = None if summary.step is None else summary.step + 1
+            summary = StepSummary("open", summary.at, step, ran=summary.next)
         began, ended = ids.ticks_of(self.links[id].parent or ""), ids.ticks_of(id)
-        timed = brief.source == "loop" and began and ended
+        timed = summary.source == "loop" and began and ended
         return {
             "id": to_data(name),
-            "source": brief.source,
-            "step": brief.step,
-            "at": brief.at,
+            "source": summary.source,
+            "step": summary.step,
+            "at": summary.at,
             "seconds": (ended - began) / 1e7 if timed else None,
-            "waited": brief.waited,
-            "nodes": to_data(list(Counter(brief.ran).items())),
-            "children": to_data(list(Counter(brief.children).items())),
-            "retries": brief.retries,
-            "usage": costs.usage(brief.calls, None),  # list prices are slow to load
+            "waited": summary.waited,
+            "nodes": to_data(list(Counter(summary.ran).items())),
+            "children": to_data(list(Counter(summary.children).items())),
+            "retries": summary.retries,
+            "usage": costs.usage(summary.calls, None),  # list prices are slow to load
         }
 
-    def ancestry(self, id: str) -> list[Link]:
+    def ancestry(self, id: str) -> list[CheckpointRef]:
         """From the first checkpoint to `id`."""
-        found: list[Link] = []
+        found: list[CheckpointRef] = []
         link = self.links.get(id)
         while link is not None and len(found) < len(self.links):
             found.append(link)
@@ -147,13 +149,17 @@ class Timeline:
     def path(self, step: str | None) -> Data:
         """How often each node ran up to `step`, by which edges, and what all that used."""
         links = self.ancestry(self.resolve(step).removesuffix(OPEN))
-        briefs = self.briefs(links).values()
-        visits = Counter(node for brief in briefs if brief.source == "loop" for node in brief.ran)
-        edges = dict.fromkeys(edge for brief in briefs for edge in _edges(brief))
+        summaries = self.summaries(links).values()
+        visits = Counter(
+            node for summary in summaries if summary.source == "loop" for node in summary.ran
+        )
+        edges = dict.fromkeys(edge for summary in summaries for edge in _edges(summary))
         return {
             "visits": to_data(list(visits.items())),
             "edges": to_data(list(edges)),
-            "usage": costs.usage((call for brief in briefs for call in brief.calls), self.prices),
+            "usage": costs.usage(
+                (call for summary in summaries for call in summary.calls), self.prices
+            ),
         }
 
 
@@ -165,11 +171,11 @@ def _assign_lanes(branches: list[Branch]) -> None:
         busy_until[branch.lane : branch.lane + 1] = [branch.last]
 
 
-def _edges(brief: Brief) -> Iterator[tuple[str, str]]:
+def _edges(summary: StepSummary) -> Iterator[tuple[str, str]]:
     """A fixed edge is not stored, so it is taken to leave every node of the step."""
-    if brief.source == "input":  # an entrypoint has no step for its start
-        yield from ((START, node) for node in brief.next if node != START)
-    elif brief.source in ("loop", "update"):
-        yield from brief.chosen
-        fixed = {*(brief.next or [END])} - {target for _, target in brief.chosen} - {START}
-        yield from product(sorted({*brief.ran}), sorted(fixed))
+    if summary.source == "input":  # an entrypoint has no step for its start
+        yield from ((START, node) for node in summary.next if node != START)
+    elif summary.source in ("loop", "update"):
+        yield from summary.chosen
+        fixed = {*(summary.next or [END])} - {target for _, target in summary.chosen} - {START}
+        yield from product(sorted({*summary.ran}), sorted(fixed))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 from uuid import UUID, uuid5
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure.server.tables.base import Sql
 from perdure.server.wire import Json
 

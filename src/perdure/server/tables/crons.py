@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure.server.tables.base import Sql
 from perdure.server.wire import Json
 

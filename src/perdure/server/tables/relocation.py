@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from perdure._storage.postgres.address import quoted
-from perdure._storage.postgres.wire import array
+from perdure._storage.postgres.connection import array
 from perdure._storage.sql import Execute
-from perdure._storage.stores.beside import store_beside
+from perdure._storage.stores.for_saver import store_beside
 from perdure._storage.stores.sealed_vectors import unpack_vector
 from perdure.server.tables import graphs
 from perdure.server.tables.assistants import Assistants

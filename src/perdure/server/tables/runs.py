@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._storage.served import OPEN
 from perdure.server.errors import Refused, not_found
 from perdure.server.settings import KEEP_EVENTS, MAX_THREAD_QUEUE

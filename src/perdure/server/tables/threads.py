@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure.server import labels
 from perdure.server.labels import Labels
 from perdure.server.tables.base import Sql, marks, padded

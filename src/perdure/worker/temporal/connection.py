@@ -70,7 +70,7 @@ class Temporal:
             pass
 
 
-class Link:
+class TemporalClient:
     """For calls that the database can ask for again. It says once an outage who is `waiting`."""
 
     def __init__(self, temporal: Temporal, waiting: str) -> None:

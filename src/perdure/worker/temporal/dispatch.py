@@ -18,9 +18,9 @@ from typing import NamedTuple
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 
-from perdure._drive.driver import now
+from perdure._io.driver import now
 from perdure._model.records import ThreadInfo
-from perdure.worker.temporal.connection import Link, Temporal
+from perdure.worker.temporal.connection import Temporal, TemporalClient
 from perdure.worker.temporal.workflow import DECISION, Advance
 
 # Seconds before a thread that is still due is asked for again. They double from one to the other.
@@ -34,7 +34,7 @@ class _Asked(NamedTuple):
 
 class Dispatcher:
     def __init__(self, temporal: Temporal) -> None:
-        self._link, self._queue = Link(temporal, "Runs wait"), temporal.task_queue
+        self._client, self._queue = TemporalClient(temporal, "Runs wait"), temporal.task_queue
         self._asked: dict[str, _Asked] = {}  # by workflow id
 
     @property
@@ -55,11 +55,11 @@ class Dispatcher:
             pause = min(2 * self._asked.get(id, never).pause, _SELDOM)
             self._asked[id] = _Asked(monotonic() + _delay(wanted[id]) + pause, pause)
 
-        return await self._link.each(ask, new)
+        return await self._client.each(ask, new)
 
     async def start(self, thread: ThreadInfo) -> bool:
         """False if Temporal is not there to take it. The database still has it."""
-        return await self._link.each(self._start, [thread])
+        return await self._client.each(self._start, [thread])
 
     async def _start(self, client: Client, thread: ThreadInfo) -> None:
         await client.start_workflow(

@@ -12,8 +12,8 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import Worker
 
 from perdure import __version__
-from perdure._drive.aio import ASYNC
-from perdure._drive.driver import now
+from perdure._io.aio import ASYNC
+from perdure._io.driver import now
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
 from perdure._storage.postgres.tables import PostgresTables

@@ -31,11 +31,11 @@ from temporalio.client import (
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure._drive.aio import ASYNC
-from perdure._drive.driver import now
+from perdure._io.aio import ASYNC
+from perdure._io.driver import now
 from perdure._model.errors import StorageError
 from perdure.worker.runner import NextTick, Timetable
-from perdure.worker.temporal.connection import Link, Temporal
+from perdure.worker.temporal.connection import Temporal, TemporalClient
 from perdure.worker.temporal.workflow import DECISION, Tick
 
 _LISTED = 20  # ticks in a Schedule. It is written anew when half of them have passed.
@@ -64,7 +64,7 @@ class _Written(NamedTuple):
 
 class Schedules:
     def __init__(self, temporal: Temporal, timetable: Timetable) -> None:
-        self._link, self._timetable = Link(temporal, "Crons wait"), timetable
+        self._client, self._timetable = TemporalClient(temporal, "Crons wait"), timetable
         self._queue, self._prefix = temporal.task_queue, f"{temporal.task_queue}/cron/"
         self._written: dict[str, _Written] = {}  # by cron id
         self._started: dict[str, float] = {}  # late crons, and when to start them again
@@ -80,18 +80,18 @@ class Schedules:
         """One pass. What it leaves undone, the next finds again."""
         # Before the database is read, so that a Schedule without a row is not merely newer.
         if monotonic() >= self._relist_at:
-            listed = await self._link.call(self._relist)
+            listed = await self._client.call(self._relist)
             self._relist_at = monotonic() + (_RELIST if listed else _AGAIN)
         crons = await ASYNC.blocking(self._timetable.upcoming, inf)
         self._started = {id: at for id, at in self._started.items() if at > monotonic()}
         late = [c for c in crons if c.at < now() - _LATE and c.cron_id not in self._started]
-        if not await self._link.each(self._start, late):
+        if not await self._client.each(self._start, late):
             return
         gone = list(self._written.keys() - {cron.cron_id for cron in crons})
         stale = [c for c in crons if not self._written.get(c.cron_id, _Written()).serves(c)]
         # A few at a time, the soonest first, so that the next late tick does not wait for them.
-        await self._link.each(self._write, stale[:_AT_ONCE])
-        await self._link.each(self._delete, gone[:_AT_ONCE])
+        await self._client.each(self._write, stale[:_AT_ONCE])
+        await self._client.each(self._delete, gone[:_AT_ONCE])
 
     async def _relist(self, client: Client) -> None:
         self._written = {

@@ -1,0 +1,119 @@
+"""What is particular to a run that a worker starts: its options, and which tasks it leaves be."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from perdure._core import answers, outcome
+from perdure._drive import config_merging
+from perdure._drive.bridge import TRACE
+from perdure._drive.journal import Journal
+from perdure._io.driver import now
+from perdure._model import config as configs
+from perdure._model.constants import CONF, IDENTITY
+from perdure._model.errors import DamagedRecordError, GraphInterrupt, PerdureError, StorageError
+from perdure._model.records import Question, Status, TaskRecord
+
+if TYPE_CHECKING:
+    from perdure._drive.run import Run
+
+_AFTER_OUTAGE = 5.0  # seconds
+_REPEATED = ("interrupt_before", "interrupt_after", "durability")
+_KEPT = ("recursion_limit", "max_concurrency", "tags", "metadata", "run_name")
+
+
+class NotDue(PerdureError):
+    """Since the worker looked, someone else has gone on with the thread."""
+
+
+class ConfigWithheld(PerdureError):
+    """The thread's run had a secret or an object in its config, and the worker has none."""
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    """What the call added to the graph's own options."""
+    config, own = run.config, (run.setup.config or {}).get(CONF, {})
+    settings = {key: config[key] for key in _KEPT if key in config} if len(config) > 1 else {}
+    if len(config[CONF]) > 1 and (
+        given := {
+            key: value
+            for key, value in config[CONF].items()
+            if key not in configs.COORDINATES
+            and not str(key).startswith("__")
+            and not (key in own and own[key] is value)
+        }
+    ):
+        settings[CONF] = given
+    if (plan := run.plan).name is None:
+        settings[IDENTITY] = [*plan.identity[:-1], plan.target]
+    return settings | dict(run.options.repeatable)
+
+
+def resume_as_before(run: Run, journal: Journal) -> None:
+    """Check that the thread is still due, and take up the options of the call that left it."""
+    thread, settings = journal.writer.thread, dict(journal.writer.stored_settings())
+    crashed = thread.status == "crashed"
+    if not crashed and (thread.wake_at is None or thread.wake_at > now()):
+        raise NotDue(journal.thread_id)
+    thread.crashes = thread.crashes + 1 if crashed else 0
+    if missing := [key for key in settings.pop("withheld", ()) if key not in run.config[CONF]]:
+        raise ConfigWithheld(f"its config had {', '.join(map(repr, missing))}")
+    if run.options.context is None and journal.writer.withholds_context:
+        raise ConfigWithheld("its context had a secret or an object")
+    settings.pop(TRACE, None)
+    settings.pop(IDENTITY, None)
+    run.adopt(**{key: settings.pop(key) for key in _REPEATED if key in settings})
+    journal.set_durability(run.options.durability or "sync")
+    run.config = config_merging.merge(run.config, settings)
+
+
+def keep_limit(run: Run, journal: Journal) -> None:
+    """A call that goes on with a thread keeps its `max_concurrency`, unless it gives another."""
+    if "max_concurrency" not in run.config:
+        with suppress(DamagedRecordError):
+            if limit := journal.writer.stored_settings().get("max_concurrency"):
+                run.config = {**run.config, "max_concurrency": limit}
+
+
+async def leave_if_idle(run: Run, record: TaskRecord) -> None:
+    """Pause again without running the node, if it would only come to the same wait."""
+    assert run.journal is not None
+    waits = answers.unanswered(record)
+    at_breakpoint = record.breakpoints_shown and run.journal.writer.thread.status == "paused"
+    for question in waits:
+        if await _is_due(run, run.journal, question):
+            return
+    if waits or (at_breakpoint and not record.questions):
+        raise GraphInterrupt(tuple(question.interrupt for question in waits))
+
+
+async def _is_due(run: Run, journal: Journal, question: Question) -> bool:
+    if question.kind == "budget" or (question.until is not None and question.until <= now()):
+        return True
+    return bool(question.signal and await journal.writer.signal(run.io, question.signal))
+
+
+def next_time(run: Run, status: Status, error: BaseException | None) -> float | None:
+    """When a worker should go on with the thread that `run` leaves in this status."""
+    assert run.journal is not None
+    if (
+        run.options.started_by_worker and type(error) is StorageError
+    ):  # no fault of the run's, and nobody was told
+        return now() + _AFTER_OUTAGE
+    if run.journal.cancelled:
+        return None
+    if status == "paused" and run.journal.missed_a_look:
+        return 0.0
+    unfinished = [task.record for task in run.step.tasks if not task.done]
+    return outcome.due_at(status, unfinished, run.options.started_by_worker)
+
+
+def is_still_paused(run: Run) -> bool:
+    """Whether a subgraph's breakpoint, at which a stopped worker found the thread, still holds."""
+    assert run.journal is not None
+    if not run.step or run.journal.cancelled or run.journal.writer.thread.status != "paused":
+        return False
+    return any(
+        task.record and task.record.breakpoints_shown and not task.done for task in run.step.tasks
+    )

@@ -1,0 +1,109 @@
+"""What a checkpoint's own row tells of the step that led to it, read without its state."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from perdure._drive.imported import IMPORTED
+from perdure._model import ids
+from perdure._model.errors import DamagedRecordError
+from perdure._model.records import PATCH, ModelCall
+from perdure._storage import bodies
+from perdure._storage.log import RowLog
+from perdure._storage.reader import RowReader
+from perdure._storage.tables import CheckpointRef, Row
+
+_BATCH = 500  # rows to a query
+_KEPT = 50_000  # briefs
+
+
+class StepSummary(NamedTuple):
+    source: str  # "damaged" if the row cannot be read
+    at: str
+    step: int | None = None
+    ran: Sequence[str] = ()
+    next: Sequence[str] = ()
+    chosen: Sequence[tuple[str, str]] = ()  # by a router, a Command or a Send: (from, to)
+    children: Sequence[str] = ()
+    retries: int = 0
+    calls: Sequence[ModelCall] = ()
+    waited: bool = False
+
+
+class StepSummaries:
+    """Remembers those that it has read, so that following a long thread reads only new rows."""
+
+    def __init__(self, log: RowLog) -> None:
+        self._log = log
+        self._known: OrderedDict[tuple[str, CheckpointRef], StepSummary] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def of(self, thread_id: str, links: Sequence[CheckpointRef]) -> dict[str, StepSummary]:
+        """By id. `links` are of one namespace, oldest first."""
+        with self._lock:
+            found = {
+                link.id: summary
+                for link in links
+                if (summary := self._known.get((thread_id, link)))
+            }
+        missing = [link for link in links if link.id not in found]
+        read = dict(self._read(thread_id, missing))
+        with self._lock:
+            self._known.update(((thread_id, link), summary) for link, summary in read.items())
+            while len(self._known) > _KEPT:
+                self._known.popitem(last=False)
+        return {link.id: found.get(link.id) or read[link] for link in links}
+
+    def _read(
+        self, thread_id: str, links: list[CheckpointRef]
+    ) -> Iterator[tuple[CheckpointRef, StepSummary]]:
+        reader = self._log.reader(thread_id, None)
+        for start in range(0, len(links), _BATCH):
+            batch = links[start : start + _BATCH]
+            span = self._log.tables.span(thread_id, batch[0].ns, batch[0].id, batch[-1].id)
+            rows = {row.id: row for row in span}
+            for link in batch:
+                summary = StepSummary("damaged", ids.created_at(link.id))
+                with suppress(DamagedRecordError, KeyError):  # or it has just been pruned
+                    summary = _summary(reader, rows[link.id])
+                yield link, summary
+
+
+def child_name(name: str) -> str:
+    """A tool call's task is named after its arguments too."""
+    return name.partition("#")[0]
+
+
+def _summary(reader: RowReader, row: Row) -> StepSummary:
+    body, thaw = reader._body(row), reader.thawer.thaw
+    with reader.reading(row):
+        results = body.get("results", {})
+        records = {key: tree for key, tree in results.items() if key not in (PATCH, IMPORTED)}
+        nodes = {key: tree for key, tree in records.items() if "|" not in key}
+        usages = [bodies.usage_from(thaw(t["effort"])) for t in records.values() if "effort" in t]
+        return StepSummary(
+            source=row.source,
+            at=body.get("created_at") or ids.created_at(row.id),
+            step=body["step"],
+            ran=[key.partition(":")[0] for key in nodes] or body["writers"],
+            next=[*_targets(body.get("sends")), *body["next"]],
+            chosen=[
+                (key.partition(":")[0], target)
+                for key, tree in nodes.items()
+                for target in _targets(tree.get("goto"))
+            ],
+            children=[child_name(thaw(t["name"])) for key, t in records.items() if "|" in key],
+            retries=sum(len(usage.retries) for usage in usages),
+            calls=[call for usage in usages for call in usage.calls],
+            waited=any("receipts" in tree for tree in nodes.values()),
+        )
+
+
+def _targets(trees: Any) -> list[str]:
+    """The nodes in a stored goto. A Send's argument may refer to the state, so it stays frozen."""
+    names = (tree[0] if type(tree) is list and tree else tree for tree in trees or ())
+    return [name for name in names if type(name) is str]

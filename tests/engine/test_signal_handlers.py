@@ -1,0 +1,172 @@
+"""Ctrl-C, or any exception from a signal handler, at each moment of a run."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import textwrap
+from itertools import count
+
+import pytest
+
+import perdure
+from perdure.checkpoint import connect
+from perdure.checkpoint.memory import InMemorySaver
+from perdure.durable import effect, effect_key, wait_for
+from perdure.func import task
+from perdure.types import Command, Send, interrupt
+from tests.support.graphs import Log, chain, say
+
+# An interrupt inside a finalizer is reported and dropped, as a real one is.
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+STRIDE = int(os.environ.get("PERDURE_STRIDE", 29))  # 1 tries every moment
+OURS = os.path.dirname(perdure.__file__)
+
+
+class Alarm(Exception):
+    """What a handler of SIGALRM might raise."""
+
+
+def interrupted_at(nth, call, error, only_ours=False):
+    """Raise `error` at the nth place where Python runs handlers: as a function is entered, or
+    as a call into C returns. False if the call had fewer."""
+    left = [nth]
+
+    def tick(frame, event, _):
+        entered = event == "call" and frame.f_lineno == frame.f_code.co_firstlineno
+        if (entered or event == "c_return") and (OURS in frame.f_code.co_filename or not only_ours):
+            left[0] -= 1
+            if not left[0]:
+                raise error
+
+    try:
+        sys.setprofile(tick)
+        call()
+    except BaseException:
+        if left[0] > 0:
+            raise
+    finally:
+        sys.setprofile(None)
+    return left[0] <= 0
+
+
+def shop(ledger):
+    """Each way in which a run starts work, waits, and stores."""
+
+    @effect
+    def charge(who):
+        return ledger.setdefault(effect_key(), who)
+
+    def pay(_):
+        parcel = wait_for("shipped")
+        return {"log": [charge("ann"), task(charge)("bob").result(), parcel]}
+
+    builder = chain(Log, pay=pay, pack=chain(Log, inner=lambda _: None).compile())
+    builder.add_node("item", lambda n: {"log": [n]}).add_node(
+        "ask", lambda _: interrupt("?") and {}
+    )
+    builder.add_conditional_edges("pack", lambda _: [Send("item", n) for n in range(3)])
+    return builder.add_edge("item", "ask")
+
+
+CALLS = {
+    "invoke": lambda graph, *args, **options: graph.invoke(*args, **options),
+    "stream": lambda graph, *args, **options: [
+        *graph.stream(*args, stream_mode=["updates", "custom"], **options)
+    ],
+    "ainvoke": lambda graph, *args, **options: asyncio.run(graph.ainvoke(*args, **options)),
+}
+
+
+@pytest.mark.timeout(0 if STRIDE == 1 else 120)
+@pytest.mark.parametrize(
+    ("how", "where", "durability", "error"),
+    [
+        ("invoke", "sqlite", "sync", KeyboardInterrupt),
+        ("invoke", "memory", "sync", Alarm),
+        ("invoke", "sqlite", "async", Alarm),
+        ("stream", "memory", "sync", KeyboardInterrupt),
+        ("stream", "memory", "exit", Alarm),
+        ("ainvoke", "memory", "sync", KeyboardInterrupt),
+    ],
+)
+def test_the_thread_is_free_and_whole_wherever_it_lands(tmp_path, how, where, durability, error):
+    ledger = {}
+    with InMemorySaver() if where == "memory" else connect(tmp_path / "t.db") as saver:
+        graph = shop(ledger).compile(saver)
+
+        def begin(config):
+            CALLS[how](graph, {"log": []}, config, durability=durability)
+
+        def finish(config):
+            graph.invoke(None if graph.get_state(config).metadata else {"log": []}, config)
+            return graph.invoke(Command(resume=True), config)
+
+        def thread(name):
+            graph.signal(config := {"configurable": {"thread_id": name}}, "shipped", "parcel")
+            ledger.clear()
+            return config
+
+        begin(calm := thread("calm"))
+        expected = finish(calm)
+        for nth in count(1, STRIDE):
+            config = thread(nth)
+            if not interrupted_at(nth, lambda c=config: begin(c), error, how == "ainvoke"):
+                break
+            assert finish(config) == expected, nth
+            assert sorted(ledger.values()) == ["ann", "bob"], nth
+            saver._log.recent.forget(str(nth))
+            assert graph.get_state(config).values == expected, nth
+    assert nth > 500
+
+
+def test_an_edit_leaves_the_thread_free_wherever_it_lands():
+    graph = chain(Log, node=say(1)).compile(InMemorySaver())
+    for nth in count(1):
+        graph.invoke({"log": []}, config := {"configurable": {"thread_id": nth}})
+        edit = lambda c=config: graph.update_state(c, {"log": [2]})  # noqa: E731
+        if not interrupted_at(nth, edit, KeyboardInterrupt):
+            break
+        assert graph.invoke({"log": []}, config)["log"] in ([1, 1], [1, 2, 1])
+    assert nth > 100
+
+
+PROGRAM = """
+import os, signal, sys
+from perdure.checkpoint import connect
+from perdure.graph import START, StateGraph
+from perdure.types import Send
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+thread = {"configurable": {"thread_id": "t"}}
+builder = StateGraph(dict)
+"""
+
+
+def printed_by(code, path):
+    command = [sys.executable, "-c", PROGRAM + textwrap.dedent(code), str(path)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.strip()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_as_a_parallel_step_starts_lets_the_program_exit(tmp_path):
+    code = """
+        builder.add_node("node", lambda n: None if n else os.kill(os.getpid(), signal.SIGINT))
+        builder.add_conditional_edges(START, lambda _: [Send("node", n) for n in range(20)])
+        try:
+            builder.compile(connect(sys.argv[1])).invoke({}, thread)
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    assert printed_by(code, tmp_path / "t.db") == "stopped"
+
+
+def test_a_stream_that_nobody_reads_any_more_lets_the_program_exit(tmp_path):
+    code = """
+        builder.add_node("node", lambda _, writer: [writer(n) for n in range(1000)] and None)
+        graph = builder.set_entry_point("node").compile(connect(sys.argv[1]))
+        stream = graph.stream({}, thread, stream_mode="custom")
+        print(next(stream))
+    """
+    assert printed_by(code, tmp_path / "t.db") == "0"

@@ -1,0 +1,116 @@
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import aiosqlite
+import pytest
+
+from perdure._model.errors import DamagedRecordError, NewerFormatError, UnstorableValueError
+from perdure.checkpoint.sqlite import SqliteSaver
+from perdure.store.base import PutOp
+from perdure.store.sqlite import AsyncSqliteStore, SqliteStore
+from tests.storage.test_stores import INDEX, NS, keys
+from tests.support.graphs import THREAD, Slot, chain
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "s.db"
+
+
+def sql(path, statement):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        return connection.execute(statement).fetchall()
+
+
+def test_a_store_and_a_saver_share_a_file(path):
+    builder = chain(Slot, note=lambda state, store: store.put(NS, "a", state))
+    with SqliteSaver(path) as saver, SqliteStore(path) as store:
+        builder.compile(saver, store=store).invoke({"value": 1}, THREAD)
+    with SqliteSaver(path) as saver, SqliteStore.from_conn_string(str(path)) as store:
+        assert builder.compile(saver).get_state(THREAD).values == store.get(NS, "a").value
+    tables = sql(path, "SELECT name FROM sqlite_master WHERE type = 'table'")
+    assert all(name.startswith("perdure_") for (name,) in tables)
+
+
+def test_processes_write_to_one_new_file(path):
+    code = (
+        "import sys; from perdure.store.sqlite import SqliteStore; s = SqliteStore(sys.argv[1])\n"
+        "for n in range(20): s.put((sys.argv[2],), n, {})\n"
+        "assert not {'langchain_core', 'pydantic', 'numpy'} & set(sys.modules)"
+    )
+    children = [subprocess.Popen([sys.executable, "-c", code, path, name]) for name in "abc"]
+    assert [child.wait() for child in children] == [0, 0, 0]
+    with SqliteStore(path) as store:
+        assert len(store.search((), limit=100)) == 60
+
+
+def test_a_search_gives_the_newest_first_and_a_query_only_what_is_indexed():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        store = SqliteStore(connection, index={"embed": INDEX["embed"], "text_fields": "text"})
+        for key in "abca":
+            store.put(NS, key, {"text": "x"} if key == "b" else {})
+        assert keys(store.search(NS)) == ["a", "c", "b"]
+        assert keys(store.search(NS, query="x")) == ["b"]
+        assert store.conn is connection
+
+
+@pytest.mark.anyio
+async def test_the_async_store_opens_and_sweeps_by_coroutines(path):
+    async with aiosqlite.connect(path) as connection, AsyncSqliteStore(connection) as store:
+        await store.setup()
+        await store.aput(NS, "kept", {})
+        await store.aput(NS, "brief", {}, ttl=0)
+    async with AsyncSqliteStore.from_conn_string(str(path)) as store:
+        assert await store.sweep_ttl() == 1
+        running = await store.start_ttl_sweeper()
+        assert await store.stop_ttl_sweeper()
+        await running
+        assert keys(store.search(NS)) == ["kept"]
+
+
+def test_sweeping_and_deleting_leave_no_vectors(path):
+    with SqliteStore(path, index=INDEX) as store:
+        store.batch([PutOp(NS, "a", {"text": "x"}, ttl=0), PutOp(NS, "b", {"text": "y"})])
+        assert sql(path, "SELECT count(*) FROM perdure_vectors") == [(2,)]
+        store.sweep_ttl()
+        store.delete(NS, "b")
+    assert sql(path, "SELECT count(*) FROM perdure_vectors") == [(0,)]
+
+
+def test_a_model_of_another_size_is_pointed_out(path):
+    with SqliteStore(path, index=INDEX) as store:
+        store.put(NS, "a", {"text": "x"})
+    other = SqliteStore(path, index={"embed": lambda texts: [[1.0] * 5 for _ in texts]})
+    with other, pytest.raises(ValueError, match=r"5 dimensions.* has 3"):
+        other.search(NS, query="x")
+
+
+def test_an_unstorable_value_is_named_with_its_place(path):
+    with SqliteStore(path) as store, pytest.raises(UnstorableValueError, match=r"'a' in .*\['f'\]"):
+        store.put(NS, "a", {"f": open})
+
+
+def test_a_damaged_item_is_named_and_can_be_replaced(path):
+    with SqliteStore(path) as store:
+        store.put(NS, "a", {"n": 1})
+        sql(path, "UPDATE perdure_items SET body = x'000000000000'")
+        with pytest.raises(DamagedRecordError, match="'a' in"):
+            store.search(NS)
+        store.put(NS, "a", {"n": 2})
+        assert store.get(NS, "a").value == {"n": 2}
+
+
+def test_a_newer_format_is_refused(path):
+    with SqliteStore(path) as store:
+        store.setup()
+    sql(path, "UPDATE perdure_meta SET value = '999' WHERE key = 'format'")
+    with SqliteStore(path) as store, pytest.raises(NewerFormatError):
+        store.put(NS, "a", {})
+
+
+def test_a_deserializer_is_shown_json(path):
+    with SqliteStore(path, deserializer=lambda raw: {"raw": raw}) as store:
+        store.put(NS, "a", {"n": 1})
+        assert store.get(NS, "a").value == {"raw": b'{"n":1}'}
