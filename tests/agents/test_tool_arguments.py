@@ -1,6 +1,7 @@
 """A call runs with exactly the arguments that the model gave, or not at all."""
 
 from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Annotated, Any, Literal, TypedDict
 
 import pytest
@@ -9,8 +10,8 @@ from langchain_core.tools import tool as langchain_tool
 from pydantic import BaseModel, ConfigDict, Field
 
 from perdure._model.unknown_keys import unknown_keys
-from perdure.agents import tool
-from perdure.prebuilt import InjectedState
+from perdure.agents import Workflow, tool
+from perdure.prebuilt import InjectedState, ToolNode
 from tests.agents.scripts import call, scripted, tool_replies
 
 
@@ -40,6 +41,43 @@ def test_an_unknown_argument_is_an_error_that_the_model_can_mend(made, way):
     tries = [call("purge", folder="logs", **{name: True}) for name in ("dryRun", "dry_run")]
     wrong, right = tool_replies(way.run(scripted(*tries, "Done.", tools=[made]), "Go"))
     assert "dryRun is unknown. Did you mean 'dry_run'?" in wrong and right == "Listed."
+
+
+class Aliased(BaseModel):
+    model_config = ConfigDict(alias_generator=str.upper)
+    folder: str = ""
+    dry_run: bool = False
+
+
+def aliased(folder: str, dry_run: Annotated[bool, Field(alias="dryRun")] = False):
+    return purge(folder, dry_run)
+
+
+@pytest.mark.parametrize(
+    "made", [tool(aliased, name="purge"), StructuredTool.from_function(purge, args_schema=Aliased)]
+)
+def test_a_parameter_with_an_alias_arrives_under_the_name_that_the_model_is_shown(made):
+    assert "dry_run" in made.tool_call_schema.model_json_schema()["properties"]
+    agent = scripted(call("purge", folder="logs", dry_run=True), "Done.", tools=[made])
+    assert tool_replies(agent.run_sync("Go")) == ["Listed."]
+
+
+@pytest.mark.parametrize("wrap", [lambda one: partial(one, dry_run=False), langchain_tool("purge")])
+def test_a_destructive_tool_keeps_its_guard_inside_another(wrap):
+    wrapped = wrap(tool(purge, destructive=True))
+    agent = scripted(call("purge", folder="logs"), "Done.", tools=[wrapped])
+    assert agent.run_sync("Go", session_id="s").interrupted
+    assert tool_replies(agent.resume_sync("s", True)) == ["Purged."]
+    with pytest.raises(TypeError, match="is destructive"):
+        ToolNode(agent.toolbox.local)
+    with pytest.raises(TypeError, match="is destructive"):
+        Workflow().add_node("purge", wrapped)
+
+
+def test_a_decorator_above_a_tool_is_refused():
+    made = tool(purge, destructive=True)
+    with pytest.raises(TypeError, match="Put @tool above"):
+        scripted(tools=[wraps(made)(lambda **given: made(**given))])
 
 
 def test_nobody_is_asked_to_approve_an_unknown_argument():

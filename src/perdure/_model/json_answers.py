@@ -9,9 +9,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 _MOST_PLACES = 200  # in one reply, where JSON might begin
-_TAGS = "think|thinking|thought|reasoning|scratchpad"
-_REASONING_STARTS = re.compile(rf"<({_TAGS})>|\[THINK\]", re.I)
-_REASONING_ENDS = re.compile(rf"</({_TAGS})>|\[/THINK\]", re.I)
+_TAGS = r"(\w+:)?(think|thinking|thoughts?|reasoning|scratchpad|analysis|reflection|draft)"
+# Beside XML, these are the marks of Mistral, Kimi and gpt-oss.
+_REASONING_STARTS = re.compile(
+    rf"<{_TAGS}(\s[^<>]{{0,200}})?>|\[THINK\]|◁think▷|<\|channel\|>analysis", re.I
+)
+_REASONING_ENDS = re.compile(
+    rf"</{_TAGS}>|\[/THINK\]|◁/think▷|<\|channel\|>final(<\|message\|>)?", re.I
+)
 _OPENING = re.compile(r"[{\[]")
 _MEANT_AS_JSON = re.compile(r"""\{\s*(["']|\w+\s*:|\Z)|\[\s*(["'{\[]|-?[\d.]+\s*(,|\Z)|\Z)""")
 _FOOTNOTE = re.compile(r"\[\d{1,3}(, ?\d{1,3})*\]")

@@ -106,7 +106,9 @@ def _reduced(error: Exception, sent: list[BaseMessage]) -> Reduced | None:
     if failures.is_overflow(error):
         less, first = history.shortened(sent)
         return (less, {_FIRST: first}) if less else None
-    for level in (ATTACHMENTS, ALL) if failures.is_bad_request(error) else ():
+    # LangChain raises one of these for an attachment that it cannot put in the provider's format.
+    levels = [ATTACHMENTS] if type(error) in (ValueError, TypeError, KeyError) else []
+    for level in (ATTACHMENTS, ALL) if failures.is_bad_request(error) else levels:
         if (less := withheld(sent, level)) != sent:
             return less, {WITHHELD: level}
     return None

@@ -12,7 +12,7 @@ from langchain_core.tools import BaseTool, StructuredTool
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from perdure._langchain.schemas import readable
-from perdure._langchain.tools.node import NEEDS_APPROVAL
+from perdure._langchain.tools.node import NEEDS_APPROVAL, needs_approval
 from perdure._langchain.tools.requests import ToolRuntime
 from perdure._model.hints import required_hints, signature_of, written_hints
 from perdure._plan.actions import is_async, name_of
@@ -30,10 +30,12 @@ class FunctionTool(StructuredTool):
 
     config_parameter: str | None = None  # the one that is annotated with RunnableConfig
 
+    @property
+    def function(self) -> Any:
+        return self.func or self.coroutine
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function = self.func or self.coroutine
-        assert function is not None
-        return function(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
     def _to_args_and_kwargs(self, tool_input: Any, tool_call_id: str | None) -> Any:
         return (super()._to_args_and_kwargs(tool_input, tool_call_id),), {}
@@ -98,6 +100,14 @@ def of_function(function: Any) -> BaseTool:
             f"{function!r:.100} yields, and a tool must return its result. "
             "To report progress, use get_stream_writer()."
         )
+    marks = _DESTRUCTIVE if needs_approval(function) else {}
+    if isinstance(function, partial) and isinstance(inner := function.func, FunctionTool):
+        function = partial(inner.function, *function.args, **function.keywords)
+    elif isinstance(inspect.unwrap(function), BaseTool):
+        raise TypeError(
+            f"{function!r:.100} decorates a tool, whose parameters it hides. Put @tool above the "
+            "other decorators."
+        )
     if isinstance(function, partial) or not inspect.isroutine(function):  # 3.14 calls it a routine
         function = _as_function(function)
     name, hints = function.__name__.strip("<>"), required_hints(function)
@@ -108,6 +118,7 @@ def of_function(function: Any) -> BaseTool:
         description=inspect.getdoc(function) or name,
         args_schema=_arguments(name, function, hints, config),
         config_parameter=config,
+        metadata=dict(marks) or None,
         **form,
     )
 

@@ -39,6 +39,14 @@ def own_name(tool: BaseTool) -> str:
     return str((tool.metadata or {}).get(_OWN_NAME, tool.name))
 
 
+def _by_field_name(schema: Any) -> Any:
+    """LangChain shows a model the names of fields. Pydantic would drop one that has an alias."""
+    if not any(field.validation_alias for field in getattr(schema, "model_fields", {}).values()):
+        return schema
+    body = {"model_config": {"populate_by_name": True}, "__doc__": schema.__doc__}
+    return type(schema.__name__, (schema,), {**body, "__module__": schema.__module__})
+
+
 def _copy(tool: BaseTool, name: str) -> BaseTool:
     """LangChain turns a result into text as soon as `_run` returns, so ours is made there."""
 
@@ -57,6 +65,7 @@ def _copy(tool: BaseTool, name: str) -> BaseTool:
         return converted(await tool._arun(*args, **kwargs))
 
     marks = {**(tool.metadata or {}), _OWN_NAME: tool.name} if name != tool.name else tool.metadata
-    copy = tool.model_copy(update={"name": name, "metadata": marks})
+    schema = _by_field_name(tool.args_schema)
+    copy = tool.model_copy(update={"name": name, "metadata": marks, "args_schema": schema})
     vars(copy).update(_run=run, _arun=arun)
     return copy

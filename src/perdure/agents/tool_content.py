@@ -66,7 +66,9 @@ def _as_data(value: Any) -> Any:
         with suppress(Exception):
             options: Any = {"bytes_mode": bytes_mode, "inf_nan_mode": "strings"}
             return json.loads(to_json(value, **options, fallback=_simpler))
-    return str(value)  # it holds itself, or half a character
+    with suppress(Exception):  # it holds half a character
+        return json.loads(json.dumps(value, default=_simpler))
+    return str(value)  # it holds itself
 
 
 def _simpler(value: Any) -> Any:

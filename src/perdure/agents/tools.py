@@ -19,7 +19,7 @@ from perdure._drive.attempt import is_failure
 from perdure._io import background
 from perdure._io.driver import Driver
 from perdure._langchain.tools.errors import ToolInvocationError
-from perdure._langchain.tools.node import ToolNode
+from perdure._langchain.tools.node import ToolNode, needs_approval
 from perdure._langchain.tools.requests import ToolCallRequest
 from perdure._langchain.tools.results import Shape
 from perdure._model.errors import EffectChangedError, StaleRunError, StorageError, UnknownPriceError
@@ -101,7 +101,8 @@ class GuardedTools(ToolNode):
     ) -> Any:
         given, tool = request.tool_call, request.tool
         name, marks = (own_name(tool), tool.metadata or {}) if tool else (given["name"], {})
-        call = ToolCall(given["id"] or "", name, given["args"], bool(marks.get("destructive")))
+        is_destructive = bool(marks.get("destructive")) or needs_approval(tool)
+        call = ToolCall(given["id"] or "", name, given["args"], is_destructive)
         await emit(io, EventKind.TOOL_CALL, call=approvals.shown(call))
         attempt = partial(self._attempt, io, shape, config)
         if tool is not None and (unknown := arguments.unknown_in(tool, given["args"])):

@@ -19,12 +19,13 @@ from perdure._drive.run import Run
 from perdure._io import background
 from perdure._io.aio import ASYNC
 from perdure._io.driver import Driver
+from perdure._langchain.tools.node import needs_approval
 from perdure._model.budgets import Budget
 from perdure._model.cached import cached_property
 from perdure._model.constants import CONF, END, MISSING, START
 from perdure._model.control import Interrupt
 from perdure._model.snapshots import Config
-from perdure._plan.actions import Action, action_of
+from perdure._plan.actions import Action, action_of, name_of
 from perdure.agents.agent import Agent
 from perdure.agents.context import RUN_KEY, checked_metadata
 from perdure.agents.events import Event
@@ -295,9 +296,10 @@ def _action(node: Any) -> Action:
         return twofold(node.graph, partial(_ask, node))
     if isinstance(node, Workflow):
         return twofold(node.graph, partial(_nested, _Runs(node)))
-    if isinstance(node, BaseTool) and (node.metadata or {}).get("destructive"):
+    marks = node.metadata if isinstance(node, BaseTool) else None
+    if (marks or {}).get("destructive") or needs_approval(node):
         raise TypeError(
-            f"Tool {node.name!r} is destructive, and only an agent asks for approval of a call. "
+            f"Tool {name_of(node)!r} is destructive, and only an agent asks for approval. "
             "Give it to an Agent, or call it from a node that asks with interrupt() first."
         )
     if inspect.isgeneratorfunction(node) or inspect.isasyncgenfunction(node):

@@ -20,8 +20,8 @@ def image(data="iVBORw0KGgo="):
     return {"type": "image", "base64": data, "mime_type": "image/png"}
 
 
-def asking(id="c", name="pay"):
-    return AIMessage("", tool_calls=[{"name": name, "args": {}, "id": id}])
+def asking(id="c", name="pay", **args):
+    return AIMessage("", tool_calls=[{"name": name, "args": args, "id": id}])
 
 
 def result(content, id="c", **fields):
@@ -42,6 +42,12 @@ HISTORIES = {
     "blank": [AIMessage([]), HumanMessage([]), AIMessage("\n"), HumanMessage(""), AIMessage("")],
     "half a thought": [AIMessage(THINKING, response_metadata={"stop_reason": "max_tokens"})],
     "half a character": [asking(), result("caf\udce9")],
+    "half a character in a block": [asking(), result([{"type": "text", "text": "caf\udce9"}])],
+    "half a character in a call": [asking(to={"names": ["\ud83d"]}), result("1")],
+    "rows named like blocks": [
+        *(asking("a"), result([{"type": "json", "size": 3}], "a")),
+        *(asking("b"), result([{"type": "search_result", "content": "Oslo"}], "b")),
+    ],
 }
 
 
@@ -56,7 +62,7 @@ def test_a_stored_turn_that_providers_would_refuse_is_sent_mended(provider, name
     assert (provider.refused, repr(given)) == ([], before)
 
 
-@pytest.mark.parametrize("history", sorted(HISTORIES.keys() - {"half a character"}))
+@pytest.mark.parametrize("history", [name for name in HISTORIES if "character" not in name])
 def test_the_mock_does_refuse_those_turns(provider, history):
     provider.script = ["Fine."] * 2
     for name in ("openai", "anthropic"):
@@ -149,3 +155,18 @@ def test_a_refusal_for_another_cause_withholds_nothing(gpt):
             gpt.run(agent, prompt, session_id="s")
     assert gpt.run(agent, "Now?", session_id="s").output == "Back."
     assert "Refund A1." in json.dumps(gpt.provider.requests[-1])
+
+
+def test_anthropics_search_results_reach_openai_as_text(gpt):
+    text = [{"type": "text", "text": "It rains."}]
+    found = [{"type": "search_result", "source": "s", "title": "Oslo", "content": text}]
+    gpt.converse("agent", gpt.chat("Fine."), [gpt.pay], ["Go", asking(), result(found)])
+    assert json.loads(gpt.provider.requests[0]["messages"][-1]["content"]) == found
+
+
+def test_an_attachment_that_the_client_cannot_send_does_not_end_the_session(gpt):
+    def report():
+        return [{"type": "file", "url": f"{gpt.provider.url}/report.pdf"}]
+
+    agent = Agent(model=gpt.chat(calls(("report", {})), "One.", "Two."), tools=[report])
+    assert [gpt.run(agent, session_id="s").output for _ in range(2)] == ["One.", "Two."]

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 import time
 import urllib.error
 from email.message import Message
@@ -9,6 +10,9 @@ from email.utils import formatdate
 
 import httpx
 import pytest
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessageChunk
+from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables import RunnableLambda
 from langchain_google_genai import ChatGoogleGenerativeAI
 from langchain_openai import AzureChatOpenAI
@@ -22,7 +26,7 @@ from perdure.prebuilt import create_react_agent
 from perdure.testing import ScriptedModel
 from perdure.types import RetryPolicy
 from tests.agents.provider_mock import SILENCE, Status
-from tests.agents.scripts import add
+from tests.agents.scripts import add, text_in
 from tests.langchain.model_call.ways import Way
 
 
@@ -85,6 +89,66 @@ def test_any_silent_model_times_out_in_an_async_run():
     agent = Agent(model=RunnableLambda(hang), model_timeout=0.05, model_retries=0)
     with pytest.raises(TimeoutError, match=r"nothing for 0\.05 seconds"):
         asyncio.run(agent.run("Go"))
+
+
+class ChatOllama(BaseChatModel):
+    """Streams `pieces`. Like the real one, it names its provider only beside its ending."""
+
+    pieces: object
+    _llm_type = "chat-ollama"
+
+    def _generate(self, *args, **kwargs):
+        raise NotImplementedError
+
+    def _stream(self, *args, **kwargs):
+        for piece in self.pieces():
+            about = None if piece else {"done_reason": "stop", "model_provider": "ollama"}
+            yield ChatGenerationChunk(message=AIMessageChunk(piece), generation_info=about)
+
+
+def test_any_silent_model_times_out_in_a_sync_run_and_is_heard_no_more():
+    wake, ended, said = threading.Event(), threading.Event(), []
+
+    def pieces():
+        try:
+            wake.wait(60)
+            for piece in "ab":
+                said.append(piece)
+                yield piece
+        finally:
+            ended.set()
+
+    with pytest.raises(TimeoutError, match=r"nothing for 0\.05 seconds"):
+        list(Agent(model=ChatOllama(pieces=pieces), model_timeout=0.05).stream_sync("Go"))
+    wake.set()
+    gc.collect()
+    assert ended.wait(60) and said == ["a"]
+
+
+def test_a_sync_stream_may_be_longer_than_its_buffer():
+    agent = Agent(model=ChatOllama(pieces=lambda: ["a"] * 600 + [""]))
+    assert len(text_in(agent.stream_sync("Go"))) == 600
+    graph = create_react_agent(agent.model.chat, [])
+    assert len([*graph.stream({"messages": ["Go"]}, stream_mode="messages")]) > 600
+
+
+def test_a_stream_of_ollama_that_breaks_off_is_asked_for_again(monkeypatch):
+    monkeypatch.setattr(call, "_FIRST_WAIT", 0.0)
+    replies = iter([["Pay 12"], ["Pay 12", "50", ""]])
+    *_, last = Agent(model=ChatOllama(pieces=lambda: next(replies))).stream_sync("Go")
+    assert last.payload["result"].output == "Pay 1250"
+
+
+@pytest.mark.parametrize(("own", "tries"), [(None, 1), (0, 2)])
+def test_bedrock_retries_by_itself_unless_it_is_told_not_to(monkeypatch, own, tries):
+    class ChatBedrockConverse(ScriptedModel):
+        max_retries: int | None = own
+
+    monkeypatch.setattr(call, "_FIRST_WAIT", 0.0)
+    model = ChatBedrockConverse([ConnectionError("Down.")] * 9)
+    with pytest.raises(ConnectionError):
+        Agent(model=model, model_retries=1).run_sync("Go")
+    assert len(model.calls) == tries
 
 
 def test_fallbacks_are_kept_with_tools_and_with_a_typed_result(each):

@@ -19,6 +19,8 @@ from tests.support.provider_replies import Says, calls
 
 HALF, WHOLE = ("pay", '{"amount": 12'), ("pay", {"amount": 1250})
 MALFORMED = ['{"amount": 12', '{"amount": 1}{"amount": 2}', '{"amount": 1,}', '{"amount": NaN}']
+MALFORMED += ["null", "[]", '[{"amount": 1}]', '"{\\"amount\\": 1}"', '{"amount": 1, "amount": 2}']
+ERRORS = ["error"] * len(MALFORMED)
 
 
 def results(messages):
@@ -45,13 +47,13 @@ def test_whole_arguments_do_not_run_after_an_ending_that_is_not_good(claude, end
 def test_malformed_arguments_do_not_run_and_their_whole_sibling_does(gpt, loop):
     chat = gpt.chat(calls(*(("pay", text) for text in MALFORMED), WHOLE), "Done.")
     messages = gpt.converse(loop, chat, [gpt.pay])
-    assert (gpt.paid, sorted(results(messages))) == ([1250], ["error"] * 4 + ["success"])
+    assert (gpt.paid, sorted(results(messages))) == ([1250], [*ERRORS, "success"])
 
 
 def test_anthropics_stream_is_not_mended_either(provider):
     way = Way(provider, "anthropic", streams=True)
     chat = way.chat(calls(*(("pay", text) for text in MALFORMED)), "Done.")
-    assert (results(way.converse("agent", chat, [way.pay])), way.paid) == (["error"] * 4, [])
+    assert (results(way.converse("agent", chat, [way.pay])), way.paid) == (ERRORS, [])
 
 
 def test_a_blocking_stream_and_a_served_agent_refuse_a_mended_call_too(provider):
@@ -163,3 +165,8 @@ def test_a_scripted_malformed_call_is_one_when_streamed_too(gpt):
     broken = AIMessage("", invalid_tool_calls=[{"name": "pay", "args": HALF[1], "id": "c"}])
     messages = gpt.converse("agent", ScriptedModel([broken, "Done."]), [gpt.pay])
     assert (gpt.paid, results(messages)) == ([], ["error"])
+
+
+def test_a_tool_node_refuses_a_number_that_json_lacks(gpt):
+    reply = gpt.chat(calls(("pay", '{"amount": NaN}'), ("pay", '{"amount": 1e999}'))).invoke("Go")
+    assert (results(ToolNode([gpt.pay]).invoke([reply])), gpt.paid) == (["error"] * 2, [])

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import aclosing, asynccontextmanager, closing, nullcontext
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing, closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
@@ -18,7 +18,7 @@ from perdure._api import hook
 from perdure._drive.scope import current_scope
 from perdure._io.driver import CLOCK, Driver
 from perdure._langchain import pair
-from perdure._langchain.model_call import endings, failures, tool_calls
+from perdure._langchain.model_call import endings, failures, silence, tool_calls
 from perdure._langchain.model_call.clients import Setup, set_up
 from perdure._langchain.model_call.requests import sendable
 from perdure._langchain.model_call.watcher import Watcher, watcher_of
@@ -111,19 +111,25 @@ class Request:
                 failed += 1
 
     def _is_ours_to_retry(self, error: Exception) -> bool:
-        if isinstance(error, failures.BrokenStreamError | failures.SilentModelError):
+        if isinstance(error, failures.SilentModelError):
+            return self.io.is_async  # a blocking call is still under way
+        if isinstance(error, failures.BrokenStreamError):
             return True
         setup = self._setup
         was_retried = setup.retries_itself or (setup.has_retry_wrapper and self.on_text is None)
         return not was_retried and failures.may_pass(error)
 
     async def _once(self, sent: Any) -> Any:
-        is_timed = self._setup.may_hang and self.io.is_async
-        async with _until_silent(self._watcher, self.timeout) if is_timed else nullcontext():
-            if self.on_text is None:
-                reply = await pair.run(self.io, self._setup.runnable, sent, self.config)
-            else:
-                reply = await self._streamed(sent, self.on_text)
+        if self.on_text is None:
+            call = partial(pair.run, self.io, self._setup.runnable, sent, self.config)
+        else:
+            call = partial(self._streamed, sent, self.on_text)
+        if not self._setup.may_hang:
+            reply = await call()
+        elif self.io.is_async:
+            reply = await silence.awaited(call, self._watcher, self.timeout)
+        else:
+            reply = silence.blocking(call, self._watcher, self.timeout)
         if isinstance(reply, BaseMessage) and endings.broke_off(reply):
             raise failures.BrokenStreamError("The model's stream ended before its reply did.")
         return reply
@@ -159,32 +165,6 @@ def require_whole(reply: BaseMessage | None) -> None:
         reason = tool_calls.fault_of(reply)
         message = f"The model gave no answer: its reply {endings.CAUSES[reason]}."
         raise IncompleteReplyError(message, reason, endings.text_of(reply))
-
-
-@asynccontextmanager
-async def _until_silent(watcher: Watcher, seconds: float) -> AsyncIterator[None]:
-    loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
-    timer: asyncio.TimerHandle
-
-    def check() -> None:
-        nonlocal timer
-        if (left := watcher.heard_at + seconds - time.monotonic()) > 0:
-            timer = loop.call_later(min(left, seconds), check)
-        else:
-            limit.reschedule(loop.time())
-
-    watcher.heard_at, timer = time.monotonic(), loop.call_later(seconds, check)
-    try:
-        async with limit:
-            yield
-    except TimeoutError:
-        if not limit.expired():
-            raise
-        raise failures.SilentModelError(
-            f"The model sent nothing for {seconds:g} seconds."
-        ) from None
-    finally:
-        timer.cancel()
 
 
 def _wait(error: Exception, failed: int) -> float:

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.retry import RunnableRetry
+
+from perdure._langchain.model_call.tool_calls import is_broken
 
 
 @dataclass
@@ -66,7 +69,11 @@ def _chat(chat: Any, setup: Setup) -> Any:
         return _openai(chat, setup)
     if "ChatAnthropic" in kinds:
         return _anthropic(chat, setup)
-    setup.retries_itself |= bool(fields.get("max_retries"))
+    retries = fields.get("max_retries")
+    is_boto = not kinds.isdisjoint(
+        ("ChatBedrock", "ChatBedrockConverse")
+    )  # which retries by default
+    setup.retries_itself |= bool(retries) or (is_boto and retries is None)
     if "ChatGoogleGenerativeAI" in kinds:
         return chat.model_copy(update={"timeout": chat.timeout or setup.timeout})
     setup.may_hang |= not (fields.get("timeout") or fields.get("request_timeout"))
@@ -81,7 +88,24 @@ def _openai(chat: Any, setup: Setup) -> Any:
     if root is not None and getattr(chat, part) is root.chat.completions:
         root = _client(root, setup)
         update |= {f"root_{part}": root, part: root.chat.completions}
-    return chat.model_copy(update=update)
+    copy = chat.model_copy(update=update)
+    vars(copy)["_create_chat_result"] = partial(_with_broken_arguments, chat._create_chat_result)
+    return copy
+
+
+def _with_broken_arguments(convert: Callable[..., Any], response: Any, *more: Any) -> Any:
+    """LangChain reads `null` or `[]` as no arguments, and fails on other JSON that is no object."""
+    choices = getattr(response, "choices", None) or ()
+    written = []
+    for call in (getattr(choices[0].message, "tool_calls", None) or ()) if choices else ():
+        if (function := getattr(call, "function", None)) and is_broken(function.arguments):
+            written.append(function.arguments)
+            function.arguments = "{"  # which LangChain does take for an invalid call
+    result = convert(response, *more)
+    invalid = result.generations[0].message.invalid_tool_calls if written else ()
+    for call, text in zip(invalid, written, strict=False):
+        call["args"] = text
+    return result
 
 
 def _anthropic(chat: Any, setup: Setup) -> Any:

@@ -47,12 +47,8 @@ _KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 _ANY_WORD = re.compile("|".join(sorted(KNOWN, key=len, reverse=True)))
 # Their streams always close with an ending.
 _REPORTING = (
-    "openai",
-    "anthropic",
-    "google_genai",
-    "google_vertexai",
-    "bedrock_converse",
-    "ollama",
+    *("openai", "anthropic", "google_genai", "google_vertexai"),
+    *("bedrock_converse", "ollama", "groq", "mistralai"),
 )
 
 

@@ -11,7 +11,11 @@ from langchain_core.messages import AIMessage
 from perdure._model import http_errors
 
 _BROKEN = ("Connection", "Timeout", "TransportError", "Overloaded")  # in the names of errors
-_EMPTY_STREAM = ("No generation chunks were returned", "No generations found in stream.")
+_EMPTY_STREAM = (
+    "No generation chunks were returned",
+    "No generations found in stream.",
+    "No data received from Ollama stream.",
+)
 # LangChain knows the first party's words. These are those of vLLM, llama.cpp, Bedrock and others.
 _TOO_LONG = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) is too long|input token count", re.I
@@ -25,6 +29,9 @@ class BrokenStreamError(ConnectionError):
 
 class SilentModelError(TimeoutError):
     """A model has sent nothing for too long."""
+
+    def __str__(self) -> str:
+        return f"The model sent nothing for {self.args[0]:g} seconds."
 
 
 def may_pass(error: Exception) -> bool:

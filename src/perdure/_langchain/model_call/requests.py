@@ -17,8 +17,11 @@ from perdure._langchain.model_call import attachments, endings, tool_calls
 from perdure._langchain.model_call.tool_calls import Call
 from perdure._model.ids import digest
 
+_NOT_OPENAIS = ("json", "search_result")  # types of blocks
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
 _PROVIDERS_TOOLS = re.compile(r"server_tool|mcp_|_tool_result|search_call|interpreter_call")
+# The key that makes a block of each type, and what it holds.
+_BODIES = {"text": ("text", str), "json": ("json", dict), "search_result": ("content", list)}
 
 
 def sendable(messages: Sequence[Any], text_results: bool = False) -> list[Any]:
@@ -81,7 +84,7 @@ def _paired(reply: AIMessage, results: list[Any], used: set[str]) -> tuple[AIMes
             call = {"type": "tool_call", "id": id, "name": tool_name(call["name"]), "args": {}}
         elif results[n].status == "error":  # the model may have made the name up
             call = {**call, "name": tool_name(call["name"])}
-        calls.append(call)
+        calls.append({**call, "args": _encodable(call["args"])})
     return reply if calls == given else tool_calls.with_calls(reply, calls), results
 
 
@@ -108,11 +111,18 @@ def _mended(message: Any) -> Any:
         content = _result_content(message)
     elif _is_blank(content):
         content = "(empty)" if isinstance(message, HumanMessage) else ""
-    if isinstance(content, str) and not content.isascii():
-        content = content.encode(errors="replace").decode()  # half a character cannot be sent
-    if content == message.content:
+    if (content := _encodable(content)) == message.content:
         return message
     return message.model_copy(update={"content": content})
+
+
+def _encodable(value: Any) -> Any:
+    """Half a character, as from a file's name or a cut emoji, cannot be sent."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    return [*map(_encodable, value)] if isinstance(value, list) else value
 
 
 def _reply_content(reply: AIMessage) -> Any:
@@ -136,17 +146,21 @@ def _result_content(result: ToolMessage) -> Any:
     if isinstance(content, list):
         blocks = [block for block in content if not isinstance(block, str)]
         if not blocks or any(map(_is_data, blocks)):
-            return json.dumps(content, ensure_ascii=False, default=str)
+            return _as_json(content)
         content = [{"type": "text", "text": b} if isinstance(b, str) else b for b in content]
     return ("Error" if result.status == "error" else "") if _is_blank(content) else content
+
+
+def _as_json(content: Any) -> str:
+    return json.dumps(content, ensure_ascii=False, default=str)
 
 
 def _is_data(block: Any) -> bool:
     """Whether it is an item of a tool's list, rather than a content block."""
     if not isinstance(block, dict) or "type" not in block:
         return True
-    if block["type"] == "text":
-        return not isinstance(block.get("text"), str)
+    if body := _BODIES.get(str(block["type"])):
+        return not isinstance(block.get(body[0]), body[1])
     return block["type"] in attachments.KINDS and not attachments.is_attachment(block)
 
 
@@ -167,6 +181,8 @@ def _attachments_apart(results: list[Any]) -> Iterator[BaseMessage]:
         if found:
             blocks += [{"type": "text", "text": f"From the call {result.tool_call_id}:"}, *found]
             result = attachments.without_attachments(result, "[attached to the next message]")
+        if any(_kind(block) in _NOT_OPENAIS for block in _blocks(result)):
+            result = result.model_copy(update={"content": _as_json(result.content)})
         yield result
     if blocks:
         yield HumanMessage(blocks)

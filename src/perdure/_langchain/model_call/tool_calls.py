@@ -51,16 +51,24 @@ def whole(message: BaseMessage) -> BaseMessage:
 
 
 def _mended(written: Iterable[tuple[Any, Any]]) -> dict[str, str]:
-    return {id or "": text for id, text in written if _is_broken(text)}
+    return {id or "": text for id, text in written if is_broken(text)}
 
 
-def _is_broken(text: Any) -> bool:
+def is_broken(text: Any) -> bool:
+    """Whether these arguments are anything but one object, with one value for each key."""
     if not text or not isinstance(text, str):
         return False
     try:
-        return not isinstance(json.loads(text, strict=False), dict)
+        return not isinstance(json.loads(text, strict=False, object_pairs_hook=_object), dict)
     except (ValueError, RecursionError):
         return True
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    made = dict(pairs)
+    if len(made) < len(pairs) and any(made[key] != value for key, value in pairs):
+        raise ValueError("A key has two values.")
+    return made
 
 
 def _written(reply: BaseMessage) -> Iterator[tuple[Any, Any]]:
@@ -94,6 +102,7 @@ def judged(calls: list[Any], reply: AIMessage) -> list[Call]:
     message = whole(reply) if is_chunk else reply
     ending = endings.stop_reason_of(message)
     mended = {**message.response_metadata.get(MENDED, {}), **_mended(_written(message))}
+    mended |= {call["id"] or "": _text(call) for call in reply.tool_calls if _has_nan(call)}
     if ending == endings.COMPLETED and not mended and not reply.invalid_tool_calls:
         return calls
     own = {call["id"] for call in made_by(reply)}
@@ -112,9 +121,12 @@ def is_invalid(call: Mapping[str, Any]) -> bool:
 
 
 def _invalid(call: Call, error: str, written: str | None = None) -> Call:
-    args = call["args"]
-    text = written or (json.dumps(args, default=str) if isinstance(args, dict) else args)
+    text = written or _text(call)
     return {"type": _INVALID, "id": call["id"], "name": call["name"], "args": text, "error": error}
+
+
+def _text(call: Mapping[str, Any]) -> Any:
+    return json.dumps(args, default=str) if isinstance(args := call["args"], dict) else args
 
 
 def refusal_of(call: Mapping[str, Any]) -> ToolMessage:
@@ -125,13 +137,13 @@ def refusal_of(call: Mapping[str, Any]) -> ToolMessage:
 
 def settled(reply: AIMessage) -> AIMessage:
     """`reply`, with only calls that may run in its `tool_calls`, and an id of its own for each."""
-    calls = [_invalid(call, _MALFORMED) if _has_nan(call) else call for call in calls_of(reply)]
+    calls = calls_of(reply)
     if len({call["id"] for call in calls if call["id"]}) < len(calls):  # as some local servers do
         calls = [{**call, "id": f"call_{uuid4().hex[:24]}"} for call in calls]
     return reply if calls == made_by(reply) else with_calls(reply, calls)
 
 
-def _has_nan(call: Call) -> bool:
+def _has_nan(call: Mapping[str, Any]) -> bool:
     """Python reads NaN and Infinity, which JSON lacks."""
     try:
         json.dumps(call["args"], allow_nan=False, skipkeys=True, default=lambda _: None)

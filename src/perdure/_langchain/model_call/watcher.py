@@ -5,6 +5,7 @@ It holds the call to the run's budget, counts its tokens, and notes the faults o
 
 from __future__ import annotations
 
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,11 +41,12 @@ def watcher_of(scope: TaskScope) -> Watcher:
 class _Call:
     sent: list[BaseMessage]
     asked_for: list[str]
+    owes_ending: bool = False  # even if no chunk names the provider
     chunks: list[AIMessageChunk] = field(default_factory=list)
 
     def note_faults_on(self, message: BaseMessage) -> None:
         abouts = [message.response_metadata, *(chunk.response_metadata for chunk in self.chunks)]
-        is_owed = any(map(endings.owes_ending, abouts))
+        is_owed = self.owes_ending or any(map(endings.owes_ending, abouts))
         broke_off = is_owed and not any(map(endings.reports_ending, reversed(abouts)))
         calling = [chunk for chunk in self.chunks if chunk.tool_call_chunks]
         written = add_ai_message_chunks(*calling).tool_call_chunks if calling else []
@@ -60,6 +62,7 @@ class Watcher(BaseCallbackHandler):
         self._calls: dict[UUID, _Call] = {}
         self.heard_at = 0.0  # when a stream last sent a chunk, by `time.monotonic`
         self.last_reply: BaseMessage | None = None  # as it was before any parser
+        self.left_behind: set[threading.Thread] = set()  # whose calls nobody waits for any more
 
     def on_llm_start(self, serialized: Any, prompts: list[str], **given: Any) -> None:
         self.on_chat_model_start(
@@ -76,10 +79,14 @@ class Watcher(BaseCallbackHandler):
             except GraphInterrupt:
                 scope.note_raised()
                 raise
-        name = (given.get("metadata") or {}).get("ls_model_name")
-        self._calls[run_id] = _Call(messages[0], [name] if name else [])
+        about = given.get("metadata") or {}
+        names = [name] if (name := about.get("ls_model_name")) else []
+        # Ollama's chunks name it only in the last, which has the ending too.
+        self._calls[run_id] = _Call(messages[0], names, about.get("ls_provider") == "ollama")
 
     def on_llm_new_token(self, *_: Any, run_id: UUID, chunk: Any = None, **given: Any) -> None:
+        if self.left_behind and threading.current_thread() in self.left_behind:
+            raise failures.BrokenStreamError("The run no longer waits for this reply.")
         self.heard_at = time.monotonic()
         message, call = getattr(chunk, "message", None), self._calls.get(run_id)
         if call is not None and isinstance(message, AIMessageChunk):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any, Literal, cast
 
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
@@ -32,6 +33,7 @@ from perdure._langchain.tools.results import Shape
 from perdure._model.withheld import runtime_class
 
 NEEDS_APPROVAL = "perdure_needs_approval"  # in the metadata of a `@tool(destructive=True)`
+_WRAPPED = ("__wrapped__", "func", "coroutine", "bound")  # where a wrapper keeps what it calls
 _CALL_TYPES = ("tool_call", "invalid_tool_call")
 
 
@@ -75,7 +77,7 @@ class ToolNode(pair.FunctionPair):
         return self._tools_by_name
 
     def _admit(self, tool: BaseTool) -> None:
-        if (tool.metadata or {}).get(NEEDS_APPROVAL):
+        if needs_approval(tool):
             raise TypeError(
                 f"Tool {tool.name!r} is destructive, and a ToolNode or create_react_agent would "
                 "run it without approval. Give it to a perdure.agents.Agent, which asks. Or drop "
@@ -172,6 +174,18 @@ class ToolNode(pair.FunctionPair):
             if not self._errors.covers(error):
                 raise
             return _error_reply(call, self._errors.content(error))
+
+
+def needs_approval(given: Any) -> bool:
+    """Whether it is a destructive tool, or a tool, partial, decorator or binding around one."""
+    if isinstance(given, BaseTool) and (given.metadata or {}).get(NEEDS_APPROVAL):
+        return True
+    if isinstance(given, partial):
+        return needs_approval(given.func)
+    if isinstance(given, FunctionType) and given.__module__ == as_tool.__module__:
+        return any(needs_approval(cell.cell_contents) for cell in given.__closure__ or ())
+    own = getattr(given, "__dict__", {})
+    return any(needs_approval(own[name]) for name in _WRAPPED if name in own)
 
 
 async def _invoke(
