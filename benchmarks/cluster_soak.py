@@ -21,7 +21,7 @@ import httpx
 
 from benchmarks import payments
 from benchmarks.processes import ROOT, Process, load, perdure, until
-from benchmarks.soak import Fleet, audit, provider, reporting, settle
+from benchmarks.soak import Fleet, audit, provider, reporting
 from perdure._storage.postgres.lease import process_of
 from tests.support import postgres, temporal
 
@@ -179,6 +179,21 @@ def torment(settings, cluster, fleet, blows, orders, port):
     return dict(fell)
 
 
+def settle(deployment, fleet, orders, patience):
+    """The receipts, once all have come or none has for `patience` seconds."""
+    receipts = dict.fromkeys(orders)
+
+    def news():
+        fleet.mend()
+        found = {order: deployment.receipt(order) for order in orders if not receipts[order]}
+        receipts.update(found)
+        return any(found.values())
+
+    while not all(receipts.values()) and until(news, patience, 0.5):
+        time.sleep(len(orders) / 500)  # reading every thread takes the workers' processor
+    return receipts
+
+
 def audit_storage(database):
     """A stale worker that got a write in would leave a checkpoint too many."""
     counted = database.sql(
@@ -202,7 +217,7 @@ def soak(settings, folder):
         url = database.url + (f"?lease={settings.lease}" if settings.lease else "")
         port = stack.enter_context(provider())
         cluster = stack.enter_context(closing(Cluster(url, scheduler.address, folder)))
-        fleet = stack.enter_context(closing(Fleet(cluster, 3, folder)))
+        fleet = stack.enter_context(closing(Fleet(cluster.start_worker, 3, folder)))
         blows = Blows(cluster, fleet, database, scheduler, random.Random(settings.seed))
         fell = torment(settings, cluster, fleet, blows, orders, port)
         receipts = settle(cluster, fleet, orders, settings.patience)

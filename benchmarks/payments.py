@@ -1,6 +1,7 @@
-"""The graph of the soak: wait for checkout, charge, let the charge settle, and write a receipt."""
+"""A plain payment: wait for checkout, charge, let the charge settle, and write a receipt."""
 
 import json
+import os
 import uuid
 from contextlib import closing
 from http.client import HTTPConnection
@@ -19,13 +20,22 @@ class Payment(TypedDict, total=False):
     receipt: str
 
 
+class ProviderError(OSError):
+    """The provider replied with an error, and may have acted."""
+
+
+class Declined(ProviderError):
+    """It has not acted."""
+
+
 def call(port, path, data=None, headers=None):
     with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
         method, body = ("GET", None) if data is None else ("POST", json.dumps(data))
-        connection.request(method, path, body, headers or {})
+        connection.request(method, path, body, {"Pid": os.getpid(), **(headers or {})})
         response = connection.getresponse()
         if response.status != 200:
-            raise RuntimeError(f"The provider replied {response.status} to {data}.")
+            error = Declined if response.status == 402 else ProviderError
+            raise error(f"The provider replied {response.status} to {data}.")
         return json.load(response)
 
 

@@ -1,8 +1,13 @@
-"""A fake payment provider on loopback. It prints its port, and serves until its input closes.
+"""A fake payment provider and carrier on loopback. It prints its port, and serves until its input
+closes.
 
 POST /charges books a charge at once and replies a little later, as a real one may. A key that it
-has seen gets the first reply again. GET /ledger lists what was booked. No charge gets its reply
-between GET /hold and GET /release.
+has seen gets the first reply again. POST /parcels has no keys. POST /inquiries finds a parcel's
+booking, and voids requests for it that are still on their way. A request's `troubles` befall the
+first requests for its order or parcel.
+
+GET /ledger and GET /parcels list what was booked. No booking gets its reply between GET /hold and
+GET /release, and GET /held lists the processes that wait for one.
 """
 
 import json
@@ -10,15 +15,50 @@ import random
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 LATENCY = (0.1, 0.4)  # seconds
 
 ledger = {}  # charges by idempotency key
-counts = {"requests": 0, "replayed": 0, "conflicts": 0}
+parcels = []
+inquired = {}  # when, by parcel
+tries = Counter()  # by order or parcel
+held = []
+counts = {"requests": 0, "replayed": 0, "conflicts": 0, "troubles": 0}
 lock, replying = threading.Lock(), threading.Event()
 replying.set()
+
+
+def next_trouble(asked):
+    subject = asked.get("order") or asked["parcel"]
+    troubles = asked.pop("troubles", [])[tries[subject] :]
+    tries[subject] += 1
+    counts["requests"] += 1
+    counts["troubles"] += bool(troubles)
+    return troubles[0] if troubles else None
+
+
+def book_charge(asked, key):
+    counts["replayed"] += key in ledger
+    charge = ledger.setdefault(key, {**asked, "id": f"ch_{len(ledger)}"})
+    conflict = not asked.items() <= charge.items()
+    counts["conflicts"] += conflict
+    return 409 if conflict else 200, charge
+
+
+def book_parcel(asked, _key):
+    if asked["sent"] < inquired.get(asked["parcel"], 0):
+        return 410, None
+    parcels.append({"parcel": asked["parcel"], "id": f"pa_{len(parcels)}"})
+    return 200, parcels[-1]
+
+
+def inquire(parcel):
+    with lock:
+        inquired[parcel] = time.time()
+        return next((booking for booking in parcels if booking["parcel"] == parcel), None)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -27,22 +67,28 @@ class Handler(BaseHTTPRequestHandler):
         body, key = self.rfile.read(size), self.headers["Idempotency-Key"]
         if not size or len(body) < size:  # the sender died
             return
+        asked = json.loads(body)
+        if self.path == "/inquiries":
+            self.reply(200, inquire(asked["parcel"]))
+            return
         with lock:
-            asked, replayed = json.loads(body), key in ledger
-            charge = ledger.setdefault(key, {**asked, "id": f"ch_{len(ledger)}"})
-            conflict = not asked.items() <= charge.items()
-            counts["requests"] += 1
-            counts["replayed"] += replayed
-            counts["conflicts"] += conflict
+            book = book_charge if self.path == "/charges" else book_parcel
+            trouble = next_trouble(asked)
+            status, booked = (402, None) if trouble == "decline" else book(asked, key)
+            held.append(sender := int(self.headers["Pid"]))
         time.sleep(random.uniform(*LATENCY))
         replying.wait()
-        self.reply(409 if conflict else 200, charge)
+        with lock:
+            held.remove(sender)
+        if trouble != "hang up":
+            self.reply(504 if trouble == "timeout" else status, booked)
 
     def do_GET(self):
         if switch := {"/hold": replying.clear, "/release": replying.set}.get(self.path):
             switch()
         with lock:
-            found = list(ledger.values()) if self.path == "/ledger" else dict(counts)
+            lists = {"/ledger": ledger.values(), "/parcels": parcels, "/held": held}
+            found = list(lists[self.path]) if self.path in lists else dict(counts)
         self.reply(200, found)
 
     def reply(self, status, data):

@@ -1,77 +1,86 @@
-"""Pays orders while workers are killed and Postgres restarts, and audits the provider's ledger.
+"""Ships orders while workers are killed and stopped and Postgres restarts, and audits the books.
 
-python -m benchmarks.soak            exits 0 if every order was charged once
+python -m benchmarks.soak            exits 0 if nothing was lost, doubled or stranded
 python -m benchmarks.soak --no-key   sends no stable idempotency key, and so must exit 1
 """
 
 import argparse
 import json
+import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 
-from benchmarks import payments
-from benchmarks.processes import ROOT, Process, database, load, perdure, until
-from perdure.checkpoint import connect
+from benchmarks.customers import Customers
+from benchmarks.orders import FEE, PARCELS, TAX
+from benchmarks.payments import call
+from benchmarks.processes import ROOT, Forked, database, load, until
+
+AT_ONCE = 24  # orders under way
+PRELOADED = [
+    "benchmarks.soak",
+    "perdure.cli.app",
+    "perdure.cli.commands.worker",
+    "perdure.cli.graphs",
+    "perdure.server.joining",
+    "perdure.checkpoint.postgres",
+    "perdure.store.postgres",
+    "perdure.store.sqlite",
+]
 
 
-class Embedded:
-    """Orders come and go through the database alone."""
-
-    def __init__(self, url):
-        self._url, self._saver = url, connect(url)
-        self._graph = payments.graph.copy({"checkpointer": self._saver})
-
-    def start_worker(self, log):
-        # Kills come so fast that the default would park a blameless thread now and then.
-        flags = ("--db", self._url, "--max-crashes", "1000")
-        return Process(perdure("worker", "benchmarks.payments:graph", *flags), log)
-
-    def begin(self, order, input):
-        self._graph.invoke(input, {"thread_id": order})
-
-    def check_out(self, order, cents):
-        self._graph.signal({"thread_id": order}, "checkout", cents)
-
-    def receipt(self, order):
-        """None unless the thread has finished."""
-        state = self._graph.get_state({"thread_id": order})
-        return None if state.next else state.values.get("receipt")
-
-    def close(self):
-        self._saver.close()
+def start_worker(url, log):
+    # Kills come so fast that the default would park a blameless thread now and then.
+    flags = ["--db", url, "--max-crashes", "1000"]
+    return Forked(["worker", "benchmarks.orders:graph", *flags], log, PRELOADED)
 
 
 class Fleet:
     """Keeps a number of workers going, as a supervisor would."""
 
-    def __init__(self, deployment, size, folder):
+    def __init__(self, start, size, folder):
         self._logs = (folder / f"worker-{number}.log" for number in count())
-        self._deployment, self.deaths = deployment, Counter()
-        self._workers = [self._start() for _ in range(size)]
-
-    def _start(self):
-        return self._deployment.start_worker(next(self._logs))
+        self._start, self.deaths = start, Counter()
+        self._workers = [start(next(self._logs)) for _ in range(size)]
+        self._draining = []
+        self.bad_stops = []  # the logs of workers that did not drain and exit with 0
 
     def mend(self):
         for place, worker in enumerate(self._workers):
             if not worker.alive:
-                self.deaths[worker.popen.returncode] += 1
-                self._workers[place] = self._start()
+                self.deaths[worker.exit_code] += 1
+                self._workers[place] = self._start(next(self._logs))
+        for worker in [worker for worker in self._draining if not worker.alive]:
+            self._draining.remove(worker)
+            if worker.exit_code or not worker.log.read_text().endswith("Stopped.\n"):
+                self.bad_stops.append(worker.log.name)
 
     def ready(self):
         self.mend()
         return [worker for worker in self._workers if worker.ready]
 
+    def stop(self, worker, number):
+        """Its successor starts while it drains, as in a rolling deploy."""
+        os.kill(worker.pid, number)
+        self._draining.append(worker)
+        self._workers[self._workers.index(worker)] = self._start(next(self._logs))
+
+    def await_stops(self):
+        until(lambda: self.mend() or not self._draining, 40)
+        self.bad_stops += [worker.log.name for worker in self._draining]
+
     def close(self):
-        for worker in self._workers:
+        for worker in (*self._workers, *self._draining):
             worker.kill()
 
 
@@ -82,43 +91,48 @@ def provider():
         yield int(process.stdout.readline())
 
 
-def torment(settings, deployment, fleet, server, port, orders):
-    """Orders check out a few at a time, so that the last kill finds work as the first did."""
-    chance, rounds = random.Random(settings.seed), settings.kills + settings.restarts
-    restarts = [rounds * (n + 1) // (settings.restarts + 1) for n in range(settings.restarts)]
-    for number in range(rounds):
-        if not (ready := until(fleet.ready)):
-            raise RuntimeError("No worker comes up.")
-        # Half of the blows fall while the provider has a charge in hand, and the rest anywhere.
-        share, aimed = list(orders)[number::rounds], number % 2 == 0
-        before = payments.call(port, "/hold" if aimed else "/counts")["requests"]
-        for order in share:
-            deployment.check_out(order, orders[order])
-        if share:
-            until(lambda before=before: payments.call(port, "/counts")["requests"] > before, 40)
-        time.sleep(0 if aimed else chance.uniform(0, 0.8))
-        if number in restarts:
-            server.restart(crash=restarts.index(number) % 2 == 0)
-        else:
-            chance.choice(ready).kill()
-        payments.call(port, "/release")
-    for order in () if rounds else orders:
-        deployment.check_out(order, orders[order])
+def choose_victim(fleet, port, chance, aims):
+    """A worker, and whether the provider has a request of that worker in hand."""
+
+    def waiting():
+        held = call(port, "/held")
+        return [worker for worker in fleet.ready() if worker.pid in held]
+
+    if aims:
+        call(port, "/hold")
+        if found := until(waiting, aims, 0.03):
+            return chance.choice(found), True
+    time.sleep(chance.uniform(0, 0.2))
+    if not (ready := until(fleet.ready)):
+        raise RuntimeError("No worker comes up.")
+    return chance.choice(ready), False
 
 
-def settle(deployment, fleet, orders, patience):
-    """The receipts, once all have come or none has for `patience` seconds."""
-    receipts = dict.fromkeys(orders)
-
-    def news():
-        fleet.mend()
-        found = {order: deployment.receipt(order) for order in orders if not receipts[order]}
-        receipts.update(found)
-        return any(found.values())
-
-    while not all(receipts.values()) and until(news, patience, 0.5):
-        time.sleep(len(orders) / 500)  # reading every thread takes the workers' processor
-    return receipts
+def torment(settings, customers, fleet, server, port, place, orders):
+    """Orders come a few at a time, so that the last blow finds work as the first did."""
+    chance, fell = random.Random(settings.seed), Counter()
+    plan = ["kills"] * settings.kills + ["stops"] * settings.stops
+    chance.shuffle(plan)
+    for n in range(settings.restarts):
+        plan.insert(len(plan) * (n + 1) // (settings.restarts + 1), "restarts")
+    for number, blow in enumerate(plan):
+        for order in orders[number * len(orders) // len(plan) :][: -(-len(orders) // len(plan))]:
+            place(order)
+        # Half of the blows aim at a worker that waits for the provider, and the rest fall anywhere.
+        patience = max(0.5, 10 * len(orders) / len(plan) - 10)
+        worker, in_call = choose_victim(fleet, port, chance, patience * (number % 2 == 0))
+        if blow == "kills":
+            worker.kill()
+        elif blow == "stops":
+            fleet.stop(worker, chance.choice([signal.SIGTERM, signal.SIGINT]))
+        call(port, "/release")
+        if blow == "restarts":
+            with customers.sending:
+                server.restart(crash=fell[blow] % 2 == 0)
+        fell.update([blow, *["during a call"] * in_call])
+        if number % 100 == 99:
+            print(f"{number + 1} of {len(plan)}", file=sys.stderr)
+    return fell
 
 
 def audit(orders, receipts, ledger):
@@ -139,31 +153,64 @@ def audit(orders, receipts, ledger):
     }
 
 
+def audit_shipping(states, bookings):
+    """Each parcel is booked once, and each edit of a node shows once."""
+    booked = defaultdict(list)
+    for booking in bookings:
+        booked[booking["parcel"].partition("/")[0]].append({**booking, "marks": ["packed"]})
+    faults = {"parcel doubled or lost": [], "wrong state": []}
+    for order, state in states.items():
+        parcels = sorted(booked[order], key=lambda booking: booking["parcel"])
+        if [one["parcel"] for one in parcels] != [f"{order}/{n}" for n in range(PARCELS)]:
+            faults["parcel doubled or lost"].append(order)
+        expected = (parcels, ["paid", "delivered"], [["depot", "seen"], ["door"]])
+        if state and (state["parcels"], state["charge"]["marks"], state["scans"]) != expected:
+            faults["wrong state"].append(order)
+    return faults
+
+
 def soak(settings, folder):
     began = time.monotonic()
-    orders = {f"order-{number}": 100 + number for number in range(settings.threads)}
+    prices = {f"order-{number}": 100 + number for number in range(settings.threads)}
     with ExitStack() as stack:
         url, server = stack.enter_context(database(settings.db, folder))
-        port, deployment = stack.enter_context(provider()), Embedded(url)
-        stack.callback(deployment.close)
-        fleet = Fleet(deployment, settings.workers, folder)
+        port = stack.enter_context(provider())
+        customers = stack.enter_context(closing(Customers(url, port, settings)))
+        fleet = Fleet(partial(start_worker, url), settings.workers, folder)
         stack.callback(fleet.close)
-        for order in orders:
-            deployment.begin(order, {"order": order, "port": port, "keyed": not settings.no_key})
-        torment(settings, deployment, fleet, server, port, orders)
-        receipts = settle(deployment, fleet, orders, settings.patience)
-        fleet.mend()
-        ledger, counts = payments.call(port, "/ledger"), payments.call(port, "/counts")
+        pool, followed = stack.enter_context(ThreadPoolExecutor(AT_ONCE)), {}
+        stack.callback(customers.give_up)
+
+        def under_way():
+            fleet.mend()
+            return sum(not future.done() for future in followed.values())
+
+        def place(order):
+            if order not in followed:
+                until(lambda: under_way() < AT_ONCE, 2 * settings.patience, 0.1)
+                followed[order] = pool.submit(customers.follow, order, prices[order] - FEE - TAX)
+
+        fell = torment(settings, customers, fleet, server, port, place, list(prices))
+        for order in prices:
+            place(order)
+        until(lambda: not under_way(), 2 * settings.patience, 0.1)
+        customers.give_up()
+        fleet.await_stops()
+        states = {order: future.result() for order, future in followed.items()}
+        ledger, bookings, counts = (call(port, path) for path in ("/ledger", "/parcels", "/counts"))
+        faults = customers.faults() | {"stop was not clean": fleet.bad_stops}
+    receipts = {order: state and state["receipt"] for order, state in states.items()}
     return {
-        "threads": len(orders),
-        "kills": fleet.deaths.pop(-9, 0),
-        "other exits of workers": fleet.deaths.total(),  # one that starts during a restart gives up
-        "restarts": settings.restarts,
+        "threads": len(prices),
+        **fell,
+        "other exits of workers": fleet.deaths.total() - fleet.deaths[-9],  # during a restart
+        **customers.tally(),
         "charges": len(ledger),
+        "parcels": len(bookings),
         **counts,
         "seconds": round(time.monotonic() - began),
         "machine": load(),
-        "faults": audit(orders, receipts, ledger),
+        "faults": audit(prices, receipts, ledger) | audit_shipping(states, bookings) | faults,
     }
 
 
@@ -186,7 +233,8 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--db", choices=["postgres", "sqlite"], default="postgres")
     parser.add_argument("--threads", type=int, default=1000)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--stops", type=int, default=1000, help="by SIGTERM or SIGINT")
     parser.add_argument("--restarts", type=int, default=6, help="every other one is a crash")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
