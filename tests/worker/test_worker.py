@@ -1,4 +1,6 @@
 import asyncio
+import signal
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -276,3 +278,26 @@ def test_a_worker_says_what_is_wrong_with_its_graphs():
         Worker([builder.compile(saver), builder.compile(saver)])
     with pytest.raises(TypeError, match="A worker takes"):
         Worker("app.py:graph")
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs signals")
+def test_a_signal_that_does_not_wake_the_main_thread_is_handled():
+    def waits_for_the_worker():
+        frame = sys._current_frames()[threading.main_thread().ident]
+        return worker._serving and frame.f_code.co_name == "wait"
+
+    def send():
+        until(waits_for_the_worker)
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+        in_time.append(until(lambda: worker._serving is None, 20))
+        worker.stop()
+
+    worker, in_time = Worker(chain(Log, a=say("a")).compile(InMemorySaver())), []
+    before = signal.signal(signal.SIGUSR1, lambda *_: worker.stop())
+    (sender := threading.Thread(target=send)).start()
+    try:
+        worker.run_until_stopped()
+    finally:
+        sender.join()
+        signal.signal(signal.SIGUSR1, before)
+    assert in_time == [True]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, Self, TypeVar
@@ -21,6 +21,7 @@ from perdure.worker.runner import Factory, Maker, Runner, Scheduler, logger
 T = TypeVar("T")
 
 _RETENTION_EVERY = 60.0  # seconds
+_HEED_SIGNALS_EVERY = 0.2
 
 
 class Worker:
@@ -136,11 +137,11 @@ class Worker:
         return count
 
     def run_once(self) -> int:
-        return _on_own_loop(self.arun_once()).result()
+        return _result(_on_own_loop(self.arun_once()))
 
     def run_until_stopped(self) -> None:
         """`run`, for a caller without an event loop."""
-        _on_own_loop(self.run()).result()
+        _result(_on_own_loop(self.run()))
 
     def _check_due_threads(self) -> None:
         """Refuse to start beside threads that only a name could tell from ours."""
@@ -186,6 +187,13 @@ def _on_own_loop(work: Coroutine[Any, Any, T]) -> Future[T]:
 
     threading.Thread(target=copy_context().run, args=(asyncio.run, main()), daemon=True).start()
     return done
+
+
+def _result(future: Future[T]) -> T:
+    """A signal that comes just as a wait begins, or to another thread, does not end the wait."""
+    while not future.done():
+        wait([future], _HEED_SIGNALS_EVERY)
+    return future.result()
 
 
 def _each(given: Any) -> Iterable[Any]:
