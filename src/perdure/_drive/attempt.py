@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from perdure._core import results, state
+from perdure._drive import effect_failures
 from perdure._drive.ownership import own_writes
 from perdure._drive.scope import TaskScope
 from perdure._io.driver import CLOCK, Stopped, now
@@ -224,6 +225,7 @@ async def retried(scope: TaskScope) -> TaskRecord:
             if delay is None or scope.run.root.state.abandoned:
                 raise
             scope.tally().retries.append(failure_of(error).summary[:500])
+            effect_failures.settle(scope, error)
         await scope.io.sleep(delay)
         scope.restart()
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from perdure._drive import children, questions
-from perdure._drive.attempt import attempt
+from perdure._drive import children, effect_failures, questions
+from perdure._drive.attempt import attempt, is_failure
 from perdure._drive.effect_records import Claim, EffectRecords, effect_task_key
 from perdure._drive.scope import Role, TaskScope, ambient_config
 from perdure._drive.tasks import reopen
@@ -39,6 +39,15 @@ class Call(NamedTuple):
 async def perform(parent: TaskScope, io: Driver, call: Call) -> Any:
     records: EffectRecords = parent.per_attempt(call.node.name, EffectRecords)
     claim = await _claim(parent, io, records, call)
+    effect_failures.note_next_effect(parent)
+    if (raised := records.next_raised(claim.number)) is not None:
+        if isinstance(raised.error, Exception):
+            error = effect_failures.as_stored(parent, raised.error) or raised.error
+            records.give_back(claim.number, call.exactly())
+            effect_failures.note_thrown(parent, records, claim.number, error)
+            raise error
+        if raised.handled:  # its exception cannot be raised again, and a fallback may have acted
+            claim = claim._replace(in_doubt=True)
     if claim.record.done:
         return children.result_of(parent.for_retries(claim.record), parent)
     scope = children.child(parent, io, call.node, (call.args, call.kwargs), claim.number)
@@ -81,7 +90,8 @@ async def _run(scope: TaskScope, records: EffectRecords, claim: Claim, call: Cal
     assert record.effect is not None
     digest, tries = record.effect
     if not claim.is_new:
-        if call.asks and not record.harmless and "result" in (decided := _ask(scope, call, tries)):
+        asks = claim.in_doubt or (call.asks and not record.harmless)
+        if asks and "result" in (decided := _ask(scope, call, tries)):
             # The answer is its only record, so a new answer can replace a wrong one.
             return replace(record, writes=[(RETURN, decided["result"])])
         tries += 1
@@ -101,13 +111,22 @@ async def _run(scope: TaskScope, records: EffectRecords, claim: Claim, call: Cal
         if harmless or isinstance(error, Exception):
             record = replace(record, error=Failure(type(error).__name__, ""), harmless=harmless)
             records.note(number, record)
-        records.give_back(number, record, call.exactly())
+        records.give_back(number, call.exactly())
         if call.asks and not harmless and isinstance(error, Exception) and scope.in_tool_call:
             _ask(scope, call, tries)  # a model that is told of the error would make the call again
+        if reached and isinstance(error, Exception) and is_failure(error):
+            _keep_raised(scope, records, number, error)
         raise
     records.note(number, record)
     await records.persist(scope.io)
     return record
+
+
+def _keep_raised(scope: TaskScope, records: EffectRecords, number: int, error: Exception) -> None:
+    assert scope.parent is not None
+    effect_failures.settle(scope, error)  # of the effects that this one has called
+    records.add_raised(number, effect_failures.as_stored(scope, error))
+    effect_failures.note_thrown(scope.parent, records, number, error)
 
 
 def _ask(scope: TaskScope, call: Call, tries: int) -> Mapping[str, Any]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from perdure._core import outcome, state
 from perdure._core.step import Task
-from perdure._drive import events, recovery
+from perdure._drive import effect_failures, events, recovery
 from perdure._drive.attempt import RouterFailed, attempt, input_of, is_failure, retried
 from perdure._drive.scope import Role, TaskScope
 from perdure._model.control import Command
@@ -18,6 +19,8 @@ from perdure._model.errors import (
     GraphInterrupt,
     NodeError,
     ParentCommand,
+    StaleRunError,
+    StorageError,
     UnstorableValueError,
     is_invalid_resume,
 )
@@ -134,6 +137,9 @@ async def _record_stop(scope: TaskScope, raised: BaseException, lone: bool) -> B
     error, record = raised, prior
     if isinstance(raised, RouterFailed):
         error, record = raised.error, outcome.with_history(raised.record, prior)
+    if run.caller is None and isinstance(error, Exception):
+        with suppress(StaleRunError, StorageError):  # saving its record finds the same
+            effect_failures.settle(scope, error if is_failure(error) else None)
     if isinstance(error, GraphInterrupt):
         record = outcome.paused(record, error.args[0], scope.questions, scope.root is scope)
     elif isinstance(error, ParentCommand):

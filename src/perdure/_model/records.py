@@ -144,6 +144,13 @@ class Origin(NamedTuple):
     order: list[int]  # its checkpoint's time, the unsaved steps under that, and its number
 
 
+class Raised(NamedTuple):
+    """What one try of an effect raised."""
+
+    error: Any  # no exception if its class cannot be stored, or is not found
+    handled: bool = False  # its caller has gone on to something else
+
+
 class TaskRecord(Struct):
     """What is known about one task. Records are replaced, never edited.
 
@@ -169,6 +176,7 @@ class TaskRecord(Struct):
     )
     effect: tuple[str, int] | None = None  # a digest of its arguments, and how often it was begun
     harmless: bool = False  # for an effect with an `error`: it is known not to have happened
+    raised: Sequence[Raised] = ()  # for an effect: what a replay raises before it tries again
     # If an edit carried it over: the checkpoint that its effects and waits take their ids from.
     id_checkpoint: str | None = None
     version: str | None = None  # of the graph that made the writes

@@ -19,6 +19,7 @@ from perdure._model.records import (
     ModelCall,
     Origin,
     Question,
+    Raised,
     Target,
     TaskRecord,
     TaskUsage,
@@ -40,6 +41,7 @@ _RECORD = {
     "receipts": [(str, object, object, str | None, float, str)],
     "loose": dict,
     "effect": (str, int),
+    "raised": [(object, bool)],
     "effort": ([str], [list]),
     "seed": str,
     "version": str,
@@ -83,6 +85,8 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
             tree["effect"] = list(record.effect)
         if record.harmless:
             tree["harmless"] = True
+        if record.raised:
+            tree["raised"] = freezing.freeze([list(one) for one in record.raised])
         if record.usage:
             retries, calls = record.usage
             tree["effort"] = freezing.freeze([list(retries), [*map(_call_tree, calls)]])
@@ -139,6 +143,7 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
         effect=tuple(fields["effect"]) if "effect" in fields else None,
         # Format 1 has no such field. Of the errors that it noted, only a pause is known to be so.
         harmless="harmless" in fields or fields.get("error") == ["GraphInterrupt", ""],
+        raised=[Raised(*one) for one in fields.get("raised", ())],
         id_checkpoint=fields.get("seed"),
         version=fields.get("version"),
         origin=Origin(*fields["origin"]) if "origin" in fields else None,
