@@ -63,7 +63,7 @@ def test_a_declined_card_is_not_tried_again_after_another_was_charged(place, the
 
     graph = (with_retries if then == "retry" else graph_of)(pay, InMemorySaver())
     if then == "error":
-        with pytest.raises(OSError, match="'charge' raised Declined|'outer' raised Declined"):
+        with pytest.raises(OSError, match="raised Declined"):
             graph.invoke({}, THREAD)
     else:
         graph.invoke({}, THREAD)

@@ -4,9 +4,9 @@ import pytest
 
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import effect, wait_for
-from perdure.func import task
+from perdure.func import entrypoint, task
 from perdure.testing import FakeClock
-from perdure.types import Command, interrupt
+from perdure.types import Command, Send, interrupt
 from tests.engine.test_effects import AT_ONCE
 from tests.support.graphs import THREAD, Slot, chain
 
@@ -71,3 +71,23 @@ def test_a_default_answer_is_not_edited_for_the_next_thread(saver):
         graph = chain(Slot, pay=pay).compile(saver)
         graph.invoke({}, THREAD)
     assert default == graph.get_answers(THREAD)[0].answer == order()
+
+
+@pytest.mark.parametrize("handed", ["state", "Send", "entrypoint"])
+def test_a_node_that_edits_its_input_and_pauses_gets_it_afresh(handed, durability):
+    seen = []
+
+    def pay(given):
+        given["value"]["fees"]["cents"] += 20
+        seen.append(given["value"]["fees"]["cents"])
+        interrupt("Go on?")
+
+    if handed == "entrypoint":
+        graph = entrypoint(InMemorySaver())(pay)
+    else:
+        target = "pay" if handed == "state" else Send("pay", {"value": order()})
+        builder = chain(Slot).add_node(pay).set_conditional_entry_point(lambda _: [target])
+        graph = builder.compile(InMemorySaver())
+    graph.invoke({"value": order()}, THREAD, durability=durability)
+    graph.invoke(Command(resume=True), THREAD, durability=durability)
+    assert seen == [120, 120]

@@ -11,7 +11,6 @@ from perdure._api import hook
 from perdure._drive import config_merging, guests
 from perdure._drive.opening import coerce_context
 from perdure._drive.options import NO_OPTIONS, GraphSetup, RunOptions
-from perdure._drive.ownership import copied_state
 from perdure._drive.run import Run, RunState
 from perdure._drive.scope import TaskScope, ambient_config, scope_of
 from perdure._drive.stream_buffers import MODES, Chunk, StreamBuffer, StreamFanout
@@ -240,8 +239,6 @@ def listen(run: Run, buffer: StreamBuffer | None) -> None:
 
 def result(run: Run, version: str) -> Any:
     output = run.output()
-    if run.caller is not None and run.journal is not None and run.journal.defers:
-        output = copied_state(run, output, run.step.values)  # the journal has yet to encode it
     if version != "v1":
         value = None if run.is_guest else _typed(run.plan.output, output)
         return GraphOutput(value, run.questions())

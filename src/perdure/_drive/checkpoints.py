@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from perdure._core import state
 from perdure._core.state import Values
 from perdure._core.step import hits, open_step
 from perdure._drive.journal import Journal
+from perdure._drive.ownership import copied
 from perdure._model.config import stored_metadata
 from perdure._model.constants import MODELS, VERSION
+from perdure._model.control import Send
 from perdure._model.records import Checkpoint, Frontier, Source
 
 if TYPE_CHECKING:
@@ -70,6 +74,13 @@ def branch(run: Run, checkpoint: Checkpoint, rewound: bool) -> None:
     run.step = open_step(run.plan, checkpoint)
 
 
+def _as_it_is_now(run: Run, checkpoint: Checkpoint) -> Checkpoint:
+    old = checkpoint.frontier
+    values, input, *args = copied(run, [checkpoint.values, old.input, *(s.arg for s in old.sends)])
+    sends = [Send(s.node, arg, timeout=s.timeout) for s, arg in zip(old.sends, args, strict=True)]
+    return replace(checkpoint, values=values, frontier=old._replace(sends=sends, input=input))
+
+
 def _record(run: Run, journal: Journal, checkpoint: Checkpoint) -> None:
     plan, own = run.plan, run.state
     if own.metadata is None:
@@ -80,4 +91,7 @@ def _record(run: Run, journal: Journal, checkpoint: Checkpoint) -> None:
         own.metadata = {**own.metadata, MODELS: models}
     checkpoint.id, checkpoint.breakpoint = journal.next_id(), own.at_breakpoint
     checkpoint.lineage, checkpoint.metadata = run.lineage, own.metadata
-    journal.checkpoint(state.tracked(plan, checkpoint) if plan.untracked else checkpoint)
+    stored = state.tracked(plan, checkpoint) if plan.untracked else checkpoint
+    if journal.defers:  # it may be encoded after its tasks have edited what they were handed
+        stored = _as_it_is_now(run, stored)
+    journal.checkpoint(stored)

@@ -33,8 +33,6 @@ async def end(run: Run, status: Status | None, error: BaseException | None = Non
         await journal.close(run.io, status and _ending(run, status, error))
     elif journal is not None and status == "done":
         await journal.commit(run.io)
-        if run.setup.keeps_state or not (run.caller and run.caller.node.is_graph):
-            journal.detach(run.ns)
         journal.writer.forget(run.step.checkpoint)
     if run.fanout is not None:
         if run.fanout.own is not None:

@@ -160,11 +160,6 @@ class Journal:
             self._calls_under.setdefault(id, set()).add(ns)
         return held
 
-    def detach(self, ns: str) -> None:
-        """A subgraph has ended, and its caller may edit the values that wait to be encoded."""
-        if (held := self._held.get(ns)) is not None and not held.stored:
-            held.checkpoint = _detached(held.checkpoint)
-
     def record(
         self,
         at: Checkpoint,

@@ -45,8 +45,7 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
             raise ParentCommand(prior.handoff)
         work = admit(scope, is_step=True) if run.options.budget and task.node.action else None
         if task.node.plain:
-            # Its writes may change the values in place, unless those still wait to be encoded.
-            record = await attempt(scope, lone and (journal is None or not journal.defers))
+            record = await attempt(scope, final=lone)
         else:
             record, cached = await _with_policies(scope)
         save(scope, record if task.record is None else outcome.with_history(record, task.record))
