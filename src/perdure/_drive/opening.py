@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from perdure._core import answers, frontier, results, resume, state
 from perdure._core.step import Step, open_step
 from perdure._drive import checkpoints, guests, recovery
 from perdure._drive.bridge import TRACE
 from perdure._drive.journal import Journal
-from perdure._drive.ownership import copied_state
+from perdure._drive.ownership import copied_state, own_writes
 from perdure._drive.snapshots import step_of
 from perdure._drive.tasks import storable
 from perdure._io.driver import now
@@ -238,7 +240,7 @@ def _continue_root(
         changed, run.state.offers, is_new = resume.accept(tasks, given, sender, status, forks)
         command = command if is_new else None
     if patch := resume.patched(run.plan, None if forks else saved.records.get(PATCH), command):
-        changed[PATCH] = storable(run, patch)
+        changed[PATCH] = storable(run, replace(patch, writes=own_writes(run, {}, [*patch.writes])))
     if forks:
         step = fork(run, step, starts)
     elif resume.is_at_breakpoint(saved):
