@@ -28,7 +28,7 @@ from benchmarks.processes import ROOT, Forked, database, load, until
 
 AT_ONCE = 24  # orders under way
 PRELOADED = [
-    "benchmarks.soak",
+    "benchmarks.customers",
     "perdure.cli.app",
     "perdure.cli.commands.worker",
     "perdure.cli.graphs",
