@@ -167,6 +167,25 @@ def test_one_budget_covers_a_team_of_teams():
     assert calls_made(worker) == 21
 
 
+def test_a_members_budget_holds_under_its_teams(way):
+    def worker(name, calls):
+        script = [*[call("add", a=1, b=1)] * calls, "Added."]
+        return scripted(*script, tools=[add], name=name, budget=Budget(steps=8))
+
+    workers = {"a": worker("a", 2), "b": worker("b", 2), "c": worker("c", 9)}
+    lead = model(*map(to, workers), "Done.")
+    team = Team.supervisor(workers, model=lead, budget=Budget(steps=1000))
+    assert way.run(team, "Go", session_id="s").pending[0].value["used"] == 8
+    assert [*map(calls_made, workers.values())] == [3, 3, 4]
+    assert way.resume(team, "s", budget=Budget(steps=2000)).output == "Done."
+
+
+def test_a_calls_budget_replaces_an_agents_own_in_its_tool_loop_too():
+    options = {"tools": [add], "architecture": "self-refine", "budget": Budget(steps=2)}
+    agent = scripted(call("add", a=1, b=1), "Two.", "No issues.", **options)
+    assert agent.run_sync("Go", budget=Budget(steps=99)).output == "Two."
+
+
 def test_an_actor_revises_until_its_critic_approves(way):
     def team(**options):
         critic = scripted({"score": 0.3, "feedback": "Too dull"}, {"score": 0.95})

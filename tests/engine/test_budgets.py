@@ -72,6 +72,26 @@ def test_a_budget_covers_subgraphs(saver, where):
     assert len(steps) == 5
 
 
+def test_a_subgraphs_budget_holds_under_a_larger_one_and_counts_its_own_use(saver):
+    steps = []
+    inner = forever(Log, lambda _: steps.append(1)).compile(budget=Budget(steps=3))
+    graph = chain(Log, first=say("x"), inner=inner).compile(saver)
+    for input, budget in (({}, Budget(steps=9)), (None, None), (None, Budget(steps=9))):
+        assert spent(graph.invoke(input, THREAD, budget=budget)) == ("steps", 3)
+        assert len(steps) == 3
+    assert spent(graph.invoke(None, THREAD, budget=Budget(steps=6))) == ("steps", 6)
+    assert len(steps) == 5
+
+
+@pytest.mark.parametrize("priced", ["inner", "outer"])
+def test_an_outer_budget_holds_in_a_subgraph_that_limits_something_else(priced):
+    prices = {priced: {"scripted": (1000, 0)}}
+    inner = talker(model()).compile(budget=Budget(steps=9, prices=prices.get("inner")))
+    graph = chain(MessagesState, inner=inner).compile()
+    budget = Budget(cost=2, prices=prices.get("outer"))
+    assert spent(graph.invoke({"messages": ["hi"]}, budget=budget)) == ("cost", 2)
+
+
 @pytest.mark.anyio
 async def test_tokens_come_from_usage_data(saver):
     graph = talker(model()).compile(saver)

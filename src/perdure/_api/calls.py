@@ -160,12 +160,12 @@ def _with_defaults(
     options: RunOptions, graph: AnyGraph, caller: TaskScope | None, outer: Any
 ) -> RunOptions:
     """`outer` is the `Runtime` in the call's config, as there is inside a node."""
-    callers = caller.run.options if caller else NO_OPTIONS
+    callers, own = caller.run.options if caller else NO_OPTIONS, options.budget or graph.budget
     return replace(
         options,
         interrupt_before=options.interrupt_before or graph.interrupt_before_nodes,
         interrupt_after=options.interrupt_after or graph.interrupt_after_nodes,
-        budget=callers.budget or options.budget or graph.budget,
+        budget=own.within(callers.budget) if own else callers.budget,
         user_id=options.user_id or callers.user_id,
         context=outer.context if outer and options.context is None else options.context,
         control=options.control or (outer and outer.control),

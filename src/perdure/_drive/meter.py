@@ -19,86 +19,100 @@ if TYPE_CHECKING:
 
 
 class Meter:
-    """One for a root run and all that runs under it."""
+    """One for a root run and all that runs under it, and one more for a subgraph with a budget."""
 
-    def __init__(self, root: Run, spending: Spending | None = None) -> None:
-        self.spending = spending or Spending()
-        self._root = root
-        self._read_at = now()
+    def __init__(self, run: Run, spending: Spending | None = None) -> None:
+        outer = run.caller.run.metered() if run.caller else None
+        self._run, self._read_at = run, now()
+        self._meters: list[Meter] = [*(outer._meters if outer else ()), self]  # the root's first
+        self._lock: threading.RLock = outer._lock if outer else threading.RLock()
         self._asked: Question | None = None
-        self._lock = threading.RLock()
+        self.spending: Spending = spending or Spending()
+        if outer is not None:
+            with self._lock:
+                name = f"{run.setup.name} {run.plan.label}"
+                self.spending = outer.spending.subgraphs.setdefault(name, self.spending)
 
     def admit(self, scope: TaskScope, work: str | None = None, is_step: bool = False) -> None:
-        """Raise the pause, unless the budget allows something new to start under `scope`."""
-        budget, spending = scope.run.options.budget, self.spending
-        assert budget is not None
+        """Raise the pause, unless each budget allows something new to start under `scope`."""
+        root = self._meters[0]
         with self._lock:
             self._tick()
-            spending.price(budget.prices or {})
-            if budget.cost is not None and spending.unpriced:
-                model = next(iter(spending.unpriced))
-                raise UnknownPriceError(
-                    f"The budget limits cost, but the price of model {model!r} is unknown. Go on "
-                    f"with Budget(cost=..., prices={{{model!r}: (input, output)}}), in dollars "
-                    "per million tokens."
-                )
-            if (spent := spending.exhausted(budget, work, is_step)) is None:
+            verdicts = (meter._exhausted(work, is_step) for meter in self._meters)
+            if (spent := next(filter(None, verdicts), None)) is None:
                 return
-            question = self._asked = self._asked or self._question(*spent)
-            self._store()
+            question = root._asked = root._asked or root._question(*spent)
+            self.store()
         scope.questions.asked[question.interrupt.id] = question
         raise GraphInterrupt((question.interrupt,))
 
+    def _exhausted(self, work: str | None, is_step: bool) -> tuple[str, Any] | None:
+        budget, spending, root = self._run.options.budget, self.spending, self._meters[0]
+        given = repr(root.spending.budget and Budget(**root.spending.budget).limits())
+        if budget is None or spending.spent_under not in (None, given):
+            return None
+        spending.price(budget.prices or {})
+        if budget.cost is not None and spending.unpriced:
+            model = next(iter(spending.unpriced))
+            raise UnknownPriceError(
+                f"The budget limits cost, but the price of model {model!r} is unknown. Go on "
+                f"with Budget(cost=..., prices={{{model!r}: (input, output)}}), in dollars "
+                "per million tokens."
+            )
+        if (spent := spending.exhausted(budget, work, is_step)) and self is not root:
+            spending.spent_under = given
+        return spent
+
     def _question(self, limit: str, used: Any) -> Question:
-        id = digest(f"{self._root.id_of(self._root.step.checkpoint)}/budget")
+        id = digest(f"{self._run.id_of(self._run.step.checkpoint)}/budget")
         asked: Interrupt[Any] = Interrupt({"kind": "budget", "limit": limit, "used": used}, id)
         return Question(asked, "budget", "budget", now())
 
     def count_step(self) -> None:
-        with self._lock:
-            self.spending.steps += 1
-            self._store()
+        self.count_run(None, is_step=True)
 
     def count_run(self, work: str | None, is_step: bool = False) -> None:
         with self._lock:
-            self.spending.steps += is_step
-            if work is not None:
-                self.spending.count_run(work)
-            self._store()
+            for meter in self._meters:
+                meter.spending.steps += is_step
+                if work is not None:
+                    meter.spending.count_run(work)
+            self.store()
 
     def count_model(self, name: str | None) -> None:
         with self._lock:
-            if name and name not in self.spending.models:
-                self.spending.models = sorted((*self.spending.models, name))
-                self._store()
+            if name and name not in (spending := self._meters[0].spending).models:
+                spending.models = sorted((*spending.models, name))
+                self.store()
 
     def count_tokens(self, model: str, read: int, written: int, cost: float | None) -> None:
+        budget = self._run.options.budget
         with self._lock:
-            spending = self.spending
-            spending.tokens += read + written
-            if cost is None:
-                before = spending.unpriced.get(model, (0, 0))
-                spending.unpriced[model] = [before[0] + read, before[1] + written]
-            spending.cost += cost or 0.0
-            self._store()
+            for spending in (meter.spending for meter in self._meters):
+                spending.tokens += read + written
+                spending.cost += cost or 0.0
+                if cost is None:
+                    before = spending.unpriced.get(model, (0, 0))
+                    spending.unpriced[model] = [before[0] + read, before[1] + written]
+                    spending.price((budget and budget.prices) or {})
+            self.store()
 
     def _tick(self) -> None:
-        before, self._read_at = self._read_at, now()
-        self.spending.seconds += max(self._read_at - before, 0.0)
-
-    def _store(self) -> None:
-        self._tick()
-        if self._root.journal is not None:
-            self._root.journal.writer.stage_spending(asdict(self.spending))
+        for meter in self._meters:
+            before, meter._read_at = meter._read_at, now()
+            meter.spending.seconds += max(meter._read_at - before, 0.0)
 
     def store(self) -> None:
+        root = self._meters[0]
         with self._lock:
-            self._store()
+            self._tick()
+            if root._run.journal is not None:
+                root._run.journal.writer.stage_spending(asdict(root.spending))
 
 
 def open_meter(run: Run, stored: dict[str, Any] | None) -> None:
     """Go on counting from `stored`. A call's budget holds until another call gives one."""
-    spending = Spending(**(stored or {}))
+    spending = Spending.restored(stored or {})
     run.state.meter = Meter(run, spending)
     if run.options.budget is not None and run.options.budget_given:
         spending.budget = asdict(run.options.budget)

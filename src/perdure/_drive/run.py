@@ -78,7 +78,7 @@ class RunState(Working):
     at_breakpoint: bool = False
     abandoned: bool = False
     group: Group | None = None  # the tasks of this step, unless one runs inline
-    meter: Meter | None = None  # in a root
+    meter: Meter | None = None  # in a root, or a subgraph with a budget
     # In a root: the tasks, at any depth, whose sync code an async run has put on a thread.
     offloaded: set[object] = field(default_factory=set)
     shown: Values | None = None  # the values after the last step that wrote to the run's view
@@ -141,13 +141,16 @@ class Run(Working):
         )
 
     def metered(self) -> Meter:
-        root = self.root
-        if root.state.meter is None:
+        """That of the nearest run with a budget of its own, or else the root's."""
+        if self.caller is not None and self.options.budget is self.caller.run.options.budget:
+            return self.caller.run.metered()
+        if self.state.meter is None:
             from perdure._drive.meter import Meter
 
+            made = Meter(self)
             with _making:
-                root.state.meter = root.state.meter or Meter(root)
-        return root.state.meter
+                self.state.meter = self.state.meter or made
+        return self.state.meter
 
     def check_cancelled(self) -> None:
         """Called before new work starts. A worker drains within a step too."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -43,6 +44,14 @@ class Budget:
         named = ((f.name, getattr(self, f.name)) for f in fields(self) if f.name != "prices")
         return {name: limit for name, limit in named if limit is not None}
 
+    def within(self, outer: Budget | None) -> Budget:
+        """For a subgraph. What `outer` limits is measured in it too, at the outer prices."""
+        if outer is None:
+            return self
+        measured: dict[str, Any] = dict.fromkeys(outer.limits(), math.inf)
+        prices = {**(self.prices or {}), **(outer.prices or {})}
+        return Budget(**measured | self.limits(), prices=prices)
+
 
 def _is_amount(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and value >= 0
@@ -60,6 +69,14 @@ class Spending:
     unpriced: dict[str, list[int]] = field(default_factory=dict)  # tokens in and out, by model
     models: list[str] = field(default_factory=list)
     budget: dict[str, Any] | None = None  # the one that a call gave, which outlasts that call
+    subgraphs: dict[str, Spending] = field(default_factory=dict)  # those with budgets, by name
+    # The call's limits when a subgraph's own budget ran out. Other limits take its place.
+    spent_under: str | None = None
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Spending:
+        inner = {name: cls.restored(one) for name, one in stored.get("subgraphs", {}).items()}
+        return cls(**{**stored, "subgraphs": inner})
 
     def count_run(self, work: str) -> None:
         self.runs[work] = self.runs.pop(work, 0) + 1

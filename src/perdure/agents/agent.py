@@ -151,7 +151,7 @@ class Agent(Sessions):
 
     @cached_property
     def _as_react(self) -> Agent:
-        return self._variant(architecture=ReAct(), output_schema=None)
+        return self._variant(architecture=ReAct(), output_schema=None, budget=None)
 
     def as_tool(self, name: str | None = None, description: str | None = None) -> BaseTool:
         """A tool that gives this agent a task, and returns its reply."""
