@@ -167,6 +167,21 @@ def test_one_budget_covers_a_team_of_teams():
     assert calls_made(worker) == 21
 
 
+@pytest.mark.parametrize(
+    "given", ['"arguments": {"n": 1}', '"args": {"n": NaN}', '"args": {"n": 1, "n": 2}']
+)
+def test_rewoo_runs_no_plan_whose_arguments_are_unclear(given):
+    paid = []
+
+    def pay(n: float = 0):
+        paid.append(n)
+
+    plan = '{"steps": [{"id": "E1", "tool": "pay", %s}]}'
+    plans = plan % given, plan % '"args": {"n": 7}'
+    scripted(*plans, "Paid.", tools=[pay], architecture="rewoo").run_sync("Go")
+    assert paid == [7]
+
+
 def test_a_members_budget_holds_under_its_teams(way):
     def worker(name, calls):
         script = [*[call("add", a=1, b=1)] * calls, "Added."]

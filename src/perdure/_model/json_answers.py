@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -30,6 +31,27 @@ class _Found(NamedTuple):
     ends_reply: bool
 
 
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    made = dict(pairs)
+    if len(made) < len(pairs) and any(made[key] != value for key, value in pairs):
+        raise ValueError("A key has two values.")
+    return made
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is no number.")
+    return number
+
+
+# Options for `json.loads`, which otherwise takes NaN, and picks one of a key's two values.
+EXACT: dict[str, Any] = {
+    "object_pairs_hook": _object,
+    "parse_float": _finite,
+    "parse_constant": _finite,
+}
+
+
 def final_answer(text: str, problem_of: Callable[[Any], str]) -> Any:
     """The answer in `text`, if it has no problem. Raises `ValueError` with what is wrong."""
     data = _answer(text, problem_of)
@@ -42,7 +64,8 @@ def _answer(text: str, problem_of: Callable[[Any], str]) -> Any:
     said = _without_reasoning(text)
     for whole in (text, said):  # a string in the JSON may quote a tag
         with suppress(ValueError, RecursionError):
-            return json.loads(re.sub(r"\A```\w*\s", "", whole.strip()).removesuffix("```"))
+            bare = re.sub(r"\A```\w*\s", "", whole.strip()).removesuffix("```")
+            return json.loads(bare, **EXACT)
     *earlier, last = [*_among_words(said, problem_of)] or [None]
     if last is None:
         raise ValueError(_UNCLEAR if any(earlier) else _NONE)
@@ -63,7 +86,8 @@ def _without_reasoning(text: str) -> str:
 
 def _among_words(text: str, problem_of: Callable[[Any], str]) -> Iterator[_Found | None]:
     """Each object and array. None stands for one that is broken, or may be a footnote."""
-    decoder, at, end = json.JSONDecoder(), 0, len(text.rstrip().removesuffix("```").rstrip())
+    decoder = json.JSONDecoder(**EXACT)
+    at, end = 0, len(text.rstrip().removesuffix("```").rstrip())
     for _ in range(_MOST_PLACES):
         if (opening := _OPENING.search(text, at)) is None:
             return

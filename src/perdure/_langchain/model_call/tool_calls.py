@@ -21,6 +21,7 @@ from langchain_core.messages import (
 )
 
 from perdure._langchain.model_call import endings
+from perdure._model.json_answers import EXACT
 
 Call = dict[str, Any]  # LangChain's ToolCall or InvalidToolCall
 
@@ -59,16 +60,9 @@ def is_broken(text: Any) -> bool:
     if not text or not isinstance(text, str):
         return False
     try:
-        return not isinstance(json.loads(text, strict=False, object_pairs_hook=_object), dict)
+        return not isinstance(json.loads(text, strict=False, **EXACT), dict)
     except (ValueError, RecursionError):
         return True
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    made = dict(pairs)
-    if len(made) < len(pairs) and any(made[key] != value for key, value in pairs):
-        raise ValueError("A key has two values.")
-    return made
 
 
 def _written(reply: BaseMessage) -> Iterator[tuple[Any, Any]]:

@@ -61,7 +61,7 @@ def _progress(turn: Turn) -> str:
     return "The plan:" + "".join(f"\n{n + 1}. {step}{results[n]}" for n, step in enumerate(plan))
 
 
-class PlannedCall(BaseModel):
+class PlannedCall(BaseModel, extra="forbid"):  # or "arguments" would make a call without any
     id: str = Field(pattern=r"^\w+$")
     tool: str
     args: dict[str, Any] = {}
