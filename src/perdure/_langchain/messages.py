@@ -19,7 +19,7 @@ from typing_extensions import TypedDict
 
 from perdure._api.builder import StateGraph
 from perdure._drive.scope import current_scope
-from perdure._langchain.model_call.tool_calls import whole
+from perdure._langchain.model_call.tool_calls import from_chunks
 from perdure._model.channels import BinaryOperatorAggregate
 from perdure._model.constants import MISSING
 from perdure._model.control import overwritten
@@ -60,7 +60,7 @@ def _identified(given: Any) -> tuple[list[BaseMessage], list[str]]:
     """Whole messages, and the id of each."""
     messages = given if isinstance(given, list) else [given]
     if not all(map(_is_whole, set(map(type, messages)))):
-        messages = [whole(m) for m in convert_to_messages(messages)]
+        messages = [from_chunks(m) for m in convert_to_messages(messages)]
     if not all(ids := list(map(_id_of, messages))):
         _give_ids(messages)
         ids = list(map(_id_of, messages))

@@ -16,7 +16,7 @@ from pydantic import Field, PrivateAttr
 
 from perdure._drive.scope import running_scope
 from perdure._langchain.model_call.tokens import estimate
-from perdure._langchain.model_call.tool_calls import is_invalid, made_by
+from perdure._langchain.model_call.tool_calls import all_calls, is_invalid
 from perdure._model.fingerprints import fingerprint, plain
 
 _lock = threading.Lock()
@@ -63,7 +63,7 @@ class ScriptedModel(BaseChatModel):
             yield ChatGenerationChunk(message=AIMessageChunk(content=word, id=reply.id))
         calls: Any = [
             {"name": call["name"], "args": _written(call), "id": call["id"], "index": n}
-            for n, call in enumerate(made_by(reply))
+            for n, call in enumerate(all_calls(reply))
         ]
         rest = reply.model_dump(exclude={"content", "type", "tool_calls", "invalid_tool_calls"})
         chunk = AIMessageChunk(content=last, tool_call_chunks=calls, chunk_position="last", **rest)

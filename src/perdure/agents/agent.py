@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from typing import Any, Literal, Self
@@ -16,6 +15,7 @@ from perdure._drive.scope import running_scope
 from perdure._io.driver import Driver
 from perdure._io.sync import SYNC, drive
 from perdure._langchain.model_call.call import TIMEOUT
+from perdure._langchain.model_call.requests import tool_name
 from perdure._langchain.tools.injection import value_in
 from perdure._model.budgets import Budget
 from perdure._model.cached import cached_property
@@ -97,14 +97,10 @@ class Agent(Sessions):
 
     def _compile(self) -> None:
         # By this name the engine finds the graph that a node wraps, for drawings and get_state.
-        builder, saver, store = (
-            Flow(self)._built(),
-            self._persistence.saver,
-            self._persistence.store,
-        )
+        builder = Flow(self)._built()
         self.bound: AnyGraph = builder.compile(
-            saver,
-            store=store,
+            self._persistence.saver,
+            store=self._persistence.store,
             name=self.name if self.is_named else None,
             budget=self.budget,
             version=self.version,
@@ -133,13 +129,13 @@ class Agent(Sessions):
         return self.bound
 
     @property
-    def _readable(self) -> int:
+    def _window(self) -> int:
         return self.model.window or _USUAL_WINDOW
 
     @property
     def _history_limit(self) -> int:
         """Leaves room for the instructions, the tools and the error of estimating."""
-        return self._max_history_tokens or self._readable * 2 // 3
+        return self._max_history_tokens or self._window * 2 // 3
 
     def _variant(self, **changes: Any) -> Agent:
         """A copy with other attributes, for an architecture to call."""
@@ -163,8 +159,7 @@ class Agent(Sessions):
             return as_tool_result(self.run_sync(task))
 
         told = description or self.description or "Gives a task to another agent."
-        name = name or re.sub(r"[^\w-]", "_", self.name, flags=re.A)[:64]  # as providers demand
-        return StructuredTool.from_function(ask_sync, ask, name, told)
+        return StructuredTool.from_function(ask_sync, ask, name or tool_name(self.name), told)
 
     def invoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
         """What a graph calls when the agent is its node. Otherwise use `run_sync`."""

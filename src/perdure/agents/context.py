@@ -48,9 +48,8 @@ def get_run_context() -> RunContext:
 
 def _stored_contexts(scope: TaskScope | None) -> Iterator[Mapping[str, Any]]:
     while scope is not None:
-        if isinstance(
-            stored := {**scope.step.values, **dict(scope.attempt.writes)}.get(RUN_KEY), Mapping
-        ):
+        values = {**scope.step.values, **dict(scope.attempt.writes)}
+        if isinstance(stored := values.get(RUN_KEY), Mapping):
             yield stored
         scope = scope.run.caller
 

@@ -44,7 +44,7 @@ class Event:
     agent: str | None = None
 
 
-def is_heard() -> bool:
+def has_listener() -> bool:
     scope = running_scope()
     return bool(scope and scope.run.fanout and scope.run.config[CONF].get(LISTENING))
 
@@ -52,7 +52,7 @@ def is_heard() -> bool:
 async def emit(io: Driver, kind: EventKind, **payload: Any) -> None:
     """Send an event, and wait while the reader's buffer is full."""
     scope = running_scope()
-    if scope is None or scope.run.fanout is None or not is_heard():
+    if scope is None or scope.run.fanout is None or not has_listener():
         return
     scope.write(Event(kind, payload, scope.run.config[CONF].get("thread_id"), scope.run.setup.name))
     if io.is_async:  # the writer holds back only other threads than the reader's

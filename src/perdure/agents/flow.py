@@ -130,7 +130,7 @@ def _begin(state: dict[str, Any]) -> dict[str, Any]:
 
 async def _finish(turn: Turn) -> str:
     if (shape := turn.schema) is not None and turn.state["stop_reason"] not in NO_ANSWER:
-        *asked, last = history.spoken(await turn.context(shape.request))
+        *asked, last = history.with_calls_as_text(await turn.context(shape.request))
         text, data = await turn._validated(shape, asked, turn.state["output"])
         if text != turn.state["output"]:
             turn.say(AIMessage(text, id=last.id))  # in the place of the reply that failed

@@ -100,7 +100,7 @@ def of_function(function: Any) -> BaseTool:
             f"{function!r:.100} yields, and a tool must return its result. "
             "To report progress, use get_stream_writer()."
         )
-    marks = _DESTRUCTIVE if needs_approval(function) else {}
+    marks = dict(_DESTRUCTIVE) if needs_approval(function) else None
     if isinstance(function, partial) and isinstance(inner := function.func, FunctionTool):
         function = partial(inner.function, *function.args, **function.keywords)
     elif isinstance(inspect.unwrap(function), BaseTool):
@@ -118,7 +118,7 @@ def of_function(function: Any) -> BaseTool:
         description=inspect.getdoc(function) or name,
         args_schema=_arguments(name, function, hints, config),
         config_parameter=config,
-        metadata=dict(marks) or None,
+        metadata=marks,
         **form,
     )
 

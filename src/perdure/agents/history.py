@@ -8,6 +8,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 
 from perdure._langchain.model_call.tokens import estimate as tokens
 from perdure._langchain.model_call.tokens import in_text
+from perdure._langchain.model_call.tool_calls import all_calls
 
 _OF_A_STEP = "perdure_step"  # in `additional_kwargs`
 _NO_RESULT = "No result: the conversation moved on while this call was waiting or running."
@@ -41,10 +42,7 @@ def groups(messages: Sequence[BaseMessage]) -> list[Group]:
 
 
 def _call_ids(message: BaseMessage) -> list[str]:
-    if not isinstance(message, AIMessage):
-        return []
-    calls = (*message.tool_calls, *message.invalid_tool_calls)
-    return [id for call in calls if (id := call["id"])]
+    return [id for call in all_calls(message) if (id := call["id"])]
 
 
 def first_kept(all: Sequence[Group], limit: int, undercounted: Mapping[str, int]) -> int:
@@ -110,7 +108,7 @@ def _pinned(all: Sequence[Group]) -> set[int]:
     return {*asking, *(n for n, group in enumerate(all) if isinstance(group[0], SystemMessage))}
 
 
-def spoken(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+def with_calls_as_text(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
     """With tool calls and results put into words, for a model that does not have those tools."""
     return [_in_words(group) if len(group) > 1 else group[0] for group in groups(messages)]
 

@@ -24,9 +24,9 @@ from langchain_core.tools import BaseTool, ToolException
 from perdure._io.background import background_loop
 from perdure._io.driver import Driver
 from perdure._io.sync import SYNC, drive
+from perdure._langchain.model_call.requests import spelled
 from perdure._model.extras import install_command
 from perdure.agents.mcp_tools import MCPServerError, RemoteTool, content_in
-from perdure.agents.offering import spelled
 from perdure.agents.permissions import is_listed, names
 
 T = TypeVar("T")
@@ -114,10 +114,8 @@ class MCPServer:
         return known[1]
 
     def _tool(self, listed: Any) -> BaseTool:
-        name, hints = (
-            self._prefix + listed.name,
-            listed.annotations or _sdk().types.ToolAnnotations(),
-        )
+        name = self._prefix + listed.name
+        hints = listed.annotations or _sdk().types.ToolAnnotations()
         own = (name, listed.name)
         listed_safe = hints.destructive_hint is None and any(is_listed(n, self._safe) for n in own)
         harmless = hints.read_only_hint or hints.destructive_hint is False or listed_safe

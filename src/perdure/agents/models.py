@@ -19,7 +19,7 @@ from perdure._langchain.model_call.clients import with_each_fallback
 from perdure._model.cached import cached_property
 from perdure._plan.actions import is_runnable
 from perdure.agents import providers
-from perdure.agents.events import EventKind, emit, is_heard
+from perdure.agents.events import EventKind, emit, has_listener
 from perdure.agents.spending import usage_of_reply
 from perdure.agents.state import charge
 
@@ -71,7 +71,7 @@ class Model:
     ) -> AIMessage:
         """`runnable` is `chat`, perhaps with tools or a format bound."""
         request = Request(io, runnable, None, self.retries, self.timeout)
-        request.on_text = partial(_emit_text, io) if aloud and is_heard() else None
+        request.on_text = partial(_emit_text, io) if aloud and has_listener() else None
         request.on_retry = partial(_emit_retry, io)
         reply: AIMessage = await recorded(io, "model", lambda _: _ask(request, messages, reduce))
         charge(usage_of_reply(reply, messages, request.model_names))

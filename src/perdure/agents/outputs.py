@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from langchain_core.tools import BaseTool
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from perdure._langchain.model_call.clients import with_each_fallback
+from perdure._langchain.model_call.requests import tool_name
 from perdure._langchain.schemas import readable
 from perdure._model.errors import PerdureError
 from perdure._model.ids import digest
@@ -85,7 +85,7 @@ class OutputSchema:
 
     @property
     def _title(self) -> str:
-        return re.sub(r"[^\w-]", "_", str(self.json.get("title", "answer")), flags=re.A)[:64]
+        return tool_name(str(self.json.get("title", "answer")))
 
     @property
     def _named(self) -> dict[str, Any] | None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
+from perdure._langchain.model_call.requests import spelled
 from perdure._model.hints import signature_of
-from perdure.agents.offering import spelled
 
 Ruling = Literal["allow", "ask", "deny"]
 RULINGS = ("allow", "ask", "deny")  # each stricter than the one before

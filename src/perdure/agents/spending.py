@@ -11,7 +11,6 @@ from langchain_core.messages import AIMessage, BaseMessage
 from perdure._drive.run import Run
 from perdure._drive.scope import current_scope
 from perdure._langchain.model_call import tokens
-from perdure._model.budgets import Budget
 from perdure._model.constants import CONF
 from perdure._model.records import ModelCall
 from perdure.agents.results import Usage
@@ -22,18 +21,15 @@ def usage_of_reply(
     reply: AIMessage, sent: Sequence[BaseMessage], asked_for: Sequence[str]
 ) -> dict[str, Any]:
     """An estimate counts as tokens, but does not pass for a price."""
-    prices, about = (
-        _prices_in(current_scope("An agent").run.options.budget),
-        reply.response_metadata,
-    )
+    prices, about = _prices_of(current_scope("An agent").run), reply.response_metadata
     name = tokens.name_of(about, asked_for, prices) or "unknown"
     reported = tokens.reported(name, reply, about)
-    call = tokens.completed(reported, name, sent, reply)
+    call = tokens.with_estimates(reported, name, sent, reply)
     return _usage(call, tokens.price(call, prices) if call == reported else None)
 
 
-def _prices_in(budget: Budget | None) -> tokens.Prices:
-    return (budget and budget.prices) or {}
+def _prices_of(run: Run) -> tokens.Prices:
+    return (run.options.budget and run.options.budget.prices) or {}
 
 
 def _usage(call: ModelCall, cost: float | None) -> dict[str, Any]:
@@ -54,7 +50,5 @@ async def with_open_step(run: Run, usage: Usage) -> Usage:
     saved, total = await reader.load(run.io, "", run.id_of(run.step.checkpoint)), asdict(usage)
     for record in saved.records.values() if saved else ():
         for call in record.usage.calls if record.usage else ():
-            total = add_usage(
-                total, _usage(call, tokens.price(call, _prices_in(run.options.budget)))
-            )
+            total = add_usage(total, _usage(call, tokens.price(call, _prices_of(run))))
     return Usage(**total)

@@ -18,6 +18,7 @@ from perdure._api.threads import async_driver
 from perdure._drive.attempt import is_failure
 from perdure._io import background
 from perdure._io.driver import Driver
+from perdure._langchain.model_call.tool_calls import error_reply
 from perdure._langchain.tools.errors import ToolInvocationError
 from perdure._langchain.tools.node import ToolNode, needs_approval
 from perdure._langchain.tools.requests import ToolCallRequest
@@ -28,7 +29,7 @@ from perdure.agents import approvals, arguments
 from perdure.agents.events import EventKind, emit
 from perdure.agents.functions import of_function
 from perdure.agents.mcp_servers import MCPServer, server_in
-from perdure.agents.offering import offered, own_name
+from perdure.agents.offered_tools import offered, own_name
 from perdure.agents.permissions import ToolCall
 
 logger = logging.getLogger("perdure.agents")
@@ -106,14 +107,16 @@ class GuardedTools(ToolNode):
         await emit(io, EventKind.TOOL_CALL, call=approvals.shown(call))
         attempt = partial(self._attempt, io, shape, config)
         if tool is not None and (unknown := arguments.unknown_in(tool, given["args"])):
-            result = _error(request, f"Error: the call did not run. Fix its arguments.\n{unknown}")
+            result = error_reply(
+                given, f"Error: the call did not run. Fix its arguments.\n{unknown}"
+            )
         elif tool is None or marks.get(TEAMWORK):
             result = await attempt(request)
         else:
             decision = await approvals.decide(io, call, partial(_check_edit, tool))
             if not decision.approved:
-                reason = decision.reason or ""
-                result = _error(request, f"The call was denied and did not run. {reason}")
+                denial = f"The call was denied and did not run. {decision.reason or ''}"
+                result = error_reply(given, denial.strip())
             elif decision.args is None:
                 result = await attempt(request)
             else:
@@ -135,7 +138,7 @@ class GuardedTools(ToolNode):
         except Exception as error:
             if not _is_for_the_model(error, tool):
                 raise
-            return _error(request, _told(error, request.tool_call["name"]))
+            return error_reply(request.tool_call, _told(error, request.tool_call["name"]))
 
 
 def _told(error: Exception, name: str) -> str:
@@ -143,7 +146,7 @@ def _told(error: Exception, name: str) -> str:
     if isinstance(error, ToolInvocationError):
         return str(error)
     if isinstance(error, ToolException | ValidationErrorV1):
-        return f"Error: {error}"
+        return f"Error: {error}".strip()
     logger.error("Tool %r failed.", name, exc_info=error)
     return (
         f"Error: the tool failed with {type(error).__name__}, perhaps after doing part of its "
@@ -157,13 +160,6 @@ def _is_for_the_model(error: Exception, tool: BaseTool | None) -> bool:
         return True
     teamwork = tool is not None and (tool.metadata or {}).get(TEAMWORK)
     return is_failure(error) and not teamwork and not isinstance(error, _OF_THE_ENGINE)
-
-
-def _error(request: ToolCallRequest, text: str) -> ToolMessage:
-    call = request.tool_call
-    return ToolMessage(
-        text.strip(), name=call["name"], tool_call_id=call["id"] or "", status="error"
-    )
 
 
 def _noting(args: dict[str, Any], result: Any) -> Any:

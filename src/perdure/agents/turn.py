@@ -27,10 +27,10 @@ from perdure._langchain.model_call.tool_calls import without_calls
 from perdure._model.control import Command
 from perdure._model.errors import IncompleteReplyError
 from perdure._plan.actions import Action
-from perdure.agents import fitting, history
+from perdure.agents import context_window, history
+from perdure.agents.call_order import one_at_a_time
 from perdure.agents.context import RUN_KEY
 from perdure.agents.events import EventKind, emit
-from perdure.agents.ordering import one_at_a_time
 from perdure.agents.outputs import OutputSchema, OutputValidationError
 from perdure.agents.results import RunResult, answered
 
@@ -104,14 +104,14 @@ class Turn:
         """
         shape = None if schema is None else OutputSchema.of(schema)
         prompt = f"{prompt}\n\n{shape.request}" if shape else prompt
-        asked = [*history.spoken(await self.context()), history.step_prompt(prompt)]
+        asked = [*history.with_calls_as_text(await self.context()), history.step_prompt(prompt)]
         if shape is None:
-            return _whole_text(await fitting.reply_to(self, self.agent.model.chat, asked))
+            return _whole_text(await context_window.reply_to(self, self.agent.model.chat, asked))
         return shape.parse((await self._validated(shape, asked, await self._json(asked, shape)))[1])
 
     async def _json(self, messages: Sequence[BaseMessage], shape: OutputSchema) -> str:
-        bound = fitting.unseen(shape.bound_to(self.agent.model.chat))
-        return _whole_text(shape.as_text(await fitting.reply_to(self, bound, messages)))
+        bound = context_window.unstreamed(shape.bound_to(self.agent.model.chat))
+        return _whole_text(shape.as_text(await context_window.reply_to(self, bound, messages)))
 
     async def _validated(
         self, shape: OutputSchema, asked: Sequence[BaseMessage], text: str
@@ -147,7 +147,7 @@ class Turn:
             bound = model.with_tools([*tools, result_tool] if result_tool else tools)
         else:
             bound = shape.bound_to(model.chat) if shape else model.chat
-        reply = await fitting.reply_to(self, bound, messages)
+        reply = await context_window.reply_to(self, bound, messages)
         self._ending = endings.stop_reason_of(reply)
         calls_a_tool = {one.name for one in tools} & {call["name"] for call in reply.tool_calls}
         return shape.as_text(reply) if shape and not calls_a_tool else reply
@@ -155,13 +155,13 @@ class Turn:
     @one_at_a_time
     async def context(self, *instructions: str) -> list[BaseMessage]:
         """The agent's instructions and these, then as much of the conversation as fits."""
-        messages = await fitting.fitted(self)
+        messages = await context_window.fitted(self)
         parts = [self.agent.instructions, *instructions, self._summary()]
         system = "\n\n".join(filter(None, parts))
         return [SystemMessage(system), *messages] if system else messages
 
     def _summary(self) -> str:
-        return fitting.introduced(self.kept.get("summary"))
+        return context_window.summary_note(self.kept.get("summary"))
 
     async def tools(self) -> list[BaseTool]:
         return list((await self.agent.toolbox.node(self.io)).tools_by_name.values())
@@ -190,7 +190,7 @@ class Turn:
 
         If it ends without an answer, so does this run, as after `ask`.
         """
-        messages = history.spoken(await fitting.fitted(self))
+        messages = history.with_calls_as_text(await context_window.fitted(self))
         earlier = [history.step_prompt(self._summary())] if self._summary() else []
         given = [*earlier, *messages, *([history.step_prompt(prompt)] if prompt else [])]
         return answered(await agent._as_subgraph(self.io, given, output_schema), agent.name)
@@ -205,7 +205,7 @@ class Turn:
 
         Each result is recorded, so it must be storable. A job's changes to its turn are dropped.
         """
-        await fitting.fitted(self)  # any summary is made once
+        await context_window.fitted(self)  # any summary is made once
         state = {**self.state, "messages": self.messages, "notes": self.notes, "kept": self.kept}
 
         async def outcome(job: Any, io: Driver) -> Any:

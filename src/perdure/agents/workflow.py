@@ -33,7 +33,14 @@ from perdure.agents.persistence import Persistence
 from perdure.agents.results import Usage, answered
 from perdure.agents.sessions import Sessions, count
 from perdure.agents.state import USAGE_KEY, charge
-from perdure.agents.workflow_graph import GATHER, Design, Router, State, compile_design, twofold
+from perdure.agents.workflow_graph import (
+    GATHER,
+    Design,
+    Router,
+    State,
+    compile_design,
+    sync_or_async,
+)
 
 
 @dataclass(frozen=True)
@@ -293,9 +300,9 @@ def _edge(source: Any, target: Any) -> tuple[str, str]:
 
 def _action(node: Any) -> Action:
     if isinstance(node, Agent):
-        return twofold(node.graph, partial(_ask, node))
+        return sync_or_async(node.graph, partial(_ask, node))
     if isinstance(node, Workflow):
-        return twofold(node.graph, partial(_nested, _Runs(node)))
+        return sync_or_async(node.graph, partial(_nested, _Runs(node)))
     marks = node.metadata if isinstance(node, BaseTool) else None
     if (marks or {}).get("destructive") or needs_approval(node):
         raise TypeError(

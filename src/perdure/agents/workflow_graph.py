@@ -141,7 +141,7 @@ class _Flow:
         """Sync or async, as the user's code for this node is."""
         router = self.routers.get(name)
         parts = [part for part in (self.nodes.get(name), router and router.action) if part]
-        return twofold(parts[0].source if parts else step, step, *parts)
+        return sync_or_async(parts[0].source if parts else step, step, *parts)
 
     async def begin(self, io: Driver, given: Any) -> Command[Any]:
         given = given if isinstance(given, dict) and "input" in given else {"input": given}
@@ -190,7 +190,7 @@ class _Flow:
         if name not in self.routers:
             return await call(node, io, given)
         # Recorded on its own, so that a router that fails or asks does not make it run again.
-        scope, alone = current_scope(name), twofold(node.source, partial(call, node), node)
+        scope, alone = current_scope(name), sync_or_async(node.source, partial(call, node), node)
         func, afunc = (part and partial(part, given) for part in (alone.func, alone.afunc))
         calls = [(name, Action(node.source, func, afunc))]
         return (await children.gather(scope, io, scope.config(), calls))[0]
@@ -230,7 +230,7 @@ def _check(design: Design, wiring: Wiring) -> None:
         raise ValueError(f"{where} never reaches {lost} from START. Add an edge or a route there.")
 
 
-def twofold(source: Any, step: Step, *parts: Action) -> Action:
+def sync_or_async(source: Any, step: Step, *parts: Action) -> Action:
     """`step` for each driver that the `parts` that it calls can run under."""
 
     def func(given: Any) -> Any:

@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.prompts import ChatPromptTemplate
 
 from perdure._langchain.model_call.requests import sendable
-from perdure._langchain.model_call.tool_calls import settled
+from perdure._langchain.model_call.tool_calls import with_judged_calls
 from perdure.agents import Agent
 from perdure.prebuilt import create_react_agent
 from tests.agents.provider_mock import Status
@@ -103,7 +103,7 @@ def test_the_messages_of_a_prompt_template_are_mended_too(claude):
 def test_a_cut_call_of_openais_responses_api_goes_back_well_formed(provider):
     written = {"type": "function_call", "call_id": "c", "name": "pay", "arguments": '{"amount": 12'}
     mended = {"name": "pay", "args": {"amount": 12}, "id": "c"}
-    reply = settled(AIMessage([{**written, "id": "fc_1"}], tool_calls=[mended]))
+    reply = with_judged_calls(AIMessage([{**written, "id": "fc_1"}], tool_calls=[mended]))
     chat = provider.chat("openai", use_responses_api=True)
     sent = chat._get_request_payload(sendable([reply, result("Error")]))["input"]
     assert reply.tool_calls == []

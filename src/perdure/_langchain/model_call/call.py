@@ -64,10 +64,10 @@ class Request:
         """The model's whole turn. Its `tool_calls` are those that may run."""
         reply = await self._message(messages)
         for _ in range(_MOST_PAUSES):
-            if endings.ending_of(reply) != endings.PAUSED or tool_calls.calls_of(reply):
+            if endings.ending_of(reply) != endings.PAUSED or tool_calls.judged_calls(reply):
                 break
             reply = _joined(reply, await self._message(messages, reply))
-        return tool_calls.settled(reply) if isinstance(reply, AIMessage) else reply
+        return tool_calls.with_judged_calls(reply) if isinstance(reply, AIMessage) else reply
 
     async def parsed(self, messages: Sequence[BaseMessage]) -> Any:
         """The output of a model that ends in a parser. Raises unless the reply was whole."""
@@ -86,7 +86,7 @@ class Request:
         except Exception as error:
             if (reply := failures.reply_in(error)) is None:
                 raise
-        return AIMessage(reply) if isinstance(reply, str) else tool_calls.whole(reply)
+        return AIMessage(reply) if isinstance(reply, str) else tool_calls.from_chunks(reply)
 
     def _sendable(self, given: Any, *paused: AIMessage) -> Any:
         """A prompt may give a chain any input, of which only messages are mended."""
@@ -117,7 +117,7 @@ class Request:
             return True
         setup = self._setup
         was_retried = setup.retries_itself or (setup.has_retry_wrapper and self.on_text is None)
-        return not was_retried and failures.may_pass(error)
+        return not was_retried and failures.is_transient(error)
 
     async def _once(self, sent: Any) -> Any:
         if self.on_text is None:
@@ -160,7 +160,7 @@ def require_whole(reply: BaseMessage | None) -> None:
     """For a caller who would take what `reply` says for an answer."""
     if not isinstance(reply, AIMessage):
         return
-    is_malformed = any(map(tool_calls.is_invalid, tool_calls.calls_of(reply)))
+    is_malformed = any(map(tool_calls.is_invalid, tool_calls.judged_calls(reply)))
     if is_malformed or endings.ending_of(reply) != endings.COMPLETED:
         reason = tool_calls.fault_of(reply)
         message = f"The model gave no answer: its reply {endings.CAUSES[reason]}."

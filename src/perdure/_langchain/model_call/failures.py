@@ -34,7 +34,7 @@ class SilentModelError(TimeoutError):
         return f"The model sent nothing for {self.args[0]:g} seconds."
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether the same request may succeed later."""
     if is_overflow(error):
         return False

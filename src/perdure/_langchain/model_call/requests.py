@@ -17,6 +17,8 @@ from perdure._langchain.model_call import attachments, endings, tool_calls
 from perdure._langchain.model_call.tool_calls import Call
 from perdure._model.ids import digest
 
+LONGEST_NAME = 64  # of a tool
+
 _NOT_OPENAIS = ("json", "search_result")  # types of blocks
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
 _PROVIDERS_TOOLS = re.compile(r"server_tool|mcp_|_tool_result|search_call|interpreter_call")
@@ -38,9 +40,13 @@ def sendable(messages: Sequence[Any], text_results: bool = False) -> list[Any]:
     return sent
 
 
+def spelled(name: str) -> str:
+    """In the characters that providers allow in a tool's name."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
 def tool_name(name: str | None) -> str:
-    """As providers demand it."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name or "unnamed")[:64]
+    return spelled(name or "unnamed")[:LONGEST_NAME]
 
 
 def used_providers_tools(reply: AIMessage) -> bool:
@@ -67,7 +73,7 @@ def _groups(messages: Sequence[Any]) -> list[list[Any]]:
 
 def _paired(reply: AIMessage, results: list[Any], used: set[str]) -> tuple[AIMessage, list[Any]]:
     """With well-formed calls, whose ids are new to `used` and are those of their results."""
-    given = tool_calls.made_by(reply)
+    given = tool_calls.all_calls(reply)
     results, calls = list(results), list[Call | None]()
     places: dict[str, list[int]] = {}
     for n, result in enumerate(results):

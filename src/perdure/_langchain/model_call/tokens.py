@@ -78,7 +78,7 @@ def _count(given: Any) -> int:
     return int(given) if isinstance(given, int | float) else 0
 
 
-def completed(
+def with_estimates(
     call: ModelCall | None, model: str, sent: Iterable[BaseMessage], reply: BaseMessage
 ) -> ModelCall:
     """`call`, with an estimate for each count that the provider left out."""

@@ -41,7 +41,7 @@ def stream_faults(written: Iterable[Mapping[str, Any]], broke_off: bool) -> dict
     return ({MENDED: mended} if mended else {}) | ({endings.BROKE_OFF: True} if broke_off else {})
 
 
-def whole(message: BaseMessage) -> BaseMessage:
+def from_chunks(message: BaseMessage) -> BaseMessage:
     """The message that joined chunks make, with their faults noted."""
     made = message_chunk_to_message(message)
     if isinstance(message, AIMessageChunk) and message.tool_call_chunks:
@@ -75,15 +75,15 @@ def _written(reply: BaseMessage) -> Iterator[tuple[Any, Any]]:
             yield raw.get("id"), raw["function"].get("arguments")
 
 
-def made_by(message: Any) -> list[Call]:
+def all_calls(message: Any) -> list[Call]:
     """Its calls, and then those that are invalid. Each needs an answer."""
     valid = getattr(message, "tool_calls", None) or ()
     return [*valid, *getattr(message, "invalid_tool_calls", ())]
 
 
-def calls_of(message: Any) -> list[Call]:
-    """All its calls. Those that must not run are invalid, with the reason."""
-    calls = made_by(message)
+def judged_calls(message: Any) -> list[Call]:
+    """`all_calls`, in which those that must not run are invalid, with the reason."""
+    calls = all_calls(message)
     return judged(calls, message) if calls and isinstance(message, AIMessage) else calls
 
 
@@ -93,13 +93,13 @@ def judged(calls: list[Any], reply: AIMessage) -> list[Call]:
     notes = reply.response_metadata or reply.additional_kwargs or reply.invalid_tool_calls
     if not (is_chunk or notes or isinstance(reply.content, list)):
         return calls  # nothing could tell of a fault
-    message = whole(reply) if is_chunk else reply
+    message = from_chunks(reply) if is_chunk else reply
     ending = endings.stop_reason_of(message)
     mended = {**message.response_metadata.get(MENDED, {}), **_mended(_written(message))}
     mended |= {call["id"] or "": _text(call) for call in reply.tool_calls if _has_nan(call)}
     if ending == endings.COMPLETED and not mended and not reply.invalid_tool_calls:
         return calls
-    own = {call["id"] for call in made_by(reply)}
+    own = {call["id"] for call in all_calls(reply)}
 
     def judge(call: Call) -> Call:
         written = mended.get(call["id"] or "")
@@ -125,16 +125,19 @@ def _text(call: Mapping[str, Any]) -> Any:
 
 def refusal_of(call: Mapping[str, Any]) -> ToolMessage:
     """What the model is told of an invalid call."""
-    told = call.get("error") or _MALFORMED
-    return ToolMessage(told, name=call["name"], tool_call_id=call["id"] or "", status="error")
+    return error_reply(call, call.get("error") or _MALFORMED)
 
 
-def settled(reply: AIMessage) -> AIMessage:
+def error_reply(call: Mapping[str, Any], content: Any) -> ToolMessage:
+    return ToolMessage(content, name=call["name"], tool_call_id=call["id"] or "", status="error")
+
+
+def with_judged_calls(reply: AIMessage) -> AIMessage:
     """`reply`, with only calls that may run in its `tool_calls`, and an id of its own for each."""
-    calls = calls_of(reply)
+    calls = judged_calls(reply)
     if len({call["id"] for call in calls if call["id"]}) < len(calls):  # as some local servers do
         calls = [{**call, "id": f"call_{uuid4().hex[:24]}"} for call in calls]
-    return reply if calls == made_by(reply) else with_calls(reply, calls)
+    return reply if calls == all_calls(reply) else with_calls(reply, calls)
 
 
 def _has_nan(call: Mapping[str, Any]) -> bool:
@@ -149,7 +152,7 @@ def _has_nan(call: Mapping[str, Any]) -> bool:
 def with_calls(reply: AIMessage, calls: Sequence[Call | None]) -> AIMessage:
     """A copy with `calls` in the places of its valid and then its invalid calls. None drops one."""
     successors: dict[Any, list[Call | None]] = {}
-    for old, new in zip(made_by(reply), calls, strict=True):
+    for old, new in zip(all_calls(reply), calls, strict=True):
         successors.setdefault(old["id"], []).append(new)
     content = reply.content
     if isinstance(content, list):
@@ -166,7 +169,7 @@ def with_calls(reply: AIMessage, calls: Sequence[Call | None]) -> AIMessage:
 
 
 def without_calls(reply: AIMessage) -> AIMessage:
-    return with_calls(reply, [None] * len(made_by(reply)))
+    return with_calls(reply, [None] * len(all_calls(reply)))
 
 
 def _id_in(block: Mapping[str, Any]) -> Any:

@@ -124,7 +124,7 @@ class Watcher(BaseCallbackHandler):
         name = tokens.name_of(about, call.asked_for, prices) or "unknown"
         used = tokens.reported(name, reply, about)
         if budget is not None:
-            used = tokens.completed(used, name, call.sent, reply)
+            used = tokens.with_estimates(used, name, call.sent, reply)
             cost = None if name in prices or budget.cost is None else tokens.price(used, {})
             run.metered().count_tokens(name, used.read, used.written, cost)
         scope: TaskScope | None = self._scope

@@ -43,7 +43,7 @@ class ModelNodes:
             reply = await _reply(model, io, await pair.run(io, self.prompt, seen, config), config)
         reply.name = self.name
         remaining = value_in(state, "remaining_steps")
-        if tool_calls.calls_of(reply) and remaining is not None and remaining < 2:
+        if tool_calls.judged_calls(reply) and remaining is not None and remaining < 2:
             reply = AIMessage(OUT_OF_STEPS, id=reply.id)
         elif getattr(reply, "invalid_tool_calls", None) and tool_calls.has_tried_enough(
             [*(value_in(state, "messages") or ()), reply]

@@ -8,7 +8,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
 
-from perdure._langchain.model_call.tool_calls import Call, calls_of
+from perdure._langchain.model_call.tool_calls import Call, judged_calls
 from perdure._langchain.tools.injection import value_in
 from perdure._model.constants import END
 from perdure._model.control import Send
@@ -22,7 +22,7 @@ class Routes:
     direct: frozenset[str]  # the tools whose result ends the run
 
     def should_continue(self, state: Any) -> str | list[Send]:
-        calls = calls_of(value_in(state, "messages")[-1])
+        calls = judged_calls(value_in(state, "messages")[-1])
         if not calls:
             return self.last
         return _sends(calls, state) if self.fans_out else "tools"
@@ -31,7 +31,7 @@ class Routes:
         """The hook may have edited the calls, or answered some itself."""
         messages, turn = value_in(state, "messages"), _last_turn(state)
         answered = {m.tool_call_id for m in turn if isinstance(m, ToolMessage)}
-        if calls := [call for m in turn for call in calls_of(m) if call["id"] not in answered]:
+        if calls := [call for m in turn for call in judged_calls(m) if call["id"] not in answered]:
             return _sends(calls, state)
         return self.first if messages and isinstance(messages[-1], ToolMessage) else self.last
 

@@ -80,21 +80,20 @@ class ErrorPolicy:
         elif isinstance(handling, str):
             self._words = lambda _: handling
         elif callable(handling):
-            self._kinds, self._words = handled_types(handling), handling
+            self._kinds, self._words = _handled_types(handling), handling
         elif handling is not True:
             raise ValueError(
                 "handle_tool_errors must be a bool, a text, a function, an exception class or "
                 f"a tuple of those classes, not {handling!r}."
             )
 
-    def covers(self, error: Exception) -> bool:
-        return isinstance(error, self._kinds) and is_failure(error)
-
-    def content(self, error: Exception) -> Any:
+    def content_or_raise(self, error: Exception) -> Any:
+        if not (isinstance(error, self._kinds) and is_failure(error)):
+            raise error
         return self._words(error)
 
 
-def handled_types(handler: Callable[..., Any]) -> tuple[type[Exception], ...]:
+def _handled_types(handler: Callable[..., Any]) -> tuple[type[Exception], ...]:
     """The exceptions that the annotation of the handler's parameter names."""
     try:
         first = next(iter(signature_of(handler).parameters), "")

@@ -132,9 +132,7 @@ class ToolNode(pair.FunctionPair):
             if self._wrap_tool_call is not None:
                 return self._wrap_tool_call(request, lambda request: drive(execute(request)))
         except Exception as error:
-            if not self._errors.covers(error):
-                raise
-            return _error_reply(call, self._errors.content(error))
+            return tool_calls.error_reply(call, self._errors.content_or_raise(error))
         return await execute(request)
 
     def _request(self, call: ToolCall, state: Any, config: dict[str, Any]) -> ToolCallRequest:
@@ -162,7 +160,9 @@ class ToolNode(pair.FunctionPair):
         call = request.tool_call
         tool = request.tool or self._find(call["name"])
         if tool is None:
-            return _error_reply(call, errors.unknown_tool(call["name"], self.tools_by_name))
+            return tool_calls.error_reply(
+                call, errors.unknown_tool(call["name"], self.tools_by_name)
+            )
         injection = self._injections.get(tool.name)
         if injection is None or injection.tool is not tool:
             self._admit(tool)
@@ -171,9 +171,7 @@ class ToolNode(pair.FunctionPair):
         try:
             return shape.checked(await _invoke(io, injection, call, args, config), call)
         except Exception as error:
-            if not self._errors.covers(error):
-                raise
-            return _error_reply(call, self._errors.content(error))
+            return tool_calls.error_reply(call, self._errors.content_or_raise(error))
 
 
 def needs_approval(given: Any) -> bool:
@@ -202,10 +200,6 @@ async def _invoke(
         raise errors.ToolInvocationError(call["name"], error, call["args"], faults) from error
 
 
-def _error_reply(call: ToolCall, content: Any) -> ToolMessage:
-    return ToolMessage(content, name=call["name"], tool_call_id=call["id"], status="error")
-
-
 async def _refuse(call: ToolCall, io: Driver, config: dict[str, Any]) -> ToolMessage:
     return tool_calls.refusal_of(call)
 
@@ -228,7 +222,7 @@ def _calls_and_state(input: Any, key: str, config: dict[str, Any]) -> tuple[list
         return list(messages), _graph_state(config)
     for message in reversed(messages):
         if isinstance(message, AIMessage):
-            return tool_calls.made_by(message), input
+            return tool_calls.all_calls(message), input
     raise ValueError("No AIMessage found in input. A ToolNode runs the tool calls of the last one.")
 
 
@@ -252,5 +246,5 @@ def messages_in(state: Any, key: str) -> Sequence[Any]:
 
 def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
     """A router: to the node "tools" if the last message calls any, otherwise to the end."""
-    calls = tool_calls.made_by(messages_in(state, messages_key)[-1])
+    calls = tool_calls.all_calls(messages_in(state, messages_key)[-1])
     return "tools" if calls else "__end__"

@@ -10,7 +10,7 @@ from langchain_core.tools import BaseTool, create_schema_from_function
 from langchain_core.utils.pydantic import is_basemodel_subclass
 from pydantic import BaseModel
 
-from perdure._langchain.model_call.tool_calls import calls_of, is_invalid, refusal_of
+from perdure._langchain.model_call.tool_calls import is_invalid, judged_calls, refusal_of
 from perdure._langchain.pair import FunctionPair
 from perdure._langchain.tools.errors import unknown_tool
 from perdure._langchain.tools.node import messages_in
@@ -39,7 +39,7 @@ class ValidationNode(FunctionPair):
         last = messages_in(input, "messages")[-1]
         if not isinstance(last, AIMessage):
             raise ValueError("Last message is not an AIMessage, so it has no calls to validate.")
-        replies = [self._reply(call) for call in calls_of(last)]
+        replies = [self._reply(call) for call in judged_calls(last)]
         return replies if isinstance(input, list) else {"messages": replies}
 
     def _reply(self, call: Any) -> ToolMessage:

@@ -36,11 +36,11 @@ class ReAct:
         reply = await turn.reply(asked, await turn.tools(), shape)
         turn.say(reply)
         turn.notes["turns"] = turn.notes.get("turns", 0) + 1
-        return "tools" if tool_calls.calls_of(reply) else turn.finish(endings.text_of(reply))
+        return "tools" if tool_calls.judged_calls(reply) else turn.finish(endings.text_of(reply))
 
     async def _act(self, turn: Turn) -> str:
         reply = next(m for m in reversed(turn.messages) if isinstance(m, AIMessage))
-        calls = tool_calls.calls_of(reply)
+        calls = tool_calls.judged_calls(reply)
         results = await turn.use_tools(filterfalse(tool_calls.is_invalid, calls))
         turn.say(*results, *map(tool_calls.refusal_of, filter(tool_calls.is_invalid, calls)))
         if tool_calls.has_tried_enough(turn.messages):

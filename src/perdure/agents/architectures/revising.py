@@ -24,7 +24,7 @@ class Review(BaseModel):
     feedback: str = Field("", description="What to change")
 
 
-def share(argument: str, given: Any) -> None:
+def check_fraction(argument: str, given: Any) -> None:
     if not isinstance(given, int | float) or not 0 <= given <= 1:
         raise ValueError(f"{argument} must be a number from 0 to 1, not {given!r:.100}.")
 
@@ -65,7 +65,7 @@ class Reflexion:
 
     def build(self, flow: Flow) -> None:
         count("max_attempts", self.max_attempts)
-        share("threshold", self.threshold)
+        check_fraction("threshold", self.threshold)
         flow.step("attempt", self._attempt, to=["evaluate"])
         flow.step("evaluate", self._evaluate, to=["reflect", FINISH])
         flow.step("reflect", self._reflect, to=["attempt"])
@@ -137,7 +137,7 @@ class ActorCritic:
 
     def build(self, flow: Flow) -> None:
         count("max_rounds", self.max_rounds)
-        share("approval_threshold", self.approval_threshold)
+        check_fraction("approval_threshold", self.approval_threshold)
         flow.step("actor", self._act, to=["critic"])
         flow.step("critic", self._review, to=["actor", FINISH])
 

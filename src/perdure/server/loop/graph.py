@@ -58,7 +58,7 @@ async def model(state: State, runtime: Runtime[Job]) -> State:
     asked = [*_opening(request), *state["seen"]]
     reply, used = await runtime.context.chat.say(asked, left, runtime.stream_writer)
     is_spent = left is not None and used.read + used.written >= left
-    is_whole, calls = endings.ending_of(reply) == endings.COMPLETED, tool_calls.made_by(reply)
+    is_whole, calls = endings.ending_of(reply) == endings.COMPLETED, tool_calls.all_calls(reply)
     if is_whole and not calls:
         outcome = await _final(runtime.context, to_openai(reply), state["misfits"])
     elif not calls or (is_spent and not is_whole):
@@ -75,7 +75,7 @@ def _calling(reply: AIMessage, tries: int) -> State:
     if endings.stop_reason_of(reply) == endings.COMPLETED:
         return {"messages": [message], "seen": [message], "tries": tries}
     # In the caller's history these calls would count toward the idempotency keys of later ones.
-    told = [answer(call, call["error"]) for call in tool_calls.made_by(reply)]
+    told = [answer(call, call["error"]) for call in tool_calls.all_calls(reply)]
     return {"seen": [message, *told], "tries": tries}
 
 

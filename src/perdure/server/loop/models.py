@@ -68,7 +68,7 @@ class Chat:
         request.on_text = hear if self._streams else None
         reply = await request.reply(given)
         reported = tokens.reported("", reply, reply.response_metadata)
-        return reply, tokens.completed(reported, "", given, reply)
+        return reply, tokens.with_estimates(reported, "", given, reply)
 
 
 # ChatOpenAI always builds a sync client too, and its own would cost a TLS context each time.
@@ -100,7 +100,7 @@ def _to_langchain(message: Json, with_thinking: bool) -> BaseMessage:
 def to_openai(reply: AIMessage) -> Json:
     """An invalid call keeps its arguments as they were written."""
     message: Json = {"role": "assistant", "content": endings.text_of(reply)}
-    if not (calls := tool_calls.made_by(reply)):
+    if not (calls := tool_calls.all_calls(reply)):
         return message
     message |= {"content": message["content"] or None, "tool_calls": [*map(_call, calls)]}
     # Anthropic refuses the results of calls whose thinking does not come back with them.

@@ -13,7 +13,7 @@ from perdure._langchain.model_call import endings, failures, requests, tokens
 from perdure._model.constants import TAG_NOSTREAM
 from perdure.agents import history
 from perdure.agents.models import Reduced
-from perdure.agents.withholding import ALL, ATTACHMENTS, WITHHELD, withheld
+from perdure.agents.refused_content import ALL, ATTACHMENTS, WITHHELD, withheld
 
 if TYPE_CHECKING:
     from perdure.agents.turn import Turn
@@ -54,20 +54,20 @@ async def fitted(turn: Turn) -> list[BaseMessage]:
     return history.kept(groups, start, limit)
 
 
-def introduced(summary: str | None) -> str:
+def summary_note(summary: str | None) -> str:
     return f"A summary of the earlier conversation:\n{summary}" if summary else ""
 
 
 async def _summarized(turn: Turn, messages: list[BaseMessage], limit: int) -> str | None:
     """None unless each reply is whole. The messages then stay due for a summary."""
     model, text, summary = turn.agent.model, get_buffer_string(messages), turn.kept.get("summary")
-    size = max(int(turn.agent._readable / 2 * len(text) / max(tokens.in_text(text), 1)), 1)
+    size = max(int(turn.agent._window / 2 * len(text) / max(tokens.in_text(text), 1)), 1)
     words = max(min(limit // 5, 800), 20)
     while text:
-        opening = _SUMMARIZE.format(words=words, earlier=introduced(summary), text="")
+        opening = _SUMMARIZE.format(words=words, earlier=summary_note(summary), text="")
         asked: list[BaseMessage] = [HumanMessage(opening + text[:size])]
         halve = partial(_halved, len(opening))
-        reply = await model.reply(turn.io, unseen(model.chat), asked, halve, aloud=False)
+        reply = await model.reply(turn.io, unstreamed(model.chat), asked, halve, aloud=False)
         if (ending := endings.stop_reason_of(reply)) != endings.COMPLETED or not reply.text:
             logger.warning("Agent %r got no whole summary (%s).", turn.agent.name, ending)
             return None
@@ -83,7 +83,7 @@ def _halved(opening: int, error: Exception, sent: list[BaseMessage]) -> Reduced 
     return [HumanMessage(sent[0].text[: opening + size])], {_READ: size}
 
 
-def unseen(model: Any) -> Any:
+def unstreamed(model: Any) -> Any:
     """Chat clients show all of the "messages" stream, where a route or a summary has no place."""
     return model.with_config(tags=[TAG_NOSTREAM])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import wraps
@@ -10,11 +9,11 @@ from typing import Any
 
 from langchain_core.tools import BaseTool
 
+from perdure._langchain.model_call.requests import LONGEST_NAME, spelled
 from perdure._model.ids import digest
 from perdure.agents.tool_content import content_of
 
 _OWN_NAME = "perdure_name"  # in a copy's metadata
-_LONGEST = 64
 
 
 def offered(tools: Sequence[BaseTool]) -> list[BaseTool]:
@@ -24,14 +23,10 @@ def offered(tools: Sequence[BaseTool]) -> list[BaseTool]:
     for tool in tools:
         name = spelled(tool.name)
         is_unclear = name != tool.name and (taken[name] > 1 or not name.strip("_"))
-        if is_unclear or not 0 < len(name) <= _LONGEST:
-            name = f"{name[: _LONGEST - 9]}_{digest(tool.name)[:8]}"
+        if is_unclear or not 0 < len(name) <= LONGEST_NAME:
+            name = f"{name[: LONGEST_NAME - 9]}_{digest(tool.name)[:8]}"
         copies.append(_copy(tool, name))
     return copies
-
-
-def spelled(name: str) -> str:
-    return re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
 
 
 def own_name(tool: BaseTool) -> str:
