@@ -160,12 +160,16 @@ def _with_defaults(
     options: RunOptions, graph: AnyGraph, caller: TaskScope | None, outer: Any
 ) -> RunOptions:
     """`outer` is the `Runtime` in the call's config, as there is inside a node."""
-    callers, own = caller.run.options if caller else NO_OPTIONS, options.budget or graph.budget
+    callers = caller.run.options if caller else NO_OPTIONS
+    if (budget := options.budget or graph.budget) and callers.budget:
+        from perdure._model.budgets import within
+
+        budget = within(callers.budget, budget)
     return replace(
         options,
         interrupt_before=options.interrupt_before or graph.interrupt_before_nodes,
         interrupt_after=options.interrupt_after or graph.interrupt_after_nodes,
-        budget=own.within(callers.budget) if own else callers.budget,
+        budget=budget or callers.budget,
         user_id=options.user_id or callers.user_id,
         context=outer.context if outer and options.context is None else options.context,
         control=options.control or (outer and outer.control),

@@ -44,13 +44,12 @@ class Budget:
         named = ((f.name, getattr(self, f.name)) for f in fields(self) if f.name != "prices")
         return {name: limit for name, limit in named if limit is not None}
 
-    def within(self, outer: Budget | None) -> Budget:
-        """For a subgraph. What `outer` limits is measured in it too, at the outer prices."""
-        if outer is None:
-            return self
-        measured: dict[str, Any] = dict.fromkeys(outer.limits(), math.inf)
-        prices = {**(self.prices or {}), **(outer.prices or {})}
-        return Budget(**measured | self.limits(), prices=prices)
+
+def within(outer: Budget, own: Budget) -> Budget:
+    """A subgraph's budget. What `outer` limits is measured in it too, at the outer prices."""
+    measured: dict[str, Any] = dict.fromkeys(outer.limits(), math.inf)
+    prices = {**(own.prices or {}), **(outer.prices or {})}
+    return Budget(**measured | own.limits(), prices=prices)
 
 
 def _is_amount(value: Any) -> bool:
