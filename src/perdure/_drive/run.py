@@ -334,10 +334,8 @@ class Run(Working):
         # A subgraph stops at each breakpoint once, however often its caller is run again.
         root, id = self.caller.root, self.id_of(self.step.checkpoint)
         journal, record = root.run.journal, root.task.record
-        crashed = journal is not None and journal.writer.thread.status == "crashed"
-        if (
-            record is None or id not in record.breakpoints_shown or crashed
-        ):  # nobody may have seen it then
+        unseen = journal is not None and journal.writer.thread.status in ("crashed", "stopped")
+        if record is None or id not in record.breakpoints_shown or unseen:
             root.questions.breakpoints_shown.append(id)
             raise GraphInterrupt
 
