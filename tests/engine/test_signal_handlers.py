@@ -1,7 +1,6 @@
 """Ctrl-C, or any exception from a signal handler, at each moment of a run."""
 
 import asyncio
-import os
 import subprocess
 import sys
 import textwrap
@@ -9,46 +8,20 @@ from itertools import count
 
 import pytest
 
-import perdure
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import effect, effect_key, wait_for
 from perdure.func import task
 from perdure.types import Command, Send, interrupt
 from tests.support.graphs import Log, chain, say
+from tests.support.interrupting import STRIDE, interrupted_at
 
 # An interrupt inside a finalizer is reported and dropped, as a real one is.
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-STRIDE = int(os.environ.get("PERDURE_STRIDE", 29))  # 1 tries every moment
-OURS = os.path.dirname(perdure.__file__)
-
 
 class Alarm(Exception):
     """What a handler of SIGALRM might raise."""
-
-
-def interrupted_at(nth, call, error, only_ours=False):
-    """Raise `error` at the nth place where Python runs handlers: as a function is entered, or
-    as a call into C returns. False if the call had fewer."""
-    left = [nth]
-
-    def tick(frame, event, _):
-        entered = event == "call" and frame.f_lineno == frame.f_code.co_firstlineno
-        if (entered or event == "c_return") and (OURS in frame.f_code.co_filename or not only_ours):
-            left[0] -= 1
-            if not left[0]:
-                raise error
-
-    try:
-        sys.setprofile(tick)
-        call()
-    except BaseException:
-        if left[0] > 0:
-            raise
-    finally:
-        sys.setprofile(None)
-    return left[0] <= 0
 
 
 def shop(ledger):
@@ -110,7 +83,7 @@ def test_the_thread_is_free_and_whole_wherever_it_lands(tmp_path, how, where, du
 
         begin(calm := thread("calm"))
         expected = finish(calm)
-        for nth in count(1, STRIDE):
+        for nth in count(1, STRIDE or 29):
             config = thread(nth)
             if not interrupted_at(nth, lambda c=config: begin(c), error, how == "ainvoke"):
                 break

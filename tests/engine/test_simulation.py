@@ -1,6 +1,7 @@
-"""A crash, or a writer that has lost its thread, at every storage write.
+"""A crash, a stale writer, a stop or a cancel at every storage write, and Ctrl-C between them.
 
-PERDURE_SEEDS=300 tries more random graphs. A failure's note says how to replay it.
+PERDURE_SEEDS=300 tries more random graphs, and PERDURE_STRIDE=1 a Ctrl-C at every function entry.
+A failure's note says how to replay it.
 """
 
 import os
@@ -9,12 +10,18 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
+from perdure._core import outcome
+from perdure._drive.effect_records import EffectRecords
 from perdure._storage import writer
 from perdure._storage.codec.watch import Watch
 from perdure._storage.memory import MemoryTables
 from tests.support.backends import SHARED, open_tables  # noqa: F401
+from tests.support.interrupting import STRIDE
 from tests.support.random_graphs import Graph, Node
 from tests.support.simulation import Scenario, Simulation, random_scenario
+
+# An interrupt inside a finalizer is reported and dropped, as a real one is.
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 SEEDS = int(os.environ.get("PERDURE_SEEDS", 0))
 
@@ -26,12 +33,14 @@ CHILDREN = Graph((Node("a", children=(0, 1), flaky=True),))
 SUBGRAPH = Graph((Node("a", graph=Graph((Node("aa", edges=("ab",)), Node("ab", asks=1)))),))
 LASTING = Graph((Node("a", graph=Graph((Node("aa"),), checkpointer=True), wraps=True),))
 EDITS = Graph((Node("a", back="a", edits=True),), after=("a",), in_place=True)
+SHOP = Graph((Node("a", graph=Graph((Node("aa"),))),))
 SCENARIOS = {
     "fan-out": Scenario(FAN_OUT),
     "children": Scenario(CHILDREN),
     "subgraph": Scenario(SUBGRAPH),
     "lasting subgraph": Scenario(LASTING, turns=2),
     "edits in place": Scenario(EDITS),
+    "signals and failing effects": Scenario(SHOP, shops=True),
     "a breakpoint in a subgraph": Scenario(
         Graph((Node("f", graph=Graph((Node("fc"),), before=("fc",))), Node("g")), entries=("g",))
     ),
@@ -39,10 +48,13 @@ SCENARIOS = {
 DURABILITIES = ["sync", "async", "exit"]
 
 
-def survives(scenario, tables):
+def survives(scenario, tables, thoroughly=True):
     simulation = Simulation(scenario, tables)
     assert simulation.crash_everywhere() >= 4
     assert simulation.stall_everywhere() >= 2
+    if thoroughly:
+        assert simulation.stop_everywhere() >= 4
+        assert simulation.interrupt_everywhere(STRIDE or 997) >= 1
 
 
 def varied(name, durability):
@@ -51,6 +63,7 @@ def varied(name, durability):
     return replace(SCENARIOS[name], durability=durability, is_async=turn % 2 == 1)
 
 
+@pytest.mark.timeout(0 if STRIDE else 120)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_every_fault_is_survived_under_every_durability(name, durability):
     tables = MemoryTables()
@@ -60,7 +73,8 @@ def test_every_fault_is_survived_under_every_durability(name, durability):
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.parametrize("open_tables", SHARED, indirect=True)
 def test_every_fault_is_survived_on_every_database(name, open_tables):  # noqa: F811
-    survives(varied(name, DURABILITIES[list(SCENARIOS).index(name) % 3]), open_tables)
+    scenario = varied(name, DURABILITIES[list(SCENARIOS).index(name) % 3])
+    survives(scenario, open_tables, thoroughly=False)
 
 
 @pytest.mark.timeout(0)
@@ -138,3 +152,21 @@ def test_a_log_that_misses_edits_in_place_is_caught(monkeypatch):
         AssertionError, match=r"Decoded state is not live|output is not what was stored"
     ):
         simulate(replace(EDITS, after=()), MemoryTables())
+
+
+def shop():
+    tables = MemoryTables()
+    return Simulation(Scenario(SHOP, is_async=True, shops=True), lambda: tables)
+
+
+def test_an_engine_that_forgets_a_caught_failure_is_caught(monkeypatch):
+    monkeypatch.setattr(EffectRecords, "next_raised", lambda *_: None)
+    with pytest.raises(AssertionError, match="charged twice"):
+        shop()
+
+
+def test_a_worker_that_strands_a_thread_as_it_stops_is_caught(monkeypatch):
+    due_at = outcome.due_at
+    monkeypatch.setattr(outcome, "due_at", lambda status, tasks, _: due_at(status, tasks, False))
+    with pytest.raises(AssertionError, match="stranded"):
+        shop().stop_everywhere()

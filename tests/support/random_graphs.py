@@ -227,6 +227,10 @@ class Watcher:
     def read(self, node_name, words):
         pass
 
+    async def reach_out(self, node_name, word):
+        """Returns the words that the node has heard from the world outside."""
+        return []
+
     def answered(self, question):
         pass
 
@@ -253,7 +257,7 @@ class Builder:
     def __init__(self, package, is_async, watcher=None):
         self.lib, self.is_async, self.watcher = library(package), is_async, watcher or Watcher()
 
-    def compile(self, graph, checkpointer):
+    def compile(self, graph, checkpointer, **options):
         lib, first = self.lib, graph.nodes[0].name
         builder = lib.StateGraph(schema(len(first) - 1, graph.in_place))
         for node in graph.nodes:
@@ -270,7 +274,10 @@ class Builder:
         for sources, target in graph.joins:
             builder.add_edge(list(sources), target)
         return builder.compile(
-            checkpointer, interrupt_before=list(graph.before), interrupt_after=list(graph.after)
+            checkpointer,
+            interrupt_before=list(graph.before),
+            interrupt_after=list(graph.after),
+            **options,
         )
 
     def _either(self, body):
@@ -302,7 +309,8 @@ class Builder:
             word = f"{node.name}.{digest(state):x}"
             self.watcher.read(node.name, state["log"])
             await self.watcher.dawdle()
-            heard = await self._children(node, word)
+            heard = await self.watcher.reach_out(node.name, word)
+            heard += await self._children(node, word)
             self.watcher.read(node.name, heard)
             if inner:
                 given = {"log": [f"{word}>"]}

@@ -1,4 +1,5 @@
-"""Takes a random graph through a conversation, with a fault at one storage write.
+"""Takes a random graph through a conversation, with one fault: a crash, a stall, a graceful stop
+or a cancel at a storage write, or a Ctrl-C as a function is entered.
 
 A seed fixes the graph, the clocks, the answers and how long each task dawdles. That replays an
 async run in memory exactly. Where threads take part, the system's scheduler has a say as well.
@@ -24,8 +25,12 @@ from perdure._storage import live
 from perdure._storage.log import RowLog
 from perdure._storage.savers import Saver
 from perdure.config import get_config
-from perdure.errors import StaleRunError, ThreadBusyError
+from perdure.durable import effect, effect_key, wait_for
+from perdure.errors import GraphDrained, StaleRunError, ThreadBusyError
+from perdure.runtime import RunControl
 from perdure.types import Command
+from perdure.worker import Worker
+from tests.support.interrupting import interrupted_at
 from tests.support.random_graphs import Builder, Described, Watcher, random_graph
 
 MOST_CALLS = 500
@@ -39,16 +44,39 @@ class Scenario(Described):
     is_async: bool = False
     seed: int = 0
     turns: int = 1
+    shops: bool = False  # its nodes take signals, pay with failing cards, and edit what they get
 
 
 def random_scenario(seed, durability):
     rng = random.Random(seed)
     graph = random_graph(rng, most=3, extras=True)
-    return Scenario(graph, durability, rng.random() < 0.5, seed, turns=rng.choice([1, 1, 2]))
+    is_async, turns = rng.random() < 0.5, rng.choice([1, 1, 2])
+    return Scenario(graph, durability, is_async, seed, turns, shops=seed % 4 > 1)
 
 
 class Killed(Exception):
     pass
+
+
+class Declined(Exception):
+    pass
+
+
+class Bank:
+    """Honours keys. It declines a gift card once, and loses its first reply for any other card."""
+
+    def __init__(self):
+        self.charges, self._asked = {}, set()  # by key
+
+    def charge(self, word, card, key):
+        is_first = key not in self._asked
+        self._asked.add(key)
+        if is_first and card == "gift card":
+            raise Declined
+        self.charges[key] = word
+        if is_first:
+            raise TimeoutError
+        return {"words": ["paid"]}
 
 
 class SkewedClock:
@@ -87,8 +115,9 @@ class Process(Watcher):
     the process still does while it unwinds is not counted.
     """
 
-    def __init__(self, trial, fault=None):
+    def __init__(self, trial, fault=None, has_worker=False):
         scenario = trial.scenario
+        self.has_worker, self.stop = has_worker, None  # `stop` drains what runs at the moment
         self.trial, self.fault, self.gone, self.writes = trial, fault, False, 0
         self.rng = random.Random(f"{scenario.seed}/{trial.name}/{fault is None}")
         self.done = []  # (word, task)
@@ -99,7 +128,9 @@ class Process(Watcher):
         self.tables = trial.open_tables()
         self.saver = Saver(Intercepted(self.tables, self._write), None)
         self._watch_staging(self.saver._log)
-        self.graph = Builder("perdure", scenario.is_async, self).compile(scenario.graph, self.saver)
+        builder = Builder("perdure", scenario.is_async, self)
+        # The name keeps its workers off the threads of other trials.
+        self.graph = builder.compile(scenario.graph, self.saver, name=trial.thread_id)
 
     def _write(self, batch):
         self.writes = number = self.writes + 1
@@ -139,6 +170,32 @@ class Process(Watcher):
     def read(self, node_name, words):
         if not self.gone and node_name not in self.trial.unsaved:
             self.seen.update(words_in(words))
+
+    async def reach_out(self, node_name, word):
+        if not self.trial.scenario.shops:
+            return []
+        handed = [] if node_name in self.trial.unsaved else [wait_for(f"go.{word}")]
+        try:
+            handed.append(await self._pay(word, "gift card"))
+        except Declined:
+            handed.append(await self._pay(word, "card"))
+        for one in handed:
+            one["words"].append("edited")
+        return ["+".join(one["words"]) for one in handed]
+
+    async def _pay(self, word, card):
+        def charge(word, card):
+            if self.gone:
+                raise Killed
+            return self.trial.bank.charge(word, card, effect_key())
+
+        async def acharge(word, card):
+            await self.dawdle()
+            return charge(word, card)
+
+        if self.trial.scenario.is_async:
+            return await effect(acharge, failures=Declined)(word, card)
+        return effect(charge, failures=Declined)(word, card)
 
     def answered(self, question):
         if not self.gone:
@@ -185,25 +242,60 @@ class Process(Watcher):
         """Returns the thread's new state, or None if the conversation is over."""
         trial, scenario = self.trial, self.trial.scenario
         status = getattr(self.saver._log.thread(trial.thread_id), "status", None)
-        assert status in (None, "crashed", "paused", "done"), f"The thread is {status}."
+        assert status != "running", "The thread is busy."
         if status == "paused":
             trial.pauses.add((shot.metadata["step"], bool(shot.interrupts)))
-        if shot.interrupts and not (status == "crashed" and self.rng.random() < 0.5):
-            given = self._answer(shot.interrupts)
-        elif shot.next or (status == "crashed" and shot.metadata):
+        questions = [one for one in shot.interrupts if isinstance(one.value, str)]
+        if signals := {one.value["name"] for one in shot.interrupts if one not in questions}:
+            self._signal(signals)
+            if self.has_worker and status == "paused" and not questions:
+                return self._leave_to_workers()
+        only_goes_on = status == "error" or (status == "crashed" and self.rng.random() < 0.5)
+        if questions and not only_goes_on:
+            given = self._answer(questions)
+        elif shot.next or (status in ("crashed", "stopped") and shot.metadata):
             given = None
         elif (turn := shot.values.get("turn", 0) + 1) <= scenario.turns:
             given = {"log": [f"turn{turn}"], "turn": turn, "fuel0": 1}
         else:
             return None
         config = {**trial.config, "max_concurrency": self.rng.choice([None, None, 1, 2])}
-        if scenario.is_async:
-            output = asyncio.run(self.graph.ainvoke(given, config, durability=scenario.durability))
-        else:
-            output = self.graph.invoke(given, config, durability=scenario.durability)
+        options = {"durability": scenario.durability, "control": RunControl()}
+        self.stop = options["control"].request_drain
+        try:
+            if scenario.is_async:
+                output = asyncio.run(self.graph.ainvoke(given, config, **options))
+            else:
+                output = self.graph.invoke(given, config, **options)
+        except (GraphDrained, TimeoutError):
+            if self.gone:
+                raise Killed from None
+            return self.graph.get_state(trial.config)
         if not (after := self.graph.get_state(trial.config)).next:
             assert exact(output) == exact(after.values), "The output is not what was stored."
         return after
+
+    def _signal(self, names):
+        trial = self.trial
+        for name in sorted(names - trial.queued(self.tables)):
+            try:
+                self.graph.signal(trial.config, name, {"words": ["signalled"]})
+            except BaseException:
+                trial.signals[name] += name in trial.queued(self.tables)
+                raise
+            trial.signals[name] += 1
+
+    def _leave_to_workers(self):
+        """Each that is stopped has a successor. Together they must leave nothing to do."""
+        while True:
+            worker = Worker(self.graph)
+            self.stop = worker.stop
+            if not worker.run_once() and not worker._stopping.is_set():
+                break
+        status = self.saver._log.thread(self.trial.thread_id).status
+        unheard = status == "paused" and self.trial.queued(self.tables)
+        assert status != "stopped" and not unheard, "The thread is stranded."
+        return self.graph.get_state(self.trial.config)
 
     def _answer(self, pending):
         ordered = sorted(pending, key=lambda one: one.value)
@@ -227,6 +319,15 @@ class Trial:
         self.live = {}  # by checkpoint id
         self.pauses = set()  # (step, whether it asked)
         self.questions = set()  # (question, id)
+        self.bank, self.signals = Bank(), Counter()  # those sent, by name
+
+    def queued(self, tables):
+        return {row.name for row in tables.signals(self.thread_id, None, 1000)}
+
+    def dealings(self):
+        with closing(self.open_tables()) as tables:
+            assert not self.queued(tables), "A signal is left over."
+        return Counter(self.bank.charges.values()), +self.signals
 
     def stored(self):
         """Every checkpoint with its task records, decoded by a log that has cached nothing."""
@@ -235,7 +336,7 @@ class Trial:
             spaces = sorted(tables.namespaces(self.thread_id))
             return [e.read() for ns in spaces for e in drive(reader.page(SYNC, ns, None, 10**6))]
 
-    def outcome(self):
+    def outcome(self, with_edits):
         """What must not depend on faults. Checks that all that was stored is what was live."""
         saved = [one.checkpoint for one in self.stored()]
         for checkpoint in saved:
@@ -244,7 +345,7 @@ class Trial:
         if self.scenario.durability == "exit":  # which checkpoints are kept depends on the calls
             saved = saved[:1]
         # A step of several tasks may lose an edit in place, or make its edits in any order.
-        keeps = ("box0",) if self.scenario.graph.serial else ()
+        keeps = ("box0",) if with_edits and self.scenario.graph.serial else ()
         steps = []
         for one in saved:
             values = {k: v for k, v in one.values.items() if "box" not in k or k in keeps}
@@ -261,32 +362,71 @@ class Simulation:
         self.calm = Trial(scenario, open_tables, "calm")
         process = Process(self.calm)
         process.converse()
-        self.expected = self.calm.outcome()
+        self.expected = {edits: self.calm.outcome(edits) for edits in (True, False)}
         self.done = [word for word, _ in process.done]
-        for (word, _), times in Counter(process.done).items():
-            in_unsaved = word.split(".")[-2] in self.calm.unsaved
-            assert times == 1 or in_unsaved, f"Finished work ran again after a pause: {word}"
+        self._check_once(process)
+        charged = self.calm.dealings()[0]
+        assert charged <= Counter(self.done), f"A node was charged twice: {charged}"
         # Two tasks with the same input have the same word; the others tell one task each.
         self.unique = _once(self.done) | _once(word for word, _ in self.calm.questions)
 
+    def _check_once(self, process):
+        for (word, _), times in Counter(process.done).items():
+            in_unsaved = word.split(".")[-2] in self.calm.unsaved
+            assert times == 1 or in_unsaved, f"Finished work ran again after a pause: {word}"
+
     def crash_everywhere(self):
         """Returns how many crashes it recovered from."""
-        return sum(self._at_each_write(self.crash, side) for side in ("before", "after"))
+        return sum(self._at_each(self.crash, side) for side in ("before", "after"))
 
     def stall_everywhere(self):
         """Returns how many stale writers it fenced off."""
-        return self._at_each_write(self.stall, "before")
+        return self._at_each(self.stall, "before")
 
-    def _at_each_write(self, disturb, side):
-        at = 1
+    def stop_everywhere(self):
+        """Returns how many graceful stops and cancels it went on from."""
+        return sum(self._at_each(self.stop, how) for how in ("drain", "cancel"))
+
+    def interrupt_everywhere(self, stride):
+        """Returns how many Ctrl-Cs it recovered from."""
+        first = random.Random(self.scenario.seed).randint(1, stride)
+        return self._at_each(self.interrupt, first=first, stride=stride)
+
+    def _at_each(self, disturb, *how, first=1, stride=1):
+        at, times = first, 0
         try:
-            while disturb(at, side):
-                at += 1
+            while disturb(at, *how):
+                at, times = at + stride, times + 1
         except Exception as error:
-            replay = f"{disturb.__name__}({at}, {side!r})"
+            replay = f"{disturb.__name__}{(at, *how)}"
             error.add_note(f"Simulation({self.scenario}, open_tables).{replay}")
             raise
-        return at - 1
+        return times
+
+    def stop(self, at, how):
+        """After a write, stop the call or the worker that runs, or cancel the thread."""
+
+        def ask_to_stop(process, *place):
+            if place[:2] == (at, "after"):
+                process.stop() if how == "drain" else process.graph.cancel(trial.config)
+
+        trial = Trial(self.scenario, self.open_tables, f"{how}/{at}")
+        process = Process(trial, ask_to_stop, has_worker=how == "drain")
+        process.converse()
+        self._check_once(process)
+        self._compare(trial)
+        return process.writes >= at
+
+    def interrupt(self, at):
+        """Ctrl-C at one of the places in Perdure's code where Python runs signal handlers."""
+        trial = Trial(self.scenario, self.open_tables, f"interrupt/{at}")
+        victim = Process(trial, lambda *_: None)  # so that its clock is not its successor's
+        if not interrupted_at(at, victim.converse, KeyboardInterrupt, only_ours=True):
+            return False
+        victim.gone = True
+        # Between a task's end and its step's, only what the task returned is kept.
+        self._recover(trial, victim, Process(trial), with_edits=False)
+        return True
 
     def crash(self, at, side):
         """Kill the process at a write. False if the conversation needs fewer writes."""
@@ -322,7 +462,7 @@ class Simulation:
                 thawed.set()
                 error = running.exception(PATIENCE)
                 assert repr(trial.stored()) == before, "A stale writer changed the thread."
-                assert isinstance(error, StaleRunError | ThreadBusyError), (
+                assert isinstance(error, StaleRunError | ThreadBusyError | Killed), (
                     f"A stale writer ended with {error!r}."
                 )
 
@@ -346,7 +486,7 @@ class Simulation:
                 thawed.set()
         return True
 
-    def _recover(self, trial, victim, successor):
+    def _recover(self, trial, victim, successor, with_edits=True):
         recorded = words_in(trial.stored())
         successor.converse()
         ran = {word for word, _ in successor.done} & self.unique
@@ -355,10 +495,15 @@ class Simulation:
             assert not ran & victim.seen, f"Work was used, then lost: {ran & victim.seen}"
             again = successor.asked & victim.heard & self.unique
             assert not again, f"An answer was acted on, then lost: {again}"
-        outcome = trial.outcome()
-        assert outcome == self.expected, (
-            f"The recovered run differs: it has {[s for s in outcome if s not in self.expected]} "
-            f"and lacks {[s for s in self.expected if s not in outcome]}"
+        self._compare(trial, with_edits)
+
+    def _compare(self, trial, with_edits=True):
+        dealings = trial.dealings()
+        assert dealings == self.calm.dealings(), f"Charges or signals differ: {dealings}"
+        outcome, expected = trial.outcome(with_edits), self.expected[with_edits]
+        assert outcome == expected, (
+            f"The recovered run differs: it has {[s for s in outcome if s not in expected]} "
+            f"and lacks {[s for s in expected if s not in outcome]}"
         )
         skipped = {s for s, asks in self.calm.pauses if not asks} - {s for s, _ in trial.pauses}
         assert not skipped, f"Nobody saw the breakpoint at step {skipped}."
