@@ -34,7 +34,8 @@ class Customers:
         chance = random.Random(f"{self._settings.seed}/{order}")
         config, durability = {"thread_id": order}, chance.choice(DURABILITIES)
         card, *parcels = (chance.choice(TROUBLES) for _ in range(1 + orders.PARCELS))
-        basket = {"cents": cents, "troubles": {"card": card, "parcels": parcels}}
+        troubles = {"gift card": ["decline"], "card": card, "parcels": parcels}
+        basket = {"cents": cents, "troubles": troubles}
         given = {"order": order, "port": self._port, "keyed": not self._settings.no_key}
         with self.sending:
             self._graph.invoke(given, config, durability=durability)

@@ -41,9 +41,9 @@ def quote(cents):
 
 
 @effect(failures=[Declined])
-def charge_card(port, order, cents, troubles, keyed):
+def charge_card(port, request, keyed):
     headers = {"Idempotency-Key": effect_key() if keyed else str(uuid.uuid4())}
-    return call(port, "/charges", {"order": order, "cents": cents, "troubles": troubles}, headers)
+    return call(port, "/charges", request, headers)
 
 
 @effect(on_unknown="ask", failures=[Declined])
@@ -63,8 +63,16 @@ def checkout(state):
 def pay(state):
     price = quote(state["basket"]["cents"]).result()
     price["cents"] += TAX
-    troubles = state["basket"]["troubles"]["card"]
-    charge = charge_card(state["port"], state["order"], price["cents"], troubles, state["keyed"])
+
+    def charge_to(card):
+        troubles = state["basket"]["troubles"][card]
+        request = {"order": state["order"], "card": card, "troubles": troubles, **price}
+        return charge_card(state["port"], request, state["keyed"])
+
+    try:
+        charge = charge_to("gift card")  # declined at first, and good from then on
+    except Declined:
+        charge = charge_to("card")
     charge["marks"] = [*charge.get("marks", ()), "paid"]
     sleep(0.2)
     return {"charge": charge}
@@ -80,6 +88,7 @@ def to_parcels(state):
 
 def pack(state):
     state["box"]["marks"].append("packed")
+    return {"box": state["box"]}
 
 
 async def book(state):
@@ -95,7 +104,7 @@ async def deliver(state):
     scans = [wait_for("scan"), wait_for("scan")]
     scans[0].append("seen")
     sleep(0.05)  # no run gets from the scans to the end, so a cancel before them must hold
-    return {"scans": scans}
+    return {"scans": scans, "charge": state["charge"]}
 
 
 def receipt(state):

@@ -4,7 +4,7 @@ closes.
 POST /charges books a charge at once and replies a little later, as a real one may. A key that it
 has seen gets the first reply again. POST /parcels has no keys. POST /inquiries finds a parcel's
 booking, and voids requests for it that are still on their way. A request's `troubles` befall the
-first requests for its order or parcel.
+first requests for its parcel, or its order and card.
 
 GET /ledger and GET /parcels list what was booked. No booking gets its reply between GET /hold and
 GET /release, and GET /held lists the processes that wait for one.
@@ -24,7 +24,7 @@ LATENCY = (0.1, 0.4)  # seconds
 ledger = {}  # charges by idempotency key
 parcels = []
 inquired = {}  # when, by parcel
-tries = Counter()  # by order or parcel
+tries = Counter()  # by parcel, or order and card
 held = []
 counts = {"requests": 0, "replayed": 0, "conflicts": 0, "troubles": 0}
 lock, replying = threading.Lock(), threading.Event()
@@ -32,7 +32,7 @@ replying.set()
 
 
 def next_trouble(asked):
-    subject = asked.get("order") or asked["parcel"]
+    subject = asked.get("parcel") or (asked["order"], asked.get("card"))
     troubles = asked.pop("troubles", [])[tries[subject] :]
     tries[subject] += 1
     counts["requests"] += 1

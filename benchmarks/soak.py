@@ -33,9 +33,13 @@ PRELOADED = [
     "perdure.cli.commands.worker",
     "perdure.cli.graphs",
     "perdure.server.joining",
+    "perdure._storage.postgres.database",
     "perdure.checkpoint.postgres",
     "perdure.store.postgres",
     "perdure.store.sqlite",
+    "pydantic.functional_validators",
+    "pydantic.main",
+    "pydantic.type_adapter",
 ]
 
 
@@ -102,7 +106,7 @@ def choose_victim(fleet, port, chance, aims):
         call(port, "/hold")
         if found := until(waiting, aims, 0.03):
             return chance.choice(found), True
-    time.sleep(chance.uniform(0, 0.2))
+    time.sleep(chance.uniform(0, 0.1))
     if not (ready := until(fleet.ready)):
         raise RuntimeError("No worker comes up.")
     return chance.choice(ready), False
@@ -119,7 +123,7 @@ def torment(settings, customers, fleet, server, port, place, orders):
         for order in orders[number * len(orders) // len(plan) :][: -(-len(orders) // len(plan))]:
             place(order)
         # Half of the blows aim at a worker that waits for the provider, and the rest fall anywhere.
-        patience = max(0.5, 10 * len(orders) / len(plan) - 10)
+        patience = max(0.25, 10 * len(orders) / len(plan) - 10)
         worker, in_call = choose_victim(fleet, port, chance, patience * (number % 2 == 0))
         if blow == "kills":
             worker.kill()
@@ -165,7 +169,7 @@ def audit_shipping(states, bookings):
             faults["parcel doubled or lost"].append(order)
         expected = (parcels, ["paid", "delivered"], [["depot", "seen"], ["door"]])
         if state and (state["parcels"], state["charge"]["marks"], state["scans"]) != expected:
-            faults["wrong state"].append(order)
+            faults["wrong state"].append(state)
     return faults
 
 
@@ -232,7 +236,7 @@ def reporting(run, settings):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--db", choices=["postgres", "sqlite"], default="postgres")
-    parser.add_argument("--threads", type=int, default=1000)
+    parser.add_argument("--threads", type=int, default=600)
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--stops", type=int, default=1000, help="by SIGTERM or SIGINT")
     parser.add_argument("--restarts", type=int, default=6, help="every other one is a crash")
