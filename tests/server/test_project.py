@@ -90,12 +90,82 @@ def test_what_cannot_be_honoured_is_said(folder):
         ({"graphs": {}}, "names no graph"),
         ({"store": {"ttl": {"default_ttl": "1h"}}}, "got `str` - at `$.store.ttl.default_ttl`"),
         ({"checkpointer": {"ttl": {"strategy": "keep"}}}, "`$.checkpointer.ttl.strategy`"),
+        ({"checkpointer": {"path": "./saver.py:make"}}, "Remove the key, and name"),
+        ({"checkpointer": {"backend": "mongo"}}, "'checkpointer.backend' asks for storage"),
+        ({"store": {"path": "./store.py:make"}}, "'store.path' asks for storage"),
+        ({"checkpointer": {"backend": "default"}}, "[]"),
         ({"python_version": "3.12", "env": {"GREETING": 1}, "store": None}, "[]"),
     ]
     for n, (change, _) in enumerate(cases):
         (folder / f"{n}.json").write_text(json.dumps(BASE | change))
     said = read_each(folder, [f"{n}.json" for n in range(len(cases))])
     assert [line for line, (_, part) in zip(said, cases, strict=True) if part not in line] == []
+
+
+SAYING = """
+from langgraph.graph import START, StateGraph
+def saying(value):
+    return StateGraph(dict).add_node("say", lambda _: {"said": value}).add_edge(START, "say")
+"""
+
+
+def what_each_says(folder, files, graphs, dependencies=(".",)):
+    for name, text in {**files, "saying.py": SAYING}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("from saying import saying\n" * (name != "saying.py") + text)
+    project = {"dependencies": dependencies, "graphs": {graph: graph for graph in graphs}}
+    (folder / "langgraph.json").write_text(json.dumps(project))
+    script = """
+import asyncio
+from perdure._project import project
+async def main():
+    for served in project.read("langgraph.json").graphs.values():
+        config = {"configurable": {"tier": "gold"}}
+        async with served.opened(None, None, config, "threads.read") as graph:
+            print(graph.invoke({})["said"])
+asyncio.run(main())
+"""
+    command = [sys.executable, "-P", "-c", script]
+    ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert not ran.returncode, ran.stderr
+    return ran.stdout.splitlines()
+
+
+def test_imports_find_libraries_then_the_project_then_dependencies_then_neighbours(tmp_path):
+    modules = {
+        "wave": ["wave.py", "graphs/wave.py"],  # of the standard library
+        "utils": ["utils/__init__.py", "one/utils.py", "graphs/utils.py"],
+        "bare.part": ["bare/part.py", "graphs/bare.py"],
+        "settings": ["one/settings.py", "two/settings.py", "graphs/settings.py"],
+        "near": ["graphs/near.py"],
+    }
+    files = {path: f"AT = {path!r}" for paths in modules.values() for path in paths}
+    places = ", ".join(f"getattr({name}, 'AT', None)" for name in modules)
+    files["graphs/chat.py"] = f"import {', '.join(modules)}\ngraph = saying([{places}])"
+    files["agent/tools.py"] = ""
+    files["agent/agent.py"] = "from . import tools\nimport agent.tools\ngraph = saying(__name__)"
+    graphs = ["./graphs/chat.py:graph", "./agent/agent.py:graph"]
+    assert what_each_says(tmp_path, files, graphs, ["./one", "./two"]) == [
+        str([None, "utils/__init__.py", "bare/part.py", "one/settings.py", "graphs/near.py"]),
+        "agent.agent",
+    ]
+
+
+def test_a_factory_gets_the_config_under_any_name_and_keeps_its_other_defaults(tmp_path):
+    given = str({"configurable": {"tier": "gold"}})
+    cases = {
+        "x": given,
+        "x=None": given,
+        "*, x: 'RunnableConfig' = None": given,
+        "x: dict | None = None": given,
+        "model='small', x: 'RunnableConfig' = None": given,
+        "x='small'": "small",
+        "x: str | None = None": "None",
+        "x=None, config=None": "None",
+    }
+    source = "".join(f"def f{n}({one}): return saying(x)\n" for n, one in enumerate(cases))
+    graphs = [f"./app.py:f{n}" for n in range(len(cases))]
+    assert what_each_says(tmp_path, {"app.py": source}, graphs) == list(cases.values())
 
 
 def test_a_project_is_served_as_it_is_and_reloaded_when_it_changes(folder):

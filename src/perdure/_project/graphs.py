@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy
@@ -77,13 +78,11 @@ class Served:
 
     async def _made(self, stack: AsyncExitStack, config: dict[str, Any], *rest: Any) -> AnyGraph:
         assert self.factory is not None
-        arguments = [
-            _runtime(config, *rest)
-            if "Runtime" in str(one.annotation) or one.name == "runtime"
-            else config
-            for one in _parameters(self.factory)
-        ]
-        made = await asyncio.to_thread(self.factory, *arguments)
+        call = signature_of(self.factory).bind_partial()
+        for one in _parameters(self.factory):
+            wants_runtime = "Runtime" in str(one.annotation) or one.name == "runtime"
+            call.arguments[one.name] = _runtime(config, *rest) if wants_runtime else config
+        made = await asyncio.to_thread(self.factory, *call.args, **call.kwargs)
         if inspect.isawaitable(made):
             made = await made
         if hasattr(made, "__aenter__"):
@@ -121,12 +120,20 @@ def _compiled(found: Any) -> AnyGraph | None:
 
 def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
     """Those that the server fills in."""
-    return [
-        one
-        for one in signature_of(factory).parameters.values()
-        if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
-        and (one.default is one.empty or one.name in ("config", "runtime"))
-    ]
+    every = signature_of(factory).parameters.values()
+    named = [one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    return [one for one in named if _is_filled(one, alone=len(named) == 1)]
+
+
+def _is_filled(parameter: inspect.Parameter, alone: bool) -> bool:
+    """One with a default is left to it, unless it can be meant for a config or a runtime."""
+    if parameter.default is parameter.empty or parameter.name in ("config", "runtime"):
+        return True
+    hint = "Any" if parameter.annotation is parameter.empty else str(parameter.annotation)
+    if re.search("RunnableConfig|Runtime", hint):
+        return True
+    may_be_config = re.search("Any|[Dd]ict|Mapping", hint) is not None
+    return alone and may_be_config and parameter.default in (None, {})
 
 
 def _runtime(config: dict[str, Any], store: Any, purpose: Any, context: Any) -> Any:

@@ -29,6 +29,8 @@ _IGNORED = {
 }
 # To serve without these would expose what they protect.
 _VITAL = ("auth.", "encryption", "http.disable_", "webhooks")
+# To serve without these would keep data elsewhere than the project asks.
+_STORAGE = ("checkpointer.path", "checkpointer.backend", "checkpointer.uri", "store.path")
 
 
 class _Auth(TypedDict, total=False):
@@ -135,9 +137,11 @@ def read(file: str) -> Project:
         ) from None
     if not data.get("graphs"):
         raise UsageError(f'{file} names no graph. Add "graphs": {{"agent": "./agent.py:graph"}}.')
-    for dependency in (".", *data.get("dependencies", ())):
-        if (path := _path(folder, dependency)).is_dir():
-            sys.path[:0] = [str(one) for one in (path, path / "src") if one.is_dir()]
+    roots = [_path(folder, one).resolve() for one in (".", *data.get("dependencies", ()))]
+    # After the libraries, as `langgraph dev` has them.
+    for path in (*roots, *(root / "src" for root in roots), Path.cwd()):
+        if path.is_dir() and str(path) not in sys.path:
+            sys.path.append(str(path))
     if "auth" in data:
         project.auth = _auth(data["auth"], folder, file)
     for id, entry in data["graphs"].items():
@@ -158,6 +162,13 @@ def _honoured(data: Any, shape: Any, at: str, file: str, notes: list[str]) -> An
     for key, value in data.items():
         if key in known and value is not None:
             kept[key] = _honoured(value, known[key], f"{at}{key}.", file, notes)
+        elif value and at + key in _STORAGE:
+            if value != "default":
+                raise UsageError(
+                    f"{file}: {at + key!r} asks for storage of the project's own, but Perdure "
+                    "keeps threads and items in SQLite or Postgres. Remove the key, and "
+                    "name that database with --db."
+                )
         elif value and at + key not in _IGNORED:
             problem = f"{file}: Perdure does not honour {at + key!r}. {nearest(key, known)}"
             if (at + key).lower().startswith(_VITAL) or key.lower().strip().startswith("auth"):
@@ -178,7 +189,7 @@ def _find(folder: Path, target: str) -> Any:
         raise UsageError(f"{target} is JavaScript, and Perdure serves only Python.")
     if source.endswith(".py") or "/" in source or "\\" in source:
         source = os.path.normpath(_path(folder, source))
-    return targets.find(f"{source}:{name}")
+    return targets.find(f"{source}:{name}", project=folder)
 
 
 def _graph(id: str, entry: Any, folder: Path, file: str) -> Served:

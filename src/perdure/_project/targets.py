@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -37,9 +38,9 @@ def function(target: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def find(target: str, noun: str = "object") -> Any:
-    """Whatever `target` names."""
-    found = _find(target, noun, _offer)
+def find(target: str, noun: str = "object", project: Path | None = None) -> Any:
+    """Whatever `target` names. A `project`, given by its folder, has set up the import path."""
+    found = _find(target, noun, _offer, project)
     try:
         if callable(found):
             signature_of(found)
@@ -48,13 +49,15 @@ def find(target: str, noun: str = "object") -> Any:
     return found
 
 
-def _find(target: str, noun: str, offer: Callable[[ModuleType], str]) -> Any:
+def _find(
+    target: str, noun: str, offer: Callable[[ModuleType], str], project: Path | None = None
+) -> Any:
     source, colon, name = target.rpartition(":")
     if not colon or name.endswith(".py") or os.sep in name:  # the colon may be a drive's
         source, name = target, ""
     if not source:
         raise UsageError(f"The target {target!r} names no file or module. {_FORM}")
-    module = _import(source)
+    module = _import(source, project)
     if not name:
         raise UsageError(f"The target {target!r} names no {noun}. {_FORM} {offer(module)}")
     found: Any = module
@@ -76,9 +79,10 @@ def _offer(module: ModuleType) -> str:
     return f"Its graphs: {', '.join(names)}."
 
 
-def _import(source: str) -> ModuleType:
+def _import(source: str, project: Path | None) -> ModuleType:
     compat.install()  # so that a program written for LangGraph runs as it is
-    sys.path.insert(0, os.getcwd())
+    if project is None:
+        sys.path.insert(0, os.getcwd())
     is_file = source.endswith(".py") or "/" in source or os.sep in source
     path = Path(os.path.expanduser(source))
     if is_file and not os.path.isfile(path):
@@ -86,28 +90,49 @@ def _import(source: str) -> ModuleType:
         advice = nearest(source, beside) if beside else _FORM
         raise UsageError(f"There is no file {source}. {advice}")
     try:
-        return _import_file(path.resolve()) if is_file else importlib.import_module(source)
+        return _import_file(path.resolve(), project) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise UsageError(f"Cannot import {source}: {cause_of(error)}") from None
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, project: Path | None) -> ModuleType:
     """Under the name that other code imports it by, since stored values name their modules."""
     root, names = path.parent, [] if path.stem == "__init__" else [path.stem]
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root, names = root.parent, [root.name, *names]
-    sys.path.insert(0, str(root))
-    name = ".".join(names)
-    if _is_at(name, path):
-        return importlib.import_module(name)
+    spellings = [names]
+    if project is None:
+        sys.path.insert(0, str(root))
+    else:
+        sys.meta_path.append(_Neighbours(root))
+        if root.is_relative_to(project):
+            spellings.append([*root.relative_to(project).parts, *names])
+    for name in map(".".join, spellings):
+        if _is_at(name, path):
+            return importlib.import_module(name)
     # Its name is taken, as "types" is, or is none that Python could import.
     name = f"_perdure_target_{path.stem.replace('.', '_')}"
+    if getattr(sys.modules.get(name), "__file__", None) == str(path):
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError("it is not a Python file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+class _Neighbours:
+    """Finds a module beside a project's graph, if nothing else has its name.
+
+    Even at the end of `sys.path`, that folder would hide a package that has no `__init__.py`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = str(folder)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [self._folder]) if path is None else None
 
 
 def _is_at(name: str, path: Path) -> bool:
