@@ -1,6 +1,7 @@
 """A cancel or a drain starts no more work, and strands none."""
 
 import asyncio
+import threading
 import time
 
 import pytest
@@ -97,3 +98,18 @@ def test_work_beside_a_question_is_not_stranded_by_a_drain():
     worker.run_until_stopped()
     Worker(graph).run_once()
     assert graph.get_state(THREAD).values == {"log": ["rest"]}
+
+
+def test_a_breakpoint_beside_a_drain_is_shown_and_not_passed():
+    reached = threading.Event()
+
+    def drain(_, runtime):
+        reached.wait()
+        runtime.control.request_drain()
+
+    gated = chain(Log, before=lambda _: reached.set(), pay=lambda _: {"log": ["paid"]})
+    drained = chain(Log, drain=drain, rest=lambda _: None).compile()
+    graph = beside(Log, gated=gated.compile(interrupt_before=["pay"]), drained=drained)
+    graph = graph.compile(InMemorySaver())
+    assert graph.invoke({"log": []}, THREAD) == {"log": []}
+    assert graph.invoke(None, THREAD) == {"log": ["paid"]}

@@ -94,9 +94,12 @@ class _Parallel:
                 return error
         stopped = [self.raised.get(task) for task in self.todo if not task.done]
         if stopped and all(isinstance(error, GraphBubbleUp) for error in stopped):
-            if drains := [error for error in raised if isinstance(error, GraphDrained)]:
+            pauses = [error.args[0] for error in stopped if isinstance(error, GraphInterrupt)]
+            drains = [error for error in raised if isinstance(error, GraphDrained)]
+            # A question waits for its answer, but what continues a drain would pass a breakpoint.
+            if drains and all(pauses):
                 return drains[0]
-            if pauses := [error.args[0] for error in stopped if isinstance(error, GraphInterrupt)]:
+            if pauses:
                 return GraphInterrupt(merged(pauses))
             in_order = map(self.raised.get, run.step.tasks)
             return handoffs.raised_together([e for e in in_order if isinstance(e, ParentCommand)])
