@@ -1,0 +1,1 @@
+"""Checks against other projects' code. They have an environment of their own: see the Makefile."""
