@@ -15,10 +15,11 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from perdure.compat._names import ADDED
+from perdure.compat._names import ADDED, IMPORTED_FROM
 
 _ROOT = "langgraph"
-_OPEN = ("langgraph.cache", "langgraph.checkpoint", "langgraph.store")  # to other distributions
+# The packages that other distributions add their modules to.
+_OPEN = ("langgraph.cache", "langgraph.checkpoint", "langgraph.middleware", "langgraph.store")
 
 
 def install() -> None:
@@ -53,7 +54,15 @@ class _Alias(ModuleType):
                 return found
             if _counterpart(submodule := f"{self.__name__}.{name}"):
                 return import_module(submodule)
+        elif name[:1] != "_" and self.__name__ not in (_ROOT, *_OPEN):
+            for source in IMPORTED_FROM if self._has_no_module(name) else ():
+                found = getattr(import_module(source), name, None)
+                if found is not None and not isinstance(found, ModuleType):
+                    return found
         raise AttributeError(f"module {self.__name__!r} (Perdure) has no attribute {name!r}")
+
+    def _has_no_module(self, name: str) -> bool:
+        return not (_counterpart(path := f"{self.__name__}.{name}") or path in ADDED)
 
     def __dir__(self) -> list[str]:
         forwarded = dir(self._perdure) if self._perdure else ()

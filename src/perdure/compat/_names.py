@@ -3,42 +3,52 @@
 LANGGRAPH_VERSION = "1.3.6"  # the one whose API Perdure has
 
 _HERE = "perdure.compat._private"
-_CONSTANTS = "perdure._model.constants"
 _STREAMS = "perdure.compat._streams"
 
-_CONFIG = {"ensure_config": _HERE, "merge_configs": _HERE, "patch_configurable": _HERE}
-_RUNNABLE = {"RunnableCallable": "perdure._langchain.pair:FunctionPair", "RunnableLike": _HERE}
-_KEYS = ("CHECKPOINTER", "READ", "RUNTIME", "SEND", "TASK_ID")
+
+# A module of LangGraph also has each name that it imports for itself, and libraries take them from
+# there. So a name that an alias lacks is looked for in these, in this order.
+IMPORTED_FROM = (
+    *("perdure._model.constants", "perdure.types", "perdure.errors", "perdure.typing"),
+    *("perdure.warnings", "perdure.config", "perdure.runtime", "perdure.channels"),
+    *("perdure.managed.base", "perdure.pregel", "perdure.pregel.protocol", "perdure.cache.base"),
+    *("perdure.checkpoint.base", "perdure.checkpoint.serde.base", "perdure.checkpoint.serde.types"),
+    *("perdure.checkpoint.serde.encrypted", "perdure.checkpoint.serde.jsonplus"),
+    *("perdure.store.base", "perdure.store.base.batch", "perdure.store.postgres.base", _HERE),
+    *("perdure.graph.message", "perdure.graph.state", "perdure.callbacks"),
+    *(
+        "perdure.prebuilt.tool_node",
+        _STREAMS,
+        "langchain_core.messages",
+        "langchain_core.runnables",
+    ),
+    *("langchain_core.runnables.config", "langchain_core.tools.base", "langchain_core.callbacks"),
+    *("langchain_core.language_models", "langchain_core.embeddings"),
+)
 
 # By module and name: "module" if it has the same name there, otherwise "module:name".
 ADDED: dict[str, dict[str, str]] = {
     "langgraph._internal": {},
-    "langgraph._internal._config": _CONFIG,
-    "langgraph._internal._constants": dict.fromkeys(
-        ["CONF", "INTERRUPT", "PULL", "PUSH", *(f"CONFIG_KEY_{key}" for key in _KEYS)], _CONSTANTS
-    ),
-    "langgraph._internal._runnable": _RUNNABLE,
-    "langgraph._internal._typing": {"DeprecatedKwargs": _HERE, "MISSING": _CONSTANTS},
+    "langgraph._internal._config": {},
+    "langgraph._internal._constants": {},
+    "langgraph._internal._runnable": {},
+    "langgraph._internal._typing": {},
+    "langgraph.channels.binop": {"_get_overwrite": _HERE},
     "langgraph.checkpoint.serde.types": {"_DeltaSnapshot": _HERE},
     "langgraph.prebuilt.chat_agent_executor": {
         "_should_bind_tools": "perdure._langchain.react.models:should_bind_tools"
     },
-    "langgraph.stream": dict.fromkeys(
-        ["ProtocolEvent", "StreamChannel", "StreamTransformer"], _STREAMS
-    ),
-    "langgraph.stream._types": dict.fromkeys(["ProtocolEvent", "StreamTransformer"], _STREAMS),
-    "langgraph.stream.run_stream": dict.fromkeys(
-        ["AsyncSubgraphRunStream", "SubgraphRunStream"], _STREAMS
-    ),
-    "langgraph.stream.stream_channel": {"StreamChannel": _STREAMS},
-    "langgraph.stream.transformers": dict.fromkeys(
-        ["SubgraphStatus", "_TasksLifecycleBase"], _STREAMS
-    ),
+    "langgraph.pregel._checkpoint": {},
+    "langgraph.pregel._read": {},
+    "langgraph.store.base": dict.fromkeys(["_ensure_refresh", "_ensure_ttl"], _HERE),
+    "langgraph.stream": {},
+    "langgraph.stream._mux": {},
+    "langgraph.stream._types": {},
+    "langgraph.stream.run_stream": {},
+    "langgraph.stream.stream_channel": {},
+    "langgraph.stream.transformers": {"_TasksLifecycleBase": f"{_STREAMS}:StreamTransformer"},
     "langgraph.utils": {},
-    "langgraph.utils.config": {
-        **_CONFIG,
-        **dict.fromkeys(["get_config", "get_store"], "perdure.config"),
-    },
-    "langgraph.utils.runnable": _RUNNABLE,
+    "langgraph.utils.config": {},
+    "langgraph.utils.runnable": {},
     "langgraph.version": {"__version__": f"{__name__}:LANGGRAPH_VERSION"},
 }

@@ -1,23 +1,17 @@
-"""Classes of version 3 of `stream_events`. LangChain subclasses them as it is imported."""
+"""Classes of version 3 of `stream_events`, which libraries subclass as they are imported."""
 
 from typing import Any
 
 from perdure._langchain.tools.transformer import StreamV3Only
 
-ProtocolEvent = dict[str, Any]
+LifecyclePayload = ProtocolEvent = dict[str, Any]
 SubgraphStatus = str
+TransformerFactory = Any
 
-
-class StreamTransformer(StreamV3Only): ...
-
-
-class _TasksLifecycleBase(StreamTransformer): ...
-
-
-class StreamChannel(StreamV3Only): ...
-
-
-class SubgraphRunStream(StreamV3Only): ...
-
-
-class AsyncSubgraphRunStream(StreamV3Only): ...
+_CLASSES = """
+    AsyncGraphRunStream AsyncSubgraphRunStream CheckpointsTransformer CustomTransformer
+    DebugTransformer GraphRunStream LifecycleTransformer MessagesTransformer StreamChannel StreamMux
+    StreamTransformer SubgraphRunStream SubgraphTransformer TasksTransformer UpdatesTransformer
+    ValuesTransformer
+"""
+globals().update({name: type(name, (StreamV3Only,), {}) for name in _CLASSES.split()})

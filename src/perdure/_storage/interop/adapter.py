@@ -140,9 +140,21 @@ class SaverReader:
 
     async def page(self, io: IO, ns: str, before: str | None, limit: int) -> list[Entry]:
         older = None if before is None else self._config(ns, before)
-        found = await self._call(io, "list", self._config(ns, None), before=older, limit=limit)
+        # A saver may ignore `before`, or list every namespace for "". The one for Redis does both.
+        asked = limit
+        while True:
+            found = await self._call(io, "list", self._config(ns, None), before=older, limit=asked)
+            kept = [one for one in found if _is_in_page(one, ns, before)][:limit]
+            if len(kept) == limit or len(found) < asked:
+                break
+            asked *= 4
         read = partial(tuples.saved, thawer=self._thawer)
-        return [Entry(one.checkpoint["id"], one.metadata, partial(read, one)) for one in found]
+        return [Entry(one.checkpoint["id"], one.metadata, partial(read, one)) for one in kept]
+
+
+def _is_in_page(found: Any, ns: str, before: str | None) -> bool:
+    is_older = before is None or found.checkpoint["id"] < before
+    return is_older and (found.config[CONF].get("checkpoint_ns") or "") == ns
 
 
 class SaverWriter(SaverReader):

@@ -22,6 +22,7 @@ from perdure._model.policies import TimeoutPolicy
 from perdure._storage.codec import classes, dumped, kinds, trees
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
+from perdure._storage.interop.serde import OUR_CODEC
 
 # LangGraph's MessagePack extension codes.
 _ONE, _POSITIONAL, _KEYWORDS, _METHOD, _PYDANTIC_1, _PYDANTIC_2, _ARRAY, _SNAPSHOT = range(8)
@@ -113,7 +114,7 @@ class Decoder:
             raise ValueError(f"This value was stored as {kind!r:.60}, by another serializer.")
         try:
             if kind == "json":
-                return json.loads(content, object_hook=self._from_json)
+                return json.loads(content, object_hook=self.from_json)
             return self._unpacked(content)
         except (*trees.MALFORMED, ArithmeticError, re.error, Unstorable) as error:
             raise ValueError(f"This {kind} value cannot be read: {error!r:.200}.") from error
@@ -124,6 +125,9 @@ class Decoder:
 
     def _extension(self, code: int, view: memoryview) -> Any:
         content = bytes(view)
+        if code == OUR_CODEC:
+            trees.skim(content)
+            return self._thawer.thaw(trees.unpack(content))
         if self._models is None or code != _PYDANTIC_2:
             return self._built(code, self._unpacked(content))
         if content not in self._models:
@@ -159,11 +163,12 @@ class Decoder:
         tree = [trees.MODEL, name, self._freezer.freeze(fields), trees.DUMPED, None, None]
         return classes.Unresolved(name, fields, tree, [fields, *tree[3:]])
 
-    def _from_json(self, value: dict[str, Any]) -> Any:
-        """The envelopes of releases from before MessagePack."""
+    def from_json(self, value: dict[str, Any]) -> Any:
+        """The envelopes of LangChain, and of LangGraph's releases from before MessagePack."""
         if value.get("lc") not in (1, 2) or value.get("type") != "constructor":
             return value
-        *path, name = value["id"]
+        moved = import_module("langchain_core.load.mapping").SERIALIZABLE_MAPPING
+        *path, name = moved.get(tuple(value["id"]), value["id"])
         module, args, fields = ".".join(path), value.get("args", ()), value.get("kwargs", {})
         if (build := _BUILDERS.get((module, name))) is not None:
             return build(*args, **fields)

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Protocol, runtime_checkable
 
+from msgspec import msgpack
+
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED, pack, skim, unpack
+
+OUR_CODEC = 80  # as a MessagePack extension, well clear of LangGraph's
 
 
 @runtime_checkable
@@ -63,18 +67,30 @@ class JsonPlusSerializer:
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
         try:
-            return "perdure", pack(Freezer({}).freeze(obj))
+            packed = pack(Freezer({}).freeze(obj))
         except Unstorable as error:
             raise error.explained("this value") from None
+        if type(self) is JsonPlusSerializer:
+            return "perdure", packed
+        # The saver of a subclass may know only LangGraph's kinds, as the one for Redis does.
+        return "msgpack", msgpack.encode(msgpack.Ext(OUR_CODEC, packed))
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
         """Reads what LangGraph's serializer wrote too, except for pickles."""
         if data[0] != "perdure":
-            from perdure._storage.interop.decoding import Decoder
-
-            return Decoder({}).loads_typed(data)
+            return _decoder().loads_typed(data)
         try:
             skim(data[1])
             return Thawer({}).thaw(unpack(data[1]))
         except MALFORMED as error:
             raise ValueError(f"This value cannot be read: {error!r:.200}.") from error
+
+    def _reviver(self, value: dict[str, Any]) -> Any:
+        """For subclasses that store JSON: the object that an envelope describes."""
+        return _decoder().from_json(value)
+
+
+def _decoder() -> Any:
+    from perdure._storage.interop.decoding import Decoder
+
+    return Decoder({})

@@ -17,6 +17,7 @@ from perdure._storage.interop.base import (
     get_checkpoint_id,
     get_checkpoint_metadata,
     get_serializable_checkpoint_metadata,
+    uuid6,
     writes_sort_key,
 )
 from perdure._storage.interop.serde import SerializerProtocol
@@ -39,5 +40,6 @@ __all__ = [
     "get_checkpoint_id",
     "get_checkpoint_metadata",
     "get_serializable_checkpoint_metadata",
+    "uuid6",
     "writes_sort_key",
 ]
