@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from perdure._drive.scope import TaskScope, ambient_config, scope_of
 from perdure._drive.stream_buffers import MODES, Chunk, StreamBuffer, StreamFanout
 from perdure._io.driver import Driver
 from perdure._model import config as configs
+from perdure._model import foreign
 from perdure._model.constants import (
     CONF,
     CONFIG_KEY_CHECKPOINTER,
@@ -24,7 +26,7 @@ from perdure._model.constants import (
     INTERRUPT,
 )
 from perdure._model.deprecation import deprecated
-from perdure._model.errors import nearest
+from perdure._model.errors import MixedRuntimesError, nearest
 from perdure._model.ports import Log
 from perdure._model.snapshots import Config, GraphOutput
 from perdure._plan.plan import Plan, View
@@ -73,6 +75,13 @@ def resolve(graph: AnyGraph, given: Config | None) -> tuple[dict[str, Any], Task
             for key in (CONFIG_KEY_SCOPE, *configs.COORDINATES[1:]):
                 located.pop(key, None)
             caller, saver = None, graph.checkpointer if _is_saver(graph.checkpointer) else saver
+    elif located and foreign.is_their_task(located):
+        if _is_saver(graph.checkpointer):
+            raise MixedRuntimesError(
+                f"Graph {graph.name!r} has a checkpointer, and runs in a graph of LangGraph's "
+                "without a thread_id of its own"
+            )
+        saver = None  # the one in the config holds LangGraph's thread
     return config, caller, None if graph.checkpointer is False else saver
 
 
@@ -243,12 +252,38 @@ def listen(run: Run, buffer: StreamBuffer | None) -> None:
 
 def result(run: Run, version: str) -> Any:
     output = run.output()
+    if run.state.interrupts and foreign.is_their_task(run.config[CONF]):
+        raise MixedRuntimesError(f"Graph {run.setup.name!r} paused in a graph of LangGraph's")
     if version != "v1":
         value = None if run.is_guest else _typed(run.plan.output, output)
         return GraphOutput(value, run.questions())
     if not (run.state.interrupts and (asked := run.questions())):
         return output
     return {**(output if isinstance(output, dict) else {}), INTERRUPT: list(asked)}
+
+
+class Streamed:
+    """An `invoke` that goes through `stream`, because a tracer or a subclass has wrapped that."""
+
+    KEYWORD = "_invoked"  # by which `stream` finds it, and hands it the run
+    _OPTIONS = ("context", "interrupt_before", "interrupt_after", "durability", "control")
+
+    def __init__(
+        self, options: Any, modes: Modes, printed: Modes, keys: Any, version: str, rest: Any
+    ) -> None:
+        named = zip((*self._OPTIONS, "budget", "user_id"), options, strict=True)
+        self.keywords = {name: value for name, value in named if value is not None} | rest
+        self.keywords.update(stream_mode=modes, print_mode=printed, output_keys=keys)
+        self.keywords |= {"version": version, self.KEYWORD: self}
+        self.chunks: deque[Any] = deque(maxlen=1 if modes == "values" else None)
+        self.run: Run | None = None
+
+    def result(self) -> Any:
+        if self.chunks.maxlen is None:
+            return list(self.chunks)
+        if self.run is None:  # the wrapper has made its own chunks
+            return self.chunks[-1] if self.chunks else None
+        return result(self.run, self.keywords["version"])
 
 
 def _typed(view: View, values: Any) -> Any:

@@ -110,6 +110,10 @@ class Pregel(
         without one is the operator's. `budget` pauses the run once it is spent.
         """
         options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
+        if type(self).stream is not _STREAM:
+            call = calls.Streamed(options, stream_mode, print_mode, output_keys, version, kwargs)
+            call.chunks.extend(self.stream(input, config, **call.keywords))
+            return call.result()
         run = self._run(SYNC, config, output_keys, self._plan.output, options, kwargs)
         take = self._collector(run, stream_mode, print_mode, version, kwargs)
         if take is None:
@@ -139,6 +143,11 @@ class Pregel(
         from perdure._io import aio
 
         options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
+        if type(self).astream is not _ASTREAM:
+            call = calls.Streamed(options, stream_mode, print_mode, output_keys, version, kwargs)
+            async for chunk in self.astream(input, config, **call.keywords):
+                call.chunks.append(chunk)
+            return call.result()
         run = self._run(aio.ASYNC, config, output_keys, self._plan.output, options, kwargs)
         take = self._collector(run, stream_mode, print_mode, version, kwargs)
         if take is None:
@@ -214,12 +223,17 @@ class Pregel(
         options: tuple[Any, ...],
         legacy: dict[str, Any],
     ) -> Run:
+        if invoked := legacy.get(calls.Streamed.KEYWORD):
+            view = self._plan.output
         if output_keys is not None:
             view = calls.view_of(self._plan, output_keys)
         given = NO_OPTIONS if all(map(is_, options, _UNSET)) else RunOptions(*options)
         if legacy:
             given = calls.with_legacy(given, legacy)
-        return calls.new_run(self, io, config, given, view)
+        run = calls.new_run(self, io, config, given, view)
+        if invoked:
+            invoked.run = run
+        return run
 
     def _streamer(
         self,
@@ -322,6 +336,9 @@ class Pregel(
     ) -> AsyncIterator[tuple[str, AnyGraph]]:
         for found in self.get_subgraphs(namespace=namespace, recurse=recurse):
             yield found
+
+
+_STREAM, _ASTREAM = Pregel.stream, Pregel.astream
 
 
 def _keys(view: View) -> str | list[str]:

@@ -13,6 +13,7 @@ from perdure._drive import effect_failures
 from perdure._drive.ownership import own_writes
 from perdure._drive.scope import TaskScope
 from perdure._io.driver import CLOCK, Stopped, now
+from perdure._model import foreign
 from perdure._model.constants import MISSING
 from perdure._model.control import SLEPT, Interrupt
 from perdure._model.errors import (
@@ -70,6 +71,8 @@ async def attempt(scope: TaskScope, final: bool = False, arg: Any = MISSING) -> 
             returned = await _after_error(scope, error)
         if returned is SLEPT:
             returned = None
+        elif node.writes_of is None:
+            returned = foreign.native(returned)
         if scope.attempt.unsettled:
             await _after_return(scope)
         writes, goto = results.interpret(scope.run.plan, node, returned)
@@ -162,6 +165,8 @@ def _explained(scope: TaskScope, raised: BaseException) -> BaseException:
         )
         for caller in scope.and_callers():
             caller.attempt.fatal, caller.attempt.unsettled = error, True
+    elif (ours := foreign.native_error(scope.top.node.name, raised)) is not None:
+        error = ours
     else:
         return raised
     error.__cause__ = raised
@@ -204,7 +209,7 @@ async def route(scope: TaskScope, writes: Sequence[Write], final: bool = False) 
             choice = await scope.call(router.action, (seen,))
         else:
             choice = scope.context().run(router.action.plain, seen)
-        goto += results.routed(plan, scope.node, router, choice)
+        goto += results.routed(plan, scope.node, router, foreign.native(choice))
     if scope.attempt.unsettled:
         await _after_return(scope)
     return goto

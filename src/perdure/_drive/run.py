@@ -32,6 +32,7 @@ from perdure._drive.scope import TaskScope
 from perdure._drive.stream_buffers import StreamFanout
 from perdure._io import forks
 from perdure._io.driver import CLOCK, Driver, Group, Stopped
+from perdure._model import foreign
 from perdure._model.config import thread_id_of
 from perdure._model.constants import DEFAULT_RECURSION_LIMIT
 from perdure._model.control import Interrupt
@@ -213,6 +214,7 @@ class Run(Working):
     # The run, from start to end
 
     async def execute(self, input: Any) -> None:
+        input = foreign.native(input)
         if bridge.installed is not None and bridge.installed.listens(self):
             self.span = await bridge.installed.open_span(self, input)
         try:

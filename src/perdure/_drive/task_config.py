@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from perdure._drive import bridge
 from perdure._io.driver import now
 from perdure._model import constants as names
+from perdure._model import foreign
 from perdure._model.config import traced_metadata
 from perdure._model.runtime import ExecutionInfo, Runtime, ServerInfo, discard
 from perdure._model.withheld import runtime_class
@@ -104,6 +105,7 @@ def config_of(scope: TaskScope) -> dict[str, Any]:
             callbacks = config.get("callbacks")
             config["callbacks"] = bridge.installed.on_any_event(callbacks, scope.progress)
     config.setdefault("recursion_limit", run.limit)  # or LangChain fills in its own, of 25
+    config.setdefault("callbacks", None)
     config.pop("run_name", None)
     config.pop("run_id", None)
     config[names.CONF] = {
@@ -117,6 +119,8 @@ def config_of(scope: TaskScope) -> dict[str, Any]:
         names.CONFIG_KEY_READ: scope.read,
         names.CONFIG_KEY_SEND: scope.send,
     }
+    if foreign.is_loaded():
+        config[names.CONF] |= foreign.Refusals(scope.top.node.name, scope.fail_with).entries()
     return config
 
 

@@ -18,6 +18,7 @@ from perdure._drive.scope import TaskScope
 from perdure._drive.tasks import storable
 from perdure._model.constants import END
 from perdure._model.errors import InvalidUpdateError, unknown_checkpoint
+from perdure._model.foreign import native
 from perdure._model.ids import task_id
 from perdure._model.ports import Log
 from perdure._model.records import Checkpoint, Ending, Frontier, Saved, TaskRecord
@@ -71,6 +72,7 @@ def _ending(run: Run, journal: Journal) -> Ending:
 async def _superstep(
     run: Run, journal: Journal, saved: Saved | None, updates: list[StateUpdate], rewound: bool
 ) -> None:
+    updates = [update._replace(values=native(update.values)) for update in updates]
     values, as_node, _ = updates[0]
     clears = as_node == END and values is None
     if len(updates) > 1 and (clears or as_node in (AS_INPUT, AS_COPY)):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import FunctionType, ModuleType
 from typing import Any
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, base, manager
 from langchain_core.globals import get_debug
 from langchain_core.runnables.base import Runnable, coerce_to_runnable
 from langchain_core.runnables.config import var_child_runnable_config
@@ -60,12 +61,19 @@ class _Bridge:
             or "messages" in run.modes
             or "tools" in run.modes
             or get_debug()
+            or _is_patched(vars(base.BaseCallbackManager)["__init__"], base)
+            or _is_patched(manager._configure, manager)
             or (_may_trace() and _tracing_v2_is_enabled())
             or any(_is_set(var, env) for var, _, _, env in _configure_hooks if var is not _WATCHER)
         )
 
     async def open_span(self, run: Run, input: Any) -> bridge.Span:
         return await spans.open_graph(run, input)
+
+
+def _is_patched(function: Any, home: ModuleType) -> bool:
+    """Tracers such as MLflow and OpenInference add themselves to each manager as it is made."""
+    return type(function) is not FunctionType or function.__globals__ is not home.__dict__
 
 
 def _may_trace() -> bool:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal
 
 from typing_extensions import TypeVar
 
 from perdure._model.constants import MISSING, OVERWRITE
 from perdure._model.deprecation import deprecated
-from perdure._model.errors import GraphInterrupt
+from perdure._model.errors import GraphInterrupt, MixedRuntimesError
 from perdure._model.ids import digest
 from perdure._model.policies import Timeout, TimeoutPolicy
 
@@ -40,6 +40,10 @@ class Send:
     def __repr__(self) -> str:
         timeout = f", timeout={self.timeout!r}" if self.timeout else ""
         return f"Send(node={self.node!r}, arg={self.arg!r}{timeout})"
+
+    def __format__(self, spec: str) -> str:
+        _refuse_reader("langgraph.graph.state", "Send")  # which takes it for a node's name
+        return super().__format__(spec)
 
 
 class _ToolOutput:
@@ -80,6 +84,18 @@ class Command(_ToolOutput, Generic[N]):
     def __repr__(self) -> str:
         shown = {name: getattr(self, name) for name in ("graph", "update", "resume", "goto")}
         return f"Command({', '.join(f'{k}={v!r}' for k, v in shown.items() if _is_set(v))})"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            _refuse_reader("langgraph._internal._fields", "Command")  # which takes it for a state
+            raise AttributeError(f"'Command' object has no attribute {name!r}")
+
+
+def _refuse_reader(module: str, what: str) -> None:
+    """The real LangGraph would drop our value without a word, and this is the only sign of it."""
+    if sys._getframe(2).f_globals.get("__name__") == module:
+        raise MixedRuntimesError(f"A graph of LangGraph's was given Perdure's {what}")
 
 
 def _is_set(value: Any) -> bool:

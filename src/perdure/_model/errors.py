@@ -51,6 +51,17 @@ class SetupError(PerdureError):
     """The environment lacks something. The message says what to do; a traceback adds nothing."""
 
 
+class MixedRuntimesError(PerdureError):
+    """A program uses both LangGraph and Perdure, in a way that cannot work."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}. That cannot work while the program uses both LangGraph and Perdure. "
+            "Call perdure.compat.install() before anything imports LangGraph, or start the "
+            "program with `perdure python`, so that its libraries run on Perdure too."
+        )
+
+
 # Starting a run
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from perdure._model.control import Command
 from perdure._model.hints import known_hints, signature_of
 from perdure._plan.schema import annotations_of
 
@@ -119,6 +118,7 @@ def command_targets(source: Any) -> tuple[str, ...]:
     """The names in a node's `-> Command[Literal[...]]`."""
     returns = hints_of(source).get("return")
     for option in (returns, *get_args(returns)):
-        if get_origin(option) is Command and get_origin(get_args(option)[0]) is Literal:
+        is_command = getattr(get_origin(option), "__name__", "") == "Command"  # or LangGraph's
+        if is_command and get_origin(get_args(option)[0]) is Literal:
             return get_args(get_args(option)[0])
     return ()

@@ -17,6 +17,7 @@ from perdure._model.channels import (
     LastValue,
 )
 from perdure._model.constants import ROOT
+from perdure._model.foreign import native_marker
 from perdure._model.hints import required_hints, signature_of
 from perdure._model.managed import ManagedValueSpec, is_managed_value
 
@@ -63,7 +64,7 @@ def keys_of(schema: Any) -> dict[str, Key]:
 def _key(name: str, annotation: Any) -> Key:
     bare = _unwrap(annotation)[0]
     channel: BaseChannel = LastValue(annotation)
-    for marker in _markers(annotation):
+    for marker in map(partial(native_marker, name), _markers(annotation)):
         if is_managed_value(marker):
             return marker
         if isinstance(marker, BaseChannel):

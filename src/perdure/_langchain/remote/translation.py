@@ -12,6 +12,7 @@ from perdure._model.config import COORDINATES, user_metadata
 from perdure._model.constants import CONF, INTERRUPT
 from perdure._model.control import Command, Interrupt, Send, has_answer
 from perdure._model.errors import PerdureError
+from perdure._model.foreign import native
 from perdure._model.snapshots import Config, PregelTask, StateSnapshot
 
 Json = dict[str, Any]
@@ -49,7 +50,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def input_fields(input: Any) -> Json:
-    if not isinstance(input, Command):
+    if not isinstance(input := native(input), Command):
         return {"input": input}
     targets = input.goto if isinstance(input.goto, list | tuple) else [input.goto]
     goto = [{"node": t.node, "input": t.arg} if isinstance(t, Send) else t for t in targets]

@@ -13,6 +13,7 @@ from langchain_core.utils.pydantic import get_fields
 
 from perdure._langchain.tools.requests import ToolRuntime
 from perdure._model.constants import MISSING
+from perdure._model.foreign import rebuilt
 from perdure._model.hints import required_hints
 
 
@@ -34,7 +35,7 @@ class Injection:
         self.tool = tool
         self.state: dict[str, str | None] = {}  # by parameter: the key, or None for all of it
         self.store: list[str] = []
-        self.runtime: list[str] = []
+        self.runtime: dict[str, Any] = {}  # by parameter: LangGraph's class, if it wants that
         self.hidden: set[str] = set()  # whatever the model sends for these is dropped
         schema = tool.get_input_schema()
         for name, hint in {**_hints(tool), **get_all_basemodel_annotations(schema)}.items():
@@ -53,7 +54,7 @@ class Injection:
         elif any(_is(mark, InjectedStore) for mark in marks):
             self.store.append(name)
         elif name == "runtime" or any(_is(mark, ToolRuntime) for mark in marks):
-            self.runtime.append(name)
+            self.runtime[name] = next(filter(_is_langgraphs, marks), None)
         elif not any(_is(mark, (InjectedToolArg, _DirectlyInjectedToolArg)) for mark in marks):
             return
         self.hidden.add(name)
@@ -74,7 +75,7 @@ class Injection:
             **{name: value for name, value in given.items() if name not in self.hidden},
             **self._from_state(runtime.state, messages_key),
             **dict.fromkeys(self.store, runtime.store),
-            **dict.fromkeys(self.runtime, runtime),
+            **{n: rebuilt(runtime, kind) if kind else runtime for n, kind in self.runtime.items()},
         }
 
     def _from_state(self, state: Any, messages_key: str) -> dict[str, Any]:
@@ -124,7 +125,15 @@ def _marks(hint: Any) -> Iterator[Any]:
 
 
 def _is(mark: Any, kind: type | tuple[type, ...]) -> bool:
-    return issubclass(mark if isinstance(mark, type) else type(mark), kind)
+    """A tool from a library may have the real LangGraph's mark of the same name."""
+    given = mark if isinstance(mark, type) else type(mark)
+    if _is_langgraphs(given) and isinstance(kind, type):
+        return given.__name__ == kind.__name__
+    return issubclass(given, kind)
+
+
+def _is_langgraphs(mark: Any) -> bool:
+    return getattr(mark, "__module__", "") == "langgraph.prebuilt.tool_node"
 
 
 def _is_required(field: Any) -> bool:

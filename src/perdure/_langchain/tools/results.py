@@ -21,6 +21,7 @@ from perdure._langchain.messages import REMOVE_ALL_MESSAGES
 from perdure._langchain.tools.requests import Result
 from perdure._model.constants import MISSING
 from perdure._model.control import Command, Send, overwritten
+from perdure._model.foreign import native
 
 
 def msg_content_output(output: Any) -> Any:
@@ -46,6 +47,7 @@ class Shape:
 
     def checked(self, returned: Any, call: ToolCall) -> Any:
         """What a tool returned, fit to be written. Each call must get exactly one reply."""
+        returned = native(returned)
         parts = returned if isinstance(returned, list) else [returned]
         for part in parts:
             if not isinstance(part, ToolMessage | Command):
