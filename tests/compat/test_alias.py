@@ -89,6 +89,26 @@ def test_what_perdure_lacks_is_an_error_and_never_the_real_thing():
     assert [part in line for part, line in zip(expected, lines, strict=True)] == [True] * 5
 
 
+def test_a_module_also_has_the_names_that_langgraphs_imports_for_itself():
+    lines = aliased("""
+        import perdure.checkpoint.base, perdure.types
+        from langgraph.channels.binop import Overwrite, _get_overwrite
+        from langgraph.checkpoint.base import RunnableConfig, uuid6
+        from langgraph.checkpoint.serde.types import ChannelProtocol
+        from langgraph.prebuilt import interrupt
+        from langgraph.runtime import CONFIG_KEY_RUNTIME
+        ChannelProtocol[int, int, int]
+        print(CONFIG_KEY_RUNTIME, uuid6().version, RunnableConfig.__module__, interrupt.__name__)
+        print(_get_overwrite(Overwrite(None)), _get_overwrite(1))
+        print(Overwrite is perdure.types.Overwrite, hasattr(perdure.checkpoint.base, "V"))
+    """)
+    assert lines == [
+        "__pregel_runtime 6 langchain_core.runnables.config langgraph.prebuilt.interrupt",
+        "(True, None) (False, None)",
+        "True False",
+    ]
+
+
 def test_added_names_all_resolve_and_hide_none_of_perdures():
     lines = aliased("""
         from importlib import import_module

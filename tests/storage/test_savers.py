@@ -2,10 +2,12 @@
 
 import operator
 import pickle
+from itertools import islice
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.messages import HumanMessage
+from langchain_core.documents import Document
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver as PeerMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver as PeerSqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver as PeerAsyncSqliteSaver
@@ -13,6 +15,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver as PeerAsyncSqliteS
 from perdure.checkpoint import connect, register
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.checkpoint.serde.encrypted import EncryptedSerializer
+from perdure.checkpoint.serde.jsonplus import JsonPlusSerializer
 from perdure.durable import Budget, effect
 from perdure.errors import StorageError, ThreadBusyError
 from perdure.func import task
@@ -204,3 +207,25 @@ def test_an_encrypted_serializer_hides_the_state_and_is_needed_to_read_it(tmp_pa
     assert b"swordfish" not in path.read_bytes()
     with connect(path) as saver, pytest.raises(StorageError, match="serde"):
         builder.compile(saver).get_state(THREAD)
+
+
+def test_a_saver_that_lists_more_than_it_is_asked_for_gives_the_same_history(monkeypatch):
+    class Careless(PeerMemorySaver):
+        def list(self, config, *, before=None, limit=None):
+            every = super().list({"configurable": {"thread_id": "t"}})
+            return sorted(every, key=lambda one: one.checkpoint["id"], reverse=True)[:limit]
+
+    monkeypatch.setattr("perdure._drive.snapshots._PAGE", 2)
+    graph = chain(Log, a=say("a"), b=chain(Log, c=say("c")).compile()).compile(Careless())
+    graph.invoke({"log": []}, THREAD)
+    history = islice(graph.get_state_history(THREAD), 9)
+    assert [shot.next for shot in history] == [(), ("b",), ("a",), ("__start__",)]
+
+
+@pytest.mark.parametrize("value", [AIMessage("hi", id="1"), Document("A page.")])
+def test_a_subclass_of_the_serializer_finds_what_langgraphs_would(value):
+    class Own(JsonPlusSerializer): ...
+
+    kind, data = Own().dumps_typed(value)
+    assert (kind, Own().loads_typed((kind, data))) == ("msgpack", value)
+    assert Own()._reviver(value.to_json()) == value

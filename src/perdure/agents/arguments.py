@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from langchain_core.tools import BaseTool, StructuredTool, Tool
-from langchain_core.utils.pydantic import get_fields, model_json_schema
+from langchain_core.utils.pydantic import get_fields
 from pydantic import BaseModel
 
 from perdure._model.hints import signature_of
@@ -22,7 +22,7 @@ def unknown_in(tool: BaseTool, args: dict[str, Any]) -> str:
         return ""
     schema: Any = tool.tool_call_schema
     if not isinstance(schema, dict):
-        schema = model_json_schema(schema)
+        schema = schema.model_json_schema() if issubclass(schema, BaseModel) else schema.schema()
         if getattr(tool.args_schema, "model_config", {}).get("extra") == "allow":
             schema = {**schema, "additionalProperties": True}
     return "\n".join(unknown_keys(schema, args))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage
 
 from perdure._model import http_errors
@@ -48,7 +47,8 @@ def is_transient(error: Exception) -> bool:
 
 def is_overflow(error: Exception) -> bool:
     """Whether the request was more than the model can read."""
-    if isinstance(error, ContextOverflowError) or http_errors.status_of(error) == 413:
+    names = [kind.__name__ for kind in type(error).__mro__]  # langchain-core 1.2 lacks the class
+    if "ContextOverflowError" in names or http_errors.status_of(error) == 413:
         return True
     return is_bad_request(error) and bool(_TOO_LONG.search(str(error)))
 
