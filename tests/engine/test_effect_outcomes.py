@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import multiprocessing
+import os
 import smtplib
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -252,3 +254,42 @@ def test_an_effect_beside_a_live_run_is_a_plain_call():
     for _ in stream.stream({}, THREAD):
         on_a_new_pool(lambda: charge(5))
     assert len(bank.calls) == 2
+
+
+@effect
+def key_of(_):
+    return effect_key()
+
+
+def report_key(pipe):
+    try:
+        pipe.send(key_of(1))
+    except RuntimeError as error:
+        pipe.send(error)
+
+
+def in_a_fork():
+    here, there = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=report_key, args=(there,))
+    child.start()
+    child.join()
+    if isinstance(found := here.recv(), Exception):
+        raise found
+    return found
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("way", ["fork", "executor", "pool"])
+def test_an_effect_in_another_process_is_refused_only_when_its_node_could_run_again(way):
+    forking = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, forking) as executor, forking.Pool(1) as pool:
+        call = {
+            "fork": in_a_fork,
+            "executor": lambda: executor.submit(key_of, 1).result(),
+            "pool": lambda: pool.map(key_of, [1])[0],
+        }[way]
+        assert call() != call()
+        with pytest.raises(RuntimeError, match=r"'pay' called effect 'key_of'.*@task"):
+            graph_of(lambda _: call(), InMemorySaver()).invoke({}, THREAD)
+        assert len(graph_of(lambda _: {"value": {call(), call()}}, None).invoke({})["value"]) == 2

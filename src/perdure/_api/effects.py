@@ -13,7 +13,7 @@ from uuid import uuid4
 from perdure._api.calls import one_of
 from perdure._api.threads import async_driver
 from perdure._drive import children, effects, plain_threads
-from perdure._drive.scope import current_scope, running_scope
+from perdure._drive.scope import current_scope
 from perdure._io.sync import SYNC, drive
 from perdure._model.fingerprints import plain
 from perdure._model.hints import signature_of
@@ -97,13 +97,13 @@ def _recorded(
         return effects.Call(node, asks, failures, named, args, kwargs, _as_data(named))
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        if (scope := running_scope()) is not None:
+        if (scope := plain_threads.own_scope()) is not None:
             return drive(effects.perform(scope, SYNC, call(args, kwargs)))
         with _outside_runs(name):
             return func(*args, **kwargs)
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        if (scope := running_scope()) is not None:
+        if (scope := plain_threads.own_scope()) is not None:
             return await effects.perform(scope, async_driver(), call(args, kwargs))
         with _outside_runs(name):
             return await func(*args, **kwargs)
@@ -114,15 +114,7 @@ def _recorded(
 @contextmanager
 def _outside_runs(name: str) -> Iterator[None]:
     """A plain call, unless it is made for a node that could run again."""
-    scope = plain_threads.working_for()
-    if scope is not None and (scope.run.root.journal is not None or scope.may_retry):
-        scope.fail_with(
-            RuntimeError(
-                f"Node {scope.top.node.name!r} called effect {name!r} on a thread of its own, "
-                "where it could not be recorded, so the call was not made. Run parallel calls as "
-                "@task functions, or with asyncio.to_thread or contextvars.copy_context().run."
-            )
-        )
+    plain_threads.check_plain_call(name)
     token = _key_outside_runs.set(str(uuid4()))
     try:
         yield
@@ -148,7 +140,7 @@ def effect_key() -> str:
 
     It is the same on every retry and recovery, and differs between calls, threads and forks.
     """
-    if running_scope() is None and (key := _key_outside_runs.get()):
+    if plain_threads.own_scope() is None and (key := _key_outside_runs.get()):
         return key
     scope = current_scope("effect_key()")
     journal = scope.run.root.journal
