@@ -1,8 +1,10 @@
+import threading
 import time
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
+from langchain_core.language_models import FakeListLLM
 
 from perdure._storage import caches
 from perdure.cache.memory import InMemoryCache
@@ -87,11 +89,20 @@ async def test_a_cached_node_runs_once_and_its_result_is_not_shared(cache):
     assert calls == [1, 2]
 
 
+class User:
+    __slots__ = ("name",)
+
+    def __init__(self, name):
+        self.name = name
+
+
 @pytest.mark.parametrize(
     "as_user",
     [
         lambda user: {"user_id": user},
         lambda user: {"context": {"user": user}},
+        lambda user: {"context": SimpleNamespace(user=User(user), client=threading.Lock())},
+        lambda user: {"context": {"model": FakeListLLM(responses=[user])}},
         lambda user: {"config": {"configurable": {"user_id": user}}},
     ],
 )

@@ -14,6 +14,7 @@ from perdure._model.withheld import WITHHELD_CONTEXT
 from perdure._plan.plan import Node
 
 _USER_KEYS = ("user_id", "langgraph_auth_user_id")  # of `configurable`
+_OBJECTS = 3  # deep enough for a user in a session in a context, and short of a client's innards
 
 
 def namespace(node: Node) -> tuple[str, ...]:
@@ -52,5 +53,5 @@ def _for_whom(scope: TaskScope, with_context: bool) -> Any:
     return (
         run.options.user_id,
         plain([run.config[CONF].get(key) for key in _USER_KEYS]),
-        plain(context),
+        plain(context, objects=_OBJECTS),
     )

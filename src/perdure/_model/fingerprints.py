@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum
 from functools import partial
 from itertools import count
@@ -24,27 +24,40 @@ def fingerprint(value: Any) -> str:
     return digest(_describe(value, set()))
 
 
-def plain(value: Any, hide: Callable[[str], bool] | None = None, depth: int = 0) -> Any:
+def plain(
+    value: Any, hide: Callable[[str], bool] | None = None, depth: int = 0, objects: int = 0
+) -> Any:
     """The data in `value`, which is the same in every process. Other objects become their
-    class's name, and so do the values under keys that `hide` picks."""
+    class's name, and so do the values under keys that `hide` picks.
+
+    The attributes of such objects count as data too, up to `objects` of them deep.
+    """
     kind, deeper = type(value), depth + 1
     if isinstance(value, Enum):
         return plain(value.value, hide, deeper)
     if isinstance(value, _ATOMS) or kind.__module__.partition(".")[0] in _VALUE_MODULES:
         return value
     fields = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "__dataclass_fields__", ())
-    if depth < _DEPTH // 4 and not callable(value) and not hasattr(kind, "invoke"):
+    if depth < _DEPTH // 4 and not callable(value) and (objects or not hasattr(kind, "invoke")):
         if fields:
             value = {name: getattr(value, name, None) for name in fields}
+        elif objects and not isinstance(value, Collection) and (held := _attributes(value)):
+            value, objects = held, objects - 1
         if isinstance(value, Mapping):
             return {
-                key: "<hidden>" if hide and hide(str(key)) else plain(item, hide, deeper)
+                key: "<hidden>" if hide and hide(str(key)) else plain(item, hide, deeper, objects)
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple | deque | set | frozenset):
-            items = [plain(item, hide, deeper) for item in value]
+            items = [plain(item, hide, deeper, objects) for item in value]
             return sorted(items, key=fingerprint) if isinstance(value, set | frozenset) else items
     return f"<{kind.__name__}>"
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    state = object.__getstate__(value)  # its `__dict__`, or that and its slots
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: item for part in parts for name, item in (part or {}).items()}
 
 
 def _describe(value: Any, path: set[int]) -> str:
