@@ -26,6 +26,7 @@ from benchmarks.orders import FEE, PARCELS, TAX
 from benchmarks.payments import call
 from benchmarks.processes import ROOT, Forked, database, load, until
 
+TARGET = "benchmarks.orders:graph"
 AT_ONCE = 24  # orders under way
 PRELOADED = [
     "benchmarks.customers",
@@ -46,7 +47,7 @@ PRELOADED = [
 def start_worker(url, log):
     # Kills come so fast that the default would park a blameless thread now and then.
     flags = ["--db", url, "--max-crashes", "1000"]
-    return Forked(["worker", "benchmarks.orders:graph", *flags], log, PRELOADED)
+    return Forked(["worker", TARGET, *flags], log, PRELOADED)
 
 
 class Fleet:

@@ -1,9 +1,11 @@
 import json
 import os
+import runpy
 import signal
 
 import pytest
 
+from perdure.checkpoint import connect
 from tests.cli.conftest import REFUND, finish
 
 NEW = ("--thread", "t", "--input", "{}")
@@ -261,3 +263,17 @@ def interrupted(start, target):
     process.send_signal(signal.SIGINT)
     assert any(b"Stopping" in line for line in process.stderr)
     return process
+
+
+def test_a_thread_goes_on_under_the_max_concurrency_of_its_last_call(here, folder):
+    (folder / "limited.py").write_text(
+        "from perdure.graph import StateGraph\n"
+        "def limit(_, config):\n"
+        "    return {'limit': config['max_concurrency']}\n"
+        "builder = StateGraph(dict).add_node(limit).set_entry_point('limit')\n"
+    )
+    with connect("t.db") as saver:
+        graph = runpy.run_path("limited.py")["builder"].compile(saver)
+        graph.invoke({}, {"thread_id": "t", "max_concurrency": 3}, interrupt_before=["limit"])
+    done = here("run", "limited.py:builder", "--thread", "t", "--db", "t.db", "--json")
+    assert done.json["values"] == {"limit": 3}

@@ -12,16 +12,42 @@ def run(capsys, tmp_path, monkeypatch):
     return lambda flags: (soak.main(flags.split()), json.loads(capsys.readouterr().out))
 
 
-def test_every_order_is_charged_once_despite_kills_and_a_restart(run):
-    code, report = run("--threads 40 --kills 6 --restarts 1")
+def test_every_order_is_charged_once_despite_kills_stops_and_a_restart(run):
+    code, report = run("--threads 10 --kills 5 --stops 5 --restarts 1")
     assert not any(report["faults"].values()), report
-    assert (code, report["charges"], report["kills"]) == (0, 40, 6)
+    assert (code, report["charges"], report["parcels"]) == (0, 10, 30)
+    assert (report["kills"], report["stops"]) == (5, 5)
 
 
 def test_without_the_key_some_are_charged_twice(run):
-    code, report = run("--db sqlite --threads 30 --kills 3 --workers 1 --no-key")
+    code, report = run("--db sqlite --threads 6 --kills 1 --stops 0 --workers 1 --no-key")
     assert (code, report["faults"]["unfinished"]) == (1, [])
     assert report["faults"]["charged twice"]
+
+
+def test_an_order_that_no_worker_takes_is_stranded(run, monkeypatch):
+    monkeypatch.setattr(soak, "TARGET", "benchmarks.payments:graph")
+    code, report = run("--db sqlite --threads 1 --kills 0 --stops 1 --workers 1 --patience 1")
+    assert (code, report["faults"]["unfinished"]) == (1, ["order-0"])
+
+
+def test_the_audit_finds_a_parcel_or_an_edit_that_is_doubled_or_lost():
+    def shipped(order, numbers=(0, 1, 2), marks=("paid", "delivered")):
+        booked = [{"parcel": f"{order}/{n}"} for n in numbers]
+        parcels = [{**one, "marks": ["packed"]} for one in booked]
+        scans = [["depot", "seen"], ["door"]]
+        states[order] = {"parcels": parcels, "charge": {"marks": list(marks)}, "scans": scans}
+        bookings.extend(booked)
+
+    states, bookings = {}, []
+    shipped("good")
+    shipped("twice", numbers=(0, 1, 1, 2))
+    shipped("short", numbers=(0, 2))
+    shipped("edited", marks=("paid", "paid", "delivered"))
+    assert soak.audit_shipping(states, bookings) == {
+        "parcel doubled or lost": ["twice", "short"],
+        "wrong state": [states["edited"]],
+    }
 
 
 def test_the_audit_finds_each_kind_of_fault():
