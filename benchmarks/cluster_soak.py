@@ -102,7 +102,7 @@ class Blows:
         """The worker's lock files are named after the ids that it writes under."""
         files = worker.log.with_suffix(".tmp").glob("perdure-runs-*/*")
         own = {int(file.name.rpartition("-")[2], 16) for file in files}
-        sql = "SELECT thread_id, run FROM perdure_threads WHERE status = 'running'"
+        sql = "SELECT thread_id, token FROM perdure_threads WHERE status = 'running'"
         return {id for id, run in self._database.sql(sql) if process_of(run) in own}
 
     def _stop_busy_worker(self):

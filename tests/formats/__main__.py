@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from perdure._storage.tables import FORMAT
+from perdure._storage.schema import FORMAT
 from perdure.checkpoint import connect
 from perdure.compat.importer import export_thread
 from tests.formats import served

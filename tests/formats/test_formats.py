@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from perdure._storage.tables import FORMAT
+from perdure._storage.relocation import copy_file
+from perdure._storage.schema import FORMAT
 from perdure.agents import Memory
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.compat.importer import import_archive
 from perdure.durable import Budget, Encryption
-from perdure.server.tables.relocation import copy_file
 from perdure.testing import FakeClock
 from perdure.types import Command
 from perdure.worker import Worker

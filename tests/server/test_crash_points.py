@@ -12,7 +12,6 @@ import pytest
 from perdure._model.errors import StorageError
 from perdure._project.graphs import Served
 from perdure._project.project import Project
-from perdure._storage import live
 from perdure.checkpoint import connect
 from perdure.graph import START, StateGraph
 from perdure.server.backend import Backend
@@ -66,8 +65,6 @@ async def work(backend, dead=()):
     runner = backend.worker()._runner
     while not dead and (due := runner.due(10)):
         await runner.advance(due[0])
-    if runner._token is not None:
-        live.leave(backend.log.tables, runner._token)
 
 
 @pytest.mark.parametrize("durability", ["sync", "exit"])
@@ -76,16 +73,16 @@ def test_each_input_and_answer_is_applied_once_wherever_the_worker_dies(durabili
         backend = Backend(saver, Project({"g": Served("g", GRAPH)}))
         assistant = backend.assistants.get(id_of_graph("g"))
         for at in count():
-            backend.threads.create(thread := backend.new_thread(None, None, {}))
+            backend.catalog.create(thread := backend.new_thread(None, None, {}))
             orders = [{**order, "durability": durability} for order in ORDERS]
             drafts = [backend.draft(assistant, order, thread.thread_id) for order in orders]
             backend.enqueue(drafts)
             with dying(saver, at) as dead:
                 loop.run(work(backend, dead))
             loop.run(work(backend))
-            outputs = [backend.runs.parts(draft.run.run_id, "output")[0] for draft in drafts]
+            outputs = [backend.queue.parts(draft.run.run_id, "output")[0] for draft in drafts]
             logs = [output and output["log"] for output in outputs]
             assert logs == [["a"], ["a", "u"], ["a", "u", "x", "y"], ["a", "u", "x", "y", "b"]], at
             if not dead:
                 break
-    assert at > 30
+    assert at > 20

@@ -11,9 +11,8 @@ from temporalio.service import RPCError
 
 from perdure._storage.encryption import Encryption
 from perdure.checkpoint import connect
-from perdure.server.schedules import Timetable, next_tick
+from perdure.server.schedules import CronTimetable, next_tick
 from perdure.server.tables.assistants import id_of_graph
-from perdure.server.tables.base import Sql
 from perdure.server.tables.crons import Cron, Crons
 from perdure.worker.temporal import Temporal, TemporalScheduler, schedules
 from tests.server.servers import until
@@ -57,7 +56,7 @@ def change(backend, id, **timing):
 
 
 def runs(backend):
-    return [status for (status,) in backend.sql.query("SELECT status FROM perdure_runs")]
+    return [status for (status,) in backend.queue.rows.query("SELECT status FROM perdure_runs")]
 
 
 def utc(text):
@@ -72,7 +71,9 @@ def test_a_time_of_day_does_not_come_again_in_the_hour_that_the_clocks_repeat():
 
 def test_missed_ticks_make_one_run_and_a_damaged_cron_holds_up_no_other(backend, worker, caplog):
     damaged, ended = add(backend, YEARLY, 1.0), add(backend, EACH_SECOND, 2.0, end_time=99.0)
-    backend.sql.execute("UPDATE perdure_crons SET body = ? WHERE cron_id = ?", b"\0bad", damaged)
+    backend.queue.rows.execute(
+        "UPDATE perdure_crons SET body = ? WHERE cron_id = ?", b"\0bad", damaged
+    )
     add(backend, EACH_SECOND, enabled=False)
     with worker(), worker():
         until(lambda: "success" in runs(backend) and f"Cron {damaged} cannot" in caplog.text)
@@ -81,7 +82,7 @@ def test_missed_ticks_make_one_run_and_a_damaged_cron_holds_up_no_other(backend,
 
 def test_a_worker_that_runs_once_fires_what_is_due_and_can_be_read(backend, postgres_url):
     with connect(postgres_url, serde=Encryption(Encryption.new_key())) as keyed:
-        add(SimpleNamespace(crons=Crons(Sql(keyed))), YEARLY, 1.0)
+        add(SimpleNamespace(crons=Crons(keyed._log.rows)), YEARLY, 1.0)
     add(backend, YEARLY, 2.0)
     assert (backend.worker().run_once(), runs(backend)) == (1, ["success"])
 
@@ -136,7 +137,7 @@ def test_schedules_tick_when_the_embedded_scheduler_would(backend, via):
     }
     ending = add(backend, YEARLY, utc("2060-01-01"), end_time=utc("2061-06-01"))
     every = lambda: all(coming(server, via, id) for id in (*wanted, ending))  # noqa: E731
-    passes(schedules.Schedules(via, Timetable(backend)), every)
+    passes(schedules.Schedules(via, CronTimetable(backend)), every)
     for id, second in wanted.items():
         found = until(lambda id=id: coming(server, via, id))
         assert found[:2] == [backend.crons.get(id).next_at, utc(second)]
@@ -145,7 +146,7 @@ def test_schedules_tick_when_the_embedded_scheduler_would(backend, via):
 
 def test_schedules_catch_up_with_changes_that_no_worker_saw(backend, via, monkeypatch):
     monkeypatch.setattr(schedules, "_RELIST", 0)
-    server, timetable = temporal.shared_server(), Timetable(backend)
+    server, timetable = temporal.shared_server(), CronTimetable(backend)
     ids = changed, disabled, deleted, lost, used = [add(backend, YEARLY) for _ in range(5)]
 
     def agree():
@@ -160,7 +161,7 @@ def test_schedules_catch_up_with_changes_that_no_worker_saw(backend, via, monkey
     passes(later, lambda: not any(described(server, via, id) for id in (disabled, deleted)))
 
     last = timetable.ticks(used, schedules._LISTED)[-1]  # as if the others had all fired
-    backend.sql.execute("UPDATE perdure_crons SET next_at = ? WHERE cron_id = ?", last, used)
+    backend.queue.rows.execute("UPDATE perdure_crons SET next_at = ? WHERE cron_id = ?", last, used)
     passes(later, agree)
 
 
@@ -175,7 +176,7 @@ def test_runs_and_crons_wait_for_a_temporal_that_is_down_or_has_forgotten(backen
                     until(lambda: "Crons wait" in caplog.text and "Runs wait" in caplog.text)
                     assert runs(backend) == ["pending"]
                 server.start()
-                until(lambda id=accepted: backend.runs.get(id).status == "success")
+                until(lambda id=accepted: backend.queue.get(id).status == "success")
                 until(lambda: (found := described(server, via, id)) and found.info.num_actions)
                 until(lambda before=before: runs(backend).count("success") > before)
                 server.stop()

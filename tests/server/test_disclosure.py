@@ -8,7 +8,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from perdure.server.routes.ordering import Mode
+from perdure.server.routes.accepting import Mode
 from tests.server.conftest import new_database, receiving_hooks
 from tests.server.servers import PROJECT, Server, until
 

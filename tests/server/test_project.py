@@ -53,7 +53,7 @@ import sys
 sys.modules["fastapi"] = sys.modules["starlette"] = None
 from perdure._project.errors import UsageError
 from perdure._project import project
-from perdure.server import runner
+from perdure.server import hosting, backend, webhooks, expiry, schedules
 for file in sys.argv[1:]:
     try:
         print(project.read(file).notes)

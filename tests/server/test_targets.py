@@ -48,14 +48,13 @@ def backend(tmp_path):
 
 
 def queue(backend, **order):
-    if not (thread := backend.threads.get("t")) or not thread.revision:
-        backend.threads.create(thread or backend.new_thread("t", None, {}))
+    backend.catalog.create(backend.new_thread("t", None, {}))
     draft = backend.draft(backend.assistants.get(id_of_graph("graph")), order, "t")
     backend.enqueue([draft])
 
 
 def statuses(backend):
-    return [run.status for run in backend.runs.after("t", 0)]
+    return [run.status for run in backend.queue.after("t", 0)]
 
 
 @pytest.mark.parametrize("db", ["temporal"], indirect=True)
@@ -108,7 +107,7 @@ def test_a_scripts_thread_that_the_server_answered_is_woken_by_either(backend, w
 @pytest.mark.anyio
 async def test_an_edit_through_the_server_keeps_a_scripts_label(backend):
     await graph.copy({"checkpointer": backend.saver}).ainvoke({}, THREAD)
-    async with views.opened(backend, backend.threads.get("t"), None, "threads.update") as view:
+    async with views.opened(backend, backend.catalog.get("t"), None, "threads.update") as view:
         await view.graph.aupdate_state(THREAD, {"answer": "edited"}, "ask")
     assert backend.log.thread("t").graph == graph._plan.label != "graph"
 

@@ -9,22 +9,24 @@ from typing import TypedDict
 
 import pytest
 
+from perdure._memory import served
 from perdure._model.errors import ThreadBusyError
 from perdure._project.graphs import Served
 from perdure._project.project import Project
-from perdure._storage import live, served
+from perdure._storage import live, schema
 from perdure._storage.encryption import Encryption
+from perdure._storage.queue.events import Chunk, Event
+from perdure._storage.queue.runs import RunOutcome
+from perdure._storage.tables import Batch, Claim, QueuedClaim, Release
+from perdure._threads.submitting import submit
 from perdure.agents import Memory
 from perdure.cache.sqlite import SqliteCache
 from perdure.checkpoint import connect
 from perdure.durable import Retention, sleep
 from perdure.graph import START, StateGraph
 from perdure.server.backend import Backend
-from perdure.server.tables import assistants, crons, runs, threads
 from perdure.server.tables.assistants import id_of_graph
 from perdure.server.tables.crons import Cron
-from perdure.server.tables.events import Event
-from perdure.server.tables.runs import Ending
 from perdure.testing import FakeClock
 from tests.cli.conftest import folder, here  # noqa: F401
 from tests.server.conftest import new_database
@@ -38,7 +40,7 @@ class State(TypedDict):
 
 
 BUILDER = StateGraph(State).add_node("add", lambda s: {"n": s["n"] + 1}).add_edge(START, "add")
-TABLES = ("threads", "cards", "labels", "runs", "events", "crons")
+TABLES = ("threads", "labels", "runs", "events", "crons")
 OLD, NEW = Encryption.new_key(), Encryption.new_key()
 
 
@@ -60,24 +62,35 @@ def serving(saver):
 
 def queue(backend, id, **order):
     assistant = backend.assistants.get(id_of_graph("g"))
-    backend.enqueue([draft := backend.draft(assistant, {"input": {"n": 1}, **order}, id)])
+    submit(backend.log, [draft := backend.draft(assistant, {"input": {"n": 1}, **order}, id)])
     return draft.run
+
+
+def claim(backend, run, token, release=None):
+    """As a worker's first write does."""
+    row = backend.log.tables.thread(run.thread_id)
+    taken = Claim(row.run, "g", None, row.updated_at, row.owner)
+    queued = QueuedClaim(run.run_id, 1, row.queue_revision, True)
+    backend.log.tables.write(Batch(run.thread_id, token, taken, queued, release=release))
+    return backend.queue.get(run.run_id)
 
 
 def fill(backend, id, owner="alice"):
     """A thread with rows in every table. Returns its run, which has every sealed column."""
-    backend.threads.create(backend.new_thread(id, owner, {"topic": id}))
+    backend.catalog.create(backend.new_thread(id, owner, {"topic": id}))
     config = {"configurable": {"thread_id": id}}
     BUILDER.compile(backend.saver).invoke({"n": 1}, config)
-    run = backend.runs.claim(queue(backend, id, webhook="http://127.0.0.1/hook"), 7)
-    backend.events.append([(run, [Event(n, "values", b"{}")]) for n in (1, 2, 3)])
-    backend.runs.finish(run, Ending("success", {"n": 2}, {"why": "none"}, wakes=True))
-    backend.crons.create(Cron(f"of {id}", owner, id, id_of_graph("g"), 0, 0, None, {"of": id}))
+    run = queue(backend, id, webhook="http://127.0.0.1/hook")
+    run = claim(backend, run, backend.log.tables.new_run(), Release("done", None, 0.0))
+    backend.queue.events.append([Chunk(run.run_id, 1, [Event(n, "values", b"{}") for n in (1, 2)])])
+    backend.queue.finish(run, RunOutcome("success", {"n": 2}, {"why": "none"}), keep_request=True)
+    body = {"of": id, "order": {}}
+    backend.crons.create(Cron(f"of {id}", owner, id, id_of_graph("g"), 0, 0, None, body))
     return run
 
 
 def counts(backend):
-    return {t: backend.sql.query(f"SELECT count(*) FROM perdure_{t}")[0][0] for t in TABLES}
+    return {t: backend.queue.rows.query(f"SELECT count(*) FROM perdure_{t}")[0][0] for t in TABLES}
 
 
 @pytest.fixture
@@ -97,9 +110,9 @@ def test_what_is_deleted_leaves_the_file(db, backend, kind):
     table, delete, id = {
         "cron": ("body FROM perdure_crons", backend.crons.delete, "of t"),
         "assistant": ("body FROM perdure_crons", backend.assistants.delete, id_of_graph("g")),
-        "run": ("hook FROM perdure_runs", backend.runs.delete, run.run_id),
+        "run": ("hook FROM perdure_runs", backend.queue.delete, run),
     }[kind]
-    [(blob,)] = backend.sql.query(f"SELECT {table}")
+    [(blob,)] = backend.queue.rows.query(f"SELECT {table}")
     assert blob in on_disk(Path(db))
     delete(id)
     assert blob not in on_disk(Path(db))
@@ -119,9 +132,9 @@ def test_a_deleted_thread_takes_its_rows_and_no_others(db, backend, command, way
             "forget": lambda _: forget(db),
         }[way]
         delete("doomed\x1b")
-        assert counts(backend) == before and backend.threads.get("kept").metadata
+        assert counts(backend) == before and backend.catalog.get("kept").metadata
 
-        backend.threads.create(backend.new_thread("yet to run", "alice", {"a": 1}))
+        backend.catalog.create(backend.new_thread("yet to run", "alice", {"a": 1}))
         queue(backend, "yet to run")
         delete("yet to run")
         assert counts(backend) == before
@@ -139,8 +152,14 @@ def belongings(backend, user):
     return queue(backend, "shared", **order)
 
 
-def test_export_and_forget_reach_all_that_the_server_keeps_for_a_user(db, backend):
-    backend.threads.create(backend.new_thread("shared", "carol", {}))
+@pytest.fixture
+def keyed(monkeypatch, db):
+    if "://" in str(db):
+        monkeypatch.setenv("PERDURE_ENCRYPTION_KEY", NEW)
+
+
+def test_export_and_forget_reach_all_that_the_server_keeps_for_a_user(db, keyed, backend):
+    backend.catalog.create(backend.new_thread("shared", "carol", {}))
     belongings(backend, "a")
     before = counts(backend), backend.assistants.all(None), backend.store.list_namespaces()
     belongings(backend, "a.b")
@@ -156,22 +175,21 @@ def test_export_and_forget_reach_all_that_the_server_keeps_for_a_user(db, backen
         memory.forget(user_id="a.b")
     after = counts(backend), backend.assistants.all(None), backend.store.list_namespaces()
     assert after == before
-    assert backend.sql.query("SELECT count(*) FROM perdure_assistant_versions") == [[3]]
+    assert backend.queue.rows.query("SELECT count(*) FROM perdure_assistant_versions") == [[3]]
 
 
-def test_forget_names_a_run_of_the_users_that_is_under_way_on_anothers_thread(db, backend):
-    backend.threads.create(backend.new_thread("shared", "carol", {}))
+def test_forget_names_a_run_of_the_users_that_is_under_way_on_anothers_thread(db, keyed, backend):
+    backend.catalog.create(backend.new_thread("shared", "carol", {}))
     tables = backend.log.tables
     live.enter(tables, token := tables.new_run(), "")
-    tables.announce(token)
-    run = backend.runs.claim(belongings(backend, "alice"), token)
+    run = claim(backend, belongings(backend, "alice"), token)
     with Memory(db) as memory:
         with pytest.raises(ThreadBusyError, match="shared"):
             memory.forget(user_id="alice")
-        backend.runs.finish(run, Ending("success", wakes=True))
+        backend.queue.finish(run, RunOutcome("success"), keep_request=True)
         live.leave(tables, token)
         memory.forget(user_id="alice")
-    assert backend.runs.sleeper("shared") is None and backend.threads.get("shared")
+    assert backend.queue.last_kept("shared", begun=True) is None and backend.catalog.get("shared")
 
 
 def test_forget_empties_the_node_cache_in_its_file(tmp_path):
@@ -181,7 +199,7 @@ def test_forget_empties_the_node_cache_in_its_file(tmp_path):
         assert cache.get([key]) == {}
 
 
-def test_a_thread_ages_out_with_its_rows_unless_a_run_is_queued(backend, monkeypatch):
+def test_a_thread_ages_out_with_its_rows_unless_a_run_is_queued(backend):
     fill(backend, "queued")
     queue(backend, "queued", after_seconds=3600)
     before = counts(backend)
@@ -192,8 +210,8 @@ def test_a_thread_ages_out_with_its_rows_unless_a_run_is_queued(backend, monkeyp
     assert counts(backend) == before
 
     # As if the run were queued just after the pass had looked.
-    monkeypatch.setattr(served.ServerRows, "has_queue", lambda *_: False)
-    assert backend.saver.apply_retention(Retention(max_age=0)).threads_busy == 1
+    with pytest.raises(ThreadBusyError):
+        backend.log.delete("queued", "idle")
     assert counts(backend) == before
 
 
@@ -203,7 +221,7 @@ def test_a_claimed_run_keeps_its_thread_for_as_long_as_its_worker_lives(backend,
     tables = backend.log.tables
     live.enter(tables, token := tables.new_run(), object())
     try:
-        backend.runs.claim(queue(backend, "t"), token)
+        claim(backend, queue(backend, "t"), token)
         before = counts(backend)
         with pytest.raises(ThreadBusyError):
             backend.saver.delete_thread("t")
@@ -224,8 +242,10 @@ def test_credentials_are_kept_only_while_their_thread_will_wake(db):
 
         def kept():
             clock.advance(61)
-            backend.runs.forget_old()
-            return ["t0" in str(backend.runs.parts(run.run_id, "work", "shown")) for run in made]
+            backend.queue.forget_old()
+            return [
+                "t0" in str(backend.queue.parts(run.run_id, "request", "shown")) for run in made
+            ]
 
         assert kept() == [True, True]
         backend.log.cancel(made[0].thread_id)
@@ -233,12 +253,14 @@ def test_credentials_are_kept_only_while_their_thread_will_wake(db):
 
 
 def test_emptying_a_history_keeps_the_thread_and_the_output(backend):
-    backend.threads.create(backend.new_thread("t", None, {"a": 1}))
+    backend.catalog.create(backend.new_thread("t", None, {"a": 1}))
     run, stateless = queue(backend, "t"), queue(backend, None)
     asyncio.run(work(backend))
     backend.saver.delete_for_runs([run.run_id])
-    assert counts(backend)["threads"] == 0 and backend.threads.get("t").metadata == {"a": 1}
-    assert backend.runs.parts(stateless.run_id, "output") == [{"n": 2}]
+    assert backend.catalog.get("t")[2:6:3] == ({"a": 1}, "new") and not list(
+        backend.saver.list(None)
+    )
+    assert backend.queue.parts(stateless.run_id, "output") == [{"n": 2}]
 
 
 def test_upkeep_adds_no_table_and_notices_a_server_that_comes_later(db):
@@ -246,7 +268,7 @@ def test_upkeep_adds_no_table_and_notices_a_server_that_comes_later(db):
         BUILDER.compile(saver).invoke({"n": 1}, {"configurable": {"thread_id": "t"}})
         assert saver.reencrypt().complete
         assert saver.apply_retention(Retention(max_age=0)).threads_deleted == 1
-        assert not saver._database.tables() & served.SEALED.keys()
+        assert not saver._database.tables() & {"perdure_runs", "perdure_crons"}
         with connect(db) as other:
             fill(backend := serving(other), "t")
             saver.delete_thread("t")
@@ -254,15 +276,15 @@ def test_upkeep_adds_no_table_and_notices_a_server_that_comes_later(db):
 
 
 def everything(backend, run):
-    parts = backend.runs.parts(run.run_id, "shown", "work", "error", "output", "hook")
-    lists = backend.events.after(run.run_id, 0), backend.crons.all(None)
+    parts = backend.queue.parts(run.run_id, "shown", "request", "error", "output", "hook")
+    lists = backend.queue.events.after(run.run_id, 0), backend.crons.all(None)
     assistant = backend.assistants.versions(id_of_graph("g"))
-    return [*parts, *lists, assistant, backend.threads.get(run.thread_id).metadata]
+    return [*parts, *lists, assistant, backend.catalog.get(run.thread_id).metadata]
 
 
 @pytest.mark.parametrize("old", [[], [OLD]], ids=["plain", "rotated"])
 def test_the_old_key_can_be_dropped_after_reencrypt(db, old, monkeypatch):
-    monkeypatch.setattr("perdure._storage.encryption._BATCH", 2)
+    monkeypatch.setattr("perdure._storage.reencryption._BATCH", 2)
     with connect(db, serde=Encryption(*old) if old else None) as saver:
         backend = serving(saver)
         made = [fill(backend, id) for id in ("a", "b\x00", "c")]
@@ -279,7 +301,7 @@ def test_the_old_key_can_be_dropped_after_reencrypt(db, old, monkeypatch):
 def test_reencrypt_names_a_row_that_it_cannot_read_and_does_the_rest(db, command, monkeypatch):
     with connect(db, serde=Encryption(OLD)) as saver:
         fill(backend := serving(saver), "t")
-        backend.sql.execute("UPDATE perdure_crons SET body = ?", b"\x00damaged")
+        backend.queue.rows.execute("UPDATE perdure_crons SET body = ?", b"\x00damaged")
     monkeypatch.setenv("PERDURE_ENCRYPTION_KEY", f"{NEW},{OLD}")
     result = command("reencrypt")
     assert result.code == 1 and "cron 'of t': A record is damaged" in result.err
@@ -289,20 +311,22 @@ def test_reencrypt_names_a_row_that_it_cannot_read_and_does_the_rest(db, command
         assert (report.complete, list(report.server_left)) == (False, ["cron 'of t'"])
 
 
-def test_reencrypt_undoes_no_change_of_the_servers(backend):
-    fill(backend, "t")
-    rows = backend.log.tables.served
-    (card,) = next(rows.sealed(10))
-    backend.threads.update(backend.threads.get("t"), {"topic": "new"})
-    rows.replace([(card, card.blob)])
-    assert backend.threads.get("t").metadata == {"topic": "new"}
+def test_reencrypt_undoes_no_change_of_the_servers(db):
+    with connect(db) as saver, connect(db, serde=Encryption(NEW)) as rotating:
+        fill(backend := serving(saver), "t")
+        atomically = rotating._log.rows.atomically
+
+        def after_a_change(work):
+            del rotating._log.rows.atomically
+            backend.catalog.update(backend.catalog.get("t"), {"topic": "new"})
+            return atomically(work)
+
+        rotating._log.rows.atomically = after_a_change
+        rotating.reencrypt()
+        assert backend.catalog.get("t").metadata == {"topic": "new"}
 
 
-def test_every_sealed_column_of_the_servers_is_listed():
-    found = {
-        sql.split()[5]: columns
-        for module in (assistants, crons, runs, threads)
-        for sql in module._SCHEMA
-        if (columns := tuple(re.findall(r"(\w+) \{blob\}", sql)))
-    }
-    assert found == {table: columns for table, (_, columns) in served.SEALED.items()}
+def test_every_sealed_column_beside_the_log_is_declared():
+    for table in schema.TABLES.values():
+        if table.group in ("queue", "server"):
+            assert tuple(re.findall(r"(\w+) \{blob\}", table.columns)) == table.sealed

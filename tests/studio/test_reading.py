@@ -7,10 +7,10 @@ from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import Budget
 from perdure.func import entrypoint, task
-from perdure.server.failures import OPERATOR, Teller
+from perdure.server.failures import OPERATOR, ErrorMask
 from perdure.server.studio import steps, threads
 from perdure.server.studio.step_summaries import StepSummaries
-from perdure.server.studio.threads import Card, Filter, Threads
+from perdure.server.studio.threads import Card, Filter, ThreadRows
 from perdure.server.studio.timeline import Timeline
 from perdure.testing import FakeClock
 from perdure.types import Command
@@ -18,7 +18,7 @@ from tests.studio.conftest import Script
 
 REFUND = {"messages": [("user", "I want a refund.")]}
 ACCEPT = Command(resume=[{"type": "accept", "args": None}])
-TELLER = Teller.of_run(OPERATOR, "run")
+TELLER = ErrorMask.of_run(OPERATOR, "run")
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,7 @@ def rows(script, thread):
 
 
 def listed(script, after=None, **wanted):
-    return Threads(script.saver._log).page(
+    return ThreadRows(script.saver._log).page(
         lambda _: Card({}), lambda _: TELLER, Filter(**wanted), after
     )
 

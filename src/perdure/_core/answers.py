@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perdure._core import access
 from perdure._model.errors import UnknownInterruptError
 from perdure._model.ids import is_interrupt_id
 from perdure._model.records import NEVER, Answer, Question, TaskRecord
@@ -54,21 +55,16 @@ def match(resume: Any, pending: Sequence[Question], thread_id: str | None) -> di
     return dict.fromkeys(ids, resume)
 
 
-def may_answer(question: Question, user: str | None, is_guest: bool) -> bool:
-    """A guest is a user who does not own the thread."""
-    return not is_guest if question.allowed is None else user in question.allowed
-
-
 def open_to_guest(pending: Sequence[Question], user: str | None, resume: Any) -> list[Question]:
     """The questions that a guest may know of. Empty if `resume` aims at any other."""
-    theirs = [question for question in pending if may_answer(question, user, is_guest=True)]
+    theirs = [question for question in pending if access.may_answer(question, user, is_guest=True)]
     strays = is_map(resume, pending) and resume.keys() - {q.interrupt.id for q in theirs}
     return [] if strays else theirs
 
 
 def check_answerable(question: Question, user: str | None, now: float, thread_id: str) -> None:
     id = question.interrupt.id
-    if not may_answer(question, user, is_guest=False):
+    if not access.may_answer(question, user, is_guest=False):
         raise PermissionError(
             f"Interrupt {id} of thread {thread_id!r} may be answered only by "
             f"{', '.join(map(repr, question.allowed or ()))}, and this call has user_id={user!r}. "

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from perdure._core import answers, results, state
 from perdure._model.control import Command
-from perdure._model.records import PATCH, Answer, Saved, Status, TaskRecord
+from perdure._model.errors import StorageError, UnknownInterruptError
+from perdure._model.records import PATCH, Answer, Failure, Saved, Status, TaskRecord
 from perdure._plan.plan import Plan
 
 ANY_QUESTION = ""  # the address of an answer that came before its question
+
+_OUTAGES = 20
 
 
 class Sender(NamedTuple):
@@ -45,7 +50,7 @@ def accept(
     tasks: Sequence[tuple[str, TaskRecord | None]],
     resume: Any,
     sender: Sender,
-    status: Status | None,
+    status: Status,
     forking: bool,
 ) -> Accepted:
     """Match `resume` to the questions of a step's tasks. Raises if it must be refused."""
@@ -71,6 +76,64 @@ def accept(
     ):
         return Accepted({}, {ANY_QUESTION: resume})
     return Accepted({}, {}, is_new=not answered and bool(tasks))
+
+
+def bind(
+    tasks: Sequence[tuple[str, TaskRecord | None]],
+    resume: Any,
+    sender: Sender,
+    status: Status,
+    taken: Collection[str],
+    follows_input: bool,
+) -> list[str] | None:
+    """The ids of the questions that a queued answer is for. Raises if it must be refused.
+
+    Earlier runs in the queue have `taken` some. The list is empty for an answer that the step is
+    yet to ask for, as at a breakpoint. None is for one that `follows_input` which has yet to pause.
+    """
+    pending = [question for _, record in tasks if record for question in record.pending()]
+    by_id = answers.is_map(resume, pending)
+    if by_id and (late := sorted(resume.keys() & set(taken))):
+        raise answered_already(sender.thread_id, late)
+    open = [question for question in pending if question.interrupt.id not in taken]
+    if not by_id and not any(question.kind == "answer" for question in open):
+        if follows_input:
+            return None
+        if taken or status != "paused":
+            raise answered_already(sender.thread_id, [])
+    left = [
+        (
+            key,
+            record
+            and replace(
+                record, questions=[q for q in record.questions if q.interrupt.id not in taken]
+            ),
+        )
+        for key, record in tasks
+    ]
+    accepted = accept(left, resume, sender, status, forking=False)
+    if not accepted.offers:
+        raise answered_already(sender.thread_id, [])
+    return [question.interrupt.id for question in open if question.address in accepted.offers]
+
+
+def answered_already(thread_id: str, ids: list[str]) -> UnknownInterruptError:
+    what = (
+        f"Interrupt {', '.join(ids)} has its answer already" if ids else "It has no open question"
+    )
+    return UnknownInterruptError(
+        f"Thread {thread_id!r} did not take this answer, and nothing was changed. {what}. Read the "
+        "thread to see where it stands; after a failure, go on with it without an answer.",
+        reason="not_pending",
+        interrupt_ids=ids,
+    )
+
+
+def goes_on_after(status: Status, failure: Failure | None, attempt: int) -> bool:
+    """Whether a queued run has work left, given how its earlier attempt left the thread."""
+    if status == "error":  # an outage is no fault of the run's, until it keeps recurring
+        return failure is not None and failure.type == StorageError.__name__ and attempt <= _OUTAGES
+    return status in ("crashed", "stopped")
 
 
 def _with_answers(

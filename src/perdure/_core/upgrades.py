@@ -13,7 +13,7 @@ from perdure._core.state import Values
 from perdure._model.constants import VERSION
 from perdure._model.control import Send
 from perdure._model.errors import GraphChangedError
-from perdure._model.records import PATCH, Checkpoint, Saved, Target
+from perdure._model.records import PATCH, Checkpoint, Saved, Target, TaskKey
 from perdure._plan.plan import Plan
 
 
@@ -67,7 +67,7 @@ def _migrated(plan: Plan, saved: Saved, version: str | None) -> Saved:
     state.complete(plan, values)
     # What finished tasks wrote has the old shape too, so it goes through the migrations.
     for key, record in sorted(records.items(), key=_write_order):
-        if key != PATCH and "|" not in key and record.version == version:
+        if key != PATCH and not TaskKey.of(key).is_child and record.version == version:
             values = state.preview(plan, values, record.writes)
             records[key] = replace(record, writes=())
     for step in path:
@@ -76,8 +76,8 @@ def _migrated(plan: Plan, saved: Saved, version: str | None) -> Saved:
 
 
 def _write_order(item: tuple[str, Any]) -> tuple[int, str]:
-    number = item[0].partition(":")[2]
-    return int(number) if number.isdecimal() else -1, item[0]
+    send = TaskKey.of(item[0]).send
+    return -1 if send is None else send, item[0]
 
 
 def _through(migration: Callable[[Values], Values], version: str | None, values: Values) -> Values:

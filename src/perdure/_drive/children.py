@@ -57,20 +57,26 @@ def spawn(parent: TaskScope, io: Driver, node: Node, args: tuple[Any, ...], kwar
 
 
 async def gather(
-    parent: TaskScope, io: Driver, config: Config, calls: Sequence[tuple[str, Action]]
+    parent: TaskScope,
+    io: Driver,
+    config: Config,
+    calls: Sequence[tuple[str, Action]],
+    tools: Sequence[str] = (),
 ) -> list[Any]:
     """Run named calls as hidden children, side by side, and return their results in order.
 
     They share the parent's namespace and run with `config`. Every call runs to its end or its
     pause before anything is raised: the first error, or else all pauses as one, or else all
-    parent Commands as one.
+    parent Commands as one. If they are tool calls, `tools` has the name of each one's tool.
     """
     first, slot = parent.count("children", len(calls)), parent.count("graphs", len(calls))
     scopes = []
     for n, (name, action) in enumerate(calls):
         scope = child(parent, io, child_node(name, action, hidden=True), ((), {}), first + n)
         alone = len(calls) == 1 and _ends_step(parent)
-        scope.role, scope.span = Role((*parent.role.slot, slot + n), config, alone), parent.span
+        tool = tools[n] if tools else None
+        scope.role = Role((*parent.role.slot, slot + n), config, alone, tool=tool)
+        scope.span = parent.span
         scopes.append(scope)
     if len(scopes) == 1 and (not io.is_async or calls[0][1].afunc is not None):
         return [await _perform(scopes[0])]
@@ -147,6 +153,8 @@ async def _run(scope: TaskScope) -> TaskRecord:
             from perdure._drive.caching import cached
 
             record, from_cache = await cached(scope)
+        if scope.role.tool is not None:
+            record.name, record.is_tool_call = scope.role.tool, True
         if run.options.budget:
             run.metered().count_run(work, is_step)
         if run.journal is not None:

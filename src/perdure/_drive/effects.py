@@ -109,7 +109,8 @@ async def _run(scope: TaskScope, records: EffectRecords, claim: Claim, call: Cal
         harmless = not reached or isinstance(error, (GraphInterrupt, *call.failures))
         harmless &= claim.is_new or claim.record.harmless or call.asks  # or an earlier try's doubt
         if harmless or isinstance(error, Exception):
-            record = replace(record, error=Failure(type(error).__name__, ""), harmless=harmless)
+            kind = type(error).__name__  # and not its text, which may hold a key
+            record = replace(record, error=Failure(kind, "", kind), harmless=harmless)
             records.note(number, record)
         records.give_back(number, call.exactly())
         if call.asks and not harmless and isinstance(error, Exception) and scope.in_tool_call:
@@ -132,7 +133,7 @@ def _keep_raised(scope: TaskScope, records: EffectRecords, number: int, error: E
 def _ask(scope: TaskScope, call: Call, tries: int) -> Mapping[str, Any]:
     shown = {"kind": "unknown_outcome", "effect": call.node.name, "key": scope.effect_key}
     question = questions.pose(
-        scope, lambda _: {**shown, "args": call.shown}, position=f"try{tries}"
+        scope, lambda _: {**shown, "args": call.shown}, position=f"try{tries}", about_effect=True
     )
     answer = questions.answer_to(scope, question)
     if answer is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from perdure._core import answers
+from perdure._core import access, answers
 from perdure._model.constants import INTERRUPT
 from perdure._model.control import Interrupt
 from perdure._model.errors import (
@@ -70,7 +70,7 @@ def questions(run: Run, asked: Iterable[Interrupt[Any]]) -> tuple[Interrupt[Any]
     theirs = {
         q.interrupt.id
         for q in pending
-        if answers.may_answer(q, run.options.caller_id, is_guest=True)
+        if access.may_answer(q, run.options.caller_id, is_guest=True)
     }
     return tuple(one for one in asked if one.id in theirs)
 

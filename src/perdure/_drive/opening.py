@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from perdure._core import answers, frontier, results, resume, state
+from perdure._core import access, answers, frontier, results, resume, state
 from perdure._core.step import Step, open_step
 from perdure._drive import checkpoints, guests, recovery
 from perdure._drive.bridge import TRACE
@@ -76,7 +76,8 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
         if trace:
             writer.stage_settings({**writer.stored_settings(), **trace})
     else:
-        writer.thread.crashes = 0
+        again = run.options.queued is not None and run.options.queued.attempt > 1
+        recovery.count_crash(writer.thread, recovers=again)
         if input is None or command is not None:
             recovery.keep_limit(run, journal)
         writer.stage_settings(recovery.settings_of(run) | trace)
@@ -111,7 +112,7 @@ def _admit_user(run: Run, journal: Journal, input: Any) -> None:
     thread = journal.writer.thread
     answering = isinstance(input, Command) and has_answer(input)
     if thread.owner is None:
-        thread.owner = None if answering else run.options.caller_id
+        thread.owner = access.owner_in_run(None, run.options.caller_id, answering)
         return
     run.adopt(user_id=thread.owner)
     only_answers = answering and input.update is None and not input.goto
@@ -234,7 +235,8 @@ def _continue_root(
     forks = resume.forks(saved, answering, rewound, starts)
     changed: dict[str, TaskRecord] = {}
     if command is not None and answering:
-        sender = resume.Sender(journal.thread_id, run.options.caller_id, run.is_guest, now())
+        at = (run.options.queued and run.options.queued.accepted_at) or now()
+        sender = resume.Sender(journal.thread_id, run.options.caller_id, run.is_guest, at)
         given = state.detached(command.resume)  # its sender may go on using it
         tasks = [(task.key, task.record) for task in step.tasks]
         changed, run.state.offers, is_new = resume.accept(tasks, given, sender, status, forks)

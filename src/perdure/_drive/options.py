@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from perdure._model.ports import Log
-from perdure._model.records import NOTHING, Durability
+from perdure._model.records import NOTHING, Durability, QueuedStart
 from perdure._model.runtime import RunControl
 from perdure._model.snapshots import Config
 
@@ -43,8 +43,7 @@ class RunOptions(Struct, frozen=True):
     started_by_worker: bool = False
     preauthorized: bool = False  # a server has let the caller in, whoever owns the thread
     shields_guest: bool = True  # from errors. A server decides for each of its readers instead
-    # Chooses the input once the thread is read, so that the run's claim fences that choice.
-    admit: Callable[[Any, Any, Any], Awaitable[Any]] | None = None
+    queued: QueuedStart | None = None  # if it is a worker's attempt at a queued run
 
     # Worked out from those.
     user_id: str | None = None  # whom the run acts as: the thread's owner

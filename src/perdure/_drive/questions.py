@@ -8,7 +8,7 @@ from functools import lru_cache
 from math import isfinite
 from typing import Any, NoReturn, TypeVar, overload
 
-from perdure._core import answers
+from perdure._core import access, answers
 from perdure._core.resume import ANY_QUESTION
 from perdure._core.state import detached
 from perdure._drive import carried_effects
@@ -168,7 +168,7 @@ def answer_to(scope: TaskScope, question: Question) -> Answer | None:
         receipt = next((one for one in reversed(record.receipts) if one.interrupt_id == id), None)
         given = Answer(id, question.interrupt.value, None, None, 0.0, "resume")
         return (receipt or given)._replace(answer=detached(record.answers[id]))
-    if not answers.may_answer(question, run.options.caller_id, run.is_guest) or run.journal is None:
+    if not access.may_answer(question, run.options.caller_id, run.is_guest) or run.journal is None:
         return None
     if offer is MISSING and question.kind == "answer" and not is_over(question):
         offer = offers.pop(ANY_QUESTION, MISSING)

@@ -13,7 +13,7 @@ from perdure._io.driver import now
 from perdure._model import config as configs
 from perdure._model.constants import CONF, IDENTITY
 from perdure._model.errors import DamagedRecordError, GraphInterrupt, PerdureError, StorageError
-from perdure._model.records import Question, Status, TaskRecord
+from perdure._model.records import Question, Status, TaskRecord, ThreadState
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
@@ -52,18 +52,27 @@ def settings_of(run: Run) -> dict[str, Any]:
 
 def resume_as_before(run: Run, journal: Journal) -> None:
     """Check that the thread is still due, and take up the options of the call that left it."""
-    thread, settings = journal.writer.thread, dict(journal.writer.stored_settings())
-    crashed = thread.status == "crashed"
-    if not crashed and (thread.wake_at is None or thread.wake_at > now()):
+    thread = journal.writer.thread
+    if thread.status != "crashed" and (thread.wake_at is None or thread.wake_at > now()):
         raise NotDue(journal.thread_id)
-    thread.crashes = thread.crashes + 1 if crashed else 0
+    count_crash(thread, recovers=True)
+    take_up_last_call(run, journal)
+
+
+def count_crash(thread: ThreadState, recovers: bool) -> None:
+    thread.crashes = thread.crashes + 1 if recovers and thread.status == "crashed" else 0
+
+
+def take_up_last_call(run: Run, journal: Journal) -> None:
+    settings = dict(journal.writer.stored_settings())
     if missing := [key for key in settings.pop("withheld", ()) if key not in run.config[CONF]]:
         raise ConfigWithheld(f"its config had {', '.join(map(repr, missing))}")
     if run.options.context is None and journal.writer.withholds_context:
         raise ConfigWithheld("its context had a secret or an object")
     settings.pop(TRACE, None)
     settings.pop(IDENTITY, None)
-    run.adopt(**{key: settings.pop(key) for key in _REPEATED if key in settings})
+    repeated = {key: settings.pop(key) for key in _REPEATED if key in settings}
+    run.adopt(**repeated, repeatable=repeated)
     journal.set_durability(run.options.durability or "sync")
     run.config = config_merging.merge(run.config, settings)
 
@@ -97,10 +106,8 @@ async def _is_due(run: Run, journal: Journal, question: Question) -> bool:
 def next_time(run: Run, status: Status, error: BaseException | None) -> float | None:
     """When a worker should go on with the thread that `run` leaves in this status."""
     assert run.journal is not None
-    if (
-        run.options.started_by_worker and type(error) is StorageError
-    ):  # no fault of the run's, and nobody was told
-        return now() + _AFTER_OUTAGE
+    if run.options.started_by_worker and type(error) is StorageError:
+        return now() + _AFTER_OUTAGE  # no fault of the run's, and nobody was told
     if run.journal.cancelled:
         return None
     if status == "paused" and run.journal.missed_a_look:

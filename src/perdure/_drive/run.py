@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import field
 from msgspec.structs import replace
 
-from perdure._core import state
+from perdure._core import access, state
 from perdure._core.state import Values
 from perdure._core.step import Step, Task
 from perdure._drive import (
@@ -22,6 +22,7 @@ from perdure._drive import (
     guests,
     nesting,
     opening,
+    queued_runs,
     steps,
     tasks,
 )
@@ -135,11 +136,8 @@ class Run(Working):
 
     @property
     def is_guest(self) -> bool:
-        return (
-            self.options.caller_id is not None
-            and self.options.caller_id != self.options.user_id
-            and not self.options.preauthorized
-        )
+        options = self.options
+        return not (options.preauthorized or access.is_theirs(options.caller_id, options.user_id))
 
     def metered(self) -> Meter:
         """That of the nearest run with a budget of its own, or else the root's."""
@@ -259,12 +257,12 @@ class Run(Working):
             self.state.control = self.state.control or self.caller.run.own_control()
             await nesting.open_nested(self, self.caller, input)
         elif self.setup.log is not None:
-            rehearse = None if self.options.admit else partial(_open_root, input)
+            rehearse = None if self.options.queued else partial(_open_root, input)
             journal = await self.claim(self.setup.log, self.plan, rehearse)
             if self.fanout is not None and self.fanout.own is not None:
                 self.fanout.own.hold_pauses()
-            if self.options.admit is not None:
-                input = await self.options.admit(self, journal, input)
+            if self.options.queued is not None:
+                input = await queued_runs.admit(self, journal, self.options.queued, input)
             await opening.open_root(self, journal, input)
         if self.state.resumed:
             self.show(self.step.values)
@@ -336,6 +334,7 @@ class Run(Working):
         # A subgraph stops at each breakpoint once, however often its caller is run again.
         root, id = self.caller.root, self.id_of(self.step.checkpoint)
         journal, record = root.run.journal, root.task.record
+        # After a crash or a stop, nobody may have seen it.
         unseen = journal is not None and journal.writer.thread.status in ("crashed", "stopped")
         if record is None or id not in record.breakpoints_shown or unseen:
             root.questions.breakpoints_shown.append(id)

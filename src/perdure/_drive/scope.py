@@ -46,6 +46,7 @@ class Role(Struct, frozen=True):
     effect_id: str = ""  # for an effect: the id that it had when it was first begun
     stand_in_for: TaskScope | None = None  # for an error handler: the task that failed
     error: NodeError | None = None  # and why
+    tool: str | None = None  # for a tool call: the tool's name
 
 
 class Attempt(Working):

@@ -36,7 +36,9 @@ def exported_by_servers(savers: Iterable[Any], user_id: str) -> dict[str, list[A
 
 def _databases(savers: Iterable[Any]) -> list[Any]:
     """One saver for each database that a server could use."""
-    return list({_log(one).tables.where: one for one in savers if _log(one).tables.served}.values())
+    return list(
+        {_log(one).tables.where: one for one in savers if _log(one).tables.database}.values()
+    )
 
 
 def _sessions(saver: Any, user_id: str) -> Iterator[dict[str, Any]]:
@@ -78,15 +80,12 @@ def delete(savers: list[Any], user_id: str, spared: str | None) -> tuple[int, li
 def _delete_threads(savers: list[Any], user_id: str, spared: str | None) -> tuple[int, list[str]]:
     deleted, busy = 0, []
     for log in map(_log, savers):
-        # The server also knows threads that are yet to run, and those whose log is gone already.
-        served = log.tables.served.owned(user_id) if log.tables.served else []
-        owners = dict.fromkeys((info.thread_id for info in log.owned(user_id)), (user_id,))
-        for thread_id, theirs in (owners | dict.fromkeys(served, (user_id, None))).items():
+        for thread_id in [info.thread_id for info in log.owned(user_id)]:
             if thread_id == spared:
                 continue
             try:
                 with log.editing(thread_id, touch=False) as writer:
-                    if writer.thread.owner in theirs:  # asked again, now that it is held
+                    if writer.thread.owner == user_id:  # asked again, now that it is held
                         writer.delete()
                         deleted += 1
             except ThreadBusyError:

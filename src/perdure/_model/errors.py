@@ -73,6 +73,30 @@ class ThreadBusyError(PerdureError):
     """The thread has a live run."""
 
 
+class UnknownThreadError(PerdureError, LookupError):
+    """There is no such thread, or it is another user's."""
+
+
+class QueueFullError(PerdureError):
+    """The queue has no room for this run, or its sender has used up their share."""
+
+
+class KeyRequiredError(PerdureError):
+    """A request holds a secret, and there is no key to store it under."""
+
+
+class ThreadMovedError(PerdureError):
+    """The thread no longer stands at the checkpoint that the caller saw. Nothing was changed."""
+
+
+class CrashesWorkersError(PerdureError):
+    """A queued run's worker has died too often in a row."""
+
+
+class RunTimeoutError(PerdureError):
+    """A queued run has been running for longer than the server allows."""
+
+
 class GraphChangedError(PerdureError):
     """The thread was written by other code, and this graph cannot go on with it."""
 
@@ -265,4 +289,15 @@ def unknown_checkpoint(thread_id: str, ns: str, id: str) -> UnknownCheckpointErr
     return UnknownCheckpointError(
         f"Thread {thread_id!r} has no checkpoint {id!r}{where}. "
         "get_state_history lists those that it has."
+    )
+
+
+def unknown_thread(thread_id: str) -> UnknownThreadError:
+    return UnknownThreadError(f"Thread {thread_id!r:.200} not found.")
+
+
+def thread_moved(thread_id: str, seen: str) -> ThreadMovedError:
+    return ThreadMovedError(
+        f"Thread {thread_id!r} has been continued from checkpoint {seen!r:.100} already, so "
+        "nothing was changed. Read the thread again to see where it stands."
     )

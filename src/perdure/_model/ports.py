@@ -9,7 +9,15 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from perdure._model.records import Checkpoint, Ending, Saved, TaskRecord, ThreadState
+from perdure._model.records import (
+    Checkpoint,
+    Ending,
+    Failure,
+    QueuedStart,
+    Saved,
+    TaskRecord,
+    ThreadState,
+)
 
 T = TypeVar("T")
 
@@ -134,6 +142,16 @@ class Writer(Reader, Protocol):
         """Flush, and give the thread up. With no ending, write nothing more."""
 
 
+class QueueWriter(Writer, Protocol):
+    """That of a log with a queue."""
+
+    def stored_failure(self) -> Failure | None:
+        """Why the thread's last run failed."""
+
+    def stage_queued(self, start: QueuedStart) -> None:
+        """Claim this queued run with the thread, and note when its input has been stored."""
+
+
 class Holder(Protocol):
     """The run behind a `Writer`, as another run in the same process sees it."""
 
@@ -160,7 +178,7 @@ class Log(Protocol):
         """Queue a signal, and have the thread woken if it waits."""
 
     def cancel(self, thread_id: str) -> bool:
-        """Ask the thread's run to stop, or keep workers from it. False if there is neither."""
+        """Stop the thread's live and queued runs, and its waking. False if it has none."""
 
 
 async def either(

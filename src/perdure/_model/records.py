@@ -16,12 +16,15 @@ Target = str | Send
 Source = Literal["input", "loop", "update", "fork"]
 Durability = Literal["sync", "async", "exit"]
 
-# "paused" waits for a person. "stopped" was cancelled, drained or abandoned between questions.
+# How the last run left its thread. Users see these through `_core/status.py`.
+# "new" has had no run. "stopped" was cancelled, drained or abandoned between questions.
 # "crashed" is never stored: it is "running" with no live process behind it.
-Status = Literal["running", "paused", "stopped", "done", "error", "crashed"]
+Status = Literal["new", "running", "paused", "stopped", "done", "error", "crashed"]
 
 Waiting = Literal["answer", "sleep", "signal", "budget"]
 NEVER: Final = 1e18  # the waking time of a thread that only a signal wakes
+
+PARKED: Final = "Parked"  # as the type of a failure: workers have given the thread up
 
 NOTHING: Final[Mapping[Any, Any]] = MappingProxyType({})
 
@@ -86,6 +89,7 @@ class Question(NamedTuple):
     until: float | None = None  # when it ends unanswered
     signal: str | None = None
     allowed: Sequence[str] | None = None  # the users who may answer
+    about_effect: bool = False  # it asks what came of an effect whose outcome is unknown
 
 
 class Answer(NamedTuple):
@@ -102,6 +106,7 @@ class Answer(NamedTuple):
 class Failure(NamedTuple):
     summary: str  # the exception's repr
     traceback: str
+    type: str = ""  # the name of its class
 
 
 class Counters(NamedTuple):
@@ -179,6 +184,7 @@ class TaskRecord(Struct):
     raised: Sequence[Raised] = ()  # for an effect: what a replay raises before it tries again
     # If an edit carried it over: the checkpoint that its effects and waits take their ids from.
     id_checkpoint: str | None = None
+    is_tool_call: bool = False
     version: str | None = None  # of the graph that made the writes
     origin: Origin | None = None
     adopted_by: str | None = None  # for a leftover of a subgraph: the call that has taken it over
@@ -221,6 +227,10 @@ class ThreadInfo(NamedTuple):
     crashes: int = 0  # how often in a row a worker has taken it over without getting further
     cancelling: bool = False
     identity: GraphIdentity | None = None  # if its graph has no name, and since format 2
+    queued_for: float | None = None  # when the first of its unfinished queued runs is due
+    uses_queue: bool = False  # it has or has had a queued run
+    failed_to_start: bool = False  # `error` is that of a queued run, which never got to write
+    temporary: bool = False  # it was made for one queued run
 
 
 class Ending(NamedTuple):
@@ -234,11 +244,44 @@ class Ending(NamedTuple):
 class ThreadState(Struct):
     """What a thread knows beside its checkpoints. A run changes it before its first flush."""
 
-    status: Status | None = None  # None if the thread is new
+    status: Status = "new"
     owner: str | None = None
     wake_at: float | None = None
     crashes: int = 0
     cancelling: bool = False
+
+    def stop(self) -> None:
+        """So that no worker goes on with it."""
+        self.status, self.wake_at = "stopped" if self.status == "crashed" else self.status, None
+
+
+class QueuedStart(NamedTuple):
+    """What the engine must know of the queued run that it performs."""
+
+    run_id: str
+    attempt: int  # from 1
+    revision: int  # of the thread's queue, as it was before the run was read
+    applied: bool  # an earlier attempt has stored its input or its answer
+    max_crashes: int
+    wakes: bool = False  # it stands for a timer or a signal, and so ends unless one is due
+    as_before: bool = False  # it takes the config and options of the thread's last call
+    checkpoint_seen: str | None = None  # the thread must still stand there
+    accepted_at: float | None = None  # when its answer was checked against the deadline
+
+
+class TaskKey(NamedTuple):
+    """The parts of a key that `send_key` and `child_key` have made."""
+
+    top: str  # the key of the step's own task that it is, or runs under
+    node: str  # of that task
+    send: int | None  # that task's place among the step's Sends
+    is_child: bool
+
+    @classmethod
+    def of(cls, key: str) -> TaskKey:
+        top, is_child, _ = key.partition("|")
+        node, _, index = top.partition(":")
+        return cls(top, node, int(index) if index.isdecimal() else None, bool(is_child))
 
 
 def send_key(node: str, index: int) -> str:
@@ -263,7 +306,7 @@ def task_keys(frontier: Frontier) -> list[tuple[str, str]]:
 def failure_of(error: BaseException) -> Failure:
     import traceback
 
-    return Failure(repr(error), "".join(traceback.format_exception(error)))
+    return Failure(repr(error), "".join(traceback.format_exception(error)), type(error).__name__)
 
 
 def public_metadata(checkpoint: Checkpoint) -> dict[str, Any]:

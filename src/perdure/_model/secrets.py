@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from typing import Any
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ANYWHERE = re.compile(
@@ -83,3 +84,32 @@ def _ends_in_secret_name(text: str) -> bool:
         return False
     name, is_parameter = found[1][::-1], found[2] in ("?", "&", ";")
     return looks_secret(name) or (is_parameter and name.rpartition("-")[2].lower() in _PARAMETERS)
+
+
+def without_secrets(data: Any) -> Any:
+    """JSON data, less the entries and items that look secret."""
+    if isinstance(data, dict):
+        return {k: without_secrets(v) for k, v in data.items() if not _is_secret([k, v])}
+    if isinstance(data, list):
+        return [without_secrets(item) for item in data if not _is_secret(item)]
+    return data
+
+
+def holds_secrets(data: Any) -> bool:
+    """Whether `without_secrets` would drop anything but a flag or an empty value."""
+    match data:
+        case [str(name), value] if value and value is not True and looks_secret(name):
+            return True
+        case dict():
+            return any(holds_secrets([key, value]) for key, value in data.items())
+        case list():
+            return any(map(holds_secrets, data))
+    return holds_password(data)
+
+
+def _is_secret(item: Any) -> bool:
+    """A URL with a password, or a name and its value: an entry, or a pair such as a header."""
+    match item:
+        case [str(name), value]:
+            return looks_secret(name) or holds_password(value)
+    return holds_password(item)

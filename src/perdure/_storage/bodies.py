@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from msgspec import Struct, convert, field
+from msgspec.structs import asdict
 
 from perdure._model.constants import MISSING, RETURN, START
 from perdure._model.control import Command, Interrupt, Send
@@ -23,48 +26,61 @@ from perdure._model.records import (
     Target,
     TaskRecord,
     TaskUsage,
+    Waiting,
 )
 from perdure._storage.codec.freeze import Freezer, Freezing, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import Tree
 from perdure._storage.dedup import GAPS, INPUT
+from perdure._storage.migrations.records import upgraded_record
 from perdure._storage.tables import Row
 
 Body = dict[str, Tree]
 
-# What the engine relies on in a record that it reads. See `_fits`.
-_RECORD = {
-    "name": str,
-    "writes": [(str, object)],
-    "goto": list,
-    "questions": [(Interrupt, str, str, float | None, float | None, str | None, list | None)],
-    "receipts": [(str, object, object, str | None, float, str)],
-    "loose": dict,
-    "effect": (str, int),
-    "raised": [(object, bool)],
-    "effort": ([str], [list]),
-    "seed": str,
-    "version": str,
-    "origin": (str, str, [int]),
-    "heir": str,
-    "answers": {str: object},
-    "stops": [str],
-    "error": (str, str),
-    "unrouted": (int, int, int),
-    "handoff": Command,
-}
-_CHECKPOINT = {
-    "step": int,
-    "next": [str],
-    "writers": [str],
-    "sends": list,
-    "joins": {str: [str]},
-    "deferred": [str],
-    "lineage": ({str: str}, str, str),
-    "starts": {str: (str, str)},
-    "carried": dict,
-    "created_at": str,
-}
+
+class _Record(Struct):
+    """What the engine relies on in a task's record that it reads, under the stored names."""
+
+    name: str
+    done: bool = False
+    writes: Sequence[tuple[str, Any]] = ()
+    goto: Sequence[Any] = ()
+    usage: TaskUsage | None = field(default=None, name="effort")
+    questions: Sequence[
+        tuple[Any, str, Waiting, float | None, float | None, str | None, list[str] | None, bool]
+    ] = ()
+    answers: dict[str, Any] | None = None
+    receipts: Sequence[Answer] = ()
+    breakpoints_shown: Sequence[str] = field(default=(), name="stops")
+    error: Failure | None = None
+    unrouted: Counters | None = None
+    handled: bool = False
+    handoff: Any = None
+    extra_keys: dict[Any, Any] | None = field(default=None, name="loose")
+    effect: tuple[str, int] | None = None
+    harmless: bool = False
+    raised: Sequence[tuple[Any, bool]] = ()
+    id_checkpoint: str | None = field(default=None, name="seed")
+    is_tool_call: bool = field(default=False, name="tool")
+    version: str | None = None
+    origin: Origin | None = None
+    adopted_by: str | None = field(default=None, name="heir")
+
+
+class _Position(Struct):
+    """The same, of a checkpoint."""
+
+    step: int
+    next: tuple[str, ...]
+    writers: tuple[str, ...]
+    sends: Sequence[Any] = ()
+    joins: dict[str, tuple[str, ...]] = {}
+    deferred: tuple[str, ...] = ()
+    lineage: tuple[dict[str, str], str, str] | None = None
+    breakpoint: bool = False
+    starts: dict[str, tuple[str, str]] = {}
+    carried: dict[str, Any] = {}
+    created_at: str | None = None
 
 
 def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
@@ -87,6 +103,8 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
             tree["harmless"] = True
         if record.raised:
             tree["raised"] = freezing.freeze([list(one) for one in record.raised])
+        if record.is_tool_call:
+            tree["tool"] = True
         if record.usage:
             retries, calls = record.usage
             tree["effort"] = freezing.freeze([list(retries), [*map(_call_tree, calls)]])
@@ -99,9 +117,9 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
         if record.version is not None:
             tree["version"] = freezing.freeze(record.version)
         if record.questions or record.answers or record.error or not record.done or record.handled:
-            for what, field, value in _details(record):  # noqa: B007
+            for what, key, value in _details(record):  # noqa: B007
                 if value:
-                    tree[field] = freezing.freeze(value)
+                    tree[key] = freezing.freeze(value)
     except Unstorable as error:
         raise error.explained(_place(name, what)) from None
     return tree
@@ -129,32 +147,15 @@ def _place(node: str, what: str) -> str:
 
 
 def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
-    fields = thawer.thaw(tree)
-    _check_shapes(fields, _RECORD)
-    return TaskRecord(
-        name=fields["name"],
-        done=fields.get("done", False),
-        writes=[(key, value) for key, value in fields.get("writes", ())],
-        goto=[_target_from(target) for target in fields.get("goto", ())],
-        questions=[Question(*question) for question in fields.get("questions", ())],
-        answers=fields.get("answers"),
-        receipts=[Answer(*receipt) for receipt in fields.get("receipts", ())],
-        extra_keys=fields.get("loose"),
-        effect=tuple(fields["effect"]) if "effect" in fields else None,
-        # Format 1 has no such field. Of the errors that it noted, only a pause is known to be so.
-        harmless="harmless" in fields or fields.get("error") == ["GraphInterrupt", ""],
-        raised=[Raised(*one) for one in fields.get("raised", ())],
-        id_checkpoint=fields.get("seed"),
-        version=fields.get("version"),
-        origin=Origin(*fields["origin"]) if "origin" in fields else None,
-        adopted_by=fields.get("heir"),
-        breakpoints_shown=fields.get("stops", ()),
-        error=Failure(*fields["error"]) if "error" in fields else None,
-        unrouted=Counters(*fields["unrouted"]) if "unrouted" in fields else None,
-        handled=fields.get("handled", False),
-        handoff=fields.get("handoff"),
-        usage=usage_from(fields["effort"]) if "effort" in fields else None,
-    )
+    stored = convert(upgraded_record(thawer.thaw(tree)), _Record)
+    record = TaskRecord(**asdict(stored))
+    record.goto = [_target_from(target) for target in stored.goto]
+    record.questions = [Question(*question) for question in stored.questions]
+    record.raised = [Raised(*one) for one in stored.raised]
+    asked = (isinstance(question.interrupt, Interrupt) for question in record.questions)
+    if not (all(asked) and isinstance(record.handoff, Command | None)):
+        raise ValueError("its questions or its parent Command are malformed")
+    return record
 
 
 def _call_tree(call: ModelCall) -> list[Any]:
@@ -162,30 +163,7 @@ def _call_tree(call: ModelCall) -> list[Any]:
 
 
 def usage_from(stored: Any) -> TaskUsage:
-    counted = (str, int, int, int, int)
-    if not all(_fits(call, counted) or _fits(call, (*counted, int)) for call in stored[1]):
-        raise ValueError("its 'effort' is malformed")
-    return TaskUsage(stored[0], [ModelCall(*call) for call in stored[1]])
-
-
-def _check_shapes(fields: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
-    for name, value in fields.items():
-        if name in shapes and not _fits(value, shapes[name]):
-            raise ValueError(f"its {name!r} is malformed")
-
-
-def _fits(value: Any, shape: Any) -> bool:
-    """A shape is a class, [each item], (first item, second item, ...) or {each key: its value}."""
-    kind = type(shape)
-    if kind is dict:
-        (entry,) = shape.items()
-        return type(value) is dict and all(_fits(pair, entry) for pair in value.items())
-    if kind is not list and kind is not tuple:
-        return isinstance(value, shape)
-    if type(value) not in (list, tuple):
-        return False
-    shapes = shape if kind is tuple else shape * len(value)
-    return len(value) == len(shapes) and all(map(_fits, value, shapes))
+    return convert(stored, TaskUsage)
 
 
 def _target_tree(target: Target, freezing: Freezing) -> Tree:
@@ -246,32 +224,25 @@ def parents_from(body: Body) -> Mapping[str, str]:
 
 def checkpoint_from(row: Row, body: Body, values: dict[str, Any], thawer: Thawer) -> Checkpoint:
     """`values` is the thawed document, and `body` has its Sends expanded."""
-    _check_shapes(body, _CHECKPOINT)
-    sends: Any = [_target_from(send) for send in thawer.thaw(body.get("sends", []))]
+    at = convert(body, _Position)
+    sends: Any = [_target_from(send) for send in thawer.thaw(list(at.sends))]
     metadata = thawer.thaw(body.get("metadata"))
     if str in map(type, sends) or not isinstance(metadata, Mapping | None):
         raise ValueError("its Sends or its metadata are malformed")
-    frontier = Frontier(
-        nodes=tuple(body["next"]),
-        sends=sends,
-        joins={key: tuple(seen) for key, seen in body.get("joins", {}).items()},
-        deferred=tuple(body.get("deferred", ())),
-        input=values.pop(INPUT, MISSING),
-    )
     gaps = tuple((after, until) for after, until in values.pop(GAPS, ()))
     return Checkpoint(
         id=row.id,
         ns=row.ns,
         parent=row.parent,
-        step=body["step"],
+        step=at.step,
         source=row.source,
+        frontier=Frontier(at.next, sends, at.joins, at.deferred, values.pop(INPUT, MISSING)),
         values=values,
-        frontier=frontier,
-        writers=tuple(body["writers"]),
-        lineage=Lineage(*body.get("lineage", ()))._replace(gaps=gaps),
+        writers=at.writers,
+        lineage=Lineage(*(at.lineage or ()))._replace(gaps=gaps),
         metadata=metadata,
-        breakpoint=body.get("breakpoint", False),
-        starts={address: (ns, id) for address, (ns, id) in body.get("starts", {}).items()},
-        carried={key: record_from(r, thawer) for key, r in body.get("carried", {}).items()},
-        created_at=body.get("created_at"),
+        breakpoint=at.breakpoint,
+        starts=at.starts,
+        carried={key: record_from(record, thawer) for key, record in at.carried.items()},
+        created_at=at.created_at,
     )

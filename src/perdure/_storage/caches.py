@@ -143,12 +143,6 @@ class InMemoryCache(_Cache[ValueT]):
                 self._entries = {k: e for k, e in self._entries.items() if k[0] not in gone}
 
 
-_SCHEMA = (
-    """CREATE TABLE IF NOT EXISTS perdure_cache (
-        ns {text} NOT NULL, key {text} NOT NULL, expires_at {real}, encoding TEXT NOT NULL,
-        body {blob} NOT NULL, PRIMARY KEY (ns, key))""",
-    "CREATE INDEX IF NOT EXISTS perdure_cache_expiry ON perdure_cache (expires_at)",
-)
 _GET = "SELECT encoding, body, expires_at FROM perdure_cache WHERE ns = ? AND key = ?"
 _PUT = "REPLACE INTO perdure_cache (ns, key, encoding, body, expires_at) VALUES (?, ?, ?, ?, ?)"
 
@@ -168,7 +162,7 @@ class SqliteCache(_Cache[ValueT]):
         super().__init__(serde=serde)
         self._db = SqliteDatabase(path)
         self._blocks = self._db.blocks
-        self._db.ensure("perdure_cache", _SCHEMA)
+        self._db.ensure("cache")
         self._key = Key(self._db, serde, "perdure_cache")
 
     def _borrow_key(self, serde: object) -> None:

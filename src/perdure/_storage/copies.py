@@ -43,7 +43,7 @@ def read(log: RowLog, thread_id: str, with_signals: bool = False) -> Copy | None
     for _ in range(_TRIES):
         queue = tables.signals(thread_id, None, most)
         row, links = tables.thread(thread_id), tables.outline(thread_id)
-        if row is None:
+        if row is None or row.status == "new":
             return None
         spaces = dict.fromkeys(link.ns for link in links)
         tasks = [task for ns in spaces for task in tables.tasks(thread_id, ns, "", LAST)]
@@ -69,7 +69,7 @@ def write(
     row, tables = copy.thread, log.tables
     after = replaces.run if replaces else None
     batch = Batch(row.thread_id, row.run, checkpoints=copy.checkpoints, tasks=copy.tasks)
-    kept = (row.owner, row.settings, row.crashes)
+    kept = (row.owner, row.settings, row.crashes, replaces is not None and replaces.status == "new")
     batch.claim = Claim(after, row.graph, row.context, row.created_at, *kept)
     batch.taken, batch.queued = [signal.number for signal in queue], copy.signals
     batch.spending = row.spending or b""

@@ -26,7 +26,7 @@ def enter(tables: Tables, run: int, holder: Holder) -> None:
 def leave(tables: Tables, run: int) -> None:
     if run in holders:
         tables.drop(run)
-        del holders[run]
+        holders.pop(run, None)
 
 
 def is_alive(tables: Tables, run: int) -> bool:

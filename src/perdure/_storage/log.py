@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from heapq import merge
+from itertools import groupby
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import convert
 
 from perdure._io import forks
 from perdure._io.sync import SYNC, drive
+from perdure._model.cached import cached_property
 from perdure._model.constants import IDENTITY
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.ports import IO, Holder, Storable
-from perdure._model.records import NOTHING, Ending, Failure, GraphIdentity, Status, ThreadInfo
+from perdure._model.records import (
+    NOTHING,
+    PARKED,
+    Ending,
+    Failure,
+    GraphIdentity,
+    Status,
+    ThreadInfo,
+)
 from perdure._storage import contexts, live
 from perdure._storage.blobs import Damaged, check_key, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED
+from perdure._storage.migrations.records import upgraded_failure
 from perdure._storage.reader import RowReader
 from perdure._storage.recent import Recent
 from perdure._storage.tables import (
@@ -27,6 +40,7 @@ from perdure._storage.tables import (
     Batch,
     Claim,
     Cursor,
+    Listing,
     Reach,
     Release,
     Tables,
@@ -34,6 +48,10 @@ from perdure._storage.tables import (
     busy,
 )
 from perdure._storage.writer import RowWriter
+
+if TYPE_CHECKING:
+    from perdure._storage.queue.runs import Queue, QueuedRun
+    from perdure._storage.rows import Rows
 
 T = TypeVar("T")
 
@@ -65,6 +83,8 @@ class RowLog:
         self.tables = tables
         self.serde = serde
         self.recent = Recent()
+        # Called, on any thread, when this process has queued a run or, with None, cancelled one.
+        self.listeners: list[Callable[[QueuedRun | None], None]] = []
         self._cancelling: list[int] = []
         self._look_at = 0.0
         self._editing = threading.RLock()  # edits wait for each other, and not for runs
@@ -72,6 +92,33 @@ class RowLog:
 
     def _forget_other_threads(self) -> None:
         self.recent, self._editing = Recent(), threading.RLock()
+
+    @cached_property
+    def rows(self) -> Rows:
+        """The tables beside the log's."""
+        from perdure._storage.rows import Rows
+
+        if (database := self.tables.database) is None:
+            raise TypeError(
+                "Only SQLite and Postgres have a queue, and this saver is in memory. Use "
+                "connect('app.db') or connect(':memory:'), or go on with invoke."
+            )
+        return Rows(database, self.serde)
+
+    @cached_property
+    def queue(self) -> Queue:
+        """Its tables are created when it is first used."""
+        from perdure._storage.queue.runs import Queue
+
+        return Queue(self.rows, self.announce)
+
+    def awaits_queue(self) -> bool:
+        """Whether any thread has a queued run, or had one that failed. It creates no table."""
+        return bool(self.tables.threads("queue", None, 1))
+
+    def announce(self, run: QueuedRun | None) -> None:
+        for listener in list(self.listeners):
+            listener(run)
 
     def reader(self, thread_id: str, graph: Storable | None) -> RowReader:
         return RowReader(self, thread_id, graph)
@@ -116,25 +163,37 @@ class RowLog:
         self.tables.send(thread_id, name, seal(tree, self.serde))
 
     def cancel(self, thread_id: str) -> bool:
-        """Stop the thread's run, or keep workers from going on with it. False if there is neither.
+        """Cancel the thread's live and queued runs, and its waking. False if it has none.
 
         A live run stops when it next looks, and keeps what it has finished.
         """
+        queued = []
+        if (row := self.tables.thread(thread_id)) is not None and row.queued_for is not None:
+            from perdure._storage.queue.ending import cancel
+
+            # The last first, or the next would start as soon as the first has stopped.
+            queued = [cancel(self, run) for run in reversed(self.queue.unfinished(thread_id))]
+        return self._stop(thread_id) or any(queued)
+
+    def _stop(self, thread_id: str) -> bool:
         while (row := self.tables.thread(thread_id)) is not None:
             if row.status != "running" and row.wake_at is None:
                 break
             if row.status == "running" and live.is_alive(self.tables, row.run):
                 if self.tables.cancel(thread_id, row.run):
-                    live.holders.get(row.run, NO_GRAPH).cancel()
+                    self.tell_cancelled(row.run)
                     return True
                 continue
             with suppress(ThreadBusyError):
                 with self.editing(thread_id) as writer:
-                    thread = writer.thread
-                    thread.status = "stopped" if thread.status == "crashed" else thread.status
-                    thread.wake_at = None
+                    writer.thread.stop()
                 return True
         return False
+
+    def tell_cancelled(self, token: int | None) -> None:
+        """Spares a run of this process the wait for its next look."""
+        live.holders.get(token or 0, NO_GRAPH).cancel()
+        self.announce(None)
 
     async def is_cancelling(self, io: IO, run: int) -> bool:
         """One look serves all the runs that ask at about the same time."""
@@ -181,11 +240,22 @@ class RowLog:
     ) -> Iterator[ThreadInfo]:
         """The most recently updated first, fetched a page at a time."""
         stored = STORED if status is None else ("running" if status == "crashed" else status,)
-        rows = merge(*(self._rows(one, after) for one in stored), key=_recency, reverse=True)
+        rows = self.listed(stored, after)
         return (info for info in map(self.info, rows) if status in (None, info.status))
 
-    def _rows(self, status: Status, after: Cursor | None) -> Iterator[ThreadRow]:
-        while rows := self.tables.threads(status, after, _PAGE):
+    def listed(
+        self, listings: Iterable[Listing], after: Cursor | None = None, owner: str | None = None
+    ) -> Iterator[ThreadRow]:
+        """Each thread once, the most recently updated first."""
+        rows = merge(
+            *(self._rows(one, after, owner) for one in listings), key=_recency, reverse=True
+        )
+        return (next(same) for _, same in groupby(rows, _recency))
+
+    def _rows(
+        self, status: Listing, after: Cursor | None, owner: str | None
+    ) -> Iterator[ThreadRow]:
+        while rows := self.tables.threads(status, after, _PAGE, owner):
             yield from rows
             if len(rows) < _PAGE:
                 return
@@ -193,7 +263,7 @@ class RowLog:
 
     def held(self, graphs: Container[str]) -> list[ThreadInfo]:
         """The running and the crashed threads of these graphs."""
-        return [self.info(row) for row in self._rows("running", None) if row.graph in graphs]
+        return [self.info(row) for row in self._rows("running", None, None) if row.graph in graphs]
 
     def owned(self, owner: str) -> list[ThreadInfo]:
         return [self.info(row) for row in self.tables.owned(owner)]
@@ -202,7 +272,7 @@ class RowLog:
         """Mark a crashed thread as failed, so that workers leave it alone."""
         with self.editing(thread_id) as writer:
             if writer.thread.status == "crashed":
-                writer.close_now(Ending("error", Failure(reason, "")))
+                writer.close_now(Ending("error", Failure(reason, "", PARKED)))
 
     def due(self, graph: str, now: float, limit: int) -> list[ThreadInfo]:
         return [self.info(row) for row in self.tables.due(graph, now, limit)]
@@ -214,13 +284,6 @@ class RowLog:
             if now is not None and now != row:
                 return self.info(now)
             status = "crashed"
-        error = None
-        if row.error is not None:
-            error = Failure("(its stored error cannot be read)", "")
-            with suppress(Damaged, StorageError, *MALFORMED):
-                match Thawer(None).thaw(unseal(row.error, self.serde)):
-                    case [str(summary), str(details)]:
-                        error = Failure(summary, details)
         settings = self._settings(row)
         return ThreadInfo(
             row.thread_id,
@@ -228,14 +291,28 @@ class RowLog:
             row.graph,
             row.created_at,
             row.updated_at,
-            error,
+            self.failure(row.start_error or row.error),
             context_withheld=row.context == contexts.WITHHELD or "withheld" in settings,
             owner=row.owner,
             wake_at=None if row.status == "running" else row.wake_at,
             crashes=row.crashes,
             cancelling=row.cancelling and row.status == "running",
             identity=GraphIdentity(*settings[IDENTITY]) if IDENTITY in settings else None,
+            queued_for=row.queued_for,
+            uses_queue=row.queued_for is not None or row.queue_revision > 0,
+            failed_to_start=row.start_error is not None,
+            temporary=row.temporary,
         )
+
+    def failure(self, blob: bytes | None) -> Failure | None:
+        if blob is None:
+            return None
+        with suppress(Damaged, StorageError, *MALFORMED):
+            return convert(upgraded_failure(Thawer(None).thaw(unseal(blob, self.serde))), Failure)
+        return Failure("(its stored error cannot be read)", "")
+
+    def sealed_failure(self, failure: Failure | None) -> bytes | None:
+        return failure and seal(Freezer({}, self.serde).freeze(list(failure)), self.serde)
 
     def _settings(self, row: ThreadRow) -> Any:
         with suppress(Damaged, StorageError, *MALFORMED):

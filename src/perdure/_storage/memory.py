@@ -14,12 +14,12 @@ from typing import Any
 
 from perdure._io import forks
 from perdure._model.errors import StaleRunError
-from perdure._model.records import Status
 from perdure._storage.live import new_token
 from perdure._storage.tables import (
     Batch,
     CheckpointRef,
     Cursor,
+    Listing,
     Reach,
     Row,
     SignalRow,
@@ -62,7 +62,7 @@ def _updated(row: ThreadRow, batch: Batch) -> ThreadRow:
 class MemoryTables:
     blocks = False
     where = "memory"
-    served = None
+    database = None
 
     def __init__(self) -> None:
         self._threads: dict[str, _Thread] = {}
@@ -76,8 +76,11 @@ class MemoryTables:
         thread = self._threads.get(thread_id)
         return thread.row if thread else None
 
-    def threads(self, status: Status, after: Cursor | None, limit: int) -> list[ThreadRow]:
-        rows = [r for r in self._all() if r.status == status and (not after or _recency(r) < after)]
+    def threads(
+        self, status: Listing, after: Cursor | None, limit: int, owner: str | None = None
+    ) -> list[ThreadRow]:
+        rows = [r for r in self._all() if r.status == status and owner in (None, r.owner)]
+        rows = [row for row in rows if not after or _recency(row) < after]
         return nlargest(limit, rows, key=_recency)
 
     def thread_ids(self) -> list[str]:

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
 from typing import Any
 
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._storage.blobs import CIPHER, Damaged, seal, serialized, unseal
+from perdure._storage.credentials import is_under_key_file
 from perdure._storage.encryption import Encryption, is_encrypted
 from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.retention import kind_of
-from perdure._storage.served import ServerRows
+from perdure._storage.rows import Rows, Transaction, marks
+from perdure._storage.schema import TABLES, Table
 from perdure._storage.stores.for_saver import store_beside
 from perdure._storage.stores.sealed_vectors import record_of, sealed, unsealed
 from perdure._storage.stores.sql import SqlBackend
@@ -55,13 +59,14 @@ def reencrypt(saver: Any, stop: Callable[[], bool], plain_items: bool) -> Reencr
         except (ThreadBusyError, StorageError, Damaged) as error:
             log.tables.thread(thread_id)  # raises if the trouble is the database's
             report.left[thread_id], report.complete = _why(error), False
-    if (served := log.tables.served) is not None:
-        _reencrypt_served(served, resealer, report, stop)
-    if hasattr(saver, "_database") and "perdure_items" in saver._database.tables():
+    present = log.tables.database.tables() if log.tables.database else set()
+    for table in (table for table in TABLES.values() if table.sealed and table.name in present):
+        _reencrypt_columns(log.rows, table, resealer, report, stop)
+    if "perdure_items" in present:
         backend = store_beside(saver)._rows
         _reencrypt_items(backend, resealer, report, stop, plain_items)
         _reencrypt_vectors(backend, resealer, report, stop, plain_items)
-    if hasattr(saver, "_database") and "perdure_cache" in saver._database.tables():
+    if "perdure_cache" in present:
         sql = "DELETE FROM perdure_cache WHERE encoding NOT LIKE ? OR substr(body, 1, ?) <> ?"
         stale = (f"%+{CIPHER}", len(newest := log.serde.cipher.newest), newest)
         report.records += saver._database.execute(sql, stale)  # its nodes only run again
@@ -70,24 +75,44 @@ def reencrypt(saver: Any, stop: Callable[[], bool], plain_items: bool) -> Reencr
     return report
 
 
-def _reencrypt_served(
-    served: ServerRows, resealer: _Resealer, report: ReencryptionReport, stop: Callable[[], bool]
+def _reencrypt_columns(
+    rows: Rows,
+    table: Table,
+    resealer: _Resealer,
+    report: ReencryptionReport,
+    stop: Callable[[], bool],
 ) -> None:
-    for cells in served.sealed(_BATCH):
+    same_row, size = " AND ".join(f"{name} = ?" for name in table.key), len(table.key)
+    for page in _pages(rows, table):
         if stop():
             report.complete = False
             return
         changes = []
-        for cell in cells:
+        for row, (at, column) in product(page, enumerate(table.sealed, size)):
             try:
-                if resealer.is_stale(cell.blob):
-                    changes.append((cell, resealer.anew(cell.blob)))
+                if resealer.is_stale(row[at]):
+                    sql = f"UPDATE {table.name} SET {column} = ? WHERE {same_row} AND {column} = ?"
+                    changes.append((sql, resealer.anew(row[at]), *row[:size], row[at]))
             except (StorageError, Damaged) as error:
-                report.server_left[cell.owner], report.complete = _why(error), False
+                name = f"{table.key[0].removesuffix('_id')} {row[0]!r}"
+                report.server_left[name], report.complete = _why(error), False
         if changes:
-            served.replace(changes)
-            # Also any that the server changed first: its key is unknown, so another pass is due.
+            rows.atomically(partial(_run_all, changes))
+            # Also any that a server changed first: its key is unknown, so another pass is due.
             report.records += len(changes)
+
+
+def _pages(rows: Rows, table: Table) -> Iterator[list[Any]]:
+    order, clause, after = ", ".join(table.key), "", []  # type: ignore[var-annotated]
+    select = f"SELECT {order}, {', '.join(table.sealed)} FROM {table.name}"
+    while page := rows.query(f"{select} {clause} ORDER BY {order} LIMIT ?", *after, _BATCH):
+        yield page
+        clause, after = f"WHERE ({order}) > ({marks(len(table.key))})", page[-1][: len(table.key)]
+
+
+def _run_all(statements: list[Any], execute: Transaction) -> None:
+    for statement in statements:
+        execute(*statement)
 
 
 def _reencrypt_items(
@@ -181,7 +206,8 @@ class _Resealer:
         return not (kind.endswith(CIPHER) and secret.startswith(self._serde.cipher.newest))
 
     def anew(self, blob: bytes) -> bytes:
-        return seal(unseal(blob, self._serde), self._serde)
+        old = self._log.rows.serde_of(blob) if is_under_key_file(blob) else self._serde
+        return seal(unseal(blob, old), self._serde)
 
     def vector_anew(self, stored: Vector) -> Vector:
         return sealed(unsealed(stored, self._serde), self._serde)

@@ -32,7 +32,7 @@ class Retention:
 
     `keep_last` is the number of checkpoints that a thread keeps. `max_age`, a timedelta or
     seconds, is how long an idle thread lives. Paused, sleeping, crashed and running threads are
-    spared, except for those kinds that `include` names. A thread with a run in the server's
+    spared, except for those kinds that `include` names. A thread with a run in the
     queue is never deleted.
     """
 
@@ -182,7 +182,7 @@ class Pass:
         if kind == "running":  # however long ago it began, it is not idle
             self._trim(row, kind)
             return
-        if (served := self._log.tables.served) and served.has_queue(row.thread_id):
+        if row.queued_for is not None:
             self._report.threads_spared += 1
             return
         thread = Trimmer(self._log, row.thread_id)
@@ -258,11 +258,11 @@ def delete_for_runs(log: RowLog, run_ids: Iterable[str]) -> None:
     wanted = set(run_ids)
     for thread_id in log.tables.thread_ids() if wanted else ():
         if Trimmer(log, thread_id).written_by(wanted):
-            _delete_runs(log, thread_id, wanted)
+            delete_runs_of(log, thread_id, wanted)
     log.tables.erase_deleted()
 
 
-def _delete_runs(log: RowLog, thread_id: str, run_ids: set[str]) -> None:
+def delete_runs_of(log: RowLog, thread_id: str, run_ids: set[str]) -> None:
     # The head may go, so this takes the thread: a run that has read the head must not go on.
     with log.editing(thread_id, touch=False) as writer:
         thread = Trimmer(log, thread_id)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from perdure._model.records import Status
-from perdure._storage.live import is_alive, new_token
+from perdure._storage.live import new_token
+from perdure._storage.schema import AWAITS_QUEUE, BY_THREAD_KEY, TABLES, Group
 from perdure._storage.tables import (
     Batch,
     CheckpointRef,
+    Claim,
     Cursor,
+    Listing,
     Reach,
     Row,
     SignalRow,
-    Tables,
     TaskRow,
     ThreadRow,
     Upkeep,
@@ -28,7 +29,6 @@ from perdure._storage.tables import (
 
 if TYPE_CHECKING:
     from perdure._storage.keys import Key
-    from perdure._storage.served import ServerRows
 
 T = TypeVar("T")
 
@@ -50,8 +50,12 @@ class Database(Protocol):
     @property
     def closed(self) -> bool: ...
 
-    def ensure(self, table: str, schema: Sequence[str]) -> None:
-        """Run `schema` before the next statement, unless `table` exists."""
+    @property
+    def file(self) -> str | None:
+        """The path of an SQLite file. Empty in memory, and None on Postgres."""
+
+    def ensure(self, group: Group) -> None:
+        """Create these tables before the next statement, unless they exist."""
 
     def tables(self) -> set[str]:
         """Those that exist now. Another process may add some at any time."""
@@ -80,44 +84,18 @@ class LocalDatabase(Database, Protocol):
     def alive(self, run: int) -> bool: ...
 
 
-SCHEMA = (
-    """CREATE TABLE IF NOT EXISTS perdure_threads (
-        key {serial}, thread_id {text} NOT NULL UNIQUE, run BIGINT NOT NULL, status TEXT NOT NULL,
-        graph TEXT NOT NULL, created_at {real} NOT NULL, updated_at {real} NOT NULL,
-        context {blob}, error {blob}, owner TEXT, settings {blob}, spending {blob}, wake_at {real},
-        crashes INTEGER NOT NULL, cancelling INTEGER NOT NULL DEFAULT 0)""",
-    """CREATE INDEX IF NOT EXISTS perdure_threads_recent
-        ON perdure_threads (status, updated_at, thread_id)""",
-    """CREATE INDEX IF NOT EXISTS perdure_threads_due
-        ON perdure_threads (graph, wake_at) WHERE wake_at IS NOT NULL""",
-    """CREATE INDEX IF NOT EXISTS perdure_threads_owned
-        ON perdure_threads (owner) WHERE owner IS NOT NULL""",
-    """CREATE TABLE IF NOT EXISTS perdure_signals (
-        number {serial}, thread_id {text} NOT NULL, name {text} NOT NULL, long_name TEXT,
-        body {blob} NOT NULL)""",
-    """CREATE INDEX IF NOT EXISTS perdure_signals_queue
-        ON perdure_signals (thread_id, name, number)""",
-    """CREATE TABLE IF NOT EXISTS perdure_checkpoints (
-        thread BIGINT NOT NULL, ns {text} NOT NULL, id {text} NOT NULL, parent {text},
-        base {text} NOT NULL, source TEXT NOT NULL, long_ns {text}, body {blob} NOT NULL,
-        PRIMARY KEY (thread, ns, id))""",
-    """CREATE TABLE IF NOT EXISTS perdure_tasks (
-        thread BIGINT NOT NULL, ns {text} NOT NULL, checkpoint {text} NOT NULL,
-        key {text} NOT NULL, long_key TEXT, body {blob} NOT NULL,
-        PRIMARY KEY (thread, ns, checkpoint, key))""",
-)
-
 _THREADS = (
-    "SELECT thread_id, run, status, graph, created_at, updated_at, context, error, owner, "
-    "settings, spending, wake_at, crashes, cancelling FROM perdure_threads"
+    "SELECT thread_id, token, status, graph, created_at, updated_at, context, error, owner, "
+    "settings, spending, wake_at, crashes, cancelling, queued_for, queue_revision, start_error, "
+    "temporary FROM perdure_threads"
 )
-_OF_THREAD = "thread = (SELECT key FROM perdure_threads WHERE thread_id = ?)"
 _CHECKPOINTS = (
-    f"SELECT id, parent, base, source, body FROM perdure_checkpoints WHERE {_OF_THREAD} AND ns = ?"
+    "SELECT id, parent, base, source, body FROM perdure_checkpoints "
+    f"WHERE {BY_THREAD_KEY} AND ns = ?"
 )
 # The fence: a write selects its thread's key through this, and so finds none once it is stale.
 # The `||` keeps a planner from the index on status, where it would pass every running thread.
-HELD = "thread_id = {} AND run = {} AND status || '' = 'running'"
+HELD = "thread_id = {} AND token = {} AND status || '' = 'running'"
 _HELD = HELD.format("?", "?")
 # Where writers run side by side, the dialect unwraps the comment, so that a takeover waits.
 _FENCED = f"FROM perdure_threads WHERE {_HELD} /* FOR UPDATE */"
@@ -133,7 +111,7 @@ _PUT_TASK = (
     "ON CONFLICT (thread, ns, checkpoint, key) DO UPDATE SET body = excluded.body"
 )
 _OF_HELD = f"thread = (SELECT key {_FENCED})"
-_FENCE = f"UPDATE perdure_threads SET run = run WHERE {_HELD}"
+_FENCE = f"UPDATE perdure_threads SET token = token WHERE {_HELD}"
 _TAKE = f"DELETE FROM perdure_signals WHERE number = ? AND EXISTS (SELECT key {_FENCED})"
 _QUEUE = (
     "INSERT INTO perdure_signals (thread_id, name, long_name, body) "
@@ -145,14 +123,26 @@ _NEED = f"UPDATE perdure_checkpoints SET base = base WHERE ns = ? AND id = ? AND
 # A run may repeat its claim, as it does if it never learnt that the first one was committed.
 _CREATE = (
     "INSERT INTO perdure_threads "
-    "(run, graph, context, owner, settings, crashes, updated_at, thread_id, created_at, status) "
+    "(token, graph, context, owner, settings, crashes, updated_at, thread_id, created_at, status) "
     "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'running') ON CONFLICT (thread_id) DO UPDATE "
-    "SET status = 'running' WHERE perdure_threads.run = excluded.run"
+    "SET status = 'running' WHERE perdure_threads.token = excluded.token"
 )
 _CLAIM = (
-    "UPDATE perdure_threads SET run = ?, graph = ?, context = ?, owner = ?, settings = ?, "
-    "crashes = ?, updated_at = ?, status = 'running', error = NULL, wake_at = NULL, cancelling = 0 "
-    "WHERE thread_id = ? AND run IN (?, ?)"
+    "UPDATE perdure_threads SET token = ?, graph = ?, context = ?, owner = ?, settings = ?, "
+    "crashes = ?, updated_at = ?, status = 'running', error = NULL, wake_at = NULL, "
+    "cancelling = 0, start_error = NULL WHERE thread_id = ? AND token IN (?, ?)"
+)
+# The queue is fenced through the thread's row, the only one that a waiting UPDATE reads again.
+_CLAIM_FOR_QUEUE = f"{_CLAIM} AND (token = ? OR queue_revision = ?)"
+_REVISE_QUEUE = f"UPDATE perdure_threads SET queue_revision = queue_revision + 1 WHERE {_HELD}"
+_HOLD_RUN = (
+    "UPDATE perdure_runs SET status = 'running', attempts = ?, holder = ?, applied = ? "
+    f"WHERE run_id = ? AND EXISTS (SELECT key {_FENCED})"
+)
+_EMPTY = (
+    "UPDATE perdure_threads SET status = 'new', token = ?, context = NULL, error = NULL, "
+    "settings = NULL, spending = NULL, wake_at = NULL, crashes = 0, cancelling = 0 "
+    "WHERE thread_id = ? AND touched_at IS NOT NULL"
 )
 _SPEND = f"UPDATE perdure_threads SET spending = ? WHERE {_HELD}"
 _PROGRESS = f"UPDATE perdure_threads SET crashes = 0 WHERE {_HELD}"
@@ -200,34 +190,28 @@ class SqlRows:
     """All of `Tables`, but for what concerns live runs."""
 
     def __init__(self, database: Database, key: Key) -> None:
-        self._db, self._key = database, key
-        self.blocks, self.where = database.blocks, database.where
-        database.ensure("perdure_tasks", SCHEMA)
-
-    def _atomically(self, work: Callable[[Execute], T]) -> T:
-        return self._db.atomically(work)
+        self.database = self._db = database
+        self._key, self.blocks, self.where = key, database.blocks, database.where
+        database.ensure("log")
 
     def erase_deleted(self, at_any_cost: bool = False) -> None:
         self._db.erase_deleted(at_any_cost)
 
-    @property
-    def served(self) -> ServerRows:
-        from perdure._storage.served import ServerRows
-
-        return ServerRows(self._db, self._atomically, partial(is_alive, cast(Tables, self)))
-
-    def announce(self, run: int) -> None:
-        """Make `alive` true of a held token that claims no thread."""
-
     def thread(self, thread_id: str) -> ThreadRow | None:
         return next(iter(self._threads("WHERE thread_id = ?", escape(thread_id))), None)
 
-    def threads(self, status: Status, after: Cursor | None, limit: int) -> list[ThreadRow]:
-        order = "ORDER BY updated_at DESC, thread_id DESC LIMIT ?"
-        if after is None:
-            return self._threads(f"WHERE status = ? {order}", status, limit)
-        older = f"WHERE status = ? AND (updated_at, thread_id) < (?, ?) {order}"
-        return self._threads(older, status, after[0], escape(after[1]), limit)
+    def threads(
+        self, status: Listing, after: Cursor | None, limit: int, owner: str | None = None
+    ) -> list[ThreadRow]:
+        tests: dict[str, Sequence[Any]] = (
+            {AWAITS_QUEUE: ()} if status == "queue" else {"status = ?": [status]}
+        )
+        if owner is not None:
+            tests["owner = ?"] = [escape(owner)]
+        if after is not None:
+            tests["(updated_at, thread_id) < (?, ?)"] = [after[0], escape(after[1])]
+        clause = f"WHERE {' AND '.join(tests)} ORDER BY updated_at DESC, thread_id DESC LIMIT ?"
+        return self._threads(clause, *chain(*tests.values()), limit)
 
     def thread_ids(self) -> list[str]:
         found = self._db.query("SELECT thread_id FROM perdure_threads ORDER BY key")
@@ -248,12 +232,15 @@ class SqlRows:
                 graph=unescape(row.graph),
                 owner=row.owner and unescape(row.owner),
                 cancelling=bool(row.cancelling),
+                temporary=bool(row.temporary),
             )
             for row in rows
         ]
 
     def namespaces(self, thread_id: str) -> list[str]:
-        sql = f"SELECT DISTINCT coalesce(long_ns, ns) FROM perdure_checkpoints WHERE {_OF_THREAD}"
+        sql = (
+            f"SELECT DISTINCT coalesce(long_ns, ns) FROM perdure_checkpoints WHERE {BY_THREAD_KEY}"
+        )
         return [unescape(ns) for (ns,) in self._db.query(sql, (escape(thread_id),))]
 
     def newest(self, thread_id: str, ns: str, before: str | None, limit: int) -> list[Row]:
@@ -278,7 +265,7 @@ class SqlRows:
     def tasks(self, thread_id: str, ns: str, first: str, last: str) -> list[TaskRow]:
         sql = (
             "SELECT checkpoint, coalesce(long_key, key), body FROM perdure_tasks "
-            f"WHERE {_OF_THREAD} AND ns = ? AND checkpoint BETWEEN ? AND ?"
+            f"WHERE {BY_THREAD_KEY} AND ns = ? AND checkpoint BETWEEN ? AND ?"
         )
         found = self._db.query(sql, (escape(thread_id), _short(ns), escape(first), escape(last)))
         return [TaskRow(ns, *_each(unescape, row)) for row in found]
@@ -288,19 +275,21 @@ class SqlRows:
             run_all(self._db.execute, statements(batch), batch.thread_id)  # an ordinary step
         else:
             check_key_of_new_thread(batch, self._key)
-            self._atomically(lambda execute: run_all(execute, statements(batch), batch.thread_id))
+            self._db.atomically(
+                lambda execute: run_all(execute, statements(batch), batch.thread_id)
+            )
 
     def outline(self, thread_id: str) -> list[CheckpointRef]:
         sql = (
             "SELECT coalesce(long_ns, ns), id, parent, base, length(body) FROM perdure_checkpoints "
-            f"WHERE {_OF_THREAD} ORDER BY 1, id"
+            f"WHERE {BY_THREAD_KEY} ORDER BY 1, id"
         )
         return [
             CheckpointRef(*_each(unescape, row)) for row in self._db.query(sql, [escape(thread_id)])
         ]
 
     def upkeep(self, change: Upkeep) -> None:
-        self._atomically(
+        self._db.atomically(
             lambda execute: run_all(execute, upkeep_statements(change), change.thread_id)
         )
 
@@ -309,28 +298,27 @@ class SqlRows:
         return [unescape(thread_id) for (thread_id,) in found]
 
     def delete(self, thread_id: str, after: int | None, reach: Reach = "all") -> None:
-        name, delete_served = escape(thread_id), self.served.deleting(thread_id, reach)
+        name, present = (escape(thread_id),), self._db.tables()
+        tables = [table for table in TABLES.values() if table.of_thread and table.name in present]
+        lock = "UPDATE perdure_threads SET token = token WHERE thread_id = ?"
+        as_read = f"{lock} AND token = ?" + " AND queued_for IS NULL" * (reach == "idle")
 
         def work(execute: Execute) -> None:
-            delete_served(execute)
-            if after is not None:
-                lock = "UPDATE perdure_threads SET run = 0 WHERE thread_id = ? AND run = ?"
-                if not execute(lock, (name, after)):
-                    raise busy(thread_id)
-                for table in ("perdure_tasks", "perdure_checkpoints"):
-                    execute(f"DELETE FROM {table} WHERE {_OF_THREAD}", (name,))
-                execute("DELETE FROM perdure_threads WHERE thread_id = ?", (name,))
-            elif execute("UPDATE perdure_threads SET run = run WHERE thread_id = ?", (name,)):
+            if execute(lock, name) if after is None else not execute(as_read, (*name, after)):
                 raise busy(thread_id)
-            execute("DELETE FROM perdure_signals WHERE thread_id = ?", (name,))
+            for table in tables:
+                if reach != "log" or table.group == "log":
+                    execute(f"DELETE FROM {table.name} WHERE {table.of_thread}", name)
+            if not (reach == "log" and execute(_EMPTY, (new_token(), *name))):
+                execute("DELETE FROM perdure_threads WHERE thread_id = ?", name)
 
-        self._atomically(work)
+        self._db.atomically(work)
         if reach == "all":  # the others come in numbers, and whoever makes them erases after all
             self.erase_deleted()
 
     def send(self, thread_id: str, name: str, body: bytes) -> None:
         thread = (escape(thread_id),)
-        if self._key.is_missing() and self.thread(thread_id) is None:
+        if self._key.is_missing() and not self.newest(thread_id, "", None, 1):
             raise self._key.refusal()
 
         def work(execute: Execute) -> int:
@@ -340,7 +328,7 @@ class SqlRows:
             execute(sql + "(?, ?, ?, ?)", (*thread, *_indexed(name, _NAME), body))
             return exists
 
-        if not self._atomically(work):  # it may have begun meanwhile, and looked too early
+        if not self._db.atomically(work):  # it may have begun meanwhile, and looked too early
             self._db.execute(_WAKE, thread)
 
     def signals(self, thread_id: str, name: str | None, limit: int) -> list[SignalRow]:
@@ -357,7 +345,7 @@ class SqlRows:
         return bool(self._db.execute(sql, (escape(thread_id), run)))
 
     def cancelling(self) -> list[int]:
-        sql = "SELECT run FROM perdure_threads WHERE status = 'running' AND cancelling = 1"
+        sql = "SELECT token FROM perdure_threads WHERE status = 'running' AND cancelling = 1"
         return [run for (run,) in self._db.query(sql)]
 
 
@@ -373,7 +361,7 @@ class SqlTables(SqlRows):
 
 def check_key_of_new_thread(batch: Batch, key: Key) -> None:
     """An old thread's own records show whether it needs a key."""
-    if batch.claim is not None and batch.claim.after is None and key.is_missing():
+    if (claim := batch.claim) and (claim.after is None or claim.was_empty) and key.is_missing():
         raise key.refusal()
 
 
@@ -389,14 +377,14 @@ def statements(batch: Batch) -> Iterator[Statement]:
     Each statement is fenced, so if the run has lost the thread, none changes anything. Only a
     batch with `needs` or `removed` can be refused part of the way through.
     """
-    thread_id, run = held = (escape(batch.thread_id), batch.run)
+    _, run = held = (escape(batch.thread_id), batch.run)
     if batch.claim is not None:
-        after, graph, context, at, owner, settings, crashes = batch.claim
-        values = (run, escape(graph), context, owner and escape(owner), settings, crashes, at)
-        last = (at,) if after is None else (after, run)
-        yield _CREATE if after is None else _CLAIM, (*values, thread_id, *last), busy
+        yield _claim(batch, batch.claim)
     elif not batch.checkpoints and not batch.tasks and (batch.closed or batch.taken):
         yield _FENCE, held, stale
+    if (queued := batch.queued_run) is not None:
+        yield _REVISE_QUEUE, held, stale
+        yield _HOLD_RUN, (queued.attempt, run, int(queued.applied), queued.run_id, *held), None
     for row in batch.checkpoints:
         yield PUT_CHECKPOINT, (*_indexed(row.ns), *_each(escape, row[1:]), *held), stale
     for ns, checkpoint, key, body in batch.tasks:
@@ -422,13 +410,33 @@ def statements(batch: Batch) -> Iterator[Statement]:
         yield _RELEASE_WAITING, (*batch.release, *held), stale
 
 
+def _claim(batch: Batch, claim: Claim) -> Statement:
+    after, graph, context, at, owner, settings, crashes, _ = claim
+    run, thread_id = batch.run, escape(batch.thread_id)
+    values = (
+        run,
+        escape(graph),
+        context,
+        owner and escape(owner),
+        settings,
+        crashes,
+        at,
+        thread_id,
+    )
+    if batch.queued_run is not None:  # whose thread exists, unless both have been deleted
+        return _CLAIM_FOR_QUEUE, (*values, after, run, run, batch.queued_run.revision), busy
+    return (
+        (_CREATE, (*values, at), busy) if after is None else (_CLAIM, (*values, after, run), busy)
+    )
+
+
 def upkeep_statements(change: Upkeep) -> Iterator[Statement]:
     """What makes `change`, in order. A body is known by its first five bytes, its checksum."""
     name = escape(change.thread_id)
-    checkpoint = f"WHERE {_OF_THREAD} AND ns = ? AND id = ?"
-    step = f"WHERE {_OF_THREAD} AND ns = ? AND checkpoint = ?"
+    checkpoint = f"WHERE {BY_THREAD_KEY} AND ns = ? AND id = ?"
+    step = f"WHERE {BY_THREAD_KEY} AND ns = ? AND checkpoint = ?"
     if change.run is not None:  # also locks the thread, so that a claim waits
-        sql = "UPDATE perdure_threads SET run = run WHERE thread_id = ? AND run = ?"
+        sql = "UPDATE perdure_threads SET token = token WHERE thread_id = ? AND token = ?"
         yield sql, (name, change.run), busy
     for column, (was, blob) in change.fields.items():
         sql = f"UPDATE perdure_threads SET {column} = ? WHERE thread_id = ? AND {column} = ?"

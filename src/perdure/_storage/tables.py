@@ -11,14 +11,15 @@ from perdure._model.errors import StaleRunError, ThreadBusyError, UnknownCheckpo
 from perdure._model.records import Status
 
 if TYPE_CHECKING:
-    from perdure._storage.served import ServerRows
+    from perdure._storage.sql import Database
 
-FORMAT = 1
-STORED: tuple[Status, ...] = ("done", "error", "paused", "stopped", "running")
+STORED: tuple[Status, ...] = ("done", "error", "paused", "stopped", "running")  # by runs
+# Threads are listed by their status or, as "queue", if a queued run waits or has failed to start.
+Listing = Status | Literal["queue"]
 
 Cursor = tuple[float, str]  # a place in a list of threads: (updated_at, thread_id)
-# What a deletion takes: "all" the server's rows too, "idle" those too but only if no run is
-# queued, and "log" none of them.
+# What a deletion takes: "all", or that only if the thread is "idle" with no run queued, or just the
+# "log", which leaves a thread with metadata or queued runs as a new one.
 Reach = Literal["all", "idle", "log"]
 
 
@@ -37,6 +38,10 @@ class ThreadRow(NamedTuple):
     wake_at: float | None = None
     crashes: int = 0
     cancelling: bool = False
+    queued_for: float | None = None  # when the first of its unfinished queued runs is due
+    queue_revision: int = 0  # rises whenever a run that was read from its queue may not start
+    start_error: bytes | None = None  # of a queued run that failed before it claimed the thread
+    temporary: bool = False
 
 
 class Row(NamedTuple):
@@ -85,6 +90,16 @@ class Claim(NamedTuple):
     owner: str | None = None
     settings: bytes | None = None
     crashes: int = 0
+    was_empty: bool = False  # the thread exists, and no run has written to it
+
+
+class QueuedClaim(NamedTuple):
+    """Marks a queued run as held by the batch's token."""
+
+    run_id: str
+    attempt: int
+    revision: int  # that the thread's queue must still have, if the batch claims the thread
+    applied: bool  # its input or its answer is stored, with this batch at the latest
 
 
 class Release(NamedTuple):
@@ -100,6 +115,7 @@ class Batch(Struct):
     thread_id: str
     run: int
     claim: Claim | None = None
+    queued_run: QueuedClaim | None = None
     checkpoints: list[Row] = field(default_factory=list)
     tasks: list[TaskRow] = field(default_factory=list)
     needs: list[tuple[str, str]] = field(default_factory=list)  # checkpoints that must still exist
@@ -116,6 +132,7 @@ class Batch(Struct):
         """Whether it holds nothing but checkpoints and task records."""
         return self.spending is None and not (
             self.claim
+            or self.queued_run
             or self.release
             or self.needs
             or self.closed
@@ -158,12 +175,14 @@ class Tables(Protocol):
     where: str  # for messages
 
     @property
-    def served(self) -> ServerRows | None:
-        """None if no server can use these tables."""
+    def database(self) -> Database | None:
+        """None if the tables are in memory, and so have no queue."""
 
     def thread(self, thread_id: str) -> ThreadRow | None: ...
 
-    def threads(self, status: Status, after: Cursor | None, limit: int) -> list[ThreadRow]:
+    def threads(
+        self, status: Listing, after: Cursor | None, limit: int, owner: str | None = None
+    ) -> list[ThreadRow]:
         """The most recently updated first."""
 
     def thread_ids(self) -> list[str]:

@@ -10,7 +10,15 @@ from msgspec import field
 
 from perdure._io.driver import now
 from perdure._model.ports import IO, Holder, Storable
-from perdure._model.records import Checkpoint, Ending, Saved, TaskRecord, ThreadState
+from perdure._model.records import (
+    Checkpoint,
+    Ending,
+    Failure,
+    QueuedStart,
+    Saved,
+    TaskRecord,
+    ThreadState,
+)
 from perdure._model.structs import Working
 from perdure._storage import bodies, contexts, live
 from perdure._storage.blobs import seal, within_one_record
@@ -25,6 +33,7 @@ from perdure._storage.recent import Kept
 from perdure._storage.tables import (
     Batch,
     Claim,
+    QueuedClaim,
     Reach,
     Release,
     Row,
@@ -70,6 +79,8 @@ class RowWriter(RowReader):
         self._context: bytes | None = None
         self._settings: bytes | None = None
         self._owes_progress = False
+        self._queued: QueuedClaim | None = None  # until its input is known to be stored
+        self._keeps_token = False
         if row is not None:
             status = "crashed" if row.status == "running" else row.status
             self.thread = ThreadState(status, row.owner, row.wake_at, row.crashes, row.cancelling)
@@ -115,6 +126,9 @@ class RowWriter(RowReader):
     def stored_settings(self) -> Mapping[str, Any]:
         return contexts.load(self._settings, self.thawer, self._log.serde) or {}
 
+    def stored_failure(self) -> Failure | None:
+        return self._log.failure(self._found and self._found.error)
+
     def stored_spending(self) -> Any:
         return contexts.load(self._found and self._found.spending, self.thawer, self._log.serde)
 
@@ -141,6 +155,21 @@ class RowWriter(RowReader):
         return await self._log.is_cancelling(io, self.run)
 
     # Staging
+
+    def stage_queued(self, start: QueuedStart) -> None:
+        """The token then stands for the queued run too, and is alive until `drop_token`."""
+        self._queued = QueuedClaim(start.run_id, start.attempt, start.revision, start.applied)
+        self._keeps_token = True
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def drop_token(self) -> None:
+        """It goes once the thread is released as well, which a stuck node can delay."""
+        self._keeps_token = False
+        if self._closed:
+            live.leave(self._tables, self.run)
 
     def stage_settings(self, settings: Mapping[str, Any]) -> None:
         self._settings = contexts.dump_settings(settings, self.freezer, self._log.serde)
@@ -344,12 +373,17 @@ class RowWriter(RowReader):
             self._in_flight = False
             raise
         batch.claim, batch.release = None if self._claimed else self._claim(), release
+        if (queued := self._queued) is not None:
+            applied = queued.applied or bool(batch.checkpoints or batch.tasks)
+            batch.queued_run = queued._replace(applied=applied) if batch.claim or applied else None
         return batch
 
     def _settle(self, batch: Batch, error: BaseException | None) -> None:
         if error is None:
             self._claimed, self._unsettled = True, None
             self._taken.difference_update(batch.taken)
+            if batch.queued_run is not None and batch.queued_run.applied:
+                self._queued = None
         else:
             self._put_back()
         if batch.release is not None:
@@ -360,8 +394,8 @@ class RowWriter(RowReader):
     def _claim(self) -> Claim:
         after, thread = self._found.run if self._found else None, self.thread
         self._owes_progress = thread.crashes > 0
-        at, owner = now(), thread.owner
-        return Claim(after, self._label, self._context, at, owner, self._settings, thread.crashes)
+        kept = (thread.owner, self._settings, thread.crashes, thread.status == "new")
+        return Claim(after, self._label, self._context, now(), *kept)
 
     def _take_staged(self) -> Batch:
         with self._staging:
@@ -408,12 +442,13 @@ class RowWriter(RowReader):
         if ending is None:
             return Release("stopped", None, now()) if self._claimed else None
         status, error, wake_at = ending
-        failure = seal(self.freezer.freeze(list(error)), self._log.serde) if error else None
-        return Release(status, failure, now(), wake_at)
+        return Release(status, self._log.sealed_failure(error), now(), wake_at)
 
     def close_edit(self, completed: bool, touch: bool) -> None:
         """End an edit. The thread stays as `thread` says; unless `touch`, as old as it was."""
-        row, status = self._found, self.thread.status or "done"
+        row, status = self._found, self.thread.status
+        if status == "new" and (row is None or self._staged.checkpoints):
+            status = "done"
         if not completed:
             self._take_staged()
             self._unsettled = None
@@ -442,7 +477,8 @@ class RowWriter(RowReader):
             self._log.recent.keep(self.thread_id, head.row, head.chain)
             self._steps.clear()
         self._closed = True
-        live.leave(self._tables, self.run)
+        if not self._keeps_token:
+            live.leave(self._tables, self.run)
 
     def delete(self, reach: Reach = "all") -> None:
         self._tables.delete(self.thread_id, self._found.run if self._found else None, reach)

@@ -1,5 +1,5 @@
-"""Stored threads as JSON data, read without the graph's code, for the command line and the server.
+"""The thread service: what Python, the command line, the server and Studio do with a thread.
 
-`data` turns any value into JSON. `inspection` says what a thread holds, `diagnosis` why it is not
-moving, and `changes` how two of its states differ.
+It needs no graph's code. `service` has the public `Threads`. `listing`, `views`, `inspection` and
+`diagnosis` read threads; `submitting` and `continuing` queue runs; `following` has their events.
 """

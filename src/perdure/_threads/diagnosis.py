@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from perdure._io.driver import now
 from perdure._model.constants import MODELS, VERSION
 from perdure._model.errors import DamagedRecordError
-from perdure._model.records import NEVER, Answer, Question, Saved, ThreadInfo
+from perdure._model.records import NEVER, PARKED, Answer, Question, Saved, ThreadInfo
 from perdure._storage import contexts
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.log import RowLog
@@ -23,7 +21,7 @@ MAX_SIGNALS = 1000
 
 _PAGE = 200
 _LATE = 5.0  # seconds; a worker with room takes a due thread up within one
-_LAST_DAY = 253_402_214_400  # that every time zone can show
+LAST_DAY = 253_402_214_400  # that every time zone can show
 
 
 def explained(log: RowLog, info: ThreadInfo) -> Data:
@@ -34,7 +32,7 @@ def explained(log: RowLog, info: ThreadInfo) -> Data:
     answers, whole = _answers(log, info.thread_id)
     signals = log.tables.signals(info.thread_id, None, MAX_SIGNALS)
     return {
-        **inspection.detail(info, saved),
+        **inspection.detail(log, info, saved),
         **standing(log, info, saved),
         "version": to_data(metadata.get(VERSION)),
         "models": to_data(spent.get("models") or metadata.get(MODELS) or []),
@@ -48,7 +46,7 @@ def explained(log: RowLog, info: ThreadInfo) -> Data:
 
 def standing(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
     """What the thread waits for, and what a worker would make of it."""
-    row, questions = log.tables.thread(info.thread_id), list(_pending(saved))
+    row, questions = log.tables.thread(info.thread_id), inspection.pending(saved)
     wake_at = None if info.wake_at == NEVER else info.wake_at
     # Cancelling a thread that no run holds only takes its waking time away.
     wakes = any(question.until or question.signal for question in questions)
@@ -59,7 +57,7 @@ def standing(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
         "waits": [_wait(question) for question in questions],
         "stopped": info.status == "stopped",
         "cancelled": unwoken or asked_to_stop,
-        "parked": info.status == "error" and info.error is not None and not info.error.traceback,
+        "parked": info.error is not None and info.error.type == PARKED,
         "crashes": info.crashes,
         # A signal, or a worker that drains, makes a thread due from the beginning of time.
         "wake_at": None if wake_at is None else _moment(wake_at or info.updated_at),
@@ -86,22 +84,10 @@ def withheld(log: RowLog, row: ThreadRow) -> list[str]:
     return ["context"] * (row.context == contexts.WITHHELD) + [f"config.{key}" for key in keys]
 
 
-def _pending(saved: Saved | None) -> Iterator[Question]:
-    """Each once: tasks that ran into one budget share its question."""
-    seen = set()
-    for record in inspection.node_records(saved) if saved else ():
-        for question in record.pending():
-            if question.interrupt.id not in seen:
-                seen.add(question.interrupt.id)
-                yield question
-
-
 def _wait(question: Question) -> Data:
-    # By its address and not its value, which a user's own question could imitate.
-    unknown = re.search(r"#try\d+$", question.address)
     return {
         **inspection.question(question.interrupt),
-        "kind": "unknown_outcome" if unknown else question.kind,
+        "kind": "unknown_outcome" if question.about_effect else question.kind,
         "signal": to_data(question.signal),
         "since": None if question.since is None else moment(question.since),
         "until": None if question.until is None else _moment(question.until),
@@ -112,7 +98,7 @@ def _wait(question: Question) -> Data:
 
 def _moment(seconds: float) -> str:
     """A sleep may name any datetime at all."""
-    return moment(min(max(seconds, 0), _LAST_DAY))
+    return moment(min(max(seconds, 0), LAST_DAY))
 
 
 def _answers(log: RowLog, thread_id: str) -> tuple[list[Answer], bool]:

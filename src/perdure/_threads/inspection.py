@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from heapq import merge
 from typing import Any
 
 from perdure._drive.imported import IMPORTED
@@ -13,32 +12,28 @@ from perdure._model import ids
 from perdure._model.constants import END, MISSING, PREVIOUS, RETURN, ROOT
 from perdure._model.control import Interrupt
 from perdure._model.ports import Entry
-from perdure._model.records import PATCH, Failure, Saved, TaskRecord, ThreadInfo, task_keys
+from perdure._model.records import (
+    PATCH,
+    Failure,
+    Question,
+    Saved,
+    TaskRecord,
+    ThreadInfo,
+    task_keys,
+)
 from perdure._storage.log import RowLog
 from perdure._threads.data import to_data
+from perdure._threads.listing import status_of
 
 Data = dict[str, Any]
 
 _PAGE = 100
 
 
-def status_of(info: ThreadInfo) -> str:
-    """A thread that was stopped between two questions waits for its user like any paused one."""
-    return "paused" if info.status == "stopped" else info.status
-
-
-def with_status(log: RowLog, status: Any) -> Iterator[ThreadInfo]:
-    """The threads that `status_of` gives this status, or all, the most recently updated first."""
-    if status != "paused":
-        return log.threads(status)
-    both = log.threads("paused"), log.threads("stopped")
-    return merge(*both, key=lambda info: (info.updated_at, info.thread_id), reverse=True)
-
-
-def summary(info: ThreadInfo) -> Data:
+def summary(log: RowLog, info: ThreadInfo) -> Data:
     return {
         "thread_id": to_data(info.thread_id),
-        "status": status_of(info),
+        "status": status_of(log, info),
         "graph": to_data(info.graph),
         "created_at": moment(info.created_at),
         "updated_at": moment(info.updated_at),
@@ -59,22 +54,19 @@ def newest(log: RowLog, thread_id: str) -> Saved | None:
     return drive(log.reader(thread_id, None).load(SYNC, ""))
 
 
-def detail(info: ThreadInfo, saved: Saved | None) -> Data:
+def detail(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
     """The thread as it is now. Without the reducers, `values` lacks the writes of an open step."""
-    found = {**summary(info), "context_withheld": info.context_withheld}
+    found = {**summary(log, info), "context_withheld": info.context_withheld}
     if saved is None:
         nothing: Data = {"values": {}, "next": [], "tasks": [], "interrupts": []}
         return {**found, "checkpoint_id": None, "step": None, **nothing}
     tasks = _tasks(saved, live=True)
-    finished = {key for key, record in records_of(saved).items() if record.done}
-    keys = tasks_due(saved)
     return {
         **found,
         "checkpoint_id": saved.checkpoint.id,
         "step": saved.checkpoint.step,
         "values": values_of(saved.checkpoint.values),
-        # A step that has yet to close must not pass for a finished thread.
-        "next": to_data([n for k, n in keys if k not in finished] or [n for _, n in keys]),
+        "next": to_data(next_nodes(saved)),
         "tasks": tasks,
         "interrupts": [asked for task in tasks if task["top"] for asked in task["interrupts"]],
     }
@@ -135,6 +127,19 @@ def tasks_due(saved: Saved) -> list[tuple[str, str]]:
     return task_keys(frontier)
 
 
+def next_nodes(saved: Saved) -> list[str]:
+    """A step that has yet to close must not pass for a finished thread, so it keeps them all."""
+    records, due = records_of(saved), tasks_due(saved)
+    waiting = [node for key, node in due if key not in records or not records[key].done]
+    return waiting or [node for _, node in due]
+
+
+def pending(saved: Saved | None) -> list[Question]:
+    """Each once: tasks that ran into one budget share its question."""
+    records = node_records(saved) if saved else ()
+    return list({q.interrupt.id: q for record in records for q in record.pending()}.values())
+
+
 def node_records(saved: Saved) -> list[TaskRecord]:
     """Those of the step's nodes, which hold every question that was asked beneath them."""
     records = records_of(saved)
@@ -155,14 +160,14 @@ def _tasks(saved: Saved, live: bool) -> list[Data]:
 
 
 def task_of(record: TaskRecord, top: bool, live: bool) -> Data:
-    pending = record.pending()
-    status = "error" if record.error else "paused" if pending else "pending"
+    waits = record.pending()
+    status = "error" if record.error else "paused" if waits else "pending"
     return {
         "name": to_data(record.name),
         "top": top,
         "status": "done" if record.done else status,
         "result": to_data(result_of(record.writes)),
-        "interrupts": [question(q.interrupt) for q in (pending if live else record.questions)],
+        "interrupts": [question(q.interrupt) for q in (waits if live else record.questions)],
         "answers": to_data(record.answers or {}),
         "error": failure(record.error),
     }

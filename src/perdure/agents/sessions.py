@@ -12,7 +12,7 @@ from langchain_core.messages import BaseMessage
 
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
-from perdure._core import answers
+from perdure._core import access, answers
 from perdure._drive import guests
 from perdure._drive.options import RunOptions
 from perdure._drive.run import Run
@@ -23,7 +23,7 @@ from perdure._io.sync import SYNC, drive, drive_stream
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command, Interrupt
-from perdure._model.errors import PerdureError
+from perdure._model.errors import UnknownThreadError
 from perdure.agents import events
 from perdure.agents.context import RUN_KEY, checked_metadata, user_or_anonymous
 from perdure.agents.events import LISTENING, Event, EventKind
@@ -36,7 +36,7 @@ from perdure.agents.state import USAGE_KEY, charge, messages_of
 Prompt = str | BaseMessage | dict[str, Any] | list[Any]
 
 
-class UnknownSessionError(PerdureError, LookupError):
+class UnknownSessionError(UnknownThreadError):
     """There is no session of that id."""
 
 
@@ -239,7 +239,7 @@ class Sessions:
         self, io: Driver, session_id: str, user_id: str | None
     ) -> tuple[Interrupt[Any], ...]:
         config, user = _config(session_id), user_or_anonymous(user_id)
-        if await self._owner(io, session_id) in (None, user):
+        if await self._is_theirs(io, session_id, user):
             return tuple((await self.graph._get_state(io, config, False)).interrupts)
         reader = calls.log_of(self.graph.checkpointer, config).reader(session_id, self.graph._plan)
         pending = guests.pending_in(await reader.load(io, ""))
@@ -272,9 +272,14 @@ class Sessions:
             )
         return thread.owner  # type: ignore[no-any-return]
 
+    async def _is_theirs(self, io: Driver, session_id: str, user: str) -> bool:
+        """Or would be, once they ran it."""
+        owner = access.owner_in_run(await self._owner(io, session_id), user, answering=False)
+        return access.is_theirs(user, owner)
+
     async def _check_owner(self, io: Driver, session_id: str, user_id: str | None) -> None:
-        if await self._owner(io, session_id) not in (None, user_or_anonymous(user_id)):
-            raise PermissionError(not_theirs(session_id, user_or_anonymous(user_id)))
+        if not await self._is_theirs(io, session_id, user := user_or_anonymous(user_id)):
+            raise PermissionError(not_theirs(session_id, user))
 
     def _new_run(
         self, io: Driver, session_id: str | None, user_id: str | None, budget: Budget | None

@@ -73,9 +73,11 @@ def answer(one: Data) -> Line:
 def remarks(thread: Data) -> Iterator[Line]:
     """What keeps the thread where it is, besides its waits."""
     status = thread["status"]
-    if thread["cancelled"]:
+    if thread["cancelled"] and status != "queued":
         running = "It has been cancelled, and stops when its running tasks let it."
         yield [running if status == "running" else "It was cancelled, so no worker takes it up."]
+    elif status == "queued":
+        yield ["A run is queued, and starts when it is due and a worker takes it up."]
     elif status == "crashed":
         again = f" Workers have died on it too: {thread['crashes']}." if thread["crashes"] else ""
         yield [f"Its process died, and no worker has taken it up.{again}"]
@@ -109,7 +111,7 @@ class Commands:
     user: str | None = None
 
     def next_steps(self, thread: Data) -> Iterator[Line]:
-        if thread["status"] not in ("done", "running"):
+        if thread["status"] not in ("done", "running", "queued", "new") and thread["next"]:
             for purpose, command in dict.fromkeys(self._steps(thread)):
                 yield [(f"{purpose}: ", "dim"), command]
 

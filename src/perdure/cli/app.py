@@ -12,20 +12,24 @@ from perdure._project import environment
 from perdure._project.errors import UsageError
 from perdure.cli import tracing
 from perdure.cli.commands import (
+    cancel,
     check,
     copy,
+    delete,
     demo,
     diff,
     draw,
-    moving,
+    export,
+    fork,
+    import_,
     prune,
     python,
+    reencrypt,
     run,
     serve,
-    steering,
+    signal,
     studio,
     threads,
-    upkeep,
     worker,
 )
 from perdure.cli.exits import FAILED, WRONG_USAGE
@@ -46,13 +50,13 @@ for command in (
     serve.serve,
     studio.studio,
     worker.worker,
-    steering.cancel,
+    cancel.cancel,
     check.check,
-    upkeep.fork,
-    upkeep.delete,
+    fork.fork,
+    delete.delete,
     prune.prune,
-    upkeep.reencrypt,
-    moving.export,
+    reencrypt.reencrypt,
+    export.export,
     copy.copy,
     draw.draw,
     demo.demo,
@@ -60,8 +64,8 @@ for command in (
 ):
     app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(diff.diff)  # a step may be -1
-app.command(context_settings={"ignore_unknown_options": True})(steering.signal)  # or a payload
-app.command("import")(moving.import_)
+app.command(context_settings={"ignore_unknown_options": True})(signal.signal)  # or a payload
+app.command("import")(import_.import_)
 
 
 @app.callback(invoke_without_command=True)

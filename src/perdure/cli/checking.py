@@ -17,7 +17,7 @@ from perdure._model.constants import DEFAULT_RECURSION_LIMIT, MISSING, START
 from perdure._model.errors import DamagedRecordError, GraphChangedError, StorageError
 from perdure._model.ids import task_id
 from perdure._model.managed import Progress
-from perdure._model.records import Saved, Status, ThreadInfo
+from perdure._model.records import Saved, Status, TaskKey, ThreadInfo
 from perdure._plan.discovery import subgraphs_in
 from perdure._plan.plan import Plan
 from perdure._project.errors import UsageError
@@ -60,7 +60,7 @@ def survey(log: RowLog, served: Sequence[Served]) -> Data:
         skipped += problems is None
         unseen.update({p.subgraph for p in problems or () if p.kind == "unseen"})
         if found := [p._asdict() for p in dict.fromkeys(problems or ()) if p.kind != "unseen"]:
-            stuck.append({**inspection.summary(info), "problems": to_data(found)})
+            stuck.append({**inspection.summary(log, info), "problems": to_data(found)})
     if skipped and plans.unproven:  # the skipped threads may be the very ones to check
         raise next(iter(plans.unproven.values()))
     counts = {"checked": len(seen) - skipped - unmade.total(), "skipped": skipped}
@@ -167,7 +167,7 @@ class _Thread:
         at, mark = step.checkpoint, task_id(step.checkpoint.id, task.key)
         if self._namespaces is None:
             self._namespaces = self._log.tables.namespaces(self._id)
-        shared = namespaces.without_ids(namespaces.join(at.ns, task.key.partition(":")[0]))
+        shared = namespaces.without_ids(namespaces.join(at.ns, TaskKey.of(task.key).node))
         places: list[tuple[str, str | None]] = [
             (ns, None) for ns in self._namespaces if mark in ns or ns.startswith(shared)
         ]
@@ -246,8 +246,8 @@ def _stored(step: Step) -> Iterator[tuple[str, Any]]:
         if task.record and not task.done:
             yield f"an answer to {task.node.name!r}", task.record.answers
     for key, record in (step.records or {}).items():
-        if "|" in key:
-            yield f"the result of {record.name.partition('#')[0]!r}", [v for _, v in record.writes]
+        if TaskKey.of(key).is_child:
+            yield f"the result of {record.name!r}", [v for _, v in record.writes]
 
 
 def _read_state(step: Step) -> None:

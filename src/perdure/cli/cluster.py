@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure._model.records import ThreadInfo
 from perdure._project.errors import UsageError
 
 if TYPE_CHECKING:
+    from perdure._storage.queue.runs import QueuedRun
     from perdure.server.backend import Backend
-    from perdure.server.tables.runs import Run
-    from perdure.worker.runner import Scheduler
+    from perdure.worker.ports import Scheduler
     from perdure.worker.temporal import Temporal
 
 
@@ -81,17 +80,16 @@ def announcing_runs(temporal: Temporal | None, backend: Backend) -> Iterator[Non
     if temporal is None:
         yield
         return
+    from perdure.worker.runner import awaiting
     from perdure.worker.temporal.dispatch import announcing
 
-    def listen(run: Run) -> None:
-        if run.cancel is None:
-            times = (run.created_at, run.updated_at)
-            thread = ThreadInfo(run.thread_id, "stopped", run.graph_id, *times)
-            announce(thread._replace(wake_at=run.due_at or None))
+    def listen(run: QueuedRun | None) -> None:
+        if run is not None:
+            announce(awaiting(run)._replace(wake_at=run.due_at or None))
 
     with announcing(temporal) as announce:
-        backend.listeners.append(listen)
+        backend.log.listeners.append(listen)
         try:
             yield
         finally:
-            backend.listeners.remove(listen)
+            backend.log.listeners.remove(listen)

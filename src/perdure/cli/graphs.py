@@ -34,11 +34,11 @@ from perdure._storage.stores.base import BaseStore
 from perdure._storage.stores.for_saver import store_beside
 from perdure._storage.stores.items import Op, Result
 from perdure._storage.stores.memory import InMemoryStore
+from perdure._threads import run_requests
 from perdure.cli import driving, service
 from perdure.cli.terminal import stderr
-from perdure.server import orders
 from perdure.server.tables.assistants import id_of_graph
-from perdure.worker.runner import Maker
+from perdure.worker.graphs import Maker
 
 Config = dict[str, Any]
 
@@ -179,7 +179,7 @@ def _factory_config(served: Served, given: Config, context: Any) -> Config:
     order = {"config": {CONF: given}, "context": context if isinstance(context, dict) else None}
     ids = {"graph_id": served.id, "assistant_id": id_of_graph(served.id)}
     ids |= {key: given[key] for key in ("thread_id", "assistant_id") if key in given}
-    return orders.config_of(order, **ids)
+    return run_requests.config_of(order, **ids)
 
 
 def makers(served: Iterable[Served], saver: Any, store: BaseStore) -> list[Maker]:
@@ -193,7 +193,10 @@ async def _made(
     served: Served, saver: Any, store: BaseStore, given: Config, context: Any
 ) -> AsyncIterator[AnyGraph]:
     stored, kept = await asyncio.to_thread(last_call, saver._log, given[CONF]["thread_id"])
-    if "run_id" in stored:  # its name may be that of another project's graph
+    if {
+        "run_id",
+        "assistant_id",
+    } <= stored.keys():  # its name may be that of another project's graph
         raise LookupError("it is in a run of the server, and this worker does not take that.")
     context = kept if context is None else context
     async with for_running(served, saver, store, stored | given[CONF], context) as graph:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,8 +18,10 @@ from perdure._storage.encryption import Encryption, check_latest_thread
 from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.savers import Saver, connect
+from perdure._threads.service import Threads
 from perdure.cli.terminal import stderr
 
+_SQLITE = b"SQLite format 3\0"
 DEFAULT_DB = os.path.join(".perdure", "perdure.db")
 _SERVER = re.compile(
     r"(?i)\s*(?:postgres[\w+]*:|(?:host|hostaddr|port|dbname|user|password|service)\s*="
@@ -99,3 +102,21 @@ def known_thread(log: RowLog, thread_id: str) -> ThreadInfo:
             "`perdure threads` lists those that there are."
         )
     return info
+
+
+@contextmanager
+def threads_with(db: str | None, *thread_ids: str) -> Iterator[Threads]:
+    """Those of a database that must have these."""
+    with open_saver(db, create=False) as saver:
+        for thread_id in thread_ids:
+            known_thread(saver._log, thread_id)
+        yield Threads(saver)
+
+
+def is_sqlite(path: Path) -> bool:
+    # Not while this process has it open: closing any descriptor drops SQLite's locks on it.
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(_SQLITE)) == _SQLITE
+    return False

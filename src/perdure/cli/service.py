@@ -16,8 +16,8 @@ from perdure._model.extras import install_command
 from perdure._project.errors import UsageError
 from perdure._project.tracebacks import trace_of
 from perdure._storage import live
-from perdure.cli.commands.upkeep import counted
 from perdure.cli.exits import FAILED, INTERRUPTED
+from perdure.cli.reports import counted
 from perdure.cli.terminal import lines_of, visible
 
 logger = logging.getLogger("perdure.worker")

@@ -17,10 +17,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from perdure import __version__
 from perdure._model.errors import (
     DamagedRecordError,
+    KeyRequiredError,
+    QueueFullError,
     StaleRunError,
     StorageError,
     ThreadBusyError,
+    ThreadMovedError,
     UnknownCheckpointError,
+    UnknownInterruptError,
+    UnknownThreadError,
 )
 from perdure.server import failures, guard, studio
 from perdure.server.backend import Backend
@@ -110,7 +115,12 @@ class _Dispatch:
             await self._app(guard.with_whole_ids(scope), receive, send)
 
 
-_STATUSES = {ThreadBusyError: 409, StaleRunError: 409, UnknownCheckpointError: 404}
+_STATUSES: dict[type[Exception], int] = {
+    **dict.fromkeys((ThreadBusyError, StaleRunError, ThreadMovedError, UnknownInterruptError), 409),
+    **dict.fromkeys((UnknownCheckpointError, UnknownThreadError), 404),
+    KeyRequiredError: 422,
+    QueueFullError: 429,
+}
 _CLOSING = {"Connection": "close"}
 
 
@@ -118,7 +128,8 @@ async def _explain(_request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = Refused(422, faults_of(error))
     elif status := next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), None):
-        error = Refused(status, str(error))
+        named = f"{type(error).__name__}: " * isinstance(error, UnknownInterruptError)
+        error = Refused(status, f"{named}{error}", {"Retry-After": "1"} if status == 429 else None)
     elif not isinstance(error, Refused):
         where = failures.logged(error, "A request failed")
         if isinstance(error, DamagedRecordError):

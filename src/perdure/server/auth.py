@@ -13,38 +13,16 @@ from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 from perdure._api.calls import MAX_USER_ID
+from perdure._core import access
+from perdure._model import labels
+from perdure._model.labels import Labels
+from perdure._model.users import User
 from perdure._project.auth import wanted_arguments
-from perdure.server import failures, labels
+from perdure._threads.failures import is_http_exception
+from perdure.server import failures
 from perdure.server.errors import Refused
-from perdure.server.labels import Labels
 
 Resource = Literal["threads", "assistants", "crons", "store"]
-
-
-class User(Mapping[str, Any]):
-    """What `authenticate` returned. Its fields read as attributes and as keys."""
-
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        usual = {"display_name": fields["identity"], "is_authenticated": True, "permissions": []}
-        self._fields = {**usual, **fields}
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self.__dict__["_fields"][name]
-        except KeyError:
-            raise AttributeError(f"The user has no field {name!r}.") from None
-
-    def __getitem__(self, key: str) -> Any:
-        return self._fields[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
-
-    def __len__(self) -> int:
-        return len(self._fields)
-
-    def __repr__(self) -> str:
-        return f"User({self.identity!r})"
 
 
 class Grant(NamedTuple):
@@ -54,7 +32,7 @@ class Grant(NamedTuple):
     labels: Labels = frozenset()  # only those whose metadata has these
 
     def covers(self, owner: str | None, metadata: Mapping[str, Any]) -> bool:
-        if self.owner is not None and owner != self.owner:
+        if not access.is_theirs(self.owner, owner):
             return False
         return not self.labels or self.labels <= labels.of(metadata)
 
@@ -157,7 +135,7 @@ def _refusals(status: int) -> Iterator[None]:
     except Refused:
         raise
     except Exception as error:
-        if failures.is_http_exception(error):
+        if is_http_exception(error):
             meant: Any = error
             raise Refused(meant.status_code, str(meant.detail), meant.headers) from None
         where = failures.logged(error, "An Auth handler failed")

@@ -18,11 +18,3 @@ class Refused(PerdureError):
 def not_found(kind: str, id: str) -> Refused:
     """Also for what is another user's, so that nobody learns that it exists."""
     return Refused(404, f"{kind} {id!r:.200} not found.")
-
-
-class CrashesWorkers(PerdureError):
-    """The run's worker has died too often in a row."""
-
-
-class RunTimeoutError(PerdureError):
-    """The run has been running for longer than the server allows."""

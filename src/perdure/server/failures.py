@@ -7,8 +7,6 @@ sentence with an id, under which the log has the rest. The id of a run's errors 
 from __future__ import annotations
 
 import logging
-import re
-import traceback
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -16,46 +14,13 @@ from uuid import uuid4
 
 import msgspec
 
-from perdure._model import errors
-from perdure._threads.data import to_data
-from perdure.server.errors import CrashesWorkers, Refused, RunTimeoutError
+from perdure._model.records import Failure
+from perdure._threads.failures import for_users
+from perdure.server.errors import Refused
 
 logger = logging.getLogger("perdure.server")
 
 Json = dict[str, Any]
-
-# These say what was wrong with a request, or which limit it met, and quote no other exception.
-_FOR_USERS = (
-    errors.ContextWithheldError,
-    *(errors.EmptyInputError, errors.UnknownCheckpointError, errors.UnknownInterruptError),
-    *(errors.GraphRecursionError, errors.NodeTimeoutError, CrashesWorkers, RunTimeoutError),
-)
-# So does whatever these modules raise, which check answers, edits and requests to the store.
-_CHECKERS = {
-    *("perdure._core.answers", "perdure._core.edits", "perdure._drive.updates"),
-    *(f"perdure._storage.stores.{name}" for name in ("base", "filters", "store")),
-}
-# With these, the project's own code addresses its caller.
-_HTTP_EXCEPTIONS = {"langgraph_sdk.auth.exceptions", "starlette.exceptions"}
-
-
-def is_http_exception(error: BaseException) -> bool:
-    """By name, since a worker need not have either package."""
-    return any(
-        kind.__name__ == "HTTPException" and kind.__module__ in _HTTP_EXCEPTIONS
-        for kind in type(error).__mro__
-    )
-
-
-def _for_users(error: Any) -> str | None:
-    """What the error has to say to a user, if anything."""
-    if is_http_exception(error):
-        return str(error.detail)
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    checked = frames and frames[-1].f_globals.get("__name__") in _CHECKERS
-    refuses = isinstance(error, errors.InvalidUpdateError | PermissionError | ValueError)
-    known = type(error) in _FOR_USERS or errors.is_invalid_resume(error) or (checked and refuses)
-    return str(error) if known else None
 
 
 def pointer(id: str) -> str:
@@ -64,12 +29,6 @@ def pointer(id: str) -> str:
 
 def _masked(id: str) -> str:
     return f"An internal error occurred. {pointer(id)}"
-
-
-def kind_in(summary: str) -> str:
-    """The class in an exception's repr. Some have a repr of their own, which is all message."""
-    found = re.match(r"[A-Z]\w*(?=\()", summary)
-    return found[0] if found else "Exception"
 
 
 # Errors of requests
@@ -83,7 +42,7 @@ def logged(error: BaseException, what: str) -> str:
 
 def refusal_of(error: Exception, status: int, what: str, operator: bool) -> Refused:
     """For a request in which the project's code may have raised. `what` names that code."""
-    kind, meant = type(error).__name__, _for_users(error)
+    kind, meant = type(error).__name__, for_users(error)
     if meant is not None:
         return Refused(status, f"{kind}: {meant}")
     raised, text = f"{what} raised {kind}", f": {error}" if operator else ""
@@ -93,39 +52,26 @@ def refusal_of(error: Exception, status: int, what: str, operator: bool) -> Refu
 # Errors of runs
 
 
-def record_of(error: BaseException, by_operator: bool) -> Json:
-    """As a failed run keeps it. `by_operator` says who began the run, and so chose its webhook."""
-    told = {"message": to_data(str(error)), "for_users": to_data(_for_users(error))}
-    told["refusal"] = isinstance(error, errors.UnknownInterruptError) or errors.is_invalid_resume(
-        error
-    )
-    return {"error": type(error).__name__, **told, "by_operator": by_operator}
-
-
-def record_of_summary(summary: str, by_operator: bool) -> Json:
-    return {"error": kind_in(summary), "message": to_data(summary), "by_operator": by_operator}
-
-
-class Audience(NamedTuple):
+class Reader(NamedTuple):
     operator: bool
     has_users: bool = True  # without them nobody will quote an id, so the operator needs none
 
 
-OPERATOR = Audience(True, False)
+OPERATOR = Reader(True, False)
 
 
-class Teller:
-    """Tells one audience of the errors of one run or, for a thread, of its last run that failed.
+class ErrorMask:
+    """What one reader is told of the errors of a run or, for a thread, of its last that failed.
 
     `find` gives that run's id and record. It may block, and is called only if it is needed.
     """
 
-    def __init__(self, audience: Audience, find: Callable[[], tuple[str, Json | None]]) -> None:
-        self._audience, self._find = audience, find
+    def __init__(self, reader: Reader, find: Callable[[], tuple[str, Json | None]]) -> None:
+        self._reader, self._find = reader, find
 
     @classmethod
-    def of_run(cls, audience: Audience, run_id: str) -> Teller:
-        return cls(audience, lambda: (run_id, None))
+    def of_run(cls, reader: Reader, run_id: str) -> ErrorMask:
+        return cls(reader, lambda: (run_id, None))
 
     @cached_property
     def _run(self) -> tuple[str, Json | None]:
@@ -136,34 +82,34 @@ class Teller:
         if record is None:
             return None
         id, message = self._run[0], record["message"]
-        if not self._audience.operator:
+        if not self._reader.operator:
             message = record.get("for_users") or _masked(id)
         told = {"error": record["error"], "message": message}
-        return {**told, "id": id} if self._audience.has_users else told
+        return {**told, "id": id} if self._reader.has_users else told
 
     def text(self, text: str) -> str:
         """An exception's message or repr, of which nothing else is known."""
-        if self._audience.operator:
+        if self._reader.operator:
             return text
         id, record = self._run
         _log_once(id, text)
-        if record and record.get("for_users") and record["error"] == kind_in(text):
+        if record and record.get("for_users") and text.startswith(f"{record['error']}("):
             return f"{record['error']}: {record['for_users']}"
         return _masked(id)
 
-    def summary(self, summary: str) -> Json:
-        told = {"error": kind_in(summary), "message": self.text(summary)}
-        return {**told, "id": self._run[0]} if self._audience.has_users else told
+    def summary(self, failure: Failure) -> Json:
+        told = {"error": failure.type or "Exception", "message": self.text(failure.summary)}
+        return {**told, "id": self._run[0]} if self._reader.has_users else told
 
     def failure(self, failure: Json | None) -> Json | None:
         """A summary with its traceback."""
-        if failure is None or self._audience.operator:
+        if failure is None or self._reader.operator:
             return failure
         return {"summary": self.text(failure["summary"]), "traceback": ""}
 
     def event(self, mode: str, data: bytes) -> bytes:
         """Events are stored whole, since the operator and a user may follow the same run."""
-        if self._audience.operator or mode not in _ERRORS_IN or b'error"' not in data:
+        if self._reader.operator or mode not in _ERRORS_IN or b'error"' not in data:
             return data
         event = msgspec.json.decode(data)
         for holder, key in _ERRORS_IN[mode](event):

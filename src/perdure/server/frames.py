@@ -1,63 +1,59 @@
-"""Turns the engine's stream into the events that clients know."""
+"""Translates a run's stored events into those that LangGraph's clients know."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from perdure._drive.stream_buffers import Chunk
-from perdure._model.config import COORDINATES
+import msgspec
+
 from perdure._model.constants import CONF
-
-
-def engine_modes(asked: Sequence[str]) -> list[str]:
-    modes = ("messages" if mode == "messages-tuple" else mode for mode in asked)
-    return [mode for mode in dict.fromkeys(modes) if mode != "events"]
-
-
-def mode_of(name: str) -> str:
-    """The stream mode that an event belongs to."""
-    base = name.partition("|")[0]
-    return "messages-tuple" if base == "messages" else base.partition("/")[0]
+from perdure._storage.queue.events import Event
+from perdure._threads.plain_json import dumps
 
 
 class Frames:
-    def __init__(self, asked: Sequence[str]) -> None:
-        self._asked = asked
+    """For the `wanted` stream modes. Under "messages" it must see the run from its start."""
+
+    def __init__(self, wanted: Collection[str]) -> None:
+        self._wanted = wanted
         self._messages: dict[str, Any] = {}  # as far as each has come
 
-    def of(self, chunk: Chunk) -> Iterator[tuple[str, Any]]:
-        ns, mode, payload = chunk
+    def of(self, event: Event) -> Iterator[tuple[str, bytes]]:
+        """Only the last may do harm when it is sent twice, so that is the one to carry the id."""
+        _, mode, data, ns = event
         suffix = "".join(f"|{part}" for part in ns)
         if mode == "messages":
-            if "messages-tuple" in self._asked:
-                yield mode + suffix, payload
-            if "messages" in self._asked:
-                yield from ((name + suffix, data) for name, data in self._whole(*payload))
-        elif mode == "checkpoints":
-            yield mode + suffix, _checkpoint(payload)
-        elif mode == "debug" and payload["type"] == "checkpoint":
-            yield mode + suffix, {**payload, "payload": _checkpoint(payload["payload"])}
-        else:
-            yield mode + suffix, payload
+            if "messages" in self._wanted:
+                whole = self._whole(*msgspec.json.decode(data))
+                yield from ((name + suffix, dumps(payload)) for name, payload in whole)
+            if "messages-tuple" in self._wanted:
+                yield mode + suffix, data
+        elif mode.partition("/")[0] in self._wanted:
+            yield mode + suffix, _located(mode, data) if mode in ("checkpoints", "debug") else data
 
-    def _whole(self, message: Any, metadata: Any) -> Iterator[tuple[str, Any]]:
-        from langchain_core.messages import BaseMessageChunk, message_chunk_to_message
+    def _whole(self, message: dict[str, Any], metadata: Any) -> Iterator[tuple[str, Any]]:
+        from langchain_core.messages import message_chunk_to_message, messages_from_dict
 
-        before = self._messages.get(message.id)
-        if before is None:
-            yield "messages/metadata", {message.id: {"metadata": metadata}}
-        partial = isinstance(message, BaseMessageChunk)
-        whole = before + message if partial and isinstance(before, BaseMessageChunk) else message
-        self._messages[message.id] = whole
-        yield f"messages/{'partial' if partial else 'complete'}", [message_chunk_to_message(whole)]
+        id, is_part = message["id"], message["type"].endswith("Chunk")
+        if id not in self._messages:
+            yield "messages/metadata", {id: {"metadata": metadata}}
+        if not is_part:
+            self._messages[id] = None
+            yield "messages/complete", [message]
+            return
+        (part,) = messages_from_dict([{"type": message["type"], "data": message}])
+        before = self._messages.get(id)
+        self._messages[id] = whole = part if before is None else before + part
+        yield "messages/partial", [message_chunk_to_message(whole)]
 
 
-def _checkpoint(payload: dict[str, Any]) -> dict[str, Any]:
-    """Its configs say where it is, and leave out the rest, which may be credentials."""
-    shown = dict(payload)
+def _located(mode: str, data: bytes) -> bytes:
+    """Clients find a checkpoint's place under keys of its own too."""
+    event = msgspec.json.decode(data)
+    if mode == "debug" and event["type"] != "checkpoint":
+        return data
+    payload = event["payload"] if mode == "debug" else event
     for key, short in (("config", "checkpoint"), ("parent_config", "parent_checkpoint")):
-        given = payload[key] and payload[key][CONF]
-        shown[short] = given and {name: given[name] for name in COORDINATES if name in given}
-        shown[key] = given and {CONF: shown[short]}
-    return shown
+        payload[short] = payload[key] and payload[key][CONF]
+    return msgspec.json.encode(event)

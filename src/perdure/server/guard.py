@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from perdure._threads.plain_json import plain
 from perdure.server import wire
 from perdure.server.auth import Authenticator
 from perdure.server.errors import Refused
@@ -30,7 +31,7 @@ def is_loopback(host: str) -> bool:
 
 
 def refusal(error: Refused) -> JSONResponse:
-    return JSONResponse({"detail": wire.plain(error.detail)}, error.status, error.headers)
+    return JSONResponse({"detail": plain(error.detail)}, error.status, error.headers)
 
 
 async def _refuse(error: Refused, scope: Scope, receive: Receive, send: Send) -> None:

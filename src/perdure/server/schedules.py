@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from perdure._io.driver import now
-from perdure._model.errors import StorageError
+from perdure._model.errors import QueueFullError, StorageError, ThreadBusyError, UnknownThreadError
+from perdure._threads.submitting import submit
 from perdure.server.errors import Refused
 from perdure.server.failures import logger
 from perdure.server.tables.crons import Cron
 from perdure.server.wire import Json
-from perdure.worker.runner import NextTick
+from perdure.worker.ports import NextTick
 
 if TYPE_CHECKING:
     from perdure.server.backend import Backend
@@ -44,7 +45,7 @@ def next_tick(body: Json, after: float) -> float | None:
     return tick if body["enabled"] and not ended else None
 
 
-class Timetable:
+class CronTimetable:
     """The worker's `Timetable`, on the table of crons."""
 
     def __init__(self, backend: Backend) -> None:
@@ -81,10 +82,11 @@ class Timetable:
         try:
             if (assistant := backend.assistants.get(cron.assistant_id)) is None:
                 raise Refused(404, "Its assistant is gone.")
-            backend.enqueue([backend.draft(assistant, order, cron.thread_id)], only_if=take)
-        except Refused as refusal:
-            if backend.sql.atomically(take):
-                logger.warning("Cron %s skips a tick. %s", cron.cron_id, refusal.detail)
+            draft = backend.draft(assistant, order, cron.thread_id)
+            submit(backend.log, [draft], backend.max_queue, only_if=take)
+        except (Refused, QueueFullError, ThreadBusyError, UnknownThreadError) as refusal:
+            if backend.queue.rows.atomically(take):
+                logger.warning("Cron %s skips a tick. %s", cron.cron_id, refusal)
 
     @contextmanager
     def _apart(self, cron_id: str) -> Iterator[None]:

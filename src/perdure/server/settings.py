@@ -11,15 +11,12 @@ from typing import Any
 
 from perdure._project.errors import UsageError
 from perdure.server.urls import AllowList
+from perdure.worker.outcomes import RUN_TIMEOUT
 
 MAX_DEPTH = 64  # levels of JSON in a request
 MAX_VALUES = 1_000_000  # in the JSON of a request, at all levels together
 MAX_PAGE = 1000  # items in one answer, and in a list or an object that the API itself reads
 MAX_METADATA = 65_536  # bytes of JSON
-MAX_THREAD_QUEUE = 100  # unfinished runs of one thread
-KEEP_EVENTS = 600.0  # seconds after a run's end
-HEARTBEAT = 5.0  # seconds
-RUN_TIMEOUT = "BG_JOB_TIMEOUT_SECS"  # the variable, as LangGraph's server names it
 
 
 def run_timeout() -> float:
@@ -42,4 +39,3 @@ class Settings:
     app: Any = None  # the project's own routes
     guards_app: bool = True  # whether those need credentials
     max_body: int = 25 * 2**20  # bytes
-    max_queue: int = 10_000  # unfinished runs

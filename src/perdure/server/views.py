@@ -17,22 +17,24 @@ from perdure._model.constants import CONF, END, ROOT
 from perdure._model.errors import StorageError, UnknownCheckpointError, unknown_checkpoint
 from perdure._model.records import Saved, TaskRecord, matches, public_metadata
 from perdure._model.snapshots import PregelTask, StateSnapshot
+from perdure._model.users import User
 from perdure._project.graphs import Served
-from perdure._threads import inspection
-from perdure.server import orders, wire
-from perdure.server.auth import User
+from perdure._storage.catalog import ThreadEntry
+from perdure._threads import inspection, run_requests
+from perdure._threads.plain_json import plain
+from perdure.server import wire
 from perdure.server.backend import Backend
 from perdure.server.errors import Refused
-from perdure.server.failures import Teller, logger, refusal_of
+from perdure.server.failures import ErrorMask, logger, refusal_of
 from perdure.server.tables.assistants import id_of_graph
-from perdure.server.tables.threads import Thread
+from perdure.server.thread_search import api_status
 from perdure.server.wire import Json
 
 
 class View:
     """Its methods block. `at` has any of `checkpoint_id` and `checkpoint_ns`."""
 
-    def __init__(self, backend: Backend, thread: Thread, graph: AnyGraph | None) -> None:
+    def __init__(self, backend: Backend, thread: ThreadEntry, graph: AnyGraph | None) -> None:
         self.thread, self.graph, self._log = thread, graph, backend.log
 
     def config(self, at: Mapping[str, str]) -> Json:
@@ -95,33 +97,31 @@ async def made(
 
 @asynccontextmanager
 async def opened(
-    backend: Backend, thread: Thread, user: User | None, purpose: str = "threads.read"
+    backend: Backend, thread: ThreadEntry, user: User | None, purpose: str = "threads.read"
 ) -> AsyncIterator[View]:
     if (served := backend.served_for(thread)) is None:
         yield View(backend, thread, None)
         return
-    order: Json = {"user": user}
+    request: Json = {"user": user}
     if served.factory is not None:  # which needs the config that it made the graph from
-        order = {**await to_thread(last_order, backend, thread), **order}
+        request = {**await to_thread(last_request, backend, thread), **request}
     located = {"thread_id": thread.thread_id, "graph_id": served.id}
     assistant_id = str(thread.metadata.get("assistant_id") or id_of_graph(served.id))
-    config = orders.config_of(order, assistant_id=assistant_id, **located)
+    config = run_requests.config_of(request, assistant_id=assistant_id, **located)
     async with AsyncExitStack() as stack:
         graph = None
         with suppress(Refused) if purpose == "threads.read" else nullcontext():
-            making = made(backend, served, config, purpose, thread.label)
+            making = made(
+                backend, served, config, purpose, None if thread.status == "new" else thread.graph
+            )
             graph = await stack.enter_async_context(making)
         yield View(backend, thread, graph)
 
 
-def last_order(backend: Backend, thread: Thread) -> Json:
+def last_request(backend: Backend, thread: ThreadEntry) -> Json:
     """The config and context of the thread's last run, without their secrets."""
-    for run in backend.runs.of_thread(thread.thread_id, None, 1, 0):
-        kwargs = backend.run_json(run)["kwargs"]
-        context = {**(kwargs.get("context") or {}), **kwargs.get("earlier_context", {})}
-        lost = {"hidden_context": "lost"} if "hidden_context" in kwargs else {}
-        return {"config": kwargs.get("config") or {}, "context": context, **lost}
-    return {}
+    last = backend.queue.of_thread(thread.thread_id, None, 1, 0)
+    return run_requests.like(backend.queue, last[0] if last else None)
 
 
 def _as_stored(thread_id: str, saved: Saved, live: bool) -> StateSnapshot:
@@ -152,12 +152,12 @@ def checkpoint_json(config: Mapping[str, Any] | None) -> Json | None:
     return {"checkpoint_id": None, **found}
 
 
-def state_json(shot: StateSnapshot, teller: Teller) -> Json:
+def state_json(shot: StateSnapshot, mask: ErrorMask) -> Json:
     here, parent = checkpoint_json(shot.config), checkpoint_json(shot.parent_config)
     return {
-        "values": wire.plain(shot.values),
+        "values": plain(shot.values),
         "next": shot.next,
-        "tasks": [_task_json(task, teller) for task in shot.tasks],
+        "tasks": [_task_json(task, mask) for task in shot.tasks],
         "interrupts": shot.interrupts,
         "metadata": shot.metadata or {},
         "created_at": shot.created_at,
@@ -168,42 +168,42 @@ def state_json(shot: StateSnapshot, teller: Teller) -> Json:
     }
 
 
-def _task_json(task: PregelTask, teller: Teller) -> Json:
+def _task_json(task: PregelTask, mask: ErrorMask) -> Json:
     inner = task.state if isinstance(task.state, StateSnapshot) else None
     return {
         **task._asdict(),
-        "error": None if task.error is None else teller.text(str(task.error)),
+        "error": None if task.error is None else mask.text(str(task.error)),
         "checkpoint": None if inner else checkpoint_json(task.state),
-        "state": inner and state_json(inner, teller),
+        "state": inner and state_json(inner, mask),
     }
 
 
 def thread_json(
-    backend: Backend, thread: Thread, shot: StateSnapshot | None, teller: Teller
+    backend: Backend, thread: ThreadEntry, shot: StateSnapshot | None, mask: ErrorMask
 ) -> Json:
     """Without `shot`, it has no values and no interrupts. It blocks."""
-    info = backend.log.thread(thread.thread_id) if thread.label is not None else None
+    info = backend.log.thread(thread.thread_id)
     served, written = backend.served_for(thread), shot is not None and shot.created_at is not None
     failure = info.error if info else None
     return {
         "thread_id": thread.thread_id,
         "created_at": wire.moment(thread.created_at),
-        "updated_at": wire.moment(thread.updated_at),
-        "state_updated_at": wire.moment(thread.state_updated_at),
+        "updated_at": wire.moment(max(thread.updated_at, thread.touched_at or 0)),
+        "state_updated_at": wire.moment(thread.updated_at),
         "metadata": thread.metadata,
-        "status": thread.status,
+        "status": api_status(thread),
         "config": {},
-        "values": wire.plain(shot.values) if shot and written else None,
+        "values": plain(shot.values) if shot and written else None,
         "interrupts": {t.id: t.interrupts for t in shot.tasks if t.interrupts} if shot else {},
-        "error": failure and teller.summary(failure.summary),
+        "error": failure and mask.summary(failure),
         "ttl": thread.ttl and _ttl_json(thread),
         "user_id": thread.owner,
-        "graph_id": served.id if served else thread.graph_id or thread.label,
-        "log_status": info and info.status,
+        "graph_id": served.id if served else thread.served_as or thread.graph or None,
+        "log_status": None if info is None or info.status == "new" else info.status,
         "wake_at": wire.moment(info.wake_at) if info and 0 < (info.wake_at or 0) < 1e12 else None,
     }
 
 
-def _ttl_json(thread: Thread) -> Json:
+def _ttl_json(thread: ThreadEntry) -> Json:
     minutes, expires_at = (thread.ttl or 0) / 60, wire.moment(thread.expires_at)
     return {"strategy": thread.expiry, "ttl_minutes": minutes, "expires_at": expires_at}

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Mapping
-from enum import Enum
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from perdure._model.control import Interrupt, Send
-from perdure._model.secrets import holds_password, looks_secret
 from perdure._threads import inspection
-from perdure._threads.data import to_data
-from perdure.server.auth import User
 from perdure.server.errors import Refused
 from perdure.server.settings import MAX_DEPTH, MAX_VALUES
 
 Json = dict[str, Any]
 
-_DEEPEST = 200
 _NO_MARKS = bytes(set(range(256)) - set(b',[{"'))
 
 
@@ -64,74 +57,6 @@ def _without_text(json: bytes) -> bytes:
 
 def _too_deep() -> Refused:
     return Refused(422, f"The body is nested more than {MAX_DEPTH} levels deep.")
-
-
-def dumps(value: Any) -> bytes:
-    return msgspec.json.encode(plain(value))
-
-
-def plain(value: Any, depth: int = 0) -> Any:
-    """Messages, models and dataclasses become their fields, with no mark of their class."""
-    kind = type(value)
-    if value is None or kind is bool or kind is float or (kind is str and value.isascii()):
-        return value
-    if depth > _DEEPEST:
-        return "..."
-    if kind is dict:
-        return {_key(key): plain(item, depth + 1) for key, item in value.items()}
-    if kind is list or kind is tuple:
-        return [plain(item, depth + 1) for item in value]
-    simpler = _simpler(value)
-    return to_data(value) if simpler is value else plain(simpler, depth + 1)
-
-
-def _key(key: Any) -> str:
-    name = plain(key)
-    return name if type(name) is str else msgspec.json.encode(name).decode()
-
-
-def _simpler(value: Any) -> Any:
-    if isinstance(value, User):
-        return {"identity": value.identity}  # the rest may be credentials
-    if isinstance(value, Interrupt):
-        schema = {"response_schema": value.response_schema} if value.response_schema else {}
-        return {"value": value.value, "id": value.id, **schema}
-    if isinstance(value, Send):
-        return {"node": value.node, "input": value.arg}
-    if isinstance(value, BaseException):
-        return failure(value)
-    if isinstance(value, Enum):
-        return value.value
-    if hasattr(type(value), "__pydantic_fields_set__"):
-        try:
-            return value.model_dump()
-        except Exception:  # the user's serializer
-            return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return dict(value)
-    return list(value) if isinstance(value, list | tuple) else value
-
-
-def failure(error: BaseException) -> Json:
-    return {"error": type(error).__name__, "message": to_data(str(error))}
-
-
-def without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {k: without_secrets(v) for k, v in value.items() if not _is_secret([k, v])}
-    if isinstance(value, list):
-        return [without_secrets(item) for item in value if not _is_secret(item)]
-    return value
-
-
-def _is_secret(item: Any) -> bool:
-    """A URL with a password, or a name and its value: an entry, or a pair such as a header."""
-    match item:
-        case [str(name), value]:
-            return looks_secret(name) or holds_password(value)
-    return holds_password(item)
 
 
 def moment(seconds: float | None) -> str | None:

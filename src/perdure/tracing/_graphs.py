@@ -113,7 +113,7 @@ class _RunSpan(_Span):
             stored = writer.stored_settings().get(bridge.TRACE) or {}
             before = trace.get_current_span(_W3C.extract(stored)).get_span_context()
             if before.is_valid:
-                self._span.add_link(before, {"perdure.status": writer.thread.status or "done"})
+                self._span.add_link(before, {"perdure.status": writer.thread.status})
         carrier: dict[str, str] = {}
         _W3C.inject(carrier, trace.set_span_in_context(self._span))
         return carrier

@@ -7,10 +7,12 @@ from time import monotonic
 
 from perdure._io.aio import ASYNC
 from perdure._io.driver import now
+from perdure._io.periodic import Alarm
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
-from perdure.worker.jobs import Jobs, telling
-from perdure.worker.runner import Runner, logger
+from perdure.worker.graphs import logger
+from perdure.worker.jobs import Jobs
+from perdure.worker.runner import Runner
 
 _LEAVE_FOR = {"taken": 0.1, "unreachable": 1.0, "refused": 60.0}  # seconds
 _TICKS = 500  # in one look
@@ -31,17 +33,16 @@ class EmbeddedScheduler:
         self._stop: asyncio.Event | None = None  # while it serves
 
     async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
-        news = asyncio.Event()
-        stopped, told = asyncio.ensure_future(stop.wait()), asyncio.ensure_future(news.wait())
-        runner.on_queued = telling(news)
+        news = Alarm()
+        stopped, told = asyncio.ensure_future(stop.wait()), asyncio.ensure_future(news.wait(None))
+        runner.on_queued = news.ring
         next_look, self._stop = 0.0, stop
         try:
             while not stop.is_set():
                 if whole := not told.done() or monotonic() >= next_look:
                     next_look = monotonic() + self._poll
                 if told.done():
-                    news.clear()
-                    told = asyncio.ensure_future(news.wait())
+                    told = asyncio.ensure_future(news.wait(None))
                 await self._look(runner, whole)
                 waits = [stopped, told, *(self._jobs.tasks() if self._backlog else ())]
                 left = max(next_look - monotonic(), self._poll / 10)

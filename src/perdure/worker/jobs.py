@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar
 
 from perdure._model.records import ThreadInfo
@@ -14,17 +13,6 @@ T = TypeVar("T")
 # For this many tries before it would be parked, a thread runs beside no other such thread, so
 # that one that kills workers does not get its neighbours parked with it.
 _LAST_TRIES = 2
-
-
-def telling(news: asyncio.Event) -> Callable[[], None]:
-    """A function with which any thread can set an event of the running loop."""
-    loop = asyncio.get_running_loop()
-
-    def tell() -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(news.set)
-
-    return tell
 
 
 class _Job(NamedTuple):
@@ -53,8 +41,6 @@ class Jobs:
         job = self._jobs[thread.thread_id]
         if thread.status == "running" and not thread.crashes:  # it is above suspicion now
             self._jobs[thread.thread_id] = job._replace(thread=thread)
-        if thread.cancelling and not job.task.cancelling():
-            job.task.cancel()
 
     def must_wait(self, thread: ThreadInfo, max_crashes: int) -> bool:
         def is_suspect(one: ThreadInfo) -> bool:

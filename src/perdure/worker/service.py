@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from perdure._api.graph import AnyGraph, Pregel
@@ -16,7 +17,9 @@ from perdure._io.aio import ASYNC, cleaned_up
 from perdure._model.errors import StorageError
 from perdure._storage.log import RowLog
 from perdure.worker.embedded import EmbeddedScheduler
-from perdure.worker.runner import Factory, Maker, Runner, Scheduler, logger
+from perdure.worker.graphs import Maker, logger
+from perdure.worker.ports import Host, Scheduler
+from perdure.worker.runner import Factory, Runner
 
 T = TypeVar("T")
 
@@ -47,20 +50,16 @@ class Worker:
         max_crashes: int = 5,
         drain_timeout: float = 30.0,
         scheduler: Scheduler | None = None,
-        runner: Callable[..., Runner] = Runner,
+        _host: Host | None = None,
         _makers: Sequence[Maker] = (),
     ) -> None:
         compiled = [_compiled(one, checkpointer) for given in graphs for one in _each(given)]
-        self._saver = _shared_saver(compiled) if compiled or runner is Runner else checkpointer
-        self._arguments = (
-            self._saver._as_log(),
-            [*compiled, *_makers],
-            context,
-            config,
-            max_crashes,
+        self._saver = _shared_saver(compiled) if compiled or _host is None else checkpointer
+        known: list[AnyGraph | Maker] = [*compiled, *_makers]
+        self._new_runner = partial(
+            Runner, self._saver._as_log(), known, context, config, max_crashes, _host
         )
-        self._new_runner = runner
-        self._runner = runner(*self._arguments)
+        self._runner = self._new_runner()
         self._runner.graphs.check_distinct()
         self._embedded = EmbeddedScheduler(concurrency, poll)
         self._scheduler = scheduler or self._embedded
@@ -95,7 +94,7 @@ class Worker:
             outcomes = [*await asyncio.gather(serving, pruning, return_exceptions=True)]
             attending.cancel()  # last, since runs need it until they end
             outcomes += await asyncio.gather(attending, return_exceptions=True)
-            self._serving, self._runner = None, self._new_runner(*self._arguments)
+            self._serving, self._runner = None, self._new_runner()
             self._stopping = threading.Event()
         for outcome in outcomes:
             if isinstance(outcome, Exception):

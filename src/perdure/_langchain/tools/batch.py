@@ -68,7 +68,7 @@ async def _recorded(
 ) -> None:
     untracked = frozenset(scope.run.plan.untracked)
     calls = [(job.label, job.action(untracked)) for job in jobs]
-    records = await children.gather(scope, io, config, calls)
+    records = await children.gather(scope, io, config, calls, [job.name for job in jobs])
     for job, (call_id, *parts) in zip(jobs, records, strict=True):
         if job.parts is None:
             # A node that asks its model again gets the same call under a new id.

@@ -16,12 +16,12 @@ from perdure._storage.tables import Batch
 _Statement = tuple[str, Sequence[Any]]
 
 _TEXTS, _BLOBS = "(SELECT ?::text[])", "(SELECT ?::bytea[])"
-_HELD = f"FROM perdure_threads WHERE {HELD.format('name', 'token::bigint')} /* FOR UPDATE */"
+_HELD = f"FROM perdure_threads WHERE {HELD.format('name', 'holder::bigint')} /* FOR UPDATE */"
 _TYPES = (TEXT, TEXT, TEXT, TEXT, TEXT, TEXT, BYTEA, TEXT, TEXT)  # of PUT_CHECKPOINT's arguments
 _PUT_ALL = PUT_CHECKPOINTS.format(
     "SELECT key, ns, long_ns, id, parent, base, source, body "
     f"FROM unnest({', '.join(_TEXTS if kind == TEXT else _BLOBS for kind in _TYPES)}) "
-    "AS given (ns, long_ns, id, parent, base, source, body, name, token), "
+    "AS given (ns, long_ns, id, parent, base, source, body, name, holder), "
     f"LATERAL (SELECT key {_HELD}) AS held"
 )
 _FEW = 2  # checkpoints, which are quicker one by one
@@ -29,7 +29,7 @@ _FEW = 2  # checkpoints, which are quicker one by one
 # The receipt locks the threads that are still their runs', and keeps which those were.
 _RUNS = "array_to_string(runs, ' ')"
 _ACCEPT = RECEIPT.format(
-    runs=f"ARRAY(SELECT (SELECT run {_HELD}) FROM unnest({_TEXTS}, {_TEXTS}) AS it (name, token))"
+    runs=f"ARRAY(SELECT (SELECT token {_HELD}) FROM unnest({_TEXTS}, {_TEXTS}) AS t (name, holder))"
 )
 RECALL = f"SELECT {_RUNS} FROM perdure_receipts WHERE book = ?"
 

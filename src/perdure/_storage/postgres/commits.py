@@ -234,7 +234,7 @@ def _goes_alone(batch: Batch) -> bool:
 def _is_ordinary(batch: Batch) -> bool:
     """Whether it is safe to repeat at any later time, and reaches the server in one piece."""
     changes = batch.claim or batch.release or batch.tasks or batch.taken or batch.progressed
-    if changes or batch.spending is not None or len(batch.checkpoints) != 1:
+    if changes or batch.queued_run or batch.spending is not None or len(batch.checkpoints) != 1:
         return False
     return not batch.closed or (len(batch.closed) == 1 and _size(batch) < _ONE_PIECE)
 

@@ -29,12 +29,6 @@ from perdure._storage.postgres.connection import Connection, Fault, array, rows
 from perdure._storage.postgres.database import PostgresDatabase
 from perdure._storage.postgres.pool import ConnectionPool
 
-SCHEMA = (
-    """CREATE TABLE IF NOT EXISTS perdure_processes (
-        id BIGINT PRIMARY KEY, seen_at TIMESTAMPTZ NOT NULL, lease INTERVAL NOT NULL,
-        ended BIGINT[] NOT NULL)""",
-)
-
 _RENEW = (
     "INSERT INTO perdure_processes VALUES (?, now(), make_interval(secs => ?), ?) "
     "ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, ended = excluded.ended"
@@ -43,7 +37,7 @@ _FORGET_OLD = (
     "DELETE FROM perdure_processes WHERE id IN (SELECT id FROM perdure_processes "
     "WHERE seen_at + lease < now() - interval '1 day' FOR UPDATE SKIP LOCKED)"
 )
-_STILL_NAMED = "SELECT run FROM perdure_threads WHERE status = 'running' AND run = ANY (?)"
+_STILL_NAMED = "SELECT token FROM perdure_threads WHERE status = 'running' AND token = ANY (?)"
 # Nobody can renew while the server is down, so a lease runs anew from when it came back.
 _LOOK = (
     "SELECT array_to_string(ended, ' '), extract(epoch FROM lease)::float8, "

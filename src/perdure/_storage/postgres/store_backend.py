@@ -41,7 +41,6 @@ _INDEX_EXISTS = "SELECT 1 FROM pg_indexes WHERE schemaname = ? AND indexname = ?
 
 
 class PostgresBackend(SqlBackend):
-    vector_type = "REAL[]"
     embedding = "array_send(embedding)"
 
     def __init__(

@@ -16,7 +16,6 @@ from perdure._storage.tables import Batch, Settle
 class PostgresTables(SqlRows):
     def __init__(self, database: PostgresDatabase, key: Key) -> None:
         super().__init__(database, key)
-        database.ensure("perdure_processes", lease.SCHEMA)
         self._database = database
         self._start()
         forks.register(self, in_child=PostgresTables._start)  # it is another process
@@ -36,11 +35,6 @@ class PostgresTables(SqlRows):
 
     def hold(self, run: int) -> None:
         self._lease.hold(run)
-
-    def announce(self, run: int) -> None:
-        self._database.open()
-        with self._database.explaining():
-            self._lease.claiming(run)
 
     def drop(self, run: int) -> None:
         self._lease.drop(run)

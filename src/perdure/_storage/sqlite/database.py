@@ -9,30 +9,32 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from perdure._io import forks
 from perdure._model.errors import (
-    DamagedRecordError,
-    NewerFormatError,
     NotADatabaseError,
     StorageError,
 )
-from perdure._storage import locks
+from perdure._storage import locks, migrations
+from perdure._storage.schema import FORMAT, Group
 from perdure._storage.sql import Execute
 from perdure._storage.sqlite import erasing, errors, files, statements, wal
-from perdure._storage.tables import FORMAT
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 10.0  # seconds to wait for another process's write
 
-_TYPES = {"serial": "INTEGER PRIMARY KEY", "text": "TEXT", "blob": "BLOB", "real": "REAL"}
-_META = (
-    "CREATE TABLE IF NOT EXISTS perdure_meta (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
-    f"INSERT INTO perdure_meta VALUES ('format', '{FORMAT}') ON CONFLICT (key) DO NOTHING",
-)
+_TYPES = {
+    "serial": "INTEGER PRIMARY KEY",
+    "never_reused": "INTEGER PRIMARY KEY AUTOINCREMENT",
+    "text": "TEXT",
+    "blob": "BLOB",
+    "vector": "BLOB",
+    "real": "REAL",
+}
 _LOG_STEP = wal.LIMIT // 16  # growth after which a checkpoint that readers held up is tried again
 _READERS = 0.25  # seconds for which an ordinary deletion waits for readers of the old pages
 
@@ -57,7 +59,7 @@ class SqliteDatabase:
         self._connection = connection
         self._borrowed = connection is not None
         self._timeout, self._create, self._read_only = timeout, create, read_only
-        self._needed: dict[str, Sequence[str]] = {"perdure_meta": _META}
+        self._needed: set[Group] = {"meta"}
         self._ready = self.closed = False
         # Re-entrant, because the garbage collector may close a stream at any point.
         self._lock = threading.RLock()
@@ -106,9 +108,14 @@ class SqliteDatabase:
         connection: sqlite3.Connection = self._use(lambda opened: opened)
         return connection
 
-    def ensure(self, table: str, schema: Sequence[str]) -> None:
+    @property
+    def file(self) -> str:
+        return self._path
+
+    def ensure(self, group: Group) -> None:
         with self._lock:
-            self._needed[table], self._ready = schema, False
+            self._needed.add(group)
+            self._ready = False
 
     def tables(self) -> set[str]:
         return self._use(statements.tables)
@@ -236,38 +243,44 @@ class SqliteDatabase:
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
         """Look before writing: what is not ours to change stays untouched."""
-        present = statements.tables(connection)
-        if "perdure_meta" in present:
-            self._check_format(connection)
-        elif not self._create:
-            raise NotADatabaseError(f"{self.where} is no Perdure database. Check the path.")
-        elif self._path and not present and 0 < os.path.getsize(self._path) < 512:
-            raise errors.not_a_database(self.where)  # SQLite takes a one-byte file for an empty one
-        elif {"checkpoints", "writes"} <= present:
-            warnings.warn(
-                f"{self.where} holds LangGraph's checkpoints. They stay as they are, but Perdure "
-                "keeps threads in tables of its own. `perdure import` copies them over.",
-                stacklevel=2,
+        session = migrations.Session(
+            self.where,
+            partial(statements.tables, connection),
+            partial(statements.rows, connection),
+            lambda sql, arguments: connection.execute(sql.format_map(_TYPES), arguments),
+            self._path,
+        )
+        if (found := migrations.stored_format(session)) is None:
+            self._check_may_create(session.tables())
+        elif found < FORMAT and self._read_only:
+            raise StorageError(
+                f"{self.where} has the older format {found}, and cannot be upgraded while it is "
+                "read-only. Open it once with write access, as `perdure threads` does."
             )
         if self._path:
             self._mode = files.mode_of(self._path)
             self._use_wal(connection)
             statements.configure(connection)
-        missing = [s for table, some in self._needed.items() if table not in present for s in some]
-        if missing:
-            statements.transact(
-                connection, lambda run: [run(sql.format_map(_TYPES), ()) for sql in missing]
-            )
+        if migrations.has_work(session, self._needed):
+            update = partial(migrations.bring_up_to_date, session, self._needed)
+            try:
+                if self._path and found not in (None, FORMAT):
+                    erasing.announce_rewrite(self._path)
+                    self._eraser.owes_rewrite = True  # of the credentials that were in clear
+                statements.transact(connection, lambda _: update())
+            finally:
+                erasing.end_rewrite(self._path)
 
-    def _check_format(self, connection: sqlite3.Connection) -> None:
-        sql = "SELECT value FROM perdure_meta WHERE key = 'format'"
-        [(found,)] = statements.rows(connection, sql) or [("",)]
-        if not str(found).isdecimal():
-            raise DamagedRecordError(f"{self.where} has lost its format version. Restore a backup.")
-        if int(found) > FORMAT:
-            raise NewerFormatError(
-                f"{self.where} has format {found}, and this release of Perdure reads formats up "
-                f"to {FORMAT}. It was left untouched. Upgrade Perdure."
+    def _check_may_create(self, present: set[str]) -> None:
+        if not self._create:
+            raise NotADatabaseError(f"{self.where} is no Perdure database. Check the path.")
+        if self._path and not present and 0 < os.path.getsize(self._path) < 512:
+            raise errors.not_a_database(self.where)  # SQLite takes a one-byte file for an empty one
+        if {"checkpoints", "writes"} <= present:
+            warnings.warn(
+                f"{self.where} holds LangGraph's checkpoints. They stay as they are, but Perdure "
+                "keeps threads in tables of its own. `perdure import` copies them over.",
+                stacklevel=2,
             )
 
     def _use_wal(self, connection: sqlite3.Connection) -> None:

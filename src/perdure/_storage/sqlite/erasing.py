@@ -30,11 +30,10 @@ class Eraser:
 
     def erase(self, connect: wal.Connect, patience: float, at_any_cost: bool) -> None:
         """`patience` is the seconds to wait for readers. What is not done stays owed."""
-        runs, connection = f"{self._path}-runs", connect()
+        connection = connect()
         try:
             if self.owes_rewrite and (at_any_cost or self._affords_rewrite()):
-                while not _announced(runs, files.mode_of(self._path)):
-                    time.sleep(_PAUSE)
+                announce_rewrite(self._path)
                 self.owes_log = True
                 _rewrite(connection)
                 self.owes_rewrite = False
@@ -42,9 +41,9 @@ class Eraser:
                 self.owes_log = not self._empty_log(connection, connect, patience)
         finally:
             try:
-                locks.drop(runs, _REWRITING)
+                end_rewrite(self._path)
             except BaseException:  # it was interrupted
-                locks.drop(runs, _REWRITING)
+                end_rewrite(self._path)
                 raise
             finally:
                 connection.close()
@@ -84,12 +83,17 @@ def _rewrite(connection: sqlite3.Connection) -> None:
             connection.execute("DROP TABLE temp.kept")
 
 
-def _announced(runs: str, mode: int) -> bool:
-    try:
-        locks.hold(runs, _REWRITING, mode)
-    except BlockingIOError:  # another process is rewriting, or looking whether one is
-        return False
-    return True
+def announce_rewrite(path: str) -> None:
+    """Other processes then wait for the file, beyond their timeout."""
+    while True:
+        try:
+            return locks.hold(f"{path}-runs", _REWRITING, files.mode_of(path))
+        except BlockingIOError:  # another process is rewriting, or looking whether one is
+            time.sleep(_PAUSE)
+
+
+def end_rewrite(path: str) -> None:
+    locks.drop(f"{path}-runs", _REWRITING)
 
 
 def is_rewriting(path: str) -> bool:

@@ -25,19 +25,6 @@ from perdure._storage.stores.vectors import Vector, rank
 
 Deserializer = Callable[[bytes], dict[str, Any]]
 
-SCHEMA = (
-    """CREATE TABLE IF NOT EXISTS perdure_items (
-        id {serial}, ns {text} NOT NULL, key {text} NOT NULL, created_at BIGINT NOT NULL,
-        updated_at BIGINT NOT NULL, ttl BIGINT, expires_at BIGINT, body {blob} NOT NULL,
-        UNIQUE (ns, key))""",
-    "CREATE INDEX IF NOT EXISTS perdure_items_recent ON perdure_items (ns, updated_at, expires_at)",
-    "CREATE INDEX IF NOT EXISTS perdure_items_expiry ON perdure_items (expires_at) "
-    "WHERE expires_at IS NOT NULL",
-    """CREATE TABLE IF NOT EXISTS perdure_vectors (
-        item BIGINT NOT NULL REFERENCES perdure_items (id) ON DELETE CASCADE, n INTEGER NOT NULL,
-        embedding <vector> NOT NULL, PRIMARY KEY (item, n))""",
-)
-
 _LIVE = "(expires_at IS NULL OR expires_at > ?)"
 _ONE = "ns = ? AND key = ?"
 _ROWS = "SELECT id, ns, key, body, created_at, updated_at, ttl FROM perdure_items"
@@ -69,8 +56,7 @@ class SqlBackend:
     def __init__(self, database: Database, key: Key, deserializer: Deserializer | None) -> None:
         self._db, self._key, self._deserializer = database, key, deserializer
         self.blocks = database.blocks
-        schema = [statement.replace("<vector>", self.vector_type) for statement in SCHEMA]
-        database.ensure("perdure_vectors", schema)
+        database.ensure("store")
 
     def encode(self, address: Address, value: dict[str, Any]) -> bytes:
         serde = self._key.current()
@@ -206,7 +192,6 @@ class SqlBackend:
     def close(self) -> None:
         self._db.close()
 
-    vector_type = "{blob}"
     embedding = "embedding"  # how to select one for `unpack`
 
     @property

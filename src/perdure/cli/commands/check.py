@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from perdure._threads.inspection import Data
 from perdure.cli import options, render, terminal
-from perdure.cli.commands.upkeep import counted
 from perdure.cli.exits import FAILED
+from perdure.cli.reports import counted
 from perdure.cli.terminal import Line
 
 

@@ -10,7 +10,7 @@ from perdure._model.errors import StorageError
 from perdure._project.errors import UsageError
 from perdure._storage.savers import connect, is_postgres
 from perdure.cli import options
-from perdure.cli.commands.upkeep import counted
+from perdure.cli.reports import counted
 from perdure.cli.terminal import stdout
 
 _COUNTED = {
@@ -43,7 +43,7 @@ def copy(
     except (StorageError, ValueError) as error:
         raise UsageError(str(error)) from None
     with source, options.open_saver(db, create=True) as target:
-        from perdure.server.tables.relocation import CannotCopy, copy_file
+        from perdure._storage.relocation import CannotCopy, copy_file
 
         try:
             rows = copy_file(source, target)

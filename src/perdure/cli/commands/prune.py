@@ -13,7 +13,7 @@ from perdure._project.errors import UsageError
 from perdure._storage.retention import Retention, RetentionReport
 from perdure._threads.data import to_data
 from perdure.cli import options
-from perdure.cli.commands.upkeep import counted, name_failures
+from perdure.cli.reports import counted, name_failures
 from perdure.cli.terminal import stdout
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}

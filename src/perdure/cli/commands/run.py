@@ -28,7 +28,7 @@ from perdure._model.records import Failure
 from perdure._project.errors import UsageError
 from perdure._project.tracebacks import cause_of, is_refusal, trace_of
 from perdure._storage.log import RowLog
-from perdure._threads import diagnosis, inspection
+from perdure._threads import diagnosis, inspection, listing
 from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
 from perdure.cli import (
@@ -185,7 +185,7 @@ class _Session:
     def _announce(self, given: Any) -> None:
         info, screen = self.log.thread(self.thread_id), stderr()
         if not self.quiet:
-            was = "new" if info is None else f"was {inspection.status_of(info)}"
+            was = "new" if info is None else f"was {listing.status_of(self.log, info)}"
             screen.say(("Thread ", "dim"), (self.thread_id, "bold"), (f" ({was})", "dim"))
         warning, keys = ("Warning: ", "yellow"), self.graph._plan.input_keys
         if info and info.graph[:1] not in ("", "#") and info.graph not in self.graph._plan.labels:

@@ -6,24 +6,18 @@ import os
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
 from perdure._model.constants import START
 from perdure._project.tracebacks import without_our_frames
-from perdure._threads import diagnosis, inspection
+from perdure._threads import diagnosis, inspection, listing
 from perdure._threads.inspection import Data
 from perdure.cli import advice, options, render
 from perdure.cli.terminal import Line, lines_of, stdout
 
-
-class Status(StrEnum):
-    running = "running"
-    paused = "paused"
-    done = "done"
-    error = "error"
-    crashed = "crashed"
+Status = StrEnum("Status", listing.STATUSES)  # type: ignore[misc]
 
 
 def threads(
@@ -37,8 +31,8 @@ def threads(
         _list([], status, json)
         return
     with options.reading(db) as log:
-        found = inspection.with_status(log, status and status.value)
-        _list(map(inspection.summary, islice(found, limit)), status, json)
+        found = listing.listed(log, [cast(Any, status.value)] if status else listing.STATUSES)
+        _list((inspection.summary(log, info) for info in islice(found, limit)), status, json)
 
 
 def _list(found: Iterable[Data], status: Status | None, json: bool) -> None:
@@ -104,7 +98,8 @@ def _detail(thread: Data) -> Iterator[Line]:
 def _facts(thread: Data) -> Iterator[str]:
     version = "" if thread["version"] is None else f" version {thread['version']}"
     updated = advice.when(thread["updated_at"])
-    yield f"Graph {thread['graph']}{version}, step {thread['step']}, updated {updated}"
+    step = "no step yet" if thread["step"] is None else f"step {thread['step']}"
+    yield f"Graph {thread['graph'] or '(none)'}{version}, {step}, updated {updated}"
     if thread["owner"] is not None:
         yield f"Owner: {thread['owner']}"
     if thread["models"]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +11,7 @@ from perdure._project import targets
 from perdure._project.errors import UsageError
 from perdure.cli import cluster, options, service
 from perdure.cli.commands import prune
-from perdure.cli.commands.upkeep import counted
+from perdure.cli.reports import counted
 from perdure.cli.service import logger
 
 if TYPE_CHECKING:
@@ -100,13 +99,13 @@ def worker(
 
 def _for_targets(served: list[Served], saver: Any, settings: dict[str, Any]) -> Worker:
     from perdure.cli import graphs
-    from perdure.server.joining import JoiningRunner
+    from perdure.server.hosting import ServerHost
     from perdure.worker import Worker
 
-    store, runner = graphs.store_of(saver), partial(JoiningRunner, saver, served)
+    store, host = graphs.store_of(saver), ServerHost(saver, targets=served)
     compiled = [graphs.with_store(graph, store) for graph in graphs.compiled(served)]
     makers = graphs.makers(served, saver, store)
-    return Worker(compiled, checkpointer=saver, runner=runner, _makers=makers, **settings)
+    return Worker(compiled, checkpointer=saver, _host=host, _makers=makers, **settings)
 
 
 def _for_project(project: Project, saver: Any, settings: dict[str, Any]) -> Worker:

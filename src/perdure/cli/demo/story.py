@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perdure._threads import inspection
+from perdure._threads import listing
 from perdure.cli import asking, options, render
 from perdure.cli.demo import ledger
 from perdure.cli.terminal import Screen, has_user, styled
@@ -79,7 +79,7 @@ class Story:
             finally:
                 child.kill()
         with options.reading(str(self.folder / options.DEFAULT_DB)) as log:
-            status = inspection.status_of(options.known_thread(log, _THREAD))
+            status = listing.status_of(log, options.known_thread(log, _THREAD))
         self.screen.say(("   The database says the thread is ", "dim"), render.status(status))
         if status != expected:
             raise DemoFailed(f"The thread should be {expected}, but is {status}.")

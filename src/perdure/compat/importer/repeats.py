@@ -50,7 +50,7 @@ class Here:
     def outcome(self, ids: set[str], created_at: float) -> Outcome:
         """`ids` are those of the source's checkpoints."""
         row, tables = self._row, self._log.tables
-        if row is None:
+        if row is None or row.status == "new":
             return "imported"
         if self.is_unchanged:
             return "unchanged"

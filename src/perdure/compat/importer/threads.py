@@ -14,7 +14,7 @@ from perdure._model import namespaces
 from perdure._model.channels import DeltaChannel, reduced
 from perdure._model.config import stored_metadata
 from perdure._model.constants import CONF, INTERRUPT, MISSING, START
-from perdure._model.records import NO_LINEAGE, Checkpoint, Ending, Lineage, TaskRecord
+from perdure._model.records import NO_LINEAGE, Checkpoint, Ending, Lineage, TaskKey, TaskRecord
 from perdure._plan.plan import Plan
 from perdure._storage.interop.decoding import Snapshot
 from perdure._storage.interop.tuples import is_position
@@ -128,7 +128,7 @@ class Converter:
                 records |= {task.key: record} if record else {}
                 places += own
         if not step.ns:
-            self._head_records = {k: r for k, r in records.items() if "|" not in k}
+            self._head_records = {k: r for k, r in records.items() if not TaskKey.of(k).is_child}
         keys = [task.key for task in step.tasks.values() if task.parent and not task.top.done]
         if not finished and (places or keys):
             records[IMPORTED] = TaskRecord("imported", True, questions=places, goto=keys)

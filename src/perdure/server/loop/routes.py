@@ -13,7 +13,8 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 
-from perdure.server import wire
+from perdure._threads.following import HEARTBEAT
+from perdure._threads.plain_json import dumps
 from perdure.server.errors import Refused
 from perdure.server.loop import runs
 from perdure.server.loop.models import model_class
@@ -21,8 +22,8 @@ from perdure.server.loop.outbound import Outbound, scrubbed
 from perdure.server.loop.schemas import Schemas, Unusable
 from perdure.server.loop.shapes import PROVIDER_URLS, Json, LoopReply, LoopRequest
 from perdure.server.routes.common import Problem, StrictRoute, faults_of, reply
-from perdure.server.routes.following import NOT_KEPT, frame, left
-from perdure.server.settings import HEARTBEAT, Settings
+from perdure.server.routes.sse import NOT_KEPT, frame, left
+from perdure.server.settings import Settings
 from perdure.server.urls import AllowList
 
 MAX_RUNS = 1000  # at once, in one process
@@ -103,7 +104,7 @@ class _Loops:
 
         def emit(name: str, data: Json) -> None:
             if body.stream:
-                events.put_nowait(frame(name, wire.dumps(data)))
+                events.put_nowait(frame(name, dumps(data)))
 
         run_id = str(uuid4())
         emit("started", {"run_id": run_id})
@@ -160,4 +161,4 @@ async def _stream(
             break
         yield chunk
     if not task.cancelled():
-        yield frame("done", wire.dumps(task.result()))
+        yield frame("done", dumps(task.result()))

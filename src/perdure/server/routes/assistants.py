@@ -12,7 +12,11 @@ from fastapi import Response
 from pydantic import ConfigDict, Field
 
 from perdure._api.graph import AnyGraph
-from perdure.server import labels, orders, views, wire
+from perdure._model import labels
+from perdure._model.secrets import without_secrets
+from perdure._threads import run_requests
+from perdure._threads.plain_json import plain
+from perdure.server import views, wire
 from perdure.server.bounds import Items
 from perdure.server.errors import Refused
 from perdure.server.failures import logger
@@ -34,7 +38,7 @@ from perdure.server.routes.common import (
     reply,
 )
 from perdure.server.tables.assistants import Assistant
-from perdure.server.tables.threads import Search
+from perdure.server.thread_search import Search
 from perdure.server.wire import Json
 
 router = new_router("Assistants")
@@ -88,15 +92,15 @@ class Version(Body):
 
 def _shown(api: Access, one: Assistant) -> Json:
     body = dict(one.body)
-    if one.owner is None and not api.audience.operator:  # the operator's, which all may read
-        body |= {key: wire.without_secrets(body[key]) for key in ("config", "context")}
+    if one.owner is None and not api.reader.operator:  # the operator's, which all may read
+        body |= {key: without_secrets(body[key]) for key in ("config", "context")}
     times = {key: wire.moment(getattr(one, key)) for key in ("created_at", "updated_at")}
     return {"assistant_id": one.assistant_id, "version": one.version, **body, **times}
 
 
 def _checked(api: Access, fields: Json, value: Json) -> Json:
     """`fields`, with what the request and its handler have put in `value`."""
-    body = wire.plain(
+    body = plain(
         {key: old if value.get(key) is None else value[key] for key, old in fields.items()}
     )
     if body["graph_id"] not in (graphs := api.backend.project.graphs):
@@ -178,7 +182,7 @@ async def delete_assistant(api: Api, assistant_id: Id, delete_threads: bool = Fa
         raise Refused(409, "A graph's own assistant lasts for as long as the graph is served.")
     if delete_threads:
         search = Search(labels.within({"assistant_id": found.assistant_id}))
-        its = await to_thread(api.backend.threads.search, search, "created_at", MAX_OFFSET, 0)
+        its = await to_thread(search.find, api.backend.queue, "created_at", False, MAX_OFFSET, 0)
         for thread in await threads.permitted(api, [one.thread_id for one in its], "delete"):
             await threads.remove(api, thread)
     await to_thread(api.backend.assistants.delete, found.assistant_id)
@@ -207,8 +211,8 @@ async def choose_version(api: Api, assistant_id: Id, given: Version) -> Response
 async def _graph(api: Access, assistant_id: str) -> AsyncIterator[tuple[str, AnyGraph]]:
     found = await api.assistant(assistant_id)
     graph_id = _checked(api, found.body, {})["graph_id"]
-    order = orders.on_assistant({"user": api.caller.user}, found.body)
-    config = orders.config_of(order, assistant_id=found.assistant_id, graph_id=graph_id)
+    order = run_requests.on_assistant({"user": api.caller.user}, found.body)
+    config = run_requests.config_of(order, assistant_id=found.assistant_id, graph_id=graph_id)
     served = api.backend.project.graphs[graph_id]
     async with views.made(api.backend, served, config, "assistants.read") as graph:
         yield graph_id, graph

@@ -12,16 +12,17 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
+from perdure._storage.catalog import ThreadEntry
+from perdure._storage.queue.runs import QueuedRun
+from perdure._threads.plain_json import dumps
 from perdure.server import wire
 from perdure.server.auth import Caller, Grant, as_uuid
 from perdure.server.backend import Backend
 from perdure.server.bounds import Bounded, Items, checked_size
 from perdure.server.errors import Refused, not_found
-from perdure.server.failures import Audience, Teller
+from perdure.server.failures import ErrorMask, Reader
 from perdure.server.settings import MAX_METADATA, MAX_PAGE, Settings
 from perdure.server.tables.assistants import Assistant, id_of_graph
-from perdure.server.tables.runs import Run
-from perdure.server.tables.threads import Thread
 from perdure.server.wire import Json
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ MAX_OFFSET = 2**31 - 1
 
 
 def _small(metadata: Json) -> Json:
-    if len(wire.dumps(metadata)) > MAX_METADATA:
+    if len(dumps(metadata)) > MAX_METADATA:
         raise ValueError(f"metadata may take {MAX_METADATA:,} bytes as JSON")
     return metadata
 
@@ -103,7 +104,7 @@ def new_router(tag: str) -> APIRouter:
 
 
 def reply(data: Any, headers: dict[str, str] | None = None) -> Response:
-    return Response(wire.dumps(data), headers=headers, media_type="application/json")
+    return Response(dumps(data), headers=headers, media_type="application/json")
 
 
 def nothing(status: int = 204) -> Response:
@@ -120,7 +121,7 @@ def paged(items: Sequence[Json], page: Page, sort_by: str) -> Response:
     return reply([wire.selected(one, page.select) for one in ordered[page.offset : end]], headers)
 
 
-def path_of(run: Run) -> str:
+def path_of(run: QueuedRun) -> str:
     return f"/threads/{quote(run.thread_id, safe='')}/runs/{run.run_id}"
 
 
@@ -131,30 +132,32 @@ class Access:
         self.caller: Caller = request.scope["caller"]
         self.backend: Backend = request.app.state.backend
         self.settings: Settings = request.app.state.settings
-        self.audience = Audience(self.caller.user is None, self.settings.auth is not None)
+        self.reader = Reader(self.caller.user is None, self.settings.auth is not None)
 
-    def teller(self, thread_id: str) -> Teller:
+    def mask(self, thread_id: str) -> ErrorMask:
         """For the errors that the thread has stored. Its methods block."""
-        return Teller(self.audience, lambda: self.backend.runs.last_failure(thread_id))
+        return ErrorMask(self.reader, lambda: self.backend.queue.last_failure(thread_id))
 
-    async def thread(self, thread_id: str, verb: str = "read", **value: Any) -> Thread:
+    async def thread(self, thread_id: str, verb: str = "read", **value: Any) -> ThreadEntry:
         """`value` is for the handler, which may change the containers in it."""
         grant = await self.caller.may("threads", verb, {"thread_id": as_uuid(thread_id), **value})
         return await self.granted_thread(thread_id, grant)
 
-    async def granted_thread(self, thread_id: str, grant: Grant, spent: bool = False) -> Thread:
+    async def granted_thread(
+        self, thread_id: str, grant: Grant, spent: bool = False
+    ) -> ThreadEntry:
         """With `spent`, also one that was made for a single run, which is over."""
-        found = await to_thread(self.backend.threads.get, thread_id)
+        found = await to_thread(self.backend.catalog.get, thread_id)
         if found is None or not grant.covers(found.owner, found.metadata):
             raise not_found("Thread", thread_id)
-        if found.temporary and not spent and found.status != "busy" and found.label is None:
+        if found.temporary and not spent and not found.is_busy and found.status == "new":
             raise not_found("Thread", thread_id)
         return found
 
-    async def run(self, thread_id: str, run_id: str, verb: str = "read", **value: Any) -> Run:
+    async def run(self, thread_id: str, run_id: str, verb: str = "read", **value: Any) -> QueuedRun:
         given = {"thread_id": as_uuid(thread_id), "run_id": as_uuid(run_id), **value}
         await self.granted_thread(thread_id, await self.caller.may("threads", verb, given), True)
-        found = await to_thread(self.backend.runs.get, run_id)
+        found = await to_thread(self.backend.queue.get, run_id)
         if found is None or found.thread_id != thread_id:
             raise not_found("Run", run_id)
         return found

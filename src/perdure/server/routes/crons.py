@@ -11,10 +11,14 @@ from fastapi import Response
 from pydantic import Field
 
 from perdure._io.driver import now
-from perdure.server import labels, orders, schedules, wire
+from perdure._model import labels
+from perdure._threads import run_requests
+from perdure._threads.plain_json import plain
+from perdure.server import schedules, wire
 from perdure.server.auth import as_uuid
 from perdure.server.errors import Refused, not_found
-from perdure.server.routes import ordering
+from perdure.server.routes import accepting
+from perdure.server.routes.accepting import RunOptions
 from perdure.server.routes.common import (
     Access,
     Api,
@@ -27,7 +31,6 @@ from perdure.server.routes.common import (
     paged,
     reply,
 )
-from perdure.server.routes.ordering import RunOptions
 from perdure.server.tables.assistants import Assistant
 from perdure.server.tables.crons import Cron
 from perdure.server.wire import Json
@@ -80,7 +83,10 @@ def _shown(cron: Cron) -> Json:
         **{key: getattr(cron, key) for key in ("cron_id", "assistant_id", "thread_id")},
         **{key: body[key] for key in (*sorted(_OWN), "metadata")},
         "user_id": cron.owner,
-        "payload": {"assistant_id": cron.assistant_id, **orders.shown(body["order"])["kwargs"]},
+        "payload": {
+            "assistant_id": cron.assistant_id,
+            **run_requests.shown(body["order"])["kwargs"],
+        },
         "created_at": wire.moment(cron.created_at),
         "updated_at": wire.moment(cron.updated_at),
         "end_time": wire.moment(body["end_time"]),
@@ -97,25 +103,23 @@ def _timing(given: CronChange, only_set: bool) -> Json:
     return fields
 
 
-async def _entitle(api: Access, order: Json, assistant: Assistant, thread_id: str | None) -> None:
+async def _entitle(api: Access, request: Json, assistant: Assistant, thread_id: str | None) -> None:
     """A cron may do only what its caller could do now."""
-    grant = await ordering.authorize(api, order, assistant, thread_id, str(uuid4()))
+    grant = await accepting.authorize(api, request, assistant, thread_id, str(uuid4()))
     if thread_id is not None:
-        thread = await api.granted_thread(thread_id, grant)
-        if not thread.revision:
-            await to_thread(api.backend.threads.create, thread)
+        await api.granted_thread(thread_id, grant)
 
 
 async def _create(api: Access, given: NewCron, thread_id: str | None) -> Response:
-    id, order, owner = uuid4(), ordering.order_of(api, given), api.caller.identity
+    id, request, owner = uuid4(), accepting.request_of(api, given), api.caller.identity
     value: Json = {"cron_id": id, "thread_id": as_uuid(thread_id), "user_id": owner}
     value |= {"schedule": given.schedule, "end_time": given.end_time}
-    value |= {"payload": order, "metadata": order["metadata"]}
+    value |= {"payload": request, "metadata": request["metadata"]}
     await api.caller.may("crons", "create", value)
-    metadata = wire.plain({**order["metadata"], **value["metadata"]})
+    metadata = plain({**request["metadata"], **value["metadata"]})
     assistant = await api.assistant(given.assistant_id, "use")
-    await _entitle(api, order, assistant, thread_id)
-    body = {**_timing(given, only_set=False), "metadata": metadata, "order": wire.plain(order)}
+    await _entitle(api, request, assistant, thread_id)
+    body = {**_timing(given, only_set=False), "metadata": metadata, "order": plain(request)}
     next_at = schedules.next_tick(body, at := now())
     cron = Cron(str(id), owner, thread_id, assistant.assistant_id, at, at, next_at, body)
     await to_thread(api.backend.crons.create, cron)
@@ -175,17 +179,19 @@ async def get_cron(api: Api, cron_id: Id) -> Response:
 @router.patch("/runs/crons/{cron_id}")
 async def update_cron(api: Api, cron_id: Id, given: CronChange) -> Response:
     """`metadata` is merged, and other fields are replaced."""
-    asked = ordering.order_of(api, given)
+    asked = accepting.request_of(api, given)
     while True:
         changes = {key: asked[key] for key in given.model_fields_set & asked.keys() - {"metadata"}}
         value = {"payload": changes, "schedule": given.schedule, "metadata": dict(given.metadata)}
         old = await _cron(api, cron_id, "update", value)
-        metadata = wire.plain({**old.body["metadata"], **value["metadata"]})  # type: ignore[dict-item]
-        order = {**old.body["order"], **wire.plain(changes), "metadata": dict(metadata)}
+        metadata = plain({**old.body["metadata"], **value["metadata"]})  # type: ignore[dict-item]
+        request = {**old.body["order"], **plain(changes), "metadata": dict(metadata)}
         if api.caller.user is not None:  # nobody may make another user's cron do their bidding
-            order["user"] = asked["user"]
-            await _entitle(api, order, await api.assistant(old.assistant_id, "use"), old.thread_id)
-        body = {**old.body, **_timing(given, only_set=True), "metadata": metadata, "order": order}
+            request["user"] = asked["user"]
+            await _entitle(
+                api, request, await api.assistant(old.assistant_id, "use"), old.thread_id
+            )
+        body = {**old.body, **_timing(given, only_set=True), "metadata": metadata, "order": request}
         # From just before a tick that is due, so that a change does not lose it.
         since = min(now(), old.next_at - 1) if old.next_at and given.schedule is None else now()
         if await to_thread(api.backend.crons.update, old, body, schedules.next_tick(body, since)):

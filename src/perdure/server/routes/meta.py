@@ -60,11 +60,14 @@ class _Runs:
         backend = self._backend
         queue = GaugeMetricFamily("perdure_runs", "Unfinished runs.", labels=["status"])
         ended = CounterMetricFamily("perdure_runs_ended", "In this process.", labels=["status"])
-        for family, counts in ((queue, backend.runs.counts()), (ended, dict(backend.outcomes))):
+        for family, counts in (
+            (queue, backend.queue.counts()),
+            (ended, dict(backend.queue.outcomes)),
+        ):
             for status, count in counts.items():
                 family.add_metric([status], count)
             yield family
-        following = backend.streams.following
+        following = len(backend.followers)
         yield GaugeMetricFamily("perdure_followers", "Clients that follow a run.", following)
 
 
@@ -72,7 +75,7 @@ class _Runs:
 async def ok(request: Request, check_db: bool = False) -> Response:
     """Needs no credentials. With `check_db`, it is 503 unless the database answers."""
     if check_db and (backend := getattr(request.app.state, "backend", None)) is not None:
-        await to_thread(backend.sql.query, "SELECT 1 FROM perdure_meta")
+        await to_thread(backend.queue.rows.query, "SELECT 1 FROM perdure_meta")
     return reply({"ok": True})
 
 

@@ -7,11 +7,15 @@ from typing import Annotated, Literal
 
 from fastapi import Header, Response
 
-from perdure.server import orders, wire
-from perdure.server.backend import Draft, describe
+from perdure._storage.queue.adding import Draft
+from perdure._storage.queue.runs import QueuedRun
+from perdure._threads import run_requests
+from perdure.server import wire
+from perdure.server.backend import describe
 from perdure.server.bounds import Items
 from perdure.server.errors import Refused
-from perdure.server.routes import following, ordering
+from perdure.server.routes import accepting, sse
+from perdure.server.routes.accepting import BatchedRun, Mode, NewRun
 from perdure.server.routes.common import (
     Access,
     Api,
@@ -26,9 +30,7 @@ from perdure.server.routes.common import (
     path_of,
     reply,
 )
-from perdure.server.routes.ordering import BatchedRun, Mode, NewRun
 from perdure.server.routes.threads import Ids
-from perdure.server.tables.runs import Run
 
 router = new_router("Runs")
 
@@ -47,14 +49,14 @@ class Cancelling(Body):
 
 
 async def _start(api: Access, given: NewRun, thread_id: str | None) -> Draft:
-    draft, thread = await ordering.draft(api, given, thread_id)
-    await ordering.submit(api, [(draft, thread)])
-    return draft
+    return (await accepting.submit(api, [await accepting.draft(api, given, thread_id)]))[0]
 
 
 def _accepted(draft: Draft) -> wire.Json:
     hidden: wire.Json = {"metadata": {}, "kwargs": {}}
-    return describe(draft.run, hidden if draft.work.get("guest") else orders.shown(draft.work))
+    return describe(
+        draft.run, hidden if draft.request.get("guest") else run_requests.shown(draft.request)
+    )
 
 
 async def _background(api: Access, given: NewRun, thread_id: str | None) -> Response:
@@ -66,15 +68,15 @@ async def _wait(api: Access, given: NewRun, thread_id: str | None) -> Response:
     if "stream_mode" not in given.model_fields_set:
         given.stream_mode = []
     draft = await _start(api, given, thread_id)
-    guest = "guest" in draft.work
-    return following.result(api, draft.run, given.on_disconnect == "cancel" and not guest, guest)
+    guest = "guest" in draft.request
+    return sse.result(api, draft.run, given.on_disconnect == "cancel" and not guest, guest)
 
 
 async def _stream(api: Access, given: NewRun, thread_id: str | None) -> Response:
     draft = await _start(api, given, thread_id)
-    guest = "guest" in draft.work
+    guest = "guest" in draft.request
     cancels = given.on_disconnect == "cancel" and not guest
-    return following.events(api, draft.run, None, None, cancels, guest)
+    return sse.events(api, draft.run, None, None, cancels, guest)
 
 
 @router.post("/threads/{thread_id}/runs")
@@ -111,9 +113,8 @@ async def stream_threadless_run(api: Api, given: NewRun) -> Response:
 @router.post("/runs/batch")
 async def create_runs(api: Api, given: Items[BatchedRun]) -> Response:
     """All of them are accepted, or none."""
-    drafts = [await ordering.draft(api, one, one.thread_id) for one in given]
-    await ordering.submit(api, drafts)
-    return reply([_accepted(draft) for draft, _ in drafts])
+    drafts = [await accepting.draft(api, one, one.thread_id) for one in given]
+    return reply([_accepted(draft) for draft in await accepting.submit(api, drafts)])
 
 
 @router.get("/threads/{thread_id}/runs")
@@ -129,7 +130,7 @@ async def list_runs(
     await api.thread(thread_id)
 
     def read() -> Response:
-        runs = api.backend.runs.of_thread(thread_id, status, limit, offset)
+        runs = api.backend.queue.of_thread(thread_id, status, limit, offset)
         return reply([wire.selected(api.backend.run_json(run), select) for run in runs])
 
     return await to_thread(read)
@@ -143,8 +144,7 @@ async def get_run(api: Api, thread_id: Id, run_id: Id) -> Response:
 @router.delete("/threads/{thread_id}/runs/{run_id}", status_code=204)
 async def delete_run(api: Api, thread_id: Id, run_id: Id) -> Response:
     """Its checkpoints stay."""
-    await api.run(thread_id, run_id, "delete")
-    if not await to_thread(api.backend.runs.delete, run_id):
+    if not await to_thread(api.backend.queue.delete, await api.run(thread_id, run_id, "delete")):
         raise Refused(409, f"Run {run_id} is under way. Cancel it first.")
     return nothing()
 
@@ -154,7 +154,7 @@ async def join_run(
     api: Api, thread_id: Id, run_id: Id, cancel_on_disconnect: bool = False
 ) -> Response:
     run = await _followed(api, thread_id, run_id, cancel_on_disconnect)
-    return following.result(api, run, cancel_on_disconnect)
+    return sse.result(api, run, cancel_on_disconnect)
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}/stream", responses=_STREAM)
@@ -168,10 +168,10 @@ async def join_stream(
 ) -> Response:
     """From the run's start, or after `Last-Event-ID`. `stream_mode` picks among the run's own."""
     run = await _followed(api, thread_id, run_id, cancel_on_disconnect)
-    return following.events(api, run, last_event_id, stream_mode, cancel_on_disconnect)
+    return sse.events(api, run, last_event_id, stream_mode, cancel_on_disconnect)
 
 
-async def _followed(api: Access, thread_id: str, run_id: str, cancels: bool) -> Run:
+async def _followed(api: Access, thread_id: str, run_id: str, cancels: bool) -> QueuedRun:
     if cancels:
         await _to_cancel(api, thread_id, run_id, "interrupt")
     return await api.run(thread_id, run_id)
@@ -186,10 +186,10 @@ async def join_thread(
 ) -> Response:
     """Every unfinished and every later run of the thread. It ends when the thread is deleted."""
     thread = await api.thread(thread_id)
-    return await following.thread_events(api, thread, last_event_id, stream_mode or ["run_modes"])
+    return await sse.thread_events(api, thread, last_event_id, stream_mode or ["run_modes"])
 
 
-async def _to_cancel(api: Access, thread_id: str, run_id: str, action: str) -> Run:
+async def _to_cancel(api: Access, thread_id: str, run_id: str, action: str) -> QueuedRun:
     return await api.run(thread_id, run_id, "update", action=action, metadata={})
 
 
@@ -203,7 +203,7 @@ async def cancel_run(
         raise Refused(409, f"Run {run_id} is over, so there is nothing to cancel.")
     if not wait:
         return nothing(202)
-    async for _ in following.until_over(api, run):
+    async for _ in sse.until_over(api, run):
         pass
     return nothing()
 
@@ -215,7 +215,7 @@ async def cancel_runs(api: Api, given: Cancelling, action: Action = "interrupt")
         raise Refused(422, "Say which runs to cancel, by thread_id, run_ids or status.")
     if given.thread_id is not None:
         await api.thread(given.thread_id, "update", action=action, metadata={})
-    runs = await to_thread(api.backend.runs.unfinished, given.thread_id)
+    runs = await to_thread(api.backend.queue.unfinished, given.thread_id)
     for run in sorted(runs, key=lambda run: run.status):  # pending ones first, lest they start
         named = given.run_ids is None or run.run_id in given.run_ids
         if named and given.status in (None, "all", run.status):

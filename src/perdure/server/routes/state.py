@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar
 from fastapi import Response
 from pydantic import ConfigDict, Field, model_validator
 
-from perdure._drive.timers_and_signals import checked_name
 from perdure._model.errors import (
     StaleRunError,
     StorageError,
@@ -17,7 +16,10 @@ from perdure._model.errors import (
     UnknownCheckpointError,
 )
 from perdure._model.snapshots import StateUpdate
-from perdure.server import orders, views, wire
+from perdure._storage.catalog import ThreadEntry
+from perdure._storage.queue.adding import busy
+from perdure._threads import run_requests
+from perdure.server import views, wire
 from perdure.server.bounds import Items, up_to
 from perdure.server.errors import Refused
 from perdure.server.failures import refusal_of
@@ -33,8 +35,6 @@ from perdure.server.routes.common import (
     nothing,
     reply,
 )
-from perdure.server.tables.runs import busy
-from perdure.server.tables.threads import Thread
 from perdure.server.wire import Json
 
 router = new_router("State")
@@ -93,7 +93,7 @@ class Superstep(Body):
     def state_updates(self) -> list[StateUpdate]:
         return [
             StateUpdate(
-                orders.command_of(command.model_dump(exclude_unset=True))
+                run_requests.command_of(command.model_dump(exclude_unset=True))
                 if (command := one.command)
                 else one.values,
                 one.as_node,
@@ -138,7 +138,7 @@ class Signal(Body):
 async def _state(api: Access, thread_id: str, query: StateQuery) -> Response:
     async with views.opened(api.backend, await api.thread(thread_id), api.caller.user) as view:
         shot = await to_thread(view.state, query.at(), query.subgraphs)
-        state = await to_thread(views.state_json, shot, api.teller(thread_id))
+        state = await to_thread(views.state_json, shot, api.mask(thread_id))
     return reply(wire.selected(state, query.select))
 
 
@@ -168,11 +168,11 @@ async def find_state(api: Api, thread_id: Id, given: StateQuery) -> Response:
 
 @router.post("/threads/{thread_id}/history")
 async def search_history(api: Api, thread_id: Id, given: HistoryQuery | None = None) -> Response:
-    query, teller = given or HistoryQuery(), api.teller(thread_id)
+    query, mask = given or HistoryQuery(), api.mask(thread_id)
 
     def read() -> Response:
         found = view.history(query.at(), query.metadata, query.older_than(), query.limit)
-        return reply([wire.selected(views.state_json(one, teller), query.select) for one in found])
+        return reply([wire.selected(views.state_json(one, mask), query.select) for one in found])
 
     async with views.opened(api.backend, await api.thread(thread_id), api.caller.user) as view:
         return await to_thread(read)
@@ -186,10 +186,10 @@ async def get_history(
 
 
 async def edit(
-    api: Access, thread: Thread, at: Mapping[str, str], steps: Sequence[Sequence[StateUpdate]]
+    api: Access, thread: ThreadEntry, at: Mapping[str, str], steps: Sequence[Sequence[StateUpdate]]
 ) -> Json:
     """Returns the new checkpoint's config."""
-    if thread.status == "busy":
+    if thread.is_busy:
         raise busy(thread.thread_id)
     async with views.opened(api.backend, thread, api.caller.user, "threads.update") as view:
         if view.graph is None:
@@ -203,7 +203,7 @@ async def edit(
         except (StorageError, ThreadBusyError, StaleRunError, UnknownCheckpointError):
             raise
         except Exception as error:  # the graph's reducers and routers judge the values
-            raise refusal_of(error, 422, "The update", api.audience.operator) from None
+            raise refusal_of(error, 422, "The update", api.reader.operator) from None
 
 
 @router.post("/threads/{thread_id}/state")
@@ -222,8 +222,7 @@ async def send_signal(api: Api, thread_id: Id, given: Signal) -> Response:
         stray = next(iter(given.model_extra))
         raise Refused(422, f"A signal has `name` and `payload`. Send {stray!r:.100} as `payload`.")
     try:
-        name = checked_name(given.name)
+        await api.backend.threads.asignal(thread_id, given.name, given.payload)
     except (TypeError, ValueError) as error:
         raise Refused(422, str(error)) from None
-    await to_thread(api.backend.log.send, thread_id, None, name, given.payload)
     return nothing()

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from fastapi import Response
 from pydantic import Field
 
+from perdure._memory.served import home_of
 from perdure._model.errors import StorageError
-from perdure._storage.served import home_of
 from perdure._storage.stores.items import NOT_PROVIDED, Item, Namespace
 from perdure.server.bounds import Items, up_to
 from perdure.server.errors import Refused
@@ -79,7 +79,7 @@ def _checking(api: Access) -> Iterator[None]:
     except StorageError:
         raise
     except (ValueError, TypeError) as error:  # the store's own checks, or its embedder
-        raise refusal_of(error, 422, "The store", api.audience.operator) from None
+        raise refusal_of(error, 422, "The store", api.reader.operator) from None
 
 
 def _shown(item: Item, home: Namespace) -> Json:

@@ -13,8 +13,12 @@ from uuid import uuid4
 from fastapi import Header, Response
 from pydantic import Field
 
+from perdure._model import labels
 from perdure._model.errors import DamagedRecordError, ThreadBusyError
-from perdure.server import labels, views, wire
+from perdure._storage.catalog import ThreadEntry
+from perdure._storage.queue.adding import busy
+from perdure._threads.plain_json import plain
+from perdure.server import views, wire
 from perdure.server.auth import as_uuid
 from perdure.server.bounds import Items, at_most
 from perdure.server.errors import Refused
@@ -34,8 +38,7 @@ from perdure.server.routes.common import (
     reply,
 )
 from perdure.server.settings import MAX_PAGE
-from perdure.server.tables.runs import busy
-from perdure.server.tables.threads import Search, Thread
+from perdure.server.thread_search import Search
 from perdure.server.wire import Json
 
 router = new_router("Threads")
@@ -85,17 +88,15 @@ class Pruning(Body):
     strategy: Expiry = "delete"
 
 
-async def shown(api: Access, thread: Thread, with_state: bool = True) -> Json:
-    teller = api.teller(thread.thread_id)
-    if not with_state or thread.label is None:
-        return await to_thread(views.thread_json, api.backend, thread, None, teller)
+async def shown(api: Access, thread: ThreadEntry, with_state: bool = True) -> Json:
+    mask = api.mask(thread.thread_id)
+    if not with_state or thread.status == "new":
+        return await to_thread(views.thread_json, api.backend, thread, None, mask)
     async with views.opened(api.backend, thread, api.caller.user) as view:
-        return await to_thread(
-            lambda: views.thread_json(api.backend, thread, view.state({}), teller)
-        )
+        return await to_thread(lambda: views.thread_json(api.backend, thread, view.state({}), mask))
 
 
-async def _listed(api: Access, thread: Thread, with_state: bool = True) -> Json:
+async def _listed(api: Access, thread: ThreadEntry, with_state: bool = True) -> Json:
     """One damaged thread must not cost the others their list."""
     try:
         return await shown(api, thread, with_state)
@@ -103,19 +104,21 @@ async def _listed(api: Access, thread: Thread, with_state: bool = True) -> Json:
         return {**await shown(api, thread, False), "error": _DAMAGED}
 
 
-async def _as_it_is_now(api: Access, thread: Thread) -> Response:
-    found = await to_thread(api.backend.threads.get, thread.thread_id)
+async def _as_it_is_now(api: Access, thread: ThreadEntry) -> Response:
+    found = await to_thread(api.backend.catalog.get, thread.thread_id)
     return reply(await shown(api, found or thread))
 
 
-async def create(api: Access, id: str, metadata: Json, ttl: Ttl | None = None) -> Thread | None:
+async def create(
+    api: Access, id: str, metadata: Json, ttl: Ttl | None = None
+) -> ThreadEntry | None:
     """None if there is such a thread already."""
     backend, value = api.backend, {"thread_id": as_uuid(id), "metadata": dict(metadata)}
     await api.caller.may("threads", "create", value)
-    thread = backend.new_thread(id, api.caller.identity, wire.plain(value["metadata"]))
+    thread = backend.new_thread(id, api.caller.identity, plain(value["metadata"]))
     if ttl is not None:
         thread = thread._replace(ttl=60 * ttl.ttl, expiry=ttl.strategy)
-    made = await to_thread(lambda: not backend.log.thread(id) and backend.threads.create(thread))
+    made = await to_thread(backend.catalog.create, thread)
     return thread if made else None
 
 
@@ -152,11 +155,11 @@ async def _search(api: Access, given: ThreadFilter) -> tuple[Search, Json]:
 
 
 async def _with_values(
-    api: Access, search: Search, order: str, values: Json
+    api: Access, search: Search, order: tuple[str, bool], values: Json
 ) -> AsyncIterator[Json]:
     """No index knows a thread's values, so this reads each thread that `search` finds."""
     wanted = labels.within(values)
-    for thread in await to_thread(api.backend.threads.search, search, order, MAX_OFFSET, 0):
+    for thread in await to_thread(search.find, api.backend.queue, *order, MAX_OFFSET, 0):
         one = await _listed(api, thread)
         if isinstance(one["values"], dict) and wanted <= labels.of(one["values"]):
             yield one
@@ -165,7 +168,7 @@ async def _with_values(
 @router.post("/threads/search")
 async def search_threads(api: Api, given: ThreadSearch) -> Response:
     search, values = await _search(api, given)
-    order, found = f"{given.sort_by} {given.sort_order}", []
+    order, found = (given.sort_by, given.sort_order == "desc"), []
     if values:
         skip = given.offset
         async for one in _with_values(api, search, order, values):
@@ -175,7 +178,7 @@ async def search_threads(api: Api, given: ThreadSearch) -> Response:
     else:
         fields = {field.partition(".")[0] for field in given.select or ["values"]}
         with_state = bool(given.extract or fields & {"values", "interrupts"})
-        rows = await to_thread(api.backend.threads.search, search, order, given.limit, given.offset)
+        rows = await to_thread(search.find, api.backend.queue, *order, given.limit, given.offset)
         found = [await _listed(api, thread, with_state) for thread in rows]
     more = len(found) == given.limit
     headers = {"X-Pagination-Next": str(given.offset + given.limit)} if more else None
@@ -185,7 +188,7 @@ async def search_threads(api: Api, given: ThreadSearch) -> Response:
 def _picked(thread: Json, given: ThreadSearch) -> Json:
     if not given.extract:
         return wire.selected(thread, given.select)
-    whole = wire.plain(thread)
+    whole = plain(thread)
     extracted = {name: _at(whole, path) for name, path in given.extract.items()}
     return {**wire.selected(thread, given.select), "extracted": extracted}
 
@@ -204,11 +207,13 @@ def _at(value: Any, path: str) -> Any:
 async def count_threads(api: Api, given: ThreadFilter) -> Response:
     search, values = await _search(api, given)
     if values:
-        return reply(len([None async for _ in _with_values(api, search, "created_at", values)]))
-    return reply(await to_thread(api.backend.threads.count, search))
+        return reply(
+            len([None async for _ in _with_values(api, search, ("created_at", False), values)])
+        )
+    return reply(await to_thread(search.count, api.backend.queue))
 
 
-async def permitted(api: Access, thread_ids: Sequence[str], action: str) -> list[Thread]:
+async def permitted(api: Access, thread_ids: Sequence[str], action: str) -> list[ThreadEntry]:
     """Those of these threads that exist, and that the caller may act on."""
     found = []
     for thread_id in dict.fromkeys(thread_ids):
@@ -243,22 +248,18 @@ async def update_thread(
     value: Json = {"thread_id": as_uuid(thread_id), "metadata": given.metadata}
     thread = await api.granted_thread(thread_id, await api.caller.may("threads", "update", value))
     life = (60 * given.ttl.ttl, given.ttl.strategy) if given.ttl else None
-    await to_thread(api.backend.threads.update, thread, wire.plain(value["metadata"]), life)
+    await to_thread(api.backend.catalog.update, thread, plain(value["metadata"]), life)
     return nothing() if "return=minimal" in prefer else await _as_it_is_now(api, thread)
 
 
-async def remove(api: Access, thread: Thread) -> None:
-    backend, id = api.backend, thread.thread_id
+async def remove(api: Access, thread: ThreadEntry) -> None:
+    threads, id = api.backend.threads, thread.thread_id
     deadline = asyncio.get_running_loop().time() + _STOP_WAIT
     while asyncio.get_running_loop().time() < deadline:
-        runs = await to_thread(backend.runs.unfinished, id)
-        for run in reversed(runs):  # or the next would start when the first has stopped
-            if run.cancel is None:
-                await to_thread(backend.cancel, run, "interrupt")
         with suppress(ThreadBusyError):
-            if not runs:
-                await to_thread(backend.log.delete, id)
-                return
+            if await to_thread(api.backend.queue.unfinished, id):  # and not just a script's run
+                await threads.acancel(id)
+            return await threads.adelete(id)
         await asyncio.sleep(0.05)
     raise busy(id)
 
@@ -284,7 +285,7 @@ async def copy_thread(api: Api, thread_id: Id) -> Response:
             # Nothing wakes it: it has no run whose config and user it could go on with.
             own = {"thread_id": thread.thread_id, "owner": thread.owner, "wake_at": None}
             found.thread = found.thread._replace(run=backend.log.tables.new_run(), **own)  # type: ignore[arg-type]
-            copies.write(backend.log, found)
+            copies.write(backend.log, found, backend.log.tables.thread(thread.thread_id))
 
     try:
         await to_thread(copy)

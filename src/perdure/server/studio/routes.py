@@ -11,27 +11,27 @@ from fastapi import Depends, Query, Request, Response
 
 from perdure import __version__
 from perdure._model.errors import DamagedRecordError
+from perdure._storage.catalog import ThreadEntry
 from perdure._storage.log import RowLog
 from perdure._storage.tables import Cursor
 from perdure._threads.inspection import Data
 from perdure.server.auth import Grant
 from perdure.server.errors import Refused, not_found
-from perdure.server.failures import OPERATOR, Teller
+from perdure.server.failures import OPERATOR, ErrorMask
 from perdure.server.routes.common import Access, Limit, Offset, new_router, reply
 from perdure.server.studio import steps, threads
 from perdure.server.studio.step_summaries import StepSummaries
-from perdure.server.studio.threads import Card, Cards, Filter, Threads
+from perdure.server.studio.threads import Card, Cards, Filter, ThreadRows
 from perdure.server.studio.timeline import Timeline
-from perdure.server.tables.threads import Thread
 
 router = new_router("Studio")
 
-Status = Literal["running", "paused", "stuck", "crashed", "error", "done"]
+Status = Literal["queued", "running", "paused", "stuck", "crashed", "error", "done"]
 
 
 class Studio(NamedTuple):
     log: RowLog
-    threads: Threads
+    threads: ThreadRows
     summaries: StepSummaries
     acts: bool
 
@@ -43,8 +43,8 @@ class Viewer:
         self.studio: Studio = request.app.state.studio
         self.api = Access(request) if self.studio.acts else None
 
-    def teller(self, thread_id: str) -> Teller:
-        return self.api.teller(thread_id) if self.api else Teller.of_run(OPERATOR, thread_id)
+    def mask(self, thread_id: str) -> ErrorMask:
+        return self.api.mask(thread_id) if self.api else ErrorMask.of_run(OPERATOR, thread_id)
 
     async def cards(self, status: str | None) -> tuple[Cards, Grant]:
         if (api := self.api) is None:
@@ -53,14 +53,14 @@ class Viewer:
         grant = await api.caller.may("threads", "search", {**asked, "limit": threads.PAGE})
 
         def card(thread_id: str) -> Card | None:
-            found = api.backend.threads.get(thread_id)
+            found = api.backend.catalog.get(thread_id)
             if found is None or found.temporary or not grant.covers(found.owner, found.metadata):
                 return None
             return _card(api, found)
 
         return card, grant
 
-    async def thread(self, thread_id: str) -> Thread | None:
+    async def thread(self, thread_id: str) -> ThreadEntry | None:
         """Raises 404 unless the caller may read it."""
         if self.api is not None:
             return await self.api.thread(thread_id)
@@ -74,7 +74,7 @@ class Viewer:
         try:
             return await to_thread(lambda: reply(read(Timeline(log, summaries, thread_id, ns))))
         except DamagedRecordError as error:
-            told = await to_thread(self.teller(thread_id).text, threads.damage_of(log, error))
+            told = await to_thread(self.mask(thread_id).text, threads.damage_of(log, error))
             raise Refused(409, told) from None
 
 
@@ -85,9 +85,9 @@ async def _viewer(request: Request) -> Viewer:
 View = Annotated[Viewer, Depends(_viewer)]
 
 
-def _card(api: Access, thread: Thread) -> Card:
+def _card(api: Access, thread: ThreadEntry) -> Card:
     served = api.backend.served_for(thread)
-    return Card(thread.metadata, served.id if served else None, thread.owner)
+    return Card(thread.metadata, served.id if served else None)
 
 
 def _cursor(text: str | None) -> Cursor | None:
@@ -124,7 +124,7 @@ async def list_threads(
     cards, _ = await view.cards(None)
     wanted = Filter(status, graph, user, text, entries)
     page = view.studio.threads.page
-    return reply(await to_thread(page, cards, view.teller, wanted, _cursor(after)))
+    return reply(await to_thread(page, cards, view.mask, wanted, _cursor(after)))
 
 
 @router.get("/inbox")
@@ -143,9 +143,9 @@ async def get_thread(view: View, id: str) -> Response:
         runs = _runs(api, id) if api else {}
         card = _card(api, found) if api and found else Card({})
         if (info := studio.log.thread(id)) is None:
-            return {**threads.unbegun(id, card, found.created_at if found else 0), **runs}
+            raise not_found("Thread", id)
         hidden = {"refused": None} if info.error or info.status == "running" else {}
-        row = threads.told(studio.threads.describe(info, card), view.teller(id))
+        row = threads.told(studio.threads.describe(info, card), view.mask(id))
         return {**row, **runs, **hidden}
 
     return reply(await to_thread(read))
@@ -153,10 +153,10 @@ async def get_thread(view: View, id: str) -> Response:
 
 def _runs(api: Access, thread_id: str) -> Data:
     """Those yet to end, and why the last failed, of which the log may have no trace."""
-    table = api.backend.runs
+    table = api.backend.queue
     unfinished = [run.run_id for run in table.unfinished(thread_id)]
     last = table.of_thread(thread_id, None, 1, 0)
-    error = api.teller(thread_id).record(table.parts(last[0].run_id, "error")[0] if last else None)
+    error = api.mask(thread_id).record(table.parts(last[0].run_id, "error")[0] if last else None)
     return {"runs": unfinished, "refused": error and f"{error['error']}: {error['message']}"}
 
 
@@ -174,8 +174,8 @@ async def get_timeline(
 
 @router.get("/step")
 async def get_step(view: View, id: str, ns: str = "", step: str | None = None) -> Response:
-    teller = view.teller(id)
-    return await view.timeline(id, ns, lambda timeline: steps.step(timeline, step, teller))
+    mask = view.mask(id)
+    return await view.timeline(id, ns, lambda timeline: steps.step(timeline, step, mask))
 
 
 @router.get("/path")

@@ -11,15 +11,16 @@ from pydantic import Field
 
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF
-from perdure._threads import diagnosis
-from perdure.server import views, wire
+from perdure._model.secrets import without_secrets
+from perdure._threads import diagnosis, run_requests
+from perdure._threads.plain_json import plain
+from perdure.server import views
 from perdure.server.errors import Refused
 from perdure.server.routes.common import Api, Body, new_router, nothing, reply
 
 router = new_router("Studio")
 
 _OF_CONFIG = (CONF, "tags", "recursion_limit", "max_concurrency")
-_OF_RUN = ("interrupt_before", "interrupt_after", "durability")
 
 
 class NewLimit(Body):
@@ -33,26 +34,20 @@ async def get_options(api: Api, id: str) -> Response:
     thread, log = await api.thread(id), api.backend.log
     row = await to_thread(log.tables.thread, id)
     stored = diagnosis.stored(log, row and row.settings) or {}
-    options = {key: stored[key] for key in _OF_RUN if key in stored}
+    options = {key: stored[key] for key in run_requests.REPEATED if key in stored}
     options["config"] = {key: stored[key] for key in _OF_CONFIG if key in stored}
     assistant = thread.metadata.get("assistant_id")
     found = await to_thread(api.backend.assistants.get, str(assistant))
     if found is not None:
         options["assistant_id"] = found.assistant_id
-    return reply(wire.without_secrets(wire.plain(options)))
+    return reply(without_secrets(plain(options)))
 
 
 @router.post("/cancel", status_code=204)
 async def cancel(api: Api, id: str) -> Response:
-    """The server's runs or, if it has none, another process's run, or the thread's waking."""
+    """The thread's live and queued runs, in whatever process, and its waking."""
     await api.thread(id, "update", action="interrupt", metadata={})
-    backend = api.backend
-
-    def work() -> bool:
-        asked = [backend.cancel(run, "interrupt") for run in backend.runs.unfinished(id)[::-1]]
-        return any(asked) or backend.log.cancel(id)
-
-    if not await to_thread(work):
+    if not await api.backend.threads.acancel(id):
         raise Refused(409, "There is nothing to cancel: the thread neither runs nor waits to wake.")
     return nothing()
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from perdure._drive.imported import IMPORTED
 from perdure._model import ids
 from perdure._model.errors import DamagedRecordError
-from perdure._model.records import PATCH, ModelCall
+from perdure._model.records import PATCH, ModelCall, TaskKey
 from perdure._storage import bodies
 from perdure._storage.log import RowLog
+from perdure._storage.migrations.records import upgraded_record
 from perdure._storage.reader import RowReader
 from perdure._storage.tables import CheckpointRef, Row
 
@@ -73,30 +74,29 @@ class StepSummaries:
                 yield link, summary
 
 
-def child_name(name: str) -> str:
-    """A tool call's task is named after its arguments too."""
-    return name.partition("#")[0]
-
-
 def _summary(reader: RowReader, row: Row) -> StepSummary:
     body, thaw = reader._body(row), reader.thawer.thaw
     with reader.reading(row):
         results = body.get("results", {})
         records = {key: tree for key, tree in results.items() if key not in (PATCH, IMPORTED)}
-        nodes = {key: tree for key, tree in records.items() if "|" not in key}
+        nodes = {key: tree for key, tree in records.items() if not TaskKey.of(key).is_child}
         usages = [bodies.usage_from(thaw(t["effort"])) for t in records.values() if "effort" in t]
         return StepSummary(
             source=row.source,
             at=body.get("created_at") or ids.created_at(row.id),
             step=body["step"],
-            ran=[key.partition(":")[0] for key in nodes] or body["writers"],
+            ran=[TaskKey.of(key).node for key in nodes] or body["writers"],
             next=[*_targets(body.get("sends")), *body["next"]],
             chosen=[
-                (key.partition(":")[0], target)
+                (TaskKey.of(key).node, target)
                 for key, tree in nodes.items()
                 for target in _targets(tree.get("goto"))
             ],
-            children=[child_name(thaw(t["name"])) for key, t in records.items() if "|" in key],
+            children=[
+                upgraded_record({"name": thaw(t["name"])})["name"]
+                for key, t in records.items()
+                if key not in nodes
+            ],
             retries=sum(len(usage.retries) for usage in usages),
             calls=[call for usage in usages for call in usage.calls],
             waited=any("receipts" in tree for tree in nodes.values()),

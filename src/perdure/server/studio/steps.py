@@ -13,14 +13,13 @@ from perdure._model import namespaces
 from perdure._model.constants import MISSING
 from perdure._model.errors import UnknownCheckpointError
 from perdure._model.ids import task_id
-from perdure._model.records import PATCH, Saved, TaskRecord
+from perdure._model.records import PATCH, Saved, TaskKey, TaskRecord
 from perdure._threads import inspection
 from perdure._threads.changes import changes_in
 from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
-from perdure.server.failures import Teller
+from perdure.server.failures import ErrorMask
 from perdure.server.studio import costs
-from perdure.server.studio.step_summaries import child_name
 from perdure.server.studio.timeline import OPEN, Timeline
 
 MAX_CHANGES = 500
@@ -30,7 +29,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxdict, _SHORT.maxstring = 2, 6, 80
 
 
-def step(timeline: Timeline, wanted: str | None, teller: Teller) -> Data:
+def step(timeline: Timeline, wanted: str | None, mask: ErrorMask) -> Data:
     name = timeline.resolve(wanted)
     saved = _load(timeline, name)
     checkpoint, is_open = saved.checkpoint, name.endswith(OPEN)
@@ -53,7 +52,7 @@ def step(timeline: Timeline, wanted: str | None, teller: Teller) -> Data:
         "input": None if given is MISSING else to_data(given),
         "values": values,
         **_diff(values if is_open else _values(before) if before else {}, values),
-        "tasks": [_told(task, teller) for task in tasks],
+        "tasks": [_told(task, mask) for task in tasks],
         "callers": to_data([[ns, id + OPEN] for ns, id in checkpoint.lineage.parents.items()]),
         "metadata": to_data(dict(checkpoint.metadata or {})),
     }
@@ -101,8 +100,8 @@ def _tasks(timeline: Timeline, saved: Saved, is_open: bool) -> Iterator[Data]:
     records = inspection.records_of(saved)
     children: dict[str, list[Data]] = {}
     for key, record in records.items():
-        if "|" in key and key != IMPORTED:
-            children.setdefault(key.partition("|")[0], []).append(_task(timeline, record, is_open))
+        if (parts := TaskKey.of(key)).is_child and key != IMPORTED:
+            children.setdefault(parts.top, []).append(_task(timeline, record, is_open))
     if (patch := records.get(PATCH)) and patch.writes:
         yield _task(timeline, TaskRecord("Command", True, patch.writes), is_open)
     sends = [*saved.checkpoint.frontier.sends, *(patch.goto if patch else ())]
@@ -125,8 +124,7 @@ def _task(timeline: Timeline, record: TaskRecord, is_open: bool) -> Data:
     retries, calls = record.usage or ((), ())
     return {
         **inspection.task_of(record, True, live=is_open),
-        "name": to_data(child_name(record.name)),
-        "kind": "effect" if record.effect else "tool" if "#" in record.name else "task",
+        "kind": "effect" if record.effect else "tool" if record.is_tool_call else "task",
         "begun": record.effect[1] if record.effect else None,
         "handled": record.handled,
         "retries": to_data(list(retries)),
@@ -141,12 +139,12 @@ def _task(timeline: Timeline, record: TaskRecord, is_open: bool) -> Data:
     }
 
 
-def _told(task: Data, teller: Teller) -> Data:
+def _told(task: Data, mask: ErrorMask) -> Data:
     return {
         **task,
-        "error": teller.failure(task["error"]),
-        "retries": [teller.text(error) for error in task["retries"]],
-        "children": [_told(child, teller) for child in task["children"]],
+        "error": mask.failure(task["error"]),
+        "retries": [mask.text(error) for error in task["retries"]],
+        "children": [_told(child, mask) for child in task["children"]],
     }
 
 

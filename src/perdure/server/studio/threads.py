@@ -7,22 +7,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
-from heapq import merge
 from time import monotonic
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from perdure._core.status import ThreadStatus
 from perdure._io.driver import now
 from perdure._model import ids
 from perdure._model.errors import DamagedRecordError
-from perdure._model.records import Saved, Status, ThreadInfo
+from perdure._model.records import Saved, ThreadInfo
 from perdure._storage.log import RowLog
 from perdure._storage.tables import LAST, Cursor
-from perdure._threads import diagnosis, inspection
+from perdure._threads import diagnosis, inspection, listing
 from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
-from perdure.server.failures import Teller
+from perdure.server.failures import ErrorMask
 
 PAGE = 50
 STALLED = 600.0  # seconds in which a running thread has closed no step
@@ -30,10 +30,7 @@ STALLED = 600.0  # seconds in which a running thread has closed no step
 _SEARCH = 1.0  # seconds that one page may take to fill
 _GIST = 200  # characters
 _PERSONAL = ("answer", "unknown_outcome", "budget")  # the waits that only a person ends
-_STORED: dict[str | None, list[Status | None]] = {
-    "paused": ["paused", "stopped"],
-    "stuck": ["running", "crashed", "paused", "stopped", "error"],
-}
+_MAY_BE_STUCK: tuple[ThreadStatus, ...] = ("running", "crashed", "paused", "error", "queued")
 
 
 class Card(NamedTuple):
@@ -41,10 +38,9 @@ class Card(NamedTuple):
 
     metadata: Mapping[str, Any]
     graph_id: str | None = None  # if it has the graph's code
-    owner: str | None = None
 
 
-Tellers = Callable[[str], Teller]  # by thread id
+Masks = Callable[[str], ErrorMask]  # by thread id
 Cards = Callable[[str], Card | None]  # by thread id; None for one that the caller may not read
 
 
@@ -65,12 +61,12 @@ class Filter:
     metadata: Mapping[str, str | None] = field(default_factory=dict)  # None for any value
 
 
-class Threads:
+class ThreadRows:
     def __init__(self, log: RowLog) -> None:
         self._log = log
         self._resting_head = lru_cache(4096)(lambda info, newest: self._read_head(info))
 
-    def page(self, cards: Cards, tellers: Tellers, wanted: Filter, after: Cursor | None) -> Data:
+    def page(self, cards: Cards, masks: Masks, wanted: Filter, after: Cursor | None) -> Data:
         def rows(info: ThreadInfo) -> list[Data]:
             if wanted.text.lower() not in info.thread_id.lower():
                 return []
@@ -80,9 +76,7 @@ class Threads:
             if wanted.status == "stuck" and not row["stuck"]:
                 return []
             return (
-                [told(row, tellers(info.thread_id))]
-                if _has(row["metadata"], wanted.metadata)
-                else []
+                [told(row, masks(info.thread_id))] if _has(row["metadata"], wanted.metadata) else []
             )
 
         return self._search(wanted.status, after, rows)
@@ -120,8 +114,8 @@ class Threads:
         return {"items": found, "after": None}
 
     def _threads(self, status: Any, after: Cursor | None) -> Iterator[ThreadInfo]:
-        each = (self._log.threads(one, after) for one in _STORED.get(status, [status]))
-        return merge(*each, key=lambda info: (info.updated_at, info.thread_id), reverse=True)
+        named = listing.STATUSES if status is None else [status]
+        return listing.listed(self._log, _MAY_BE_STUCK if status == "stuck" else named, after)
 
     def describe(self, info: ThreadInfo, card: Card) -> Data:
         saved, gist, damage = self._head(info)
@@ -137,9 +131,8 @@ class Threads:
             "stalled": info.status == "running" and active < now() - STALLED,
         }
         return {
-            **inspection.summary(info),
+            **inspection.summary(self._log, info),
             **standing,
-            "owner": to_data(card.owner or info.owner),
             "graph_id": to_data(card.graph_id),
             "metadata": to_data({**((checkpoint and checkpoint.metadata) or {}), **card.metadata}),
             "stuck": next((name for name, holds in troubles.items() if holds), None),
@@ -169,10 +162,10 @@ class Threads:
         return Head(light, to_data(_gist(saved.checkpoint.values)))
 
 
-def told(row: Data, teller: Teller) -> Data:
+def told(row: Data, mask: ErrorMask) -> Data:
     """A row of `describe`, with as much of its errors as the caller may see."""
-    damage = row["damage"] and teller.text(row["damage"])
-    return {**row, "error": teller.failure(row["error"]), "damage": damage}
+    damage = row["damage"] and mask.text(row["damage"])
+    return {**row, "error": mask.failure(row["error"]), "damage": damage}
 
 
 def damage_of(log: RowLog, error: DamagedRecordError) -> str:
@@ -180,15 +173,8 @@ def damage_of(log: RowLog, error: DamagedRecordError) -> str:
     return str(error).replace(log.tables.where, "the database")
 
 
-def unbegun(thread_id: str, card: Card, created_at: float) -> Data:
-    """One that the server has made, and that no run has written to."""
-    at = inspection.moment(created_at)
-    names = {"thread_id": thread_id, "graph": card.graph_id or "", **card._asdict()}
-    return {**to_data(names), "status": "new", "created_at": at, "active_at": at, "waits": []}
-
-
 def _fits(wanted: Filter, info: ThreadInfo, card: Card) -> bool:
-    graphs, users = (None, info.graph, card.graph_id), (None, card.owner or info.owner)
+    graphs, users = (None, info.graph, card.graph_id), (None, info.owner)
     return wanted.graph in graphs and wanted.user in users
 
 

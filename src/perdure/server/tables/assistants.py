@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 from uuid import UUID, uuid5
 
 from perdure._io.driver import now
-from perdure.server.tables.base import Sql
+from perdure._storage.rows import Rows, Transaction
 from perdure.server.wire import Json
 
-_SCHEMA = (
-    """CREATE TABLE IF NOT EXISTS perdure_assistants (
-        assistant_id {text} PRIMARY KEY, owner TEXT, version INTEGER NOT NULL,
-        created_at {real} NOT NULL, updated_at {real} NOT NULL)""",
-    """CREATE TABLE IF NOT EXISTS perdure_assistant_versions (
-        assistant_id {text} NOT NULL, version INTEGER NOT NULL, created_at {real} NOT NULL,
-        body {blob} NOT NULL, PRIMARY KEY (assistant_id, version))""",
-)
 _SELECT = (
     "SELECT a.assistant_id, a.owner, v.version, {}.created_at, a.updated_at, v.body "
     "FROM perdure_assistants a JOIN perdure_assistant_versions v ON v.assistant_id = a.assistant_id"
@@ -46,13 +37,13 @@ def id_of_graph(graph_id: str) -> str:
 
 
 class Assistants:
-    def __init__(self, sql: Sql) -> None:
-        self._sql = sql
-        sql.ensure("perdure_assistant_versions", _SCHEMA)
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        rows.database.ensure("server")
 
     def _select(self, sql: str, *arguments: object) -> list[Assistant]:
-        rows = self._sql.query(sql, *arguments)
-        return [Assistant._make([*row[:-1], self._sql.unpack(row[-1])]) for row in rows]
+        rows = self._rows.query(sql, *arguments)
+        return [Assistant._make([*row[:-1], self._rows.unpack(row[-1])]) for row in rows]
 
     def get(self, id: str) -> Assistant | None:
         return next(iter(self._select(f"{_CURRENT} WHERE a.assistant_id = ?", id)), None)
@@ -80,9 +71,10 @@ class Assistants:
         return self._versioned(id, body, sql, id, now(), id, old.version, old.updated_at)
 
     def _versioned(self, id: str, body: Json, sql: str, *arguments: object) -> bool:
-        blob = self._sql.pack(body)
+        self._rows.check_may_store(body)
+        blob = self._rows.pack(body, body)
         return bool(
-            self._sql.atomically(lambda run: run(sql, *arguments) and run(_ADD_VERSION, blob, id))
+            self._rows.atomically(lambda run: run(sql, *arguments) and run(_ADD_VERSION, blob, id))
         )
 
     def choose(self, id: str, version: int) -> bool:
@@ -90,12 +82,12 @@ class Assistants:
             "UPDATE perdure_assistants SET version = ?, updated_at = ? "
             f"WHERE assistant_id = ? AND ? <= {_NEWEST}"
         )
-        return bool(self._sql.execute(sql, version, now(), id, version, id))
+        return bool(self._rows.execute(sql, version, now(), id, version, id))
 
     def delete(self, id: str) -> None:
-        def work(execute: Callable[..., int]) -> None:
+        def work(execute: Transaction) -> None:
             for table in ("perdure_assistants", "perdure_assistant_versions", "perdure_crons"):
                 execute(f"DELETE FROM {table} WHERE assistant_id = ?", id)
 
-        self._sql.atomically(work)
-        self._sql.erase_deleted()
+        self._rows.atomically(work)
+        self._rows.database.erase_deleted()

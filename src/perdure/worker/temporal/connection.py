@@ -14,7 +14,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure.worker.runner import logger
+from perdure.worker.graphs import logger
 
 T = TypeVar("T")
 

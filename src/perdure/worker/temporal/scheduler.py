@@ -14,11 +14,14 @@ from temporalio.worker import Worker
 from perdure import __version__
 from perdure._io.aio import ASYNC
 from perdure._io.driver import now
+from perdure._io.periodic import Alarm
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
 from perdure._storage.postgres.tables import PostgresTables
-from perdure.worker.jobs import Jobs, telling
-from perdure.worker.runner import Outcome, Runner, logger
+from perdure.worker.graphs import logger
+from perdure.worker.jobs import Jobs
+from perdure.worker.ports import Outcome
+from perdure.worker.runner import Runner
 from perdure.worker.temporal.connection import Temporal
 from perdure.worker.temporal.dispatch import Dispatcher
 from perdure.worker.temporal.schedules import Schedules
@@ -90,20 +93,17 @@ class TemporalScheduler:
                 await asyncio.sleep(_AGAIN)
 
     async def _keep_reconciled(self, runner: Runner, jobs: Jobs) -> None:
-        dispatcher, news, next_pass = Dispatcher(self._temporal), asyncio.Event(), 0.0
-        runner.on_queued = telling(news)
+        dispatcher, news, next_pass = Dispatcher(self._temporal), Alarm(), 0.0
+        runner.on_queued = news.ring
         try:
             while True:
-                news.clear()
                 if whole := monotonic() >= next_pass:
                     next_pass = monotonic() + self._poll
                 with suppress(StorageError):  # the runs that it holds up say so
                     found = await ASYNC.blocking(_find, runner, _BATCH + dispatcher.stuck, whole)
                     if not await dispatcher.reconcile(_unattended(found, jobs), whole):
                         next_pass = min(next_pass, monotonic() + _AGAIN)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(next_pass - monotonic()):
-                        await news.wait()
+                await news.wait(next_pass - monotonic())
         finally:
             runner.on_queued = None
 
@@ -169,8 +169,8 @@ class _Activities:
     async def _advance(self, thread_id: str, attempt: int) -> Outcome | None:
         """None if Temporal should try again."""
         runner, jobs = self._runner, self._jobs
-        thread = await ASYNC.blocking(runner.log.thread, thread_id)
-        thread = thread or ThreadInfo(thread_id, "stopped", "", 0.0, 0.0)  # a run may be queued
+        if (thread := await ASYNC.blocking(runner.log.thread, thread_id)) is None:
+            return "taken"
         if (early := (thread.wake_at or 0.0) - now()) > HEARTBEAT:
             thread = thread._replace(wake_at=None)  # so it is here for a queued run, if anything
         elif early > 0:  # Temporal's clock is ahead of ours

@@ -34,7 +34,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure._io.aio import ASYNC
 from perdure._io.driver import now
 from perdure._model.errors import StorageError
-from perdure.worker.runner import NextTick, Timetable
+from perdure.worker.ports import NextTick, Timetable
 from perdure.worker.temporal.connection import Temporal, TemporalClient
 from perdure.worker.temporal.workflow import DECISION, Tick
 

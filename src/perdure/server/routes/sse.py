@@ -7,20 +7,23 @@ import re
 from asyncio import to_thread
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
+from itertools import starmap
 from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
 from fastapi import Response
+from fastapi.sse import format_sse_event
 from starlette.types import Receive, Scope, Send
 
-from perdure.server import frames, views, wire
-from perdure.server.attempt import with_interrupts
-from perdure.server.failures import Teller
+from perdure._storage.catalog import ThreadEntry
+from perdure._storage.queue.events import Event
+from perdure._storage.queue.runs import QueuedRun
+from perdure._threads.following import HEARTBEAT
+from perdure._threads.plain_json import dumps, with_interrupts
+from perdure.server import frames, views
+from perdure.server.failures import ErrorMask
 from perdure.server.routes.common import Access, path_of
-from perdure.server.settings import HEARTBEAT
-from perdure.server.tables.runs import Run
-from perdure.server.tables.threads import Thread
 
 Chunks = AsyncGenerator[bytes, None]
 
@@ -75,15 +78,11 @@ async def left(receive: Receive) -> None:
 
 def frame(name: str, data: bytes, id: str | None = None) -> bytes:
     name = name.replace("\r", " ").replace("\n", " ")  # a node's name is in it
-    return b"event: %b\ndata: %b\n%b\n" % (
-        name.encode(),
-        data,
-        f"id: {id}\n".encode() if id else b"",
-    )
+    return format_sse_event(event=name, data_str=data.decode(), id=id)
 
 
 def _lasting(
-    api: Access, run: Run, chunks: Chunks, kind: str, again: str, cancels: bool
+    api: Access, run: QueuedRun, chunks: Chunks, kind: str, again: str, cancels: bool
 ) -> Response:
     async def cancel() -> None:
         await to_thread(api.backend.cancel, run, "interrupt")
@@ -94,7 +93,7 @@ def _lasting(
 
 def events(
     api: Access,
-    run: Run,
+    run: QueuedRun,
     last_id: str | None,
     modes: Sequence[str] | None,
     cancels: bool,
@@ -107,73 +106,78 @@ def events(
         if not known:
             yield frame("gap", b'{"reason":"unknown_id"}')
         after = int(known[0]) if known and known[0] != "-" else -1
-        async with aclosing(_events(api, run, after, modes, "")) as some:
+        async with aclosing(_events(api, run, after, modes or None, "")) as some:
             async for chunk in some:
                 yield chunk
         error = await _error(api, run, withheld)
-        yield frame("error" if error else "end", wire.dumps(error))
+        yield frame("error" if error else "end", dumps(error))
 
     again = "stream" + (f"?stream_mode={','.join(modes)}" if modes else "")
     return _lasting(api, run, chunks(), "text/event-stream", again, cancels)
 
 
 async def _events(
-    api: Access, run: Run, after: int, modes: Sequence[str] | None, prefix: str
+    api: Access, run: QueuedRun, after: int, modes: Sequence[str] | None, prefix: str
 ) -> Chunks:
     if after < 0:
         about = {"run_id": run.run_id, "thread_id": run.thread_id, "attempt": 1}
-        yield frame("metadata", wire.dumps(about), f"{prefix}0")
+        yield frame("metadata", dumps(about), f"{prefix}0")
     if run.over and run.forget_at is None:
         yield frame("gap", b'{"reason":"expired"}')
         return
-    teller = Teller.of_run(api.audience, run.run_id)
-    async with aclosing(api.backend.streams.follow(run.run_id, max(after, 0))) as chunks:
+    asked = (await to_thread(api.backend.run_json, run))["kwargs"].get("stream_mode", ())
+    wanted = [mode for mode in asked if modes is None or mode in modes]
+    mask, translated = ErrorMask.of_run(api.reader, run.run_id), frames.Frames(wanted)
+
+    def framed(event: Event) -> bytes:
+        made = [*translated.of(event._replace(data=mask.event(event.mode, event.data)))]
+        if not made or event.id <= after:
+            return b""
+        return b"".join(starmap(frame, [*made[:-1], (*made[-1], f"{prefix}{event.id}")]))
+
+    start = 0 if "messages" in wanted else max(after, 0)
+    async with aclosing(api.backend.followers.follow(run.run_id, start)) as chunks:
         async for chunk in chunks:
-            kept = (
-                frame(name, teller.event(mode, data), f"{prefix}{id}")
-                for id, name, data in chunk
-                if (mode := frames.mode_of(name)) in (modes or [mode])
-            )
-            yield b"".join(kept) or _BEAT
+            yield b"".join(map(framed, chunk)) or _BEAT
 
 
-async def until_over(api: Access, run: Run) -> Chunks:
+async def until_over(api: Access, run: QueuedRun) -> Chunks:
     """White space, which keeps the connection open and may come before any JSON."""
-    async with aclosing(api.backend.streams.follow(run.run_id, _END)) as beats:
+    async with aclosing(api.backend.followers.follow(run.run_id, _END)) as beats:
         async for _ in beats:
             yield b"\n"
 
 
-def result(api: Access, run: Run, cancels: bool = False, withheld: bool = False) -> Response:
+def result(api: Access, run: QueuedRun, cancels: bool = False, withheld: bool = False) -> Response:
     """The run's output or error, once it is over."""
 
     async def chunks() -> Chunks:
         async with aclosing(until_over(api, run)) as beats:
             async for beat in beats:
                 yield beat
-        error, output = await to_thread(api.backend.runs.parts, run.run_id, "error", "output")
+        error, output = await to_thread(api.backend.queue.parts, run.run_id, "error", "output")
         error, output = _told(api, run, error, withheld), {} if withheld else output
         if error is None and output is None:
             output = await _values(api, run.thread_id)
-        yield wire.dumps({"__error__": error} if error else output)
+        yield dumps({"__error__": error} if error else output)
 
     return _lasting(api, run, chunks(), "application/json", "join", cancels)
 
 
-async def _error(api: Access, run: Run, withheld: bool = False) -> Any:
-    (record,) = await to_thread(api.backend.runs.parts, run.run_id, "error")
+async def _error(api: Access, run: QueuedRun, withheld: bool = False) -> Any:
+    (record,) = await to_thread(api.backend.queue.parts, run.run_id, "error")
     return _told(api, run, record, withheld)
 
 
-def _told(api: Access, run: Run, record: Any, withheld: bool) -> Any:
+def _told(api: Access, run: QueuedRun, record: Any, withheld: bool) -> Any:
     """What is meant for the thread's user may tell a guest of its state, unless it refuses them."""
     if record and withheld and not record.get("refusal"):
         record = {**record, "for_users": None}
-    return Teller.of_run(api.audience, run.run_id).record(record)
+    return ErrorMask.of_run(api.reader, run.run_id).record(record)
 
 
 async def _values(api: Access, thread_id: str) -> Any:
-    if (thread := await to_thread(api.backend.threads.get, thread_id)) is None:
+    if (thread := await to_thread(api.backend.catalog.get, thread_id)) is None:
         return {}
     async with views.opened(api.backend, thread, api.caller.user) as view:
         shot = await to_thread(view.state, {})
@@ -181,7 +185,7 @@ async def _values(api: Access, thread_id: str) -> Any:
 
 
 async def thread_events(
-    api: Access, thread: Thread, last_id: str | None, modes: Sequence[str]
+    api: Access, thread: ThreadEntry, last_id: str | None, modes: Sequence[str]
 ) -> Response:
     """The events of each run in turn. An id is the run's number, and the event's in that run."""
     backend, place = api.backend, re.fullmatch(r"(\d{1,18})-(\d{1,19})", last_id or "", re.ASCII)
@@ -191,7 +195,7 @@ async def thread_events(
     elif last_id in ("-", "-1"):
         first, after = 0, -1
     else:
-        runs = await to_thread(backend.runs.after, thread_id, 0)
+        runs = await to_thread(backend.queue.after, thread_id, 0)
         open = [run.number for run in runs if not run.over]
         first, after = min(open, default=runs[-1].number + 1 if runs else 0), -1
         sent = {run.run_id for run in runs if run.over and run.number > first}
@@ -200,7 +204,7 @@ async def thread_events(
         yield _BEAT
         beat_at, number = monotonic() + HEARTBEAT, first - 1
         while await to_thread(_lasts, api, thread):
-            later = await to_thread(backend.runs.after, thread_id, number)
+            later = await to_thread(backend.queue.after, thread_id, number)
             waiting = [run for run in later if run.run_id not in sent]
             number = waiting[0].number - 1 if waiting else max([number, *(r.number for r in later)])
             if run := next((run for run in waiting if run.attempts or run.over), None):
@@ -221,17 +225,17 @@ async def thread_events(
     return Lasting(chunks(), "text/event-stream", headers)
 
 
-def _lasts(api: Access, thread: Thread) -> bool:
+def _lasts(api: Access, thread: ThreadEntry) -> bool:
     """Another user may make a thread with the id of one that was deleted."""
-    found = api.backend.threads.get(thread.thread_id)
+    found = api.backend.catalog.get(thread.thread_id)
     return found is not None and found.created_at == thread.created_at
 
 
-async def _of_run(api: Access, run: Run, after: int, modes: Sequence[str]) -> Chunks:
+async def _of_run(api: Access, run: QueuedRun, after: int, modes: Sequence[str]) -> Chunks:
     if after == _END:
         return
     tells = "run_modes" in modes or "lifecycle" in modes
-    only = None if "run_modes" in modes else ["no mode"]
+    only = None if "run_modes" in modes else ()
     start = after if tells else max(after, 0)
     async with aclosing(_events(api, run, start, only, f"{run.number}-")) as chunks:
         async for chunk in chunks:
@@ -239,7 +243,7 @@ async def _of_run(api: Access, run: Run, after: int, modes: Sequence[str]) -> Ch
     error = await _error(api, run)
     if "state_update" in modes:
         values = await _values(api, run.thread_id)
-        yield frame("state_update", wire.dumps({"values": values}))
+        yield frame("state_update", dumps({"values": values}))
     done = {"status": "run_done", "run_id": run.run_id, **({"error": error} if error else {})}
     id = f"{run.number}-{_END}"
-    yield frame("metadata", wire.dumps(done), id) if tells else f"id: {id}\n\n".encode()
+    yield frame("metadata", dumps(done), id) if tells else f"id: {id}\n\n".encode()

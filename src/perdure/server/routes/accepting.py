@@ -8,15 +8,14 @@ from uuid import uuid4
 
 from pydantic import Field, TypeAdapter
 
-from perdure._core import answers
-from perdure._drive import guests
-from perdure._io.sync import SYNC, drive
+from perdure._core import access
 from perdure._model.constants import CONF
-from perdure._model.errors import UnknownInterruptError
-from perdure._threads import inspection
-from perdure.server import orders, views, wire
+from perdure._storage.catalog import ThreadEntry
+from perdure._storage.queue.adding import Draft
+from perdure._threads import continuing, run_requests
+from perdure._threads.plain_json import plain
+from perdure.server import views
 from perdure.server.auth import Grant, as_uuid
-from perdure.server.backend import Draft
 from perdure.server.bounds import Items
 from perdure.server.errors import Refused, not_found
 from perdure.server.routes import threads
@@ -24,7 +23,6 @@ from perdure.server.routes.assistants import Config
 from perdure.server.routes.common import Access, Body, Metadata, NewId
 from perdure.server.routes.state import Command, Located
 from perdure.server.tables.assistants import Assistant
-from perdure.server.tables.threads import Thread
 from perdure.server.wire import Json
 
 Mode = Literal[
@@ -65,6 +63,9 @@ class RunOptions(Body):
 class NewRun(RunOptions, Located):
     assistant_id: str
     command: Command | None = None
+    checkpoint_seen: str | None = Field(
+        None, description="It is refused unless the thread still stands there."
+    )
     after_seconds: Annotated[float, Field(ge=0, le=10**9)] = 0
     if_not_exists: Literal["reject", "create"] = "reject"
     on_completion: Literal["delete", "keep"] = "delete"
@@ -75,124 +76,123 @@ class BatchedRun(NewRun):
     thread_id: NewId | None = None
 
 
-def order_of(api: Access, given: RunOptions) -> Json:
+def request_of(api: Access, given: RunOptions) -> Json:
     fields = {*NewRun.model_fields} - {"assistant_id", "checkpoint", "checkpoint_id"}
-    order = given.model_dump(mode="json", include=fields - {"input"}, exclude_unset=True)
-    order |= {"input": given.input, "metadata": dict(given.metadata)}
+    request = given.model_dump(mode="json", include=fields - {"input"}, exclude_unset=True)
+    request |= {"input": given.input, "metadata": dict(given.metadata)}
     modes = given.stream_mode
-    order["stream_mode"] = [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
-    if (during := order.pop("checkpoint_during", None)) is not None:
-        order.setdefault("durability", "async" if during else "exit")
+    request["stream_mode"] = [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
+    if (during := request.pop("checkpoint_during", None)) is not None:
+        request.setdefault("durability", "async" if during else "exit")
     if given.webhook is not None and not api.settings.allowed_urls.allows(given.webhook):
         raise Refused(422, "This server may not call that webhook. See its --allow-url option.")
     if api.caller.user is not None:
-        order["user"] = wire.plain(dict(api.caller.user))
-    return order
+        request["user"] = plain(dict(api.caller.user))
+    return request
 
 
 async def authorize(
-    api: Access, order: Json, assistant: Assistant, thread_id: str | None, run_id: str
+    api: Access, request: Json, assistant: Assistant, thread_id: str | None, run_id: str
 ) -> Grant:
-    """Ask the `create_run` handler, and take what it changes into `order`."""
+    """Ask the `create_run` handler, and take what it changes into `request`."""
     if assistant.body["graph_id"] not in api.backend.project.graphs:
         raise not_found("Graph", assistant.body["graph_id"])
-    kwargs = {key: order.get(key) for key in _KWARGS}
+    kwargs = {key: request.get(key) for key in _KWARGS}
     kwargs["config"] = {CONF: {}, **(kwargs["config"] or {})}
     ids = {"assistant_id": assistant.assistant_id, "thread_id": thread_id, "run_id": run_id}
     value: Json = {
         **{key: as_uuid(id) for key, id in ids.items()},
         "status": "pending",
-        "metadata": order["metadata"],
-        "multitask_strategy": order.get("multitask_strategy", "enqueue"),
-        "if_not_exists": order.get("if_not_exists", "reject"),
-        "after_seconds": order.get("after_seconds", 0),
+        "metadata": request["metadata"],
+        "multitask_strategy": request.get("multitask_strategy", "enqueue"),
+        "if_not_exists": request.get("if_not_exists", "reject"),
+        "after_seconds": request.get("after_seconds", 0),
         "kwargs": kwargs,
     }
     grant = await api.caller.may("threads", "create_run", value)
     if api.caller.user is not None:
         changed = {key: value["kwargs"].get(key) for key in _KWARGS}
-        order |= wire.plain({**changed, "metadata": value["metadata"]})
-        order["vouched"] = grant.owner is None
+        request |= plain({**changed, "metadata": value["metadata"]})
+        request["preauthorized"] = grant.owner is None
     return grant
 
 
-async def draft(api: Access, given: NewRun, thread_id: str | None) -> tuple[Draft, Thread | None]:
+async def draft(
+    api: Access, given: NewRun, thread_id: str | None
+) -> tuple[Draft, ThreadEntry | None]:
     if given.command is not None and given.input:
         raise Refused(422, "Give a run either `input` or `command`, and not both.")
-    order, run_id, thread = order_of(api, given), str(uuid4()), None
+    request, run_id, thread = request_of(api, given), str(uuid4()), None
     located = (given.config and given.config.configurable) or {}
     older = {k: v for k in ("checkpoint_id", "checkpoint_ns") if type(v := located.get(k)) is str}
     if at := given.at() or (older if older.get("checkpoint_id") else None):
-        order["checkpoint"] = at
-    if thread_id is not None and (as_guest := await _as_guest(api, order, thread_id)):
+        request["checkpoint"] = at
+    if thread_id is not None and (as_guest := await _as_guest(api, request, thread_id)):
         return as_guest, None
     assistant = await api.assistant(given.assistant_id, "use")
-    grant = await authorize(api, order, assistant, thread_id, run_id)
+    grant = await authorize(api, request, assistant, thread_id, run_id)
     if thread_id is not None:
-        thread = await _thread(api, thread_id, order, grant)
-        if order["input"] is None:
-            last = await to_thread(views.last_order, api.backend, thread)
-            order |= orders.carried_over(order, last, assistant.body)
-    return api.backend.draft(assistant, order, thread_id, run_id), thread
+        thread = await _thread(api, thread_id, request, grant)
+        if request["input"] is None:
+            last = await to_thread(views.last_request, api.backend, thread)
+            request |= run_requests.carried_over(request, last, assistant.body)
+    return api.backend.draft(assistant, request, thread_id, run_id), thread
 
 
-async def _thread(api: Access, thread_id: str, order: Json, grant: Grant) -> Thread:
-    table = api.backend.threads
-    if order.get("if_not_exists") == "create" and not await to_thread(table.get, thread_id):
+async def _thread(api: Access, thread_id: str, request: Json, grant: Grant) -> ThreadEntry:
+    if request.get("if_not_exists") == "create" and not await to_thread(
+        api.backend.catalog.get, thread_id
+    ):
         try:
             _NEW_ID.validate_python(thread_id)
         except ValueError:
             raise Refused(422, "A thread's id may have 512 characters.") from None
-        await threads.create(api, thread_id, order["metadata"] if grant.labels else {})
-    thread = await api.granted_thread(thread_id, grant)
-    if not thread.revision:  # a script wrote it
-        await to_thread(table.create, thread)
-    return thread
+        await threads.create(api, thread_id, request["metadata"] if grant.labels else {})
+    return await api.granted_thread(thread_id, grant)
 
 
-async def _as_guest(api: Access, order: Json, thread_id: str) -> Draft | None:
+async def _as_guest(api: Access, request: Json, thread_id: str) -> Draft | None:
     """Where no handler decides, a user may answer another's interrupt that names them.
 
     The run then has the thread's own assistant and config, and tells the guest nothing.
     """
-    backend, command, caller = api.backend, order.get("command") or {}, api.caller
+    backend, command, caller = api.backend, request.get("command") or {}, api.caller
     if "resume" not in command or caller.user is None or caller.handler("threads", "create_run"):
         return None
-    thread = await to_thread(backend.threads.get, thread_id)
-    if thread is None or thread.owner == caller.identity:
+    thread = await to_thread(backend.catalog.get, thread_id)
+    if thread is None or access.is_theirs(caller.identity, thread.owner):
         return None
-    saved = await to_thread(inspection.newest, backend.log, thread_id)
     if (served := backend.served_for(thread)) is None:
         return None
-    if not answers.open_to_guest(guests.pending_in(saved), caller.identity, command["resume"]):
-        await to_thread(_refuse_if_late, api, thread_id, command["resume"])
+    try:
+        await to_thread(
+            continuing.check_guest, backend.log, thread_id, caller.identity, command["resume"]
+        )
+    except PermissionError:
         return None
-    last = await to_thread(backend.runs.of_thread, thread_id, None, 1, 0)
+    last = await to_thread(backend.queue.of_thread, thread_id, None, 1, 0)
     id = last[0].assistant_id if last else api.assistant_id(served.id)
     assistant = await to_thread(backend.assistants.get, id) or await api.assistant(served.id, "use")
-    if not thread.revision:
-        await to_thread(backend.threads.create, thread)
-    own = await to_thread(views.last_order, backend, thread)
+    own = await to_thread(views.last_request, backend, thread)
     own["user"] = {"identity": thread.owner} if thread.owner else None
     answer = {"command": {"resume": command["resume"]}, "guest": caller.identity}
     return backend.draft(assistant, {**own, **answer}, thread_id)
 
 
-def _refuse_if_late(api: Access, thread_id: str, resume: object) -> None:
-    reader = api.backend.log.reader(thread_id, None)
-    error = drive(guests.refusal(SYNC, reader, thread_id, api.caller.identity, resume))
-    if isinstance(error, UnknownInterruptError):
-        raise Refused(409, str(error))
-
-
-async def submit(api: Access, drafts: list[tuple[Draft, Thread | None]]) -> None:
+async def submit(api: Access, drafts: list[tuple[Draft, ThreadEntry | None]]) -> list[Draft]:
     backend = api.backend
 
-    def work() -> None:
-        backend.enqueue([one for one, _ in drafts])
-        for (run, _, _), thread in drafts:
-            used = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
+    def work() -> list[Draft]:
+        queued = backend.enqueue([one for one, _ in drafts])
+        for draft, thread in drafts:
+            used = {"graph_id": draft.run.graph_id, "assistant_id": draft.run.assistant_id}
             if thread is not None and not used.items() <= thread.metadata.items():
-                backend.threads.update(thread, used)
+                backend.catalog.update(thread, used)
+        return queued
 
-    await to_thread(work)
+    try:
+        return await to_thread(work)
+    except PermissionError as error:
+        if error.errno is not None:
+            raise
+        raise Refused(403, f"PermissionError: {error}") from None

@@ -1,9 +1,8 @@
-"""Carries a run's events from the worker that has it to its followers, in any process.
+"""Carries a queued run's events to those who follow it, in any process.
 
 An event is stored before anyone sees it, so its id means the same after a crash and on every
-replica. All runs of a process share one commit at a time. Followers in that process are then
-handed the chunk; others find it by polling. A follower that falls behind reads from the database,
-so it holds up no run and keeps nothing waiting in memory.
+replica. Followers in the worker's process are handed each chunk, and others find it by polling. A
+follower that falls behind reads from the database, so it holds up no run and fills no memory.
 """
 
 from __future__ import annotations
@@ -14,15 +13,12 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from time import monotonic
 
-from perdure._io.aio import ASYNC
 from perdure._model.errors import StorageError
-from perdure.server.settings import HEARTBEAT
-from perdure.server.tables.events import Event, Events
-from perdure.server.tables.runs import Run
+from perdure._storage.queue.events import Chunk, Event, Events
+
+HEARTBEAT = 5.0  # seconds
 
 _POLL = 0.05  # seconds between looks at the runs of other processes
-_GATHER = 0.01  # seconds between two commits, at the least
-_UNSENT = 2**20  # bytes of one run that may wait for the database
 _MAILBOX = 4  # chunks
 
 
@@ -35,63 +31,26 @@ class _Follower:
         self.news = asyncio.Event()
 
 
-class Streams:
+class Followers:
+    """Those on one event loop."""
+
     def __init__(self, events: Events) -> None:
         self._events = events
-        # On the API's event loop.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._followers: dict[str, set[_Follower]] = {}
         self._polling: asyncio.Task[None] | None = None
-        # On the worker's.
-        self._unsent: dict[Publisher, list[Event]] = {}
-        self._committing: asyncio.Task[None] | None = None
+        events.listeners.append(self._tell)
 
-    @property
-    def following(self) -> int:
+    def __len__(self) -> int:
         return sum(map(len, list(self._followers.values())))
 
-    # Publishing
-
-    async def publisher(self, run: Run) -> Publisher:
-        if run.attempts == 1:
-            return Publisher(self, run, 0)
-        progress = await ASYNC.blocking(self._events.progress, [run.run_id])
-        return Publisher(self, run, progress.get(run.run_id, 0))
-
-    def _send(self, publisher: Publisher, event: Event) -> None:
-        self._unsent.setdefault(publisher, []).append(event)
-        if self._committing is None or self._committing.done():
-            self._committing = asyncio.create_task(self._commit())
-
-    async def _commit(self) -> None:
-        while self._unsent:
-            batch, self._unsent, began = self._unsent, {}, monotonic()
-            chunks = [(publisher.run, events) for publisher, events in batch.items()]
-            try:
-                kept = await ASYNC.blocking(self._events.append, chunks)
-            except Exception as error:
-                for publisher in batch:
-                    self._unsent.pop(publisher, None)
-                    publisher.settle(0, error)
-                continue
-            self._tell([(r.run_id, e) for (r, e), ok in zip(chunks, kept, strict=True) if ok])
-            for publisher, events in batch.items():
-                publisher.settle(sum(len(event.data) for event in events), None)
-            await asyncio.sleep(began + _GATHER - monotonic())
-
-    def ended(self, run_id: str) -> None:
-        """Spares this process's followers the wait for a poll. Any thread may call it."""
-        self._tell([(run_id, ())])
-
-    def _tell(self, chunks: list[tuple[str, Sequence[Event]]]) -> None:
+    def _tell(self, chunks: Sequence[Chunk]) -> None:
         if self._loop is not None:
             with suppress(RuntimeError):  # it has closed
                 self._loop.call_soon_threadsafe(self._deliver, chunks)
 
-    # Following
-
-    def _deliver(self, chunks: list[tuple[str, Sequence[Event]]]) -> None:
-        for run_id, events in chunks:
+    def _deliver(self, chunks: Sequence[Chunk]) -> None:
+        for run_id, _, events in chunks:
             for follower in self._followers.get(run_id, ()):
                 if events:
                     follower.mail.append(events)
@@ -156,31 +115,3 @@ async def _within(seconds: float, event: asyncio.Event) -> bool:
         async with asyncio.timeout(seconds):
             await event.wait()
     return event.is_set()
-
-
-class Publisher:
-    """The events of one attempt at a run."""
-
-    def __init__(self, streams: Streams, run: Run, last: int) -> None:
-        self.run, self._streams, self._last = run, streams, last
-        self._waiting = 0  # bytes
-        self._failure: Exception | None = None
-        self._settled = asyncio.Event()
-
-    async def publish(self, name: str, data: bytes) -> None:
-        await self.drain(_UNSENT)
-        self._last += 1
-        self._waiting += len(data)
-        self._streams._send(self, Event(self._last, name, data))
-
-    async def drain(self, leave: int = 0) -> None:
-        while self._waiting > leave and self._failure is None:
-            self._settled.clear()
-            await self._settled.wait()
-        if self._failure is not None:
-            raise self._failure
-
-    def settle(self, size: int, failure: Exception | None) -> None:
-        self._waiting -= size
-        self._failure = self._failure or failure
-        self._settled.set()

@@ -1,45 +1,28 @@
 """Copies all that an SQLite file holds into an empty Postgres schema, row for row.
 
-Records stay sealed as they are, so neither the graph's code nor a key is needed.
+Records stay sealed as they are, so the graph's code is not needed. A key is needed only for
+credentials, since the file's key file does not go with them.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from perdure._storage import credentials
+from perdure._storage.blobs import seal, unseal
+from perdure._storage.keys import VARIABLE, encrypts
 from perdure._storage.postgres.address import quoted
 from perdure._storage.postgres.connection import array
+from perdure._storage.rows import marks
+from perdure._storage.schema import TABLES, Table
 from perdure._storage.sql import Execute
-from perdure._storage.stores.for_saver import store_beside
 from perdure._storage.stores.sealed_vectors import unpack_vector
-from perdure.server.tables import graphs
-from perdure.server.tables.assistants import Assistants
-from perdure.server.tables.base import Sql, marks
-from perdure.server.tables.crons import Crons
-from perdure.server.tables.runs import Runs
-from perdure.server.tables.threads import Threads
 
 _Row = Sequence[Any]
 
-_LOG = ("perdure_threads", "perdure_checkpoints", "perdure_tasks", "perdure_signals")
-_STORE = ("perdure_items", "perdure_vectors")
-_SERVER: dict[tuple[str, ...], Callable[[Sql], object]] = {  # and what creates them
-    ("perdure_cards", "perdure_labels"): Threads,
-    ("perdure_assistants", "perdure_assistant_versions"): Assistants,
-    ("perdure_runs", "perdure_events"): Runs,
-    ("perdure_crons",): Crons,
-    ("perdure_graphs",): lambda sql: graphs.offer(sql, {}),
-}
-_COPIED = (*_LOG, *_STORE, *(table for tables in _SERVER for table in tables))
-_LEFT = ("perdure_meta", "perdure_cache")
-_SERIALS = {
-    "perdure_threads": "key",
-    "perdure_signals": "number",
-    "perdure_items": "id",
-    "perdure_runs": "number",
-}
+_COPIED = [table for table in TABLES.values() if table.group in ("log", "queue", "server", "store")]
 _MOST_ROWS, _MOST_BYTES = 200, 2**20  # in one statement
 
 
@@ -51,52 +34,61 @@ def copy_file(source: Any, target: Any) -> Counter[str]:
     """From one saver to another, whole or not at all. Returns the rows copied, by table."""
     file, postgres = source._database, target._database
 
-    def copy_table(execute: Execute, table: str) -> int:
-        rows = file.open().execute(f"SELECT * FROM {table}")
-        if table == "perdure_vectors":
-            rows = ((*row[:-1], array(unpack_vector(row[-1]))) for row in rows)
-        count = sum(_insert(execute, table, page) for page in _pages(rows))
-        if serial := _SERIALS.get(table):
-            sql = f"SELECT setval(pg_get_serial_sequence(?, ?), max({serial})) FROM {table}"
-            execute(sql, (f"{quoted(postgres.schema)}.{table}", serial))
+    def cell(table: Table, column: str, value: Any) -> Any:
+        if column == "embedding":
+            return array(unpack_vector(value))
+        if column not in table.sealed or not credentials.is_under_key_file(value):
+            return value
+        if not encrypts(target._log.serde):
+            raise CannotCopy(
+                f"{file.where} has runs, crons or assistants with credentials, which Postgres "
+                f"would hold in clear. Set {VARIABLE}, and try again."
+            )
+        return seal(unseal(value, source._log.rows.serde_of(value)), target._log.serde)
+
+    def copy_table(execute: Execute, table: Table) -> int:
+        cursor = file.open().execute(f"SELECT * FROM {table.name}")
+        columns = [name for name, *_ in cursor.description]
+        rows = ([cell(table, *pair) for pair in zip(columns, row, strict=True)] for row in cursor)
+        into = f"{table.name} ({', '.join(columns)})"
+        count = sum(_insert(execute, into, page) for page in _pages(rows))
+        if table.serial:
+            last = f"(SELECT max({table.serial}) FROM {table.name})"
+            sql = f"SELECT setval(pg_get_serial_sequence(?, ?), {last})"
+            execute(sql, (f"{quoted(postgres.schema)}.{table.name}", table.serial))
         return count
 
     def copy_all(_: Execute) -> dict[str, int]:
         tables = _tables_of(source)
         _prepare(target, tables)
-        return dict(
-            postgres.atomically(lambda execute: {t: copy_table(execute, t) for t in tables})
-        )
+        return dict(postgres.atomically(lambda run: {t.name: copy_table(run, t) for t in tables}))
 
     return Counter(file.atomically(copy_all))  # which keeps writers out
 
 
-def _tables_of(source: Any) -> list[str]:
+def _tables_of(source: Any) -> list[Table]:
     where, present = source._database.where, source._database.tables()
     for live in source._log.threads("running"):
         raise CannotCopy(
             f"Thread {live.thread_id!r} of {where} is running. Stop every process that uses "
             "the file, and try again."
         )
-    for table in sorted(present.difference(_COPIED, _LEFT)):
+    for table in sorted(present.difference(TABLES)):
         if table.startswith("perdure_"):
             raise CannotCopy(f"This release does not know {where}'s {table}. Upgrade Perdure.")
-    return [table for table in _COPIED if table in present]
+    return [table for table in _COPIED if table.name in present]
 
 
-def _prepare(target: Any, tables: list[str]) -> None:
+def _prepare(target: Any, tables: list[Table]) -> None:
     database = target._database
-    for table in filter(database.tables().__contains__, _COPIED):
+    for table in database.tables() & {table.name for table in _COPIED}:
         if database.query(f"SELECT 1 FROM {table} LIMIT 1"):
             raise CannotCopy(
                 f"Schema {database.schema!r} of {database.where} is in use: {table} has rows. "
                 "Name a new one with ?schema=NAME, or move single threads with `perdure export`."
             )
-    if _STORE[0] in tables:
-        store_beside(target)
-    for (first, *_), create in _SERVER.items():
-        if first in tables:
-            create(Sql(target))
+    for group in {table.group for table in tables}:
+        database.ensure(group)
 
 
 def _pages(rows: Iterable[_Row]) -> Iterator[list[_Row]]:

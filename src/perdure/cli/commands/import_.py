@@ -1,85 +1,26 @@
-"""`perdure export` and `import`: threads to and from files, and from LangGraph's databases."""
+"""`perdure import`: threads from an export, or from LangGraph's databases."""
 
 from __future__ import annotations
 
-import json as jsons
 import os
-import stat
 import time
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
-from uuid import uuid4
 
 import typer
 
 from perdure._model.errors import StorageError
 from perdure._project.errors import UsageError
-from perdure._threads import inspection
 from perdure._threads.data import to_data
 from perdure.cli import json_input, options, terminal
-from perdure.cli.commands.upkeep import counted, name_failures
+from perdure.cli.reports import counted, name_failures
 from perdure.cli.terminal import stderr, stdout
 
 if TYPE_CHECKING:
     from perdure.compat.importer import ImportReport
-
-_SQLITE = b"SQLite format 3\0"
-
-
-def export(
-    thread_id: options.ThreadId,
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")
-    ] = None,
-    db: options.Db = None,
-    json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
-) -> None:
-    """Write a thread, with its history, as JSON that `perdure import` reads."""
-    from perdure.compat.importer import export_thread
-
-    with options.open_saver(db, create=False) as saver:
-        info = options.known_thread(saver._log, thread_id)
-        shown = inspection.detail(info, inspection.newest(saver._log, thread_id))
-        document = export_thread(saver, thread_id)
-    records = {key: document.pop(key) for key in ("checkpoints", "tasks")}
-    document |= {key: shown[key] for key in ("values", "next", "interrupts")} | records
-    content = jsons.dumps(document, indent=1, allow_nan=False).encode() + b"\n"
-    if output in (None, "-"):
-        stdout().raw(content)
-    else:
-        _save(Path(os.path.expanduser(output or "")), content)
-
-
-def _save(path: Path, content: bytes) -> None:
-    """Whole or not at all, and for its owner's eyes only."""
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
-            path.write_bytes(content)
-            return
-        if _is_sqlite(path):
-            raise UsageError(f"{path} is a database. Nothing was written; name another file.")
-        path = path.resolve()
-        part = path.with_name(f".{uuid4().hex}.part")
-        try:
-            part.touch(stat.S_IRUSR | stat.S_IWUSR)
-            part.write_bytes(content)
-            part.replace(path)
-        finally:
-            part.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _is_sqlite(path: Path) -> bool:
-    # Not while this process has it open: closing any descriptor drops SQLite's locks on it.
-    with suppress(OSError, ValueError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(len(_SQLITE)) == _SQLITE
-    return False
 
 
 def import_(
@@ -108,7 +49,7 @@ def import_(
     """Copy threads and store items from a LangGraph database, or a thread from an export."""
     options.check_address("--from", source)
     screen = terminal.private_stdout() if graphs else stdout()
-    if "://" in source or _is_sqlite(Path(os.path.expanduser(source))):
+    if "://" in source or options.is_sqlite(Path(os.path.expanduser(source))):
         report = _from_database(source, graphs or [], thread, db, decrypt)
     elif thread:
         raise UsageError(f"--thread picks threads from a database, and {source} is none.")

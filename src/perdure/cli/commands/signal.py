@@ -1,4 +1,4 @@
-"""`perdure signal` and `cancel`: what reaches a thread from outside, even while it runs."""
+"""`perdure signal`: queues a signal for a thread, even while it runs."""
 
 from __future__ import annotations
 
@@ -64,19 +64,3 @@ def _doubt(log: RowLog, info: ThreadInfo, name: str) -> str | None:
     if names and to_data(name) not in names:
         return f"the thread waits for {', '.join(names)}, and not for {name}."
     return "the thread was cancelled." if found["cancelled"] else None
-
-
-def cancel(thread_id: options.ThreadId, db: options.Db = None, json: options.Json = False) -> None:
-    """Stop a thread's run, in whatever process, or keep workers from waking the thread."""
-    with options.reading(db) as log:
-        options.known_thread(log, thread_id)
-        cancelled = log.cancel(thread_id)
-        status = inspection.status_of(options.known_thread(log, thread_id))
-    if json:
-        stdout().json(to_data({"thread_id": thread_id, "cancelled": cancelled, "status": status}))
-    elif not cancelled:
-        stdout().say(f"Nothing to cancel: thread {thread_id} neither runs nor is waiting to wake.")
-    elif status == "running":
-        stdout().say(f"Cancelled thread {thread_id}. Its run starts nothing new, and then stops.")
-    else:
-        stdout().say(f"Cancelled thread {thread_id}. `perdure run` can still continue it.")

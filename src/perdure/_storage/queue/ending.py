@@ -1,0 +1,69 @@
+"""Ends a queued run, and leaves its thread as that ending demands. It needs no graph's code."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from perdure._model.constants import CONF
+from perdure._model.errors import ThreadBusyError
+from perdure._storage import live, retention
+from perdure._storage.log import RowLog
+from perdure._storage.queue.runs import QueuedRun, RunOutcome
+
+INTERRUPTED = RunOutcome("interrupted")
+
+
+def is_held(log: RowLog, run: QueuedRun) -> bool:
+    """Whether a live worker is on the run."""
+    holder = run.holder if run.status == "running" else None
+    return holder is not None and live.is_alive(log.tables, holder)
+
+
+def cancel(log: RowLog, run: QueuedRun, action: str = "interrupt") -> bool:
+    """False if the run is over. If a worker is on it, that one ends it."""
+    if not log.queue.cancel(run, action):
+        return False
+    if (marked := log.queue.get(run.run_id)) is None or marked.over:
+        log.queue.events.tell_ended(run.run_id)
+    elif is_held(log, marked):
+        log.tell_cancelled(marked.holder)
+    else:
+        finish(log, marked, INTERRUPTED)
+    return True
+
+
+def finish(log: RowLog, run: QueuedRun, outcome: RunOutcome | None) -> None:
+    """Without an outcome, the run is deleted. Nothing happens if another worker has taken it."""
+    queue, thread_id = log.queue, run.thread_id
+    while (
+        (current := queue.get(run.run_id)) and not current.over and current.attempts == run.attempts
+    ):
+        if run.attempts and outcome and outcome.status in ("interrupted", "timeout"):
+            _stop_thread(log, current)
+        if current.cancel == "rollback":
+            with suppress(ThreadBusyError):
+                retention.delete_runs_of(log, thread_id, {run.run_id})
+            outcome = None
+        row = log.tables.thread(thread_id)
+        goes_on = bool(run.attempts) and row is not None and row.wake_at is not None
+        may_be_retried = outcome is not None and outcome.status in ("error", "timeout")
+        if queue.finish(
+            run, outcome, keep_request=goes_on or may_be_retried
+        ):  # or it is rolled back
+            status = (outcome or INTERRUPTED).status
+            queue.outcomes[status] = queue.outcomes.get(status, 0) + 1
+            queue.events.tell_ended(run.run_id)
+            if row is not None and row.temporary and not goes_on:
+                with suppress(ThreadBusyError):
+                    log.delete(thread_id, "log")  # its client is yet to read the output
+            return
+
+
+def _stop_thread(log: RowLog, run: QueuedRun) -> None:
+    """Or a worker would go on with it. Whatever has used the thread since is left alone."""
+    log.tables.cancel(run.thread_id, run.holder or 0)  # a stuck node may still hold it
+    row = log.tables.thread(run.thread_id)
+    if row is not None and (row.status == "running" or row.wake_at is not None):
+        with suppress(ThreadBusyError), log.editing(run.thread_id) as writer:
+            if writer.stored_settings().get(CONF, {}).get("run_id") == run.run_id:
+                writer.thread.stop()

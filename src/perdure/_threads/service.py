@@ -1,0 +1,183 @@
+"""`Threads`: reads and steers the threads of a database, without their graphs' code."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import suppress
+from functools import partial, wraps
+from itertools import islice
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from uuid import uuid4
+
+from perdure._api.calls import one_of
+from perdure._api.threads import async_driver
+from perdure._core import access
+from perdure._core.status import ThreadStatus
+from perdure._drive.timers_and_signals import checked_name
+from perdure._model import labels
+from perdure._model.config import thread_id_of
+from perdure._model.constants import CONF
+from perdure._model.errors import DamagedRecordError, unknown_thread
+from perdure._model.records import ThreadInfo
+from perdure._storage import copies
+from perdure._storage.catalog import Catalog
+from perdure._storage.log import RowLog
+from perdure._storage.tables import Cursor
+from perdure._threads import continuing, inspection, listing, views
+from perdure._threads.views import OpenQuestion, ThreadView
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _async_form(
+    method: Callable[Concatenate[Threads, P], T],
+) -> Callable[Concatenate[Threads, P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def off_loop(self: Threads, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await async_driver().blocking(partial(method, self, *args, **kwargs))
+
+    return off_loop
+
+
+class Threads:
+    """The threads of a saver. Each method has an async form, such as `alist`.
+
+    With a `user_id`, a call acts for that user, to whom another's thread does not exist. An unknown
+    thread raises `UnknownThreadError`.
+    """
+
+    def __init__(self, saver: Any) -> None:
+        if not isinstance(log := getattr(saver, "_log", None), RowLog):
+            raise TypeError(
+                "Threads takes one of Perdure's savers, such as connect('app.db'), "
+                f"not {saver!r:.100}."
+            )
+        self._log = log
+
+    def list(
+        self,
+        *,
+        status: ThreadStatus | None = None,
+        graph: str | None = None,
+        user_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+        after: ThreadView | str | None = None,
+    ) -> builtins.list[ThreadView]:
+        """The most recently updated first. The next page is `after` the last, or its `cursor`."""
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise ValueError(f"limit must be a whole number from 0, not {limit!r:.100}.")
+        statuses = (
+            listing.STATUSES if status is None else [one_of("status", status, listing.STATUSES)]
+        )
+        found = listing.listed(self._log, statuses, _cursor(after), user_id)
+        fitting = (
+            info for info in found if graph in (None, info.graph) and self._has(info, metadata)
+        )
+        return [views.view_of(self._log, info) for info in islice(fitting, limit)]
+
+    def get(self, thread_id: str, *, user_id: str | None = None) -> ThreadView:
+        """Where one thread stands."""
+        return views.view_of(self._log, self._known(thread_id, user_id))
+
+    def questions(
+        self, *, user_id: str | None = None, limit: int | None = None
+    ) -> builtins.list[OpenQuestion]:
+        """The open questions that this user may answer, on anyone's thread. Without a user, all."""
+        return builtins.list(islice(self._questions(user_id), limit))
+
+    def answer(self, thread_id: str, answer: Any, *, user_id: str | None = None) -> None:
+        """Queue the answer to the thread's question, or several as `{id: answer}`, for a worker.
+
+        A question that has expired or has an answer raises `UnknownInterruptError` at once.
+        """
+        continuing.answer(self._log, self._known(thread_id, None), answer, user_id)
+
+    def resume(
+        self, thread_id: str, *, checkpoint_id: str | None = None, user_id: str | None = None
+    ) -> None:
+        """Queue a run that goes on without an answer, as from a breakpoint.
+
+        With the `checkpoint_id` that the caller saw, a repeat raises `ThreadMovedError`.
+        """
+        continuing.resume(self._log, self._known(thread_id, user_id), checkpoint_id, user_id)
+
+    def retry(self, thread_id: str, *, user_id: str | None = None) -> bool:
+        """Have a worker go on with a thread that failed or was cancelled. False for any other."""
+        return continuing.retry(self._log, self._known(thread_id, user_id))
+
+    def signal(
+        self, thread_id: str, name: str, payload: Any = None, *, user_id: str | None = None
+    ) -> None:
+        """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet."""
+        self._log.send(self._known(thread_id, user_id).thread_id, None, checked_name(name), payload)
+
+    def cancel(self, thread_id: str, *, user_id: str | None = None) -> bool:
+        """Stop the thread's live and queued runs, and its waking. False if it has none."""
+        return self._log.cancel(self._known(thread_id, user_id).thread_id)
+
+    def fork(
+        self,
+        thread_id: str,
+        new_id: str | None = None,
+        *,
+        checkpoint_id: str | None = None,
+        user_id: str | None = None,
+    ) -> ThreadView:
+        """Copy the thread, or its history up to a checkpoint, without signals and queued runs."""
+        log, source = self._log, self._known(thread_id, user_id).thread_id
+        new_id = thread_id_of({CONF: {"thread_id": uuid4() if new_id is None else new_id}})
+        if not copies.fork(log, source, new_id, checkpoint_id):
+            raise ValueError(f"Thread {source!r} has not run yet, so there is nothing to copy.")
+        if log.tables.database and (old := Catalog(log.rows).get(source)) and old.metadata:
+            log.queue.catalog.update(old._replace(thread_id=new_id, revision=0), {})
+        return self.get(new_id)
+
+    def delete(self, thread_id: str, *, user_id: str | None = None) -> None:
+        """With its history, signals, queued runs and crons. A live run raises `ThreadBusyError`."""
+        self._log.delete(self._known(thread_id, user_id).thread_id)
+
+    alist, aget, aquestions = _async_form(list), _async_form(get), _async_form(questions)
+    aanswer, aresume, aretry = _async_form(answer), _async_form(resume), _async_form(retry)
+    asignal, acancel = _async_form(signal), _async_form(cancel)
+    afork, adelete = _async_form(fork), _async_form(delete)
+
+    def _known(self, thread_id: str, user_id: str | None) -> ThreadInfo:
+        info = self._log.thread(str(thread_id))
+        if info is None or not access.is_theirs(user_id, info.owner):
+            raise unknown_thread(str(thread_id))
+        return info
+
+    def _has(self, info: ThreadInfo, wanted: Mapping[str, Any] | None) -> bool:
+        with suppress(DamagedRecordError):
+            return not wanted or labels.within(wanted) <= labels.of(
+                views.position_of(self._log, info)[1]
+            )
+        return False
+
+    def _questions(self, user_id: str | None) -> Iterator[OpenQuestion]:
+        log = self._log
+        for info in map(log.info, log.listed(("paused", "stopped", "error", "running"))):
+            is_guest = not access.is_theirs(user_id, info.owner)
+            with suppress(DamagedRecordError):
+                for question in views.open_questions(
+                    log, info, inspection.newest(log, info.thread_id)
+                ):
+                    if user_id is None or access.may_answer(question, user_id, is_guest):
+                        yield views.shown(info, question)
+
+
+def _cursor(after: ThreadView | str | None) -> Cursor | None:
+    if after is None:
+        return None
+    moment, _, thread_id = (
+        after.cursor if isinstance(after, ThreadView) else str(after)
+    ).partition(" ")
+    try:
+        return float(moment), thread_id
+    except ValueError:
+        raise ValueError(
+            f"after must be a thread from `list`, or its cursor, not {after!r:.100}."
+        ) from None

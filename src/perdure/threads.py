@@ -1,0 +1,22 @@
+"""Read and steer the threads of a database, without their graphs' code."""
+
+from perdure._core.status import ThreadStatus
+from perdure._model.errors import (
+    KeyRequiredError,
+    QueueFullError,
+    ThreadMovedError,
+    UnknownThreadError,
+)
+from perdure._threads.service import Threads
+from perdure._threads.views import OpenQuestion, ThreadView
+
+__all__ = [
+    "KeyRequiredError",
+    "OpenQuestion",
+    "QueueFullError",
+    "ThreadMovedError",
+    "ThreadStatus",
+    "ThreadView",
+    "Threads",
+    "UnknownThreadError",
+]
