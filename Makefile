@@ -5,7 +5,7 @@ READY := .venv/.ready
 # uv is many times quicker, but only pip knows of a mirror or a proxy that is set up for pip.
 install = $(BIN)/uv pip install -q -p $(BIN)/python --compile-bytecode $(1) || $(BIN)/pip install -q $(1)
 
-.PHONY: bench demo fuzz soak test test-model lint lock studio
+.PHONY: bench demo fuzz soak test test-model test-upgrade lint lock studio
 
 demo: $(BASE)
 	$(BIN)/perdure demo
@@ -31,6 +31,10 @@ fuzz: $(READY)
 	$(call install,atheris==3.0.0)
 	found=0; for parser in bodies deltas archives importer; do \
 		$(BIN)/python -m tests.fuzz $$parser || found=1; done; exit $$found
+
+test-upgrade: $(READY)
+	$(BIN)/python tests/support/postgres_programs.py
+	$(BIN)/pytest -q tests/formats/upgrade.py
 
 test-model: $(READY)
 	$(call install,gguf==0.19.0 huggingface-hub==2.8.0)

@@ -11,6 +11,7 @@ import { Empty, Loading, Pager, Problem, Status, Time } from "./ui/parts";
 
 const STATUSES = {
   "": "All",
+  queued: "Queued",
   running: "Running",
   paused: "Paused",
   stuck: "Stuck",

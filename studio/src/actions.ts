@@ -26,6 +26,11 @@ export async function run(thread: Asker, order: JsonObject = {}) {
   await change(path`threads/${thread.thread_id}/runs`, await orderFor(thread, order));
 }
 
+/** Continues from the checkpoint that was shown, so that a second press is refused. */
+export function goOn(thread: Asker) {
+  return run(thread, { checkpoint_seen: thread.head ?? null });
+}
+
 /** Runs a graph on a new thread, and returns its id. */
 export async function start(graph_id: string, order: JsonObject): Promise<string> {
   const { thread_id } = await post<{ thread_id: string }>("threads", { metadata: { graph_id } });
@@ -53,7 +58,7 @@ export async function answer({ id, thread }: Asked, value: Json) {
 
 export async function raiseBudget(thread: Asker, limit: string, amount: number) {
   await post(studio("budget", { id: thread.thread_id }), { limit, amount });
-  await run(thread);
+  await goOn(thread);
 }
 
 export function edit(thread: Asker, checkpoint_id: string, values: Json, as_node?: string) {

@@ -13,7 +13,8 @@ export const TROUBLES = {
 };
 
 /** Whether it has a run, under way or queued. */
-export const isLive = (thread: Thread) => thread.status === "running" || !!thread.runs?.length;
+export const isLive = (thread: Thread) =>
+  ["queued", "running"].includes(thread.status) || !!thread.runs?.length;
 
 export function standingOf(thread: Thread): Standing {
   if (thread.stuck) return [thread.stuck, "bad"];

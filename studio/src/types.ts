@@ -38,6 +38,8 @@ export interface Asker {
   graph: string;
   /** Its graph, if the server has the code. */
   graph_id: string | null;
+  /** Its newest checkpoint. */
+  head?: string | null;
   owner?: string | null;
   /** Whether the user may only answer a question on it, and not read it. */
   guest?: boolean;
@@ -48,7 +50,7 @@ export interface Asked extends Wait {
 }
 
 export interface Thread extends Asker {
-  status: "new" | "running" | "paused" | "done" | "error" | "crashed";
+  status: "new" | "queued" | "running" | "paused" | "done" | "error" | "crashed";
   created_at: string;
   active_at: string;
   metadata: JsonObject;
@@ -59,7 +61,6 @@ export interface Thread extends Asker {
   stopped?: boolean;
   cancelled?: boolean;
   withheld?: string[];
-  head?: string | null;
   step?: number | null;
   next?: string[];
   gist?: string;

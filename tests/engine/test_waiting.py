@@ -252,7 +252,6 @@ def test_a_node_may_return_what_sleep_returns(saver, is_async):
 @pytest.mark.anyio
 async def test_waits_in_an_async_node_go_on_while_another_writer_holds_the_file(tmp_path):
     async def take(_):
-        await graph.asignal(THREAD, "go", 2)
         other.execute("BEGIN IMMEDIATE")
         taken = [wait_for("go"), sleep(0), wait_for("go")][::2]
         other.execute("COMMIT")
@@ -260,7 +259,8 @@ async def test_waits_in_an_async_node_go_on_while_another_writer_holds_the_file(
 
     with connect(tmp_path / "t.db") as saver, closing(sqlite3.connect(tmp_path / "t.db")) as other:
         graph = chain(Slot, take=take).compile(saver)
-        await graph.asignal(THREAD, "go", 1)
+        for payload in (1, 2):
+            await graph.asignal(THREAD, "go", payload)
         assert await graph.ainvoke({}, THREAD) == {"value": [1, 2]}
         assert saver._log.tables.signals("t", None, 9) == []
 

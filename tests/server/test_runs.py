@@ -51,7 +51,7 @@ def test_a_pause_is_a_success_and_a_command_answers_it(client, thread, answer):
     assert client.runs.wait(thread, "steps", command={"resume": answer})["log"] == ["first", answer]
 
 
-def test_an_answer_to_no_question_fails_its_run_and_leaves_the_thread(client, thread):
+def test_an_answer_to_no_question_is_refused_and_leaves_the_thread(client, thread):
     client.runs.wait(thread, "steps", input={"do": {"ask": ["Sure?"]}})
     with pytest.raises(Exception, match="UnknownInterruptError"):
         client.runs.wait(thread, "steps", command={"resume": {"0" * 32: "yes"}})
@@ -70,6 +70,31 @@ def test_a_second_click_does_not_answer_the_next_question(client, thread):
     assert [one["__error__"]["error"] for one in repeats] == ["UnknownInterruptError"] * 2
     assert client.threads.get(thread)["status"] == "interrupted"
     assert client.runs.wait(thread, "steps", command={"resume": "no"})["log"][1:] == ["yes", "no"]
+
+
+@pytest.mark.parametrize("names", ["nothing", "the question", "the checkpoint"])
+def test_a_second_answer_is_refused_while_the_first_runs(client, http, thread, gate, names):
+    do = {"ask": ["Pay?"], "gate_after": gate.path}
+    (asked,) = client.runs.wait(thread, "steps", input={"do": do})["__interrupt__"]
+    click = {"assistant_id": "steps", "command": {"resume": "yes"}}
+    if names == "the question":
+        click["command"] = {"resume": {asked["id"]: "yes"}}
+    elif names == "the checkpoint":
+        click["checkpoint"] = client.threads.get_state(thread)["checkpoint"]
+    first = http.post(f"/threads/{thread}/runs", json=click).json()
+    gate.reached()
+    assert http.post(f"/threads/{thread}/runs", json=click).status_code == 409
+    gate.open()
+    assert client.runs.join(thread, first["run_id"])["log"] == ["first", "yes"]
+
+
+def test_a_continuation_can_name_the_checkpoint_that_it_saw(client, http, thread):
+    stops = {"assistant_id": "steps", "interrupt_before": ["first", "act"]}
+    client.runs.wait(thread, input={}, **stops)
+    seen = {**stops, "checkpoint_seen": client.threads.get_state(thread)["checkpoint_id"]}
+    presses = [http.post(f"/threads/{thread}/runs/wait", json=seen) for _ in range(2)]
+    assert [one.status_code for one in presses] == [200, 409]
+    assert client.threads.get_state(thread)["next"] == ["act"]
 
 
 def test_answers_may_be_queued_behind_their_input(client, thread):

@@ -15,6 +15,7 @@ from perdure._project.graphs import Served
 from perdure._project.project import Project
 from perdure._storage import live, schema
 from perdure._storage.encryption import Encryption
+from perdure._storage.log import NO_GRAPH
 from perdure._storage.queue.events import Chunk, Event
 from perdure._storage.queue.runs import RunOutcome
 from perdure._storage.tables import Batch, Claim, QueuedClaim, Release
@@ -71,7 +72,7 @@ def claim(backend, run, token, release=None):
     row = backend.log.tables.thread(run.thread_id)
     taken = Claim(row.run, "g", None, row.updated_at, row.owner)
     queued = QueuedClaim(run.run_id, 1, row.queue_revision, True)
-    backend.log.tables.write(Batch(run.thread_id, token, taken, queued, release=release))
+    backend.log.tables.write(Batch(run.thread_id, token, taken, queued_run=queued, release=release))
     return backend.queue.get(run.run_id)
 
 
@@ -181,7 +182,7 @@ def test_export_and_forget_reach_all_that_the_server_keeps_for_a_user(db, keyed,
 def test_forget_names_a_run_of_the_users_that_is_under_way_on_anothers_thread(db, keyed, backend):
     backend.catalog.create(backend.new_thread("shared", "carol", {}))
     tables = backend.log.tables
-    live.enter(tables, token := tables.new_run(), "")
+    live.enter(tables, token := tables.new_run(), NO_GRAPH)
     run = claim(backend, belongings(backend, "alice"), token)
     with Memory(db) as memory:
         with pytest.raises(ThreadBusyError, match="shared"):
@@ -219,7 +220,7 @@ def test_a_claimed_run_keeps_its_thread_for_as_long_as_its_worker_lives(backend,
     fill(backend, "other")
     fill(backend, "t")
     tables = backend.log.tables
-    live.enter(tables, token := tables.new_run(), object())
+    live.enter(tables, token := tables.new_run(), NO_GRAPH)
     try:
         claim(backend, queue(backend, "t"), token)
         before = counts(backend)

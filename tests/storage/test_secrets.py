@@ -9,7 +9,7 @@ from perdure._model.secrets import holds_password, looks_secret
 from perdure._storage.blobs import unseal
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
-from perdure.errors import DamagedRecordError
+from perdure.errors import ContextWithheldError, DamagedRecordError
 from perdure.types import Command, interrupt
 from tests.storage.kit import sql
 from tests.support.graphs import THREAD, Slot, chain
@@ -182,7 +182,8 @@ def resumed_with(path, context):
     ids=lambda context: type(context).__name__,
 )
 def test_context_with_a_secret_or_a_resource_is_not_stored(tmp_path, context):
-    assert resumed_with(tmp_path / "t.db", context) == "None"
+    with pytest.raises(ContextWithheldError):
+        resumed_with(tmp_path / "t.db", context)
     assert SECRET.encode() not in on_disk(tmp_path)
 
 

@@ -311,7 +311,7 @@ def test_callbacks_and_token_streams_work_as_without_tracing(spans):
 def test_disabled_tracing_leaves_nothing_behind(spans):
     tracing.enable(spans.provider)
     tracing.disable()
-    graph = chain(Log, a=say("a")).compile(saver := InMemorySaver())
+    graph = chain(Log, a=say("a")).compile(saver := InMemorySaver(), name="named")
     graph.invoke({}, THREAD)
     assert spans.all() == []
     assert type(bridge.installed).__module__ == "perdure._langchain.bridge"

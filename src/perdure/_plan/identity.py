@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
     from perdure._plan.plan import Plan
 
 _MOST_PARTS = 20_000
+_PART_SIZE = 256  # bytes of a text or a number that count as one more part
 _MOST_DEPTH = 40
+_SIZED = (str, bytes, int)
 _VALUE_MODULES = {"datetime", "decimal", "fractions", "pathlib", "re", "uuid"}
 _FRAMEWORKS = ("perdure", "langchain", "langgraph", "langsmith", "deepagents", "pydantic")
 _OUR_NODES = ("perdure._api.functional", "perdure._langchain", "perdure.agents.architectures")
@@ -50,7 +53,7 @@ def _began(plan: Plan, shape: str, stored: GraphIdentity) -> bool:
     if shape != plan.shapes[0]:
         return True  # `renamed` says that it follows a graph of that shape
     is_alike = plan.identity.digest == stored.digest or plan.identity.place == stored.place
-    # Whoever names a graph vouches for the clients and secrets that no digest can show.
+    # Whoever names a graph answers for the clients and secrets that no digest can show.
     return is_alike and bool(stored.whole or plan.target or plan.name)
 
 
@@ -65,7 +68,7 @@ class _Description:
 
     def of(self, value: Any, by_user: bool) -> str:
         """`by_user` says that the user's code holds the value, and not a library's."""
-        self._left -= 1
+        self._left -= 1 + (sys.getsizeof(value) // _PART_SIZE if type(value) in _SIZED else 0)
         if self._left < 0 or len(self._path) > _MOST_DEPTH:
             return self._hidden("...", by_user=True)
         if (text := self._of_scalar(value, by_user)) is not None:
@@ -100,9 +103,9 @@ class _Description:
         if issubclass(kind, dict):
             return self._of_fields(value, by_user)
         if issubclass(kind, list | tuple | deque):
-            return self._of_all([*value], by_user)
+            return self._of_all(self._first(value), by_user)
         if issubclass(kind, set | frozenset):
-            return repr(sorted(self.of(item, by_user) for item in [*value]))
+            return repr(sorted(self.of(item, by_user) for item in self._first(value)))
         if kind is partial:
             return self._of_all((value.func, value.args, value.keywords), by_user)
         if kind is MethodType:
@@ -117,6 +120,10 @@ class _Description:
             return self.of(value._identified_by(), by_user)
         return self._of_object(value, by_user)
 
+    def _first(self, items: Iterable[Any]) -> list[Any]:
+        """As many as it takes to use up what is left."""
+        return [*islice(items, max(self._left, 0) + 1)]
+
     def _of_all(self, values: Iterable[Any], by_user: bool) -> str:
         return f"[{','.join(self.of(value, by_user) for value in values)}]"
 
@@ -125,7 +132,7 @@ class _Description:
             self._hidden(name, by_user)
             if type(name) is str and isinstance(value, str) and looks_secret(name)
             else f"{self.of(name, by_user)}:{self.of(value, by_user)}"
-            for name, value in [*fields.items()]
+            for name, value in self._first(fields.items())
         ]
         return f"{{{','.join(sorted(described))}}}"
 

@@ -110,14 +110,14 @@ class Release(NamedTuple):
 
 
 class Batch(Struct):
-    """Written in the order of its fields, whole or not at all."""
+    """Written whole or not at all: the claim first, and the release last."""
 
     thread_id: str
     run: int
     claim: Claim | None = None
-    queued_run: QueuedClaim | None = None
     checkpoints: list[Row] = field(default_factory=list)
     tasks: list[TaskRow] = field(default_factory=list)
+    queued_run: QueuedClaim | None = None
     needs: list[tuple[str, str]] = field(default_factory=list)  # checkpoints that must still exist
     closed: list[tuple[str, str]] = field(default_factory=list)  # steps whose task rows go
     removed: list[tuple[str, str]] = field(default_factory=list)  # checkpoints, with their tasks

@@ -12,7 +12,12 @@ from typing import Any
 from perdure._threads.data import TYPE
 from perdure.cli.terminal import Line, Part, lines_of, visible
 
-_STYLES = {"done": "green", "running": "cyan", "paused": "yellow", "pending": "dim"}
+_STYLES = {
+    "done": "green",
+    "paused": "yellow",
+    **dict.fromkeys(("pending", "new"), "dim"),
+    **dict.fromkeys(("queued", "running"), "cyan"),
+}
 _MARKS = {"done": "✓", "paused": "?", "error": "✗", "pending": "·"}
 _SHORT = 72  # a value that fits in this many characters stays on one line
 _GLANCE = 400  # no screen is wider

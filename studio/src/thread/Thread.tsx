@@ -124,7 +124,7 @@ function Heading({ thread, usage, open }: HeadingProps) {
   const wakes = !thread.cancelled && thread.waits.some((wait) => wait.until || wait.signal);
   const halted = thread.status !== "paused" || thread.cancelled || !thread.waits.length;
   const continues = !live && halted && !!thread.next?.length;
-  const resume = () => actions.run(thread).then(() => amend({ step: null }));
+  const resume = () => actions.goOn(thread).then(() => amend({ step: null }));
   return (
     <header class="heading">
       <div>

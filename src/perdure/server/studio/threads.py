@@ -92,7 +92,7 @@ class ThreadRows:
             waits = [wait for wait in row["waits"] if wait["kind"] in _PERSONAL]
             if card is None:
                 waits = [wait for wait in waits if guest in (wait["allowed"] or ())]
-            shown = ("thread_id", "graph", "graph_id", *(["owner"] if card else []))
+            shown = ("thread_id", "graph", "graph_id", *(["owner", "head"] if card else []))
             thread = {key: row[key] for key in shown}
             return [{**wait, "thread": {**thread, "guest": card is None}} for wait in waits]
 
