@@ -9,7 +9,6 @@ from pathlib import Path
 from perdure._storage.schema import FORMAT
 from perdure.checkpoint import connect
 from perdure.compat.importer import export_thread
-from tests.formats import served
 from tests.formats.threads import SCHEMA, write
 from tests.support.postgres import Server
 from tests.support.postgres_programs import postgres_folder
@@ -21,15 +20,13 @@ if database.exists() and sys.argv[1:] != ["--replace"]:
     raise SystemExit(f"{database} exists, and a released format never changes. See --replace.")
 
 database.unlink(missing_ok=True)
-served.write(database)  # first, since a server sweeps expired items away
 write(database)
 with connect(database) as saver:
     export.write_text(json.dumps(export_thread(saver, "nested")) + "\n")
 Path(f"{database}-runs").unlink()
 
 with Server() as server:
-    served.write(url := f"{server.url}?schema={SCHEMA}")
-    write(url)
+    write(f"{server.url}?schema={SCHEMA}")
     command = [postgres_folder() / "pg_dump", "--inserts", "--no-owner", "-n", SCHEMA, server.url]
     text = subprocess.check_output(command, text=True)
 # Without comments, psql's commands, and settings that an older server lacks.

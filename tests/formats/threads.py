@@ -24,6 +24,7 @@ from perdure.store.postgres import PostgresStore
 from perdure.store.sqlite import SqliteStore
 from perdure.testing import FakeClock, ScriptedModel
 from perdure.types import Command, Send, interrupt
+from tests.formats import served
 
 THEN = datetime(2026, 12, 1, tzinfo=UTC)
 SCHEMA = "stored_format"  # of the Postgres dump
@@ -164,13 +165,15 @@ def write(where):
     with store_at(where) as store:
         store.put(("users", "alice"), "order", {"order": ORDER, "text": "tea"})
         store.put(("users", "\x00é"), "trip", {"text": "Rome"}, ttl=10**9)
-        store.put(("users", "bob"), "gone", {"text": "tea"}, ttl=0)
     serde = Encryption(KEY)
     with connect(where, serde=serde) as saver, store_at(where, serde=serde) as store:
         calls = [{"name": "ship", "args": {}, "id": "ship"}]
         given = {"messages": [AIMessage(TEXTS[0], tool_calls=calls)]}
         graphs(saver)["tools"].invoke(given, thread("encrypted"))
         store.put(("secrets",), "order", {"order": ORDER})
+    served.write(where)
+    with store_at(where, serde=serde) as store:  # last, since a server sweeps expired items away
+        store.put(("users", "bob"), "gone", {"text": "tea"}, ttl=0)
 
 
 def write_threads(made):
