@@ -1,3 +1,4 @@
+import json
 import socket
 from itertools import islice
 
@@ -119,12 +120,43 @@ def test_a_threads_stream_follows_one_run_after_another(client, thread, gate):
         run["run_id"] for run in runs
     ]
     assert told(5, last_event_id=parts[4].id) == parts[5:]
-    modes = ["lifecycle", "state_update"]
-    assert names(told(3, last_event_id="-", stream_mode=modes)) == [
-        "metadata",
-        "state_update",
-        "metadata",
-    ]
+
+
+def test_a_threads_stream_has_each_edit_in_its_place(client, thread):
+    def edit(word):
+        client.threads.update_state(thread, {"log": [word]}, as_node="act")
+
+    def told(count, last_id):
+        modes = ["lifecycle", "state_update"]
+        parts = client.threads.join_stream(thread, last_event_id=last_id, stream_mode=modes)
+        return list(islice(parts, count))
+
+    for words in (["one", "two"], ["three"]):
+        client.runs.wait(thread, "steps", input={})
+        for word in words:
+            edit(word)
+    parts, run = told(7, "-"), ["metadata"] * 2
+    assert names(parts) == [*run, "state_update", "state_update", *run, "state_update"]
+    edits = [part.data["state"]["values"]["log"][-1] for part in parts if "state" in part.data]
+    assert edits == ["one", "two", "three"]
+    for seen in range(1, 7):
+        assert told(7 - seen, parts[seen - 1].id) == parts[seen:]
+
+
+def test_an_edit_reaches_those_who_follow_the_thread(client, http, thread):
+    client.runs.wait(thread, "steps", input={})
+    client.threads.update_state(thread, {"log": ["earlier"]}, as_node="act")
+    with http.stream("GET", f"/threads/{thread}/stream?stream_modes=state_update") as stream:
+        data = (line[5:] for line in stream.iter_lines() if line.startswith("data:"))
+        for word in ("one", "two"):
+            client.threads.update_state(thread, {"log": [word]}, as_node="act")
+            heard = json.loads(next(data))
+            assert (heard["thread_id"], heard["state"]["values"]["log"][-1]) == (thread, word)
+
+
+def test_an_empty_list_of_modes_means_values(client):
+    parts = client.runs.stream(None, "steps", input={}, stream_mode=[])
+    assert set(names(parts)) == {"metadata", "values", "end"}
 
 
 def test_a_threads_stream_goes_on_after_a_run_that_was_deleted(client, thread):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 from playwright.sync_api import expect
 
@@ -55,6 +56,17 @@ def test_a_run_starts_from_a_form_and_its_reply_streams(page, studio, tmp_path):
     expect(page.locator(".edge.taken")).to_have_count(3)
     page.keyboard.press("1")
     expect(page.locator(".figures")).to_contain_text(re.compile(r"\d+ in · \d+ out.*\$0\.000\d"))
+
+
+def test_it_works_under_a_prefix(page, script, tmp_path):
+    project = {"graphs": {"support": "graphs:support"}, "http": {"mount_prefix": "/my/api"}}
+    (tmp_path / "langgraph.json").write_text(json.dumps(project))
+    thread, config = script.run("support", REFUND), ("--config", tmp_path / "langgraph.json")
+    with Server(script.saver._log.tables.where, *config, cwd=Path(__file__).parent) as server:
+        page.goto(f"{server.url}/my/api#/inbox")
+        question(page, thread).get_by_role("link", name=thread).click()
+        button(page, "Approve").click()
+        expect(status(page)).to_have_text("done")
 
 
 def test_tool_calls_are_approved_edited_and_refused_from_the_inbox(page, studio, script):

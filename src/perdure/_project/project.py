@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ _IGNORED = {
     *("http.disable_mcp", "http.disable_a2a", "http.disable_ui"),
 }
 # To serve without these would expose what they protect.
-_VITAL = ("auth.", "encryption", "http.disable_", "webhooks")
+_VITAL = ("auth.", "encryption", "http.disable_", "http.configurable_headers.", "webhooks")
 # To serve without these would keep data elsewhere than the project asks.
 _STORAGE = ("checkpointer.path", "checkpointer.backend", "checkpointer.uri", "store.path")
 
@@ -73,8 +74,17 @@ class _Cors(TypedDict, total=False):
     max_age: int
 
 
+class _Headers(TypedDict, total=False):
+    includes: list[str]
+    excludes: list[str]
+    include: list[str]  # LangGraph takes either spelling
+    exclude: list[str]
+
+
 class _Http(TypedDict, total=False):
     app: str
+    mount_prefix: str
+    configurable_headers: _Headers
     cors: _Cors
     enable_custom_route_auth: bool
 
@@ -98,6 +108,8 @@ class Project:
     cors: Mapping[str, Any] = field(default_factory=dict)
     app: Any = None
     guards_app: bool = True
+    prefix: str = ""  # of every route
+    headers: Mapping[str, list[str]] = field(default_factory=dict)  # that go into a graph's config
     notes: list[str] = field(default_factory=list)  # what was asked for, and is not honoured
 
 
@@ -151,6 +163,8 @@ def read(file: str) -> Project:
     http = data.get("http", {})
     project.cors, project.app = http.get("cors", {}), "app" in http and _find(folder, http["app"])
     project.guards_app = project.auth is None or http.get("enable_custom_route_auth", True)
+    project.prefix = _prefix(http.get("mount_prefix", ""), file)
+    project.headers = http.get("configurable_headers", {})
     return project
 
 
@@ -175,6 +189,14 @@ def _honoured(data: Any, shape: Any, at: str, file: str, notes: list[str]) -> An
                 raise UsageError(f"{problem} It bears on security: remove it to serve without it.")
             notes.append(problem)
     return kept
+
+
+def _prefix(written: str, file: str) -> str:
+    if not re.fullmatch(r"(/(?!\.\.?(/|$))[\w.~:@-]+)*/?", written, re.ASCII):
+        raise UsageError(
+            f"{file}: 'http.mount_prefix' must be a path such as \"/api\", not {written!r:.100}."
+        )
+    return written.rstrip("/")
 
 
 def _path(folder: Path, written: str) -> Path:

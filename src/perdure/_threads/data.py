@@ -84,7 +84,7 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Set):
-        return _in_order(value)
+        return in_order(value)
     if isinstance(value, list | tuple | deque | array | UserList):
         return list(value)
     if isinstance(value, date | time):
@@ -111,7 +111,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **slots}
 
 
-def _in_order(items: Set[Any]) -> list[Any]:
+def in_order(items: Set[Any]) -> list[Any]:
     try:
         return sorted(items)
     except TypeError:

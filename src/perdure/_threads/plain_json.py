@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from base64 import b64encode
+from collections import deque
+from collections.abc import Mapping, Set
+from datetime import timedelta, timezone
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
@@ -12,9 +17,10 @@ import msgspec
 from perdure._model.constants import INTERRUPT
 from perdure._model.control import Interrupt, Send
 from perdure._model.users import User
-from perdure._threads.data import to_data
+from perdure._threads.data import in_order, to_data
 
 _DEEPEST = 200
+_MOST_DIGITS = 4000  # an exponent can stand for more of them than fit in memory
 
 
 def dumps(value: Any) -> bytes:
@@ -48,7 +54,7 @@ def _simpler(value: Any) -> Any:
         schema = {"response_schema": value.response_schema} if value.response_schema else {}
         return {"value": value.value, "id": value.id, **schema}
     if isinstance(value, Send):
-        return {"node": value.node, "input": value.arg}
+        return {"node": value.node, "args": value.arg}
     if isinstance(value, BaseException):
         return {"error": type(value).__name__, "message": to_data(str(value))}
     if isinstance(value, Enum):
@@ -62,7 +68,34 @@ def _simpler(value: Any) -> Any:
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return dict(value)
-    return list(value) if isinstance(value, list | tuple) else value
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if isinstance(value, Set):
+        return in_order(value)
+    return list(value) if isinstance(value, list | tuple | deque) else _scalar(value)
+
+
+def _scalar(value: Any) -> Any:
+    """The forms that LangGraph's server gives, where they differ from those of `data`."""
+    match value:
+        case bytes() | bytearray():
+            return b64encode(value).decode()
+        case Decimal():
+            return _number(value)
+        case timedelta():
+            return value.total_seconds()
+        case timezone():
+            return value.tzname(None)
+        case re.Pattern():
+            return value.pattern
+    return value
+
+
+def _number(value: Decimal) -> int | float | None:
+    if not value.is_finite():
+        return None
+    is_whole = int(value.as_tuple().exponent) >= 0 and value.adjusted() <= _MOST_DIGITS
+    return int(value) if is_whole else float(value)
 
 
 def with_interrupts(values: Any, interrupts: Any) -> Any:

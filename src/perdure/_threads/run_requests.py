@@ -185,7 +185,7 @@ def input_of(request: Json) -> Any:
 def command_of(given: Json) -> Command[Any]:
     goto, update = given.get("goto") or [], given.get("update")
     targets = [
-        one if isinstance(one, str) else Send(one["node"], one.get("input"))
+        one if isinstance(one, str) else Send(one["node"], one.get("input", one.get("args")))
         for one in (goto if isinstance(goto, list) else [goto])
     ]
     if isinstance(update, list):

@@ -71,7 +71,7 @@ def guarded_app(settings: Settings, routers: Sequence[APIRouter]) -> FastAPI:
     )
     app.state.settings, app.state.metrics = settings, meta.Metrics()
     app.state.public = [
-        lambda scope: scope["path"] == "/ok" and not guard.is_for(settings.app, scope)
+        lambda scope: guard.route_of(scope) == "/ok" and not guard.is_for(settings.app, scope)
     ]
     if settings.app and not settings.guards_app:
         app.state.public.append(lambda scope: guard.is_for(settings.app, scope))

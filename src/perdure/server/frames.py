@@ -26,7 +26,7 @@ class Frames:
         if mode == "messages":
             if "messages" in self._wanted:
                 whole = self._whole(*msgspec.json.decode(data))
-                yield from ((name + suffix, dumps(payload)) for name, payload in whole)
+                yield from ((name, dumps(payload)) for name, payload in whole)  # a subgraph's too
             if "messages-tuple" in self._wanted:
                 yield mode + suffix, data
         elif mode.partition("/")[0] in self._wanted:
@@ -56,4 +56,7 @@ def _located(mode: str, data: bytes) -> bytes:
     payload = event["payload"] if mode == "debug" else event
     for key, short in (("config", "checkpoint"), ("parent_config", "parent_checkpoint")):
         payload[short] = payload[key] and payload[key][CONF]
+    for task in payload["tasks"]:
+        if CONF in (inner := task.get("state") or {}):
+            task["checkpoint"] = inner[CONF]
     return msgspec.json.encode(event)

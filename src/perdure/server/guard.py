@@ -34,7 +34,7 @@ def refusal(error: Refused) -> JSONResponse:
     return JSONResponse({"detail": plain(error.detail)}, error.status, error.headers)
 
 
-async def _refuse(error: Refused, scope: Scope, receive: Receive, send: Send) -> None:
+async def refuse(error: Refused, scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] == "websocket":
         await send({"type": "websocket.close", "code": 1008})
     else:
@@ -64,7 +64,7 @@ class Origins:
             if scope["type"] != "lifespan":
                 self._check(Headers(scope=scope))
         except Refused as error:
-            await _refuse(error, scope, receive, send)
+            await refuse(error, scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -122,7 +122,7 @@ class Gate:
                 )
             body = await self._read(scope, receive) if body is None else body
         except Refused as error:
-            return await _refuse(error, scope, receive, send)
+            return await refuse(error, scope, receive, send)
         except ClientDisconnect:
             return None
         again = _replaying(body, receive) if scope["type"] == "http" else receive
@@ -168,9 +168,16 @@ class Gate:
         return {}
 
 
+def route_of(scope: Scope) -> str:
+    """The request's path, without the prefix that the app is mounted under."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
 def is_for(own: Any, scope: Scope) -> bool:
     """Whether the project has an app of its `own`, with a route for this request."""
-    if not own or scope["path"] == "/openapi.json":  # which every FastAPI app has
+    if not own or route_of(scope) == "/openapi.json":  # which every FastAPI app has
         return False
     return any(route.matches(dict(scope))[0] is Match.FULL for route in own.routes)
 

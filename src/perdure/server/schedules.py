@@ -21,6 +21,14 @@ from perdure.worker.ports import NextTick
 if TYPE_CHECKING:
     from perdure.server.backend import Backend
 
+_NAMED = {
+    "@hourly": "0 * * * *",
+    **dict.fromkeys(("@daily", "@midnight"), "0 0 * * *"),
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    **dict.fromkeys(("@yearly", "@annually"), "0 0 1 1 *"),
+}
+
 
 def next_tick(body: Json, after: float) -> float | None:
     """None if the cron is disabled or has ended. Raises 422 for a schedule that is none."""
@@ -31,15 +39,16 @@ def next_tick(body: Json, after: float) -> float | None:
         zone = ZoneInfo(name)
     except (LookupError, ValueError, OSError):
         raise Refused(422, f"{name!r:.100} is no time zone. Name one like Europe/Paris.") from None
+    fields = (_NAMED.get(schedule.strip().lower()) or schedule).replace("?", "*")
     try:
-        ticks = (one.timestamp() for one in CronSim(schedule, datetime.fromtimestamp(after, zone)))
+        ticks = (one.timestamp() for one in CronSim(fields, datetime.fromtimestamp(after, zone)))
         # In an hour that the clocks repeat, it begins with times of day that have had their turn.
         tick = next(tick for tick in ticks if tick > after)
     except (CronSimError, StopIteration, ValueError, OverflowError) as error:
         raise Refused(
             422,
             f"{schedule!r:.100} is no schedule: {str(error) or 'it never comes'}. Give minute, "
-            "hour, day, month and weekday, as in '30 9 * * 1-5'.",
+            "hour, day, month and weekday, as in '30 9 * * 1-5', or a name such as '@daily'.",
         ) from None
     ended = body.get("end_time") is not None and tick > body["end_time"]
     return tick if body["enabled"] and not ended else None

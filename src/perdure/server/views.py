@@ -22,7 +22,7 @@ from perdure._project.graphs import Served
 from perdure._storage.catalog import ThreadEntry
 from perdure._threads import inspection, run_requests
 from perdure._threads.plain_json import plain
-from perdure.server import wire
+from perdure.server import headers, wire
 from perdure.server.backend import Backend
 from perdure.server.errors import Refused
 from perdure.server.failures import ErrorMask, logger, refusal_of
@@ -97,14 +97,15 @@ async def made(
 
 @asynccontextmanager
 async def opened(
-    backend: Backend, thread: ThreadEntry, user: User | None, purpose: str = "threads.read"
+    backend: Backend, thread: ThreadEntry, user: User | None, purpose: str, sent: Mapping[str, str]
 ) -> AsyncIterator[View]:
+    """`sent` has those of the request's headers that a factory may see."""
     if (served := backend.served_for(thread)) is None:
         yield View(backend, thread, None)
         return
     request: Json = {"user": user}
     if served.factory is not None:  # which needs the config that it made the graph from
-        request = {**await to_thread(last_request, backend, thread), **request}
+        request = headers.added({**await to_thread(last_request, backend, thread), **request}, sent)
     located = {"thread_id": thread.thread_id, "graph_id": served.id}
     assistant_id = str(thread.metadata.get("assistant_id") or id_of_graph(served.id))
     config = run_requests.config_of(request, assistant_id=assistant_id, **located)

@@ -85,6 +85,7 @@ def serve(
         from perdure.server import serving
         from perdure.server.app import create_app
         from perdure.server.backend import Backend
+        from perdure.server.mounting import mounted
 
     with service.logging_to_stderr():
         if loop_only and given:
@@ -94,7 +95,7 @@ def serve(
         allowed = (allow_host, allow_origin, allow_url)
         settings = settings_of(project, host, no_auth, *allowed, max_body=max_body << 20)
         if loop_only:
-            return _serve_loop(settings, port, drain_timeout)
+            return _serve_loop(settings, project.prefix, port, drain_timeout)
         db = db or os.environ.get("PERDURE_DB")
         via = cluster.temporal_of(
             db, temporal, temporal_namespace, temporal_task_queue, temporal_tls
@@ -113,9 +114,9 @@ def serve(
             running = {"concurrency": concurrency, "drain_timeout": drain_timeout}
             scheduler = cluster.scheduler_on(via, concurrency)
             worker = None if no_worker else worker_of(backend, **running, scheduler=scheduler)
-            server = serving.Server(create_app(settings, backend), worker)
+            server = serving.Server(mounted(create_app(settings, backend), project.prefix), worker)
             with service.draining(server.stop, drain_timeout):
-                about = (", ".join(project.graphs), serving.url_of(listener))
+                about = (", ".join(project.graphs), serving.url_of(listener) + project.prefix)
                 logger.info("Serving %s at %s on %s.", *about, saver._log.tables.where)
                 server.serve_on(listener)
     return 0
@@ -129,15 +130,16 @@ def _reloading(folder: str) -> int:
         return reloading([one for one in sys.argv[1:] if one != "--reload"], folder)
 
 
-def _serve_loop(settings: Settings, port: int, drain_timeout: float) -> int:
+def _serve_loop(settings: Settings, prefix: str, port: int, drain_timeout: float) -> int:
     from perdure.server import serving
     from perdure.server.app import create_loop_app
+    from perdure.server.mounting import mounted
 
     with closing(serving.listen(settings.host, port)) as listener:
-        server = serving.Server(create_loop_app(replace(settings, app=None)))
+        server = serving.Server(mounted(create_loop_app(replace(settings, app=None)), prefix))
         server.config.timeout_graceful_shutdown = math.ceil(drain_timeout)  # a cut run is lost
         with service.draining(server.stop, drain_timeout):
-            logger.info("Serving the stateless loop at %s.", serving.url_of(listener))
+            logger.info("Serving the stateless loop at %s.", serving.url_of(listener) + prefix)
             server.serve_on(listener)
     return 0
 

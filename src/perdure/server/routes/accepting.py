@@ -6,7 +6,7 @@ from asyncio import to_thread
 from typing import Annotated, Any, Literal
 from uuid import uuid4
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, TypeAdapter, field_validator
 
 from perdure._core import access
 from perdure._model.constants import CONF
@@ -14,7 +14,7 @@ from perdure._storage.catalog import ThreadEntry
 from perdure._storage.queue.adding import Draft
 from perdure._threads import continuing, run_requests
 from perdure._threads.plain_json import plain
-from perdure.server import views
+from perdure.server import headers, views
 from perdure.server.auth import Grant, as_uuid
 from perdure.server.bounds import Items
 from perdure.server.errors import Refused, not_found
@@ -58,6 +58,11 @@ class RunOptions(Body):
     stream_subgraphs: bool = False
     webhook: str | None = None
     multitask_strategy: Literal["enqueue", "reject", "interrupt", "rollback"] = "enqueue"
+
+    @field_validator("stream_mode")
+    @classmethod
+    def _none_means_values(cls, modes: Any) -> Any:
+        return modes or "values"
 
 
 class NewRun(RunOptions, Located):
@@ -122,7 +127,7 @@ async def draft(
 ) -> tuple[Draft, ThreadEntry | None]:
     if given.command is not None and given.input:
         raise Refused(422, "Give a run either `input` or `command`, and not both.")
-    request, run_id, thread = request_of(api, given), str(uuid4()), None
+    request, run_id, thread = headers.added(request_of(api, given), api.headers), str(uuid4()), None
     located = (given.config and given.config.configurable) or {}
     older = {k: v for k in ("checkpoint_id", "checkpoint_ns") if type(v := located.get(k)) is str}
     if at := given.at() or (older if older.get("checkpoint_id") else None):

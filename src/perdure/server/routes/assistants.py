@@ -16,7 +16,7 @@ from perdure._model import labels
 from perdure._model.secrets import without_secrets
 from perdure._threads import run_requests
 from perdure._threads.plain_json import plain
-from perdure.server import views, wire
+from perdure.server import headers, views, wire
 from perdure.server.bounds import Items
 from perdure.server.errors import Refused
 from perdure.server.failures import logger
@@ -211,7 +211,9 @@ async def choose_version(api: Api, assistant_id: Id, given: Version) -> Response
 async def _graph(api: Access, assistant_id: str) -> AsyncIterator[tuple[str, AnyGraph]]:
     found = await api.assistant(assistant_id)
     graph_id = _checked(api, found.body, {})["graph_id"]
-    order = run_requests.on_assistant({"user": api.caller.user}, found.body)
+    order = run_requests.on_assistant(
+        headers.added({"user": api.caller.user}, api.headers), found.body
+    )
     config = run_requests.config_of(order, assistant_id=found.assistant_id, graph_id=graph_id)
     served = api.backend.project.graphs[graph_id]
     async with views.made(api.backend, served, config, "assistants.read") as graph:
@@ -234,7 +236,7 @@ def _schemas(graph_id: str, graph: AnyGraph) -> Json:
         "input_schema": _if_possible(graph.get_input_jsonschema),
         "output_schema": _if_possible(graph.get_output_jsonschema),
         "state_schema": _if_possible(state),
-        "config_schema": context,
+        "config_schema": context or {},
         "context_schema": context,
     }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from asyncio import to_thread
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import quote, unquote
 
@@ -15,7 +16,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 from perdure._storage.catalog import ThreadEntry
 from perdure._storage.queue.runs import QueuedRun
 from perdure._threads.plain_json import dumps
-from perdure.server import wire
+from perdure.server import headers, views, wire
 from perdure.server.auth import Caller, Grant, as_uuid
 from perdure.server.backend import Backend
 from perdure.server.bounds import Bounded, Items, checked_size
@@ -133,6 +134,12 @@ class Access:
         self.backend: Backend = request.app.state.backend
         self.settings: Settings = request.app.state.settings
         self.reader = Reader(self.caller.user is None, self.settings.auth is not None)
+        self.headers = headers.chosen(request.headers, self.backend.project.headers)
+
+    def view(
+        self, thread: ThreadEntry, purpose: str = "threads.read"
+    ) -> AbstractAsyncContextManager[views.View]:
+        return views.opened(self.backend, thread, self.caller.user, purpose, self.headers)
 
     def mask(self, thread_id: str) -> ErrorMask:
         """For the errors that the thread has stored. Its methods block."""

@@ -66,7 +66,7 @@ async def _background(api: Access, given: NewRun, thread_id: str | None) -> Resp
 
 async def _wait(api: Access, given: NewRun, thread_id: str | None) -> Response:
     if "stream_mode" not in given.model_fields_set:
-        given.stream_mode = []
+        given.stream_mode = []  # nobody reads its events
     draft = await _start(api, given, thread_id)
     guest = "guest" in draft.request
     return sse.result(api, draft.run, given.on_disconnect == "cancel" and not guest, guest)
@@ -182,11 +182,12 @@ async def join_thread(
     api: Api,
     thread_id: Id,
     stream_mode: Listed[ThreadMode] = None,
+    stream_modes: Listed[ThreadMode] = None,  # as LangGraph's server spells it, unlike its clients
     last_event_id: LastEventId = None,
 ) -> Response:
     """Every unfinished and every later run of the thread. It ends when the thread is deleted."""
-    thread = await api.thread(thread_id)
-    return await sse.thread_events(api, thread, last_event_id, stream_mode or ["run_modes"])
+    thread, modes = await api.thread(thread_id), stream_mode or stream_modes or ["run_modes"]
+    return await sse.thread_events(api, thread, last_event_id, modes)
 
 
 async def _to_cancel(api: Access, thread_id: str, run_id: str, action: str) -> QueuedRun:

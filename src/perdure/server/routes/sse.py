@@ -21,9 +21,10 @@ from perdure._storage.queue.events import Event
 from perdure._storage.queue.runs import QueuedRun
 from perdure._threads.following import HEARTBEAT
 from perdure._threads.plain_json import dumps, with_interrupts
-from perdure.server import frames, views
+from perdure.server import frames
 from perdure.server.failures import ErrorMask
 from perdure.server.routes.common import Access, path_of
+from perdure.server.routes.edits import Edits, newest
 
 Chunks = AsyncGenerator[bytes, None]
 
@@ -32,6 +33,8 @@ NOT_KEPT = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _END = 2**62  # beyond every event
 _BEAT = b": heartbeat\n\n"
 _LOOK = 0.1  # seconds between looks for a thread's next run
+# An id in a thread's stream: the last edit if it tells of those, a run's number, and an event's.
+_PLACE = r"((?P<edit>\d{1,19})-)?(?P<run>\d{1,18})-(?P<event>\d{1,19})"
 
 
 class Lasting(Response):
@@ -179,7 +182,7 @@ def _told(api: Access, run: QueuedRun, record: Any, withheld: bool) -> Any:
 async def _values(api: Access, thread_id: str) -> Any:
     if (thread := await to_thread(api.backend.catalog.get, thread_id)) is None:
         return {}
-    async with views.opened(api.backend, thread, api.caller.user) as view:
+    async with api.view(thread) as view:
         shot = await to_thread(view.state, {})
     return with_interrupts(shot.values, shot.interrupts)
 
@@ -187,11 +190,14 @@ async def _values(api: Access, thread_id: str) -> Any:
 async def thread_events(
     api: Access, thread: ThreadEntry, last_id: str | None, modes: Sequence[str]
 ) -> Response:
-    """The events of each run in turn. An id is the run's number, and the event's in that run."""
-    backend, place = api.backend, re.fullmatch(r"(\d{1,18})-(\d{1,19})", last_id or "", re.ASCII)
-    thread_id, sent = thread.thread_id, set()
+    """The events of each run in turn, and the edits between them."""
+    backend, place = api.backend, re.fullmatch(_PLACE, last_id or "", re.ASCII)
+    thread_id, sent, edits = thread.thread_id, set(), None
+    if "state_update" in modes:
+        told = "0" if last_id in ("-", "-1") else place and place["edit"]
+        edits = Edits(api, int(told) if told else await to_thread(newest, backend.log, thread_id))
     if place:
-        first, after = int(place[1]), min(int(place[2]), _END)
+        first, after = int(place["run"]), min(int(place["event"]), _END)
     elif last_id in ("-", "-1"):
         first, after = 0, -1
     else:
@@ -200,17 +206,24 @@ async def thread_events(
         first, after = min(open, default=runs[-1].number + 1 if runs else 0), -1
         sent = {run.run_id for run in runs if run.over and run.number > first}
 
+    def prefix(number: int) -> str:
+        return f"{edits.told}-{number}-" if edits else f"{number}-"
+
     async def chunks() -> Chunks:
         yield _BEAT
         beat_at, number = monotonic() + HEARTBEAT, first - 1
-        while await to_thread(_lasts, api, thread):
+        while present := await to_thread(_still, api, thread):
             later = await to_thread(backend.queue.after, thread_id, number)
             waiting = [run for run in later if run.run_id not in sent]
             number = waiting[0].number - 1 if waiting else max([number, *(r.number for r in later)])
-            if run := next((run for run in waiting if run.attempts or run.over), None):
+            run = next((run for run in waiting if run.attempts or run.over), None)
+            if edits and not (run and run.number == first and after >= 0):  # not within a run
+                async for data in edits.untold(present, run):
+                    yield frame("state_update", data, f"{prefix(max(number, 0))}{_END}")
+            if run:
                 sent.add(run.run_id)
                 start = after if run.number == first else -1
-                async with aclosing(_of_run(api, run, start, modes)) as some:
+                async with aclosing(_of_run(api, run, start, modes, prefix(run.number))) as some:
                     async for chunk in some:
                         yield chunk
                 continue
@@ -225,25 +238,24 @@ async def thread_events(
     return Lasting(chunks(), "text/event-stream", headers)
 
 
-def _lasts(api: Access, thread: ThreadEntry) -> bool:
+def _still(api: Access, thread: ThreadEntry) -> ThreadEntry | None:
     """Another user may make a thread with the id of one that was deleted."""
     found = api.backend.catalog.get(thread.thread_id)
-    return found is not None and found.created_at == thread.created_at
+    return found if found is not None and found.created_at == thread.created_at else None
 
 
-async def _of_run(api: Access, run: QueuedRun, after: int, modes: Sequence[str]) -> Chunks:
+async def _of_run(
+    api: Access, run: QueuedRun, after: int, modes: Sequence[str], prefix: str
+) -> Chunks:
     if after == _END:
         return
     tells = "run_modes" in modes or "lifecycle" in modes
     only = None if "run_modes" in modes else ()
     start = after if tells else max(after, 0)
-    async with aclosing(_events(api, run, start, only, f"{run.number}-")) as chunks:
+    async with aclosing(_events(api, run, start, only, prefix)) as chunks:
         async for chunk in chunks:
             yield chunk
     error = await _error(api, run)
-    if "state_update" in modes:
-        values = await _values(api, run.thread_id)
-        yield frame("state_update", dumps({"values": values}))
     done = {"status": "run_done", "run_id": run.run_id, **({"error": error} if error else {})}
-    id = f"{run.number}-{_END}"
+    id = f"{prefix}{_END}"
     yield frame("metadata", dumps(done), id) if tells else f"id: {id}\n\n".encode()

@@ -136,7 +136,7 @@ class Signal(Body):
 
 
 async def _state(api: Access, thread_id: str, query: StateQuery) -> Response:
-    async with views.opened(api.backend, await api.thread(thread_id), api.caller.user) as view:
+    async with api.view(await api.thread(thread_id)) as view:
         shot = await to_thread(view.state, query.at(), query.subgraphs)
         state = await to_thread(views.state_json, shot, api.mask(thread_id))
     return reply(wire.selected(state, query.select))
@@ -174,7 +174,7 @@ async def search_history(api: Api, thread_id: Id, given: HistoryQuery | None = N
         found = view.history(query.at(), query.metadata, query.older_than(), query.limit)
         return reply([wire.selected(views.state_json(one, mask), query.select) for one in found])
 
-    async with views.opened(api.backend, await api.thread(thread_id), api.caller.user) as view:
+    async with api.view(await api.thread(thread_id)) as view:
         return await to_thread(read)
 
 
@@ -191,7 +191,7 @@ async def edit(
     """Returns the new checkpoint's config."""
     if thread.is_busy:
         raise busy(thread.thread_id)
-    async with views.opened(api.backend, thread, api.caller.user, "threads.update") as view:
+    async with api.view(thread, "threads.update") as view:
         if view.graph is None:
             raise Refused(
                 409,

@@ -92,7 +92,7 @@ async def shown(api: Access, thread: ThreadEntry, with_state: bool = True) -> Js
     mask = api.mask(thread.thread_id)
     if not with_state or thread.status == "new":
         return await to_thread(views.thread_json, api.backend, thread, None, mask)
-    async with views.opened(api.backend, thread, api.caller.user) as view:
+    async with api.view(thread) as view:
         return await to_thread(lambda: views.thread_json(api.backend, thread, view.state({}), mask))
 
 

@@ -40,7 +40,7 @@ FILES = {
 
 def is_asked_for(scope: Scope, own: Any) -> bool:
     """The routes of a project's `own` app come first, and must not lose their guard to the page."""
-    return scope["path"] in FILES and not guard.is_for(own, scope)
+    return guard.route_of(scope) in FILES and not guard.is_for(own, scope)
 
 
 def routes() -> list[Route]:

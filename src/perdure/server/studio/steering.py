@@ -14,7 +14,6 @@ from perdure._model.constants import CONF
 from perdure._model.secrets import without_secrets
 from perdure._threads import diagnosis, run_requests
 from perdure._threads.plain_json import plain
-from perdure.server import views
 from perdure.server.errors import Refused
 from perdure.server.routes.common import Api, Body, new_router, nothing, reply
 
@@ -56,7 +55,7 @@ async def cancel(api: Api, id: str) -> Response:
 async def raise_budget(api: Api, id: str, given: NewLimit) -> Response:
     """Store the thread's budget with one limit changed, as `invoke(budget=)` would."""
     thread = await api.thread(id, "update", metadata={})
-    async with views.opened(api.backend, thread, api.caller.user, "threads.update") as view:
+    async with api.view(thread, "threads.update") as view:
         compiled = view.graph.budget if view.graph else None
     whole = given.limit not in ("cost", "seconds")
     limit: Any = {given.limit: int(given.amount) if whole else given.amount}
