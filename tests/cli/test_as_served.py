@@ -163,7 +163,7 @@ def test_a_factory_makes_the_same_graph_when_the_thread_goes_on(here, value, com
 def test_a_served_thread_keeps_its_config_and_its_name(here, value):
     leave_waiting("agent", tone="dry", run_id="r")
     here("signal", "t", "go")
-    assert "does not take" in here("worker", "agent=made:by_tone", "--once").err
+    assert "Took up 1 run" in here("worker", "agent=made:by_tone", "--once").err
     assert value("agent=made:by_tone", "--thread", "t") == ["dry", "dry"]
     assert value("agent=made:counting", *NEW) == 1
     assert here("show", "t", "--json").json["graph"] == "agent"

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.server.servers import Gate, Server
+from tests.server.servers import Gate, Server, for_secrets
 from tests.support import temporal
 
 DATABASES = ["sqlite", "postgres", "temporal"]  # the last is Postgres, with the other scheduler
@@ -69,7 +69,10 @@ def hooks():
 def server(request, hooks):
     """Serves project/langgraph.json, with no auth."""
     options = ("--allow-url", f"{hooks.url}/hooks", "--max-body", "1")
-    with new_database(request, request.param) as db, Server(db, *options) as started:
+    with (
+        new_database(request, request.param) as db,
+        Server(db, *options, env=for_secrets(db)) as started,
+    ):
         yield started
 
 

@@ -15,6 +15,11 @@ from langgraph_sdk import get_sync_client
 PROJECT = Path(__file__).parent / "project"
 
 
+def for_secrets(db):
+    """The variables without which this database takes no request that holds a secret."""
+    return {"PERDURE_ENCRYPTION_KEY": "0" * 64} if "://" in str(db) else {}
+
+
 def until(condition, seconds=60):
     """Returns the first true thing that `condition` gives."""
     deadline = time.monotonic() + seconds

@@ -12,16 +12,17 @@ from langgraph_sdk.errors import (
 )
 
 from tests.server.conftest import new_database
-from tests.server.servers import Server
+from tests.server.servers import Server, for_secrets
 
 KEY = "the-operators-key"
 MARK = "only-for-ada"
 
 
 def _serving(request, name, kind):
-    options = {"env": {"PERDURE_API_KEY": KEY}}
-    with new_database(request, kind) as db, Server(db, "--config", f"{name}.json", **options) as it:
-        yield it
+    with new_database(request, kind) as db:
+        env = {"PERDURE_API_KEY": KEY, **for_secrets(db)}
+        with Server(db, "--config", f"{name}.json", env=env) as server:
+            yield server
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.server.servers import Gate, Process, Server, until
+from tests.server.servers import Gate, Process, Server, for_secrets, until
 
 
 def finished(client, thread):
@@ -14,7 +14,7 @@ def finished(client, thread):
 
 def test_after_kill_9_every_accepted_run_finishes_once_and_in_order(db, tmp_path):
     gates = {name: Gate(tmp_path / name) for name in ("sync", "async", "exit", "answer", "user")}
-    with Server(db, "--config", "bare.json") as server:
+    with Server(db, "--config", "bare.json", env=for_secrets(db)) as server:
         client = server.sdk("ada@red")
         ids = {name: client.threads.create()["thread_id"] for name in gates}
         for name in ("sync", "async", "exit"):
@@ -71,7 +71,7 @@ def test_a_replica_without_a_worker_streams_and_cancels_the_runs_of_a_worker(db,
 
 
 def test_a_cron_fires_once_per_tick_with_two_servers_and_a_crash(server, client, thread):
-    with Server(server.db) as other:
+    with Server(server.db, env=for_secrets(server.db)) as other:
         cron = client.crons.create_for_thread(thread, "steps", schedule="* * * * * *", input={})
         until(lambda: len(client.runs.list(thread)) >= 3)
         other.kill()

@@ -10,7 +10,7 @@ from langgraph_sdk.errors import ConflictError, NotFoundError, UnprocessableEnti
 from perdure.checkpoint import connect
 from perdure.graph import START, StateGraph
 from perdure.types import interrupt
-from tests.server.servers import until
+from tests.server.servers import for_secrets, until
 
 
 def test_each_graph_has_an_assistant_that_describes_it(client):
@@ -124,7 +124,9 @@ class State(TypedDict):
 
 
 @pytest.mark.parametrize("served", [True, False])
-def test_a_thread_that_a_script_wrote_shows_too(server, client, served):
+def test_a_thread_that_a_script_wrote_shows_too(server, client, served, monkeypatch):
+    for name, value in for_secrets(server.db).items():
+        monkeypatch.setenv(name, value)
     builder = StateGraph(State).add_node("first", lambda _: {"log": ["script"]})
     builder.add_node("act", lambda _: interrupt("?")).add_edge(START, "first")
     id = f"order/{uuid4()}"

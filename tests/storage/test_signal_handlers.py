@@ -52,14 +52,15 @@ def moments(call):
                 if not left[0]:
                     raise kind
 
-        sys.setprofile(step)
         try:
-            call(nth)
+            try:
+                sys.setprofile(step)
+                call(nth)
+            finally:
+                sys.setprofile(None)
         except kind:
-            sys.setprofile(None)
             yield nth
         else:
-            sys.setprofile(None)
             yield nth
         if left[0] > 0:
             assert nth > 3
@@ -141,6 +142,7 @@ def test_a_run_is_let_go_by_dropping_it_again(url, elsewhere):  # noqa: F811
         for nth in moments(hold_and_drop):
             elsewhere(tables.drop, runs[nth])
             assert not tables.alive(runs[nth]) and not other._log.tables.alive(runs[nth])
+            tables.thread("")  # or the next would reconnect, which has any number of moments
         tables.hold(runs[0])
         tables.write(Batch("live", runs[0], NEW))
         assert other._log.tables.alive(runs[0])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from types import MappingProxyType, TracebackType
 from typing import Any, Final, Literal, NamedTuple
 
 from msgspec import Struct
@@ -25,6 +26,8 @@ Waiting = Literal["answer", "sleep", "signal", "budget"]
 NEVER: Final = 1e18  # the waking time of a thread that only a signal wakes
 
 PARKED: Final = "Parked"  # as the type of a failure: workers have given the thread up
+
+_FRAMES = 100  # the innermost of a traceback, which are stored
 
 NOTHING: Final[Mapping[Any, Any]] = MappingProxyType({})
 
@@ -306,7 +309,13 @@ def task_keys(frontier: Frontier) -> list[tuple[str, str]]:
 def failure_of(error: BaseException) -> Failure:
     import traceback
 
-    return Failure(repr(error), "".join(traceback.format_exception(error)), type(error).__name__)
+    # Each enclosing graph records the error again, so all its frames would cost their square.
+    frames, link = deque[TracebackType](maxlen=_FRAMES), error.__traceback__
+    while link is not None:
+        frames.append(link)
+        link = link.tb_next
+    lines = traceback.format_exception(type(error), error, frames[0] if frames else None)
+    return Failure(repr(error), "".join(lines), type(error).__name__)
 
 
 def public_metadata(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -23,7 +23,7 @@ ContextT = TypeVar("ContextT", default=Any)
 StateT = TypeVar("StateT", default=Any)
 
 
-@dataclass
+@dataclass(repr=False)
 class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
     """Passed to a tool's parameter of this type, which the model does not see."""
 
@@ -37,6 +37,10 @@ class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
     execution_info: ExecutionInfo | None = None
     server_info: ServerInfo | None = None
     user_id: str | None = None
+
+    def __repr__(self) -> str:
+        """LangChain prints a tool's arguments on each call, while other threads use the state."""
+        return f"ToolRuntime(tool_call_id={self.tool_call_id!r})"
 
     @property
     def memory(self) -> "Memory":

@@ -12,11 +12,11 @@ Fields = dict[str, Any]
 
 def upgraded_record(record: Fields) -> Fields:
     """The thawed fields of a task's record, changed in place."""
-    name = record["name"]
-    if "#" in name and (call := re.fullmatch(r"(?s)(.*)#[0-9a-f]{12}", name)):
+    name, questions = record["name"], record.get("questions")
+    if type(name) is str and "#" in name and (call := re.fullmatch(r"(?s)(.*)#[0-9a-f]{12}", name)):
         record["name"], record["tool"] = call[1], True
-    if "questions" in record:
-        record["questions"] = [_question(one) for one in record["questions"]]
+    if type(questions) is list:
+        record["questions"] = [_question(one) for one in questions]
     if len(record.get("error", ())) == 2:
         if record["error"] == ["GraphInterrupt", ""]:  # of an effect, which a pause stopped short
             record["harmless"] = True

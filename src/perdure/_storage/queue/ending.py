@@ -61,7 +61,8 @@ def finish(log: RowLog, run: QueuedRun, outcome: RunOutcome | None) -> None:
 
 def _stop_thread(log: RowLog, run: QueuedRun) -> None:
     """Or a worker would go on with it. Whatever has used the thread since is left alone."""
-    log.tables.cancel(run.thread_id, run.holder or 0)  # a stuck node may still hold it
+    if log.tables.cancel(run.thread_id, run.holder or 0) and run.holder in live.holders:
+        return  # a stuck node still holds it, and stops when it returns
     row = log.tables.thread(run.thread_id)
     if row is not None and (row.status == "running" or row.wake_at is not None):
         with suppress(ThreadBusyError), log.editing(run.thread_id) as writer:

@@ -104,7 +104,7 @@ class Message(BaseModel):
     content: str | Items[Json] | None = None
     tool_calls: Items[Call] | None = None
     tool_call_id: Id | None = None
-    thinking_blocks: list[Json] | None = None  # Anthropic's, as a reply's `messages` gave them
+    thinking_blocks: Items[Json] | None = None  # Anthropic's, as a reply's `messages` gave them
 
     @model_validator(mode="before")
     @classmethod
