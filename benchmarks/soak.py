@@ -33,7 +33,7 @@ PRELOADED = [
     "perdure.cli.app",
     "perdure.cli.commands.worker",
     "perdure.cli.graphs",
-    "perdure.server.joining",
+    "perdure.server.hosting",
     "perdure._storage.postgres.database",
     "perdure.checkpoint.postgres",
     "perdure.store.postgres",

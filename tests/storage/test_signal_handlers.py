@@ -130,7 +130,9 @@ def test_a_deletion_is_whole_or_absent(open_tables, elsewhere):  # noqa: F811
     assert not [path for path in locks._open if path.endswith("threads.db-runs")]
 
 
-def test_a_run_is_let_go_by_dropping_it_again(url, elsewhere):  # noqa: F811
+def test_a_run_is_let_go_by_dropping_it_again(url, elsewhere, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # others' lock files would add moments
+
     def hold_and_drop(nth):
         tables.hold(runs[nth])
         tables.write(Batch(str(nth), runs[nth], NEW))
@@ -142,7 +144,6 @@ def test_a_run_is_let_go_by_dropping_it_again(url, elsewhere):  # noqa: F811
         for nth in moments(hold_and_drop):
             elsewhere(tables.drop, runs[nth])
             assert not tables.alive(runs[nth]) and not other._log.tables.alive(runs[nth])
-            tables.thread("")  # or the next would reconnect, which has any number of moments
         tables.hold(runs[0])
         tables.write(Batch("live", runs[0], NEW))
         assert other._log.tables.alive(runs[0])

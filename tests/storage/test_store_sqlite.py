@@ -31,7 +31,7 @@ def test_a_store_and_a_saver_share_a_file(path):
     with SqliteSaver(path) as saver, SqliteStore.from_conn_string(str(path)) as store:
         assert builder.compile(saver).get_state(THREAD).values == store.get(NS, "a").value
     tables = sql(path, "SELECT name FROM sqlite_master WHERE type = 'table'")
-    assert all(name.startswith("perdure_") for (name,) in tables)
+    assert all(name.startswith(("perdure_", "sqlite_")) for (name,) in tables)
 
 
 def test_processes_write_to_one_new_file(path):

@@ -214,6 +214,6 @@ def teller_says(messages):
     return "Done." if messages[-1].type == "tool" else {"name": "wire", "args": {"amount": 5}}
 
 
-mask = agents.Agent("Help.", model=Model([teller_says]), tools=[wire], name="teller")
+teller = agents.Agent("Help.", model=Model([teller_says]), tools=[wire], name="teller")
 
 NAMES = ["support", "research", "waits", "deed", "counter", "budgeted", "teller"]

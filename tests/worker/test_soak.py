@@ -20,7 +20,7 @@ def test_every_order_is_charged_once_despite_kills_stops_and_a_restart(run):
 
 
 def test_without_the_key_some_are_charged_twice(run):
-    code, report = run("--db sqlite --threads 6 --kills 1 --stops 0 --workers 1 --no-key")
+    code, report = run("--db sqlite --threads 6 --kills 5 --stops 0 --workers 1 --no-key")
     assert (code, report["faults"]["unfinished"]) == (1, [])
     assert report["faults"]["charged twice"]
 

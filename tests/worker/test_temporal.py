@@ -67,14 +67,15 @@ def attributes(events, kind):
     return [getattr(event, name) for event in events if event.HasField(name)]
 
 
-def test_histories_hold_no_state_key_or_error_text(server, via, saver):
+def test_histories_hold_no_state_key_or_error_text(server, via, saver, monkeypatch):
     troubles = [RuntimeError("CANARY of a fault"), StorageError("CANARY of the database")]
 
-    class Troubled(Runner):
-        async def advance(self, thread):
-            if troubles:
-                raise troubles.pop()
-            return await super().advance(thread)
+    async def troubled(runner, thread, advance=Runner.advance):
+        if troubles:
+            raise troubles.pop()
+        return await advance(runner, thread)
+
+    monkeypatch.setattr(Runner, "advance", troubled)
 
     def fails(state):
         raise ValueError(state)
@@ -82,7 +83,7 @@ def test_histories_hold_no_state_key_or_error_text(server, via, saver):
     graph = chain(Log, a=lambda _: {"log": [wait_for("go")]}, fails=fails).compile(saver)
     graph.invoke({"log": ["CANARY"]}, {"thread_id": "order-7", "api_key": "CANARY"})
     graph.signal({"thread_id": "order-7"}, "go", "CANARY")
-    with worker(graph, via, 1000, runner=Troubled, config=lambda _: {"api_key": "CANARY"}):
+    with worker(graph, via, 1000, config=lambda _: {"api_key": "CANARY"}):
         assert reaches("error", graph, "order-7")
         workflow, *_ = until(lambda: server.workflows(via.task_queue), every=0.1)
         events = closed(server, workflow)
