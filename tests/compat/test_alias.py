@@ -122,3 +122,15 @@ def test_added_names_all_resolve_and_hide_none_of_perdures():
         print(patch_configurable(ensure_config({"user": 1}), {"more": 2})["configurable"])
     """)
     assert lines == ["__version__", "{'user': 1, 'more': 2}"]
+
+
+def test_a_runnable_finds_its_config_and_runtime_before_any_graph_has_run():
+    program = """
+        from langchain_core.runnables import RunnableLambda
+        from langgraph.config import get_config, get_store
+        from langgraph.runtime import CONFIG_KEY_RUNTIME, Runtime
+
+        config = {"tags": ["mine"], "configurable": {CONFIG_KEY_RUNTIME: Runtime(store="kept")}}
+        print(*RunnableLambda(lambda _: [*get_config()["tags"], get_store()]).invoke(1, config))
+    """
+    assert aliased(program) == ["mine kept"]

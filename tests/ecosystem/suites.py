@@ -13,6 +13,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tarfile
@@ -26,6 +27,7 @@ from xml.etree import ElementTree
 CACHE = Path(sys.prefix, "suites")
 PAGE = Path(__file__).parents[2] / "docs" / "from-langgraph.md"
 QUIET = {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
+MODEL_URLS = ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL")
 # Private in LangGraph, but their values show in results such as `PregelTask.path`.
 VISIBLE = ("INTERRUPT", "PULL", "PUSH")
 # Its model never stops, and doubles its reply in each turn. It counts as lost without being run.
@@ -64,6 +66,9 @@ SUITES = {
     ),
     "langgraph-supervisor": Suite(),
     "langgraph-swarm": Suite(),
+    "langchain-anthropic": Suite("unit_tests/middleware"),
+    "deepagents-acp": Suite(),
+    "ag-ui-langgraph": Suite(),
 }
 
 
@@ -132,12 +137,16 @@ def run(root, tests, aliased, shown=False):
     python = [sys.executable, *(["-m", "perdure", "python"] if aliased else [])]
     options = ["-q", "--tb=short", "--timeout=60", "--continue-on-collection-errors"]
     options += ["-k", f"not {ENDLESS}"] if aliased else []
-    subprocess.run(
-        [*python, "-m", "pytest", *options, f"--junitxml={report}", *tests],
-        cwd=root,
-        env=os.environ | QUIET,
-        stdout=None if shown else subprocess.DEVNULL,
-    )
+    options += ["--allow-hosts=127.0.0.1,::1", "--allow-unix-socket"]
+    with socket.socket() as deaf:  # where a model client that is not mocked is refused
+        deaf.bind(("127.0.0.1", 0))
+        urls = dict.fromkeys(MODEL_URLS, f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        subprocess.run(
+            [*python, "-m", "pytest", *options, f"--junitxml={report}", *tests],
+            cwd=root,
+            env=os.environ | QUIET | urls,
+            stdout=None if shown else subprocess.DEVNULL,
+        )
     results = {}
     for case in ElementTree.parse(report).iter("testcase"):
         if case.find("skipped") is None:

@@ -333,8 +333,12 @@ def ambient_config() -> dict[str, Any] | None:
     """The config of the innermost task or Runnable that this code runs in."""
     if bridge.installed is not None and (config := bridge.installed.config.get()) is not None:
         return config.scope.config() if type(config) is task_config.LazyConfig else config
-    scope = CURRENT.get()
-    return scope.config() if scope else None
+    if (scope := CURRENT.get()) is not None:
+        return scope.config()
+    # A Runnable may ask before any graph has run, and so before the bridge is loaded.
+    runnables = sys.modules.get("langchain_core.runnables.config")
+    variable = getattr(runnables, "var_child_runnable_config", None)
+    return variable.get() if variable else None
 
 
 def scope_of(config: Config | None) -> TaskScope | None:
