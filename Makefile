@@ -5,7 +5,7 @@ READY := .venv/.ready
 # uv is many times quicker, but only pip knows of a mirror or a proxy that is set up for pip.
 install = $(BIN)/uv pip install -q -p $(BIN)/python --compile-bytecode $(1) || $(BIN)/pip install -q $(1)
 
-.PHONY: bench demo fuzz soak test test-model test-upgrade lint lock studio
+.PHONY: bench demo fuzz soak test test-ecosystem test-lowest test-model test-newest test-upgrade lint lock studio
 
 demo: $(BASE)
 	$(BIN)/perdure demo
@@ -40,6 +40,49 @@ test-model: $(READY)
 	$(call install,gguf==0.19.0 huggingface-hub==2.8.0)
 	$(BIN)/python -m tests.model.programs
 	$(BIN)/pytest -q tests/model
+
+# These three have environments of their own, under .venvs.
+NEWEST ?= 3.14
+ECOSYSTEM := .venvs/ecosystem
+LOWEST := .venvs/lowest
+CORE_TESTS := tests/engine tests/langchain/test_runnables.py tests/langchain/test_tool_node.py \
+	tests/langchain/test_react_agent.py tests/agents/test_agent.py tests/agents/test_outputs.py \
+	tests/storage/test_codec.py tests/cli/test_run.py tests/compat/test_wrapping.py \
+	--ignore tests/engine/test_differential.py --ignore tests/engine/test_drawing.py
+EXTRAS := postgres,mcp,encryption,otel,temporal,server
+EXTRA_TESTS := tests/server/test_runs.py tests/server/test_streams.py tests/server/test_http_settings.py \
+	tests/storage/test_encryption.py tests/agents/test_mcp.py tests/tracing
+TEST_TOOLS := hypothesis numpy 'psycopg[binary]' pytest pytest-timeout
+NEEDS_SERVERS := postgres or temporal
+# These use LangGraph, its client or LangChain, or a tool that returns a list of messages.
+NEEDS_NEWER_CORE := langgraph or are_their_own or by_its_annotations or auth_handlers \
+	or by_langchain or (break_the_conversation and returned2)
+pytest_without = -m pytest -q --tb=short -k 'not ($(1))'
+
+test-ecosystem: $(ECOSYSTEM)/.ready
+	$(ECOSYSTEM)/bin/pytest -q --noconftest tests/ecosystem
+	$(ECOSYSTEM)/bin/python -m tests.ecosystem.suites
+
+# The extras need newer versions than the core does, so the core is tested without them first.
+test-lowest: $(BIN)/uv
+	$(BIN)/uv venv -q --clear -p $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install -q -p $(LOWEST) $(TEST_TOOLS) langgraph-checkpoint==3.0.1
+	$(BIN)/uv pip install -q -p $(LOWEST) --upgrade --resolution lowest-direct -e .
+	$(LOWEST)/bin/python $(call pytest_without,$(NEEDS_SERVERS) or $(NEEDS_NEWER_CORE)) $(CORE_TESTS)
+	$(BIN)/uv pip install -q -p $(LOWEST) --upgrade --resolution lowest-direct -e '.[$(EXTRAS)]'
+	$(LOWEST)/bin/python $(call pytest_without,$(NEEDS_SERVERS)) $(EXTRA_TESTS)
+
+test-newest: $(BIN)/uv
+	$(BIN)/uv venv -q --clear -p $(NEWEST) .venvs/newest
+	$(BIN)/uv pip install -q -p .venvs/newest -e '.[$(EXTRAS)]' $(TEST_TOOLS) langchain langgraph==1.3.6
+	.venvs/newest/bin/python $(call pytest_without,$(NEEDS_SERVERS)) $(CORE_TESTS) $(EXTRA_TESTS)
+
+$(ECOSYSTEM)/.ready: $(wildcard tests/ecosystem/*.txt) | $(BIN)/uv
+	$(BIN)/uv venv -q --clear -p $(BIN)/python $(ECOSYSTEM)
+	$(BIN)/uv pip install -q -p $(ECOSYSTEM) -e '.[server]' -r tests/ecosystem/requirements.txt
+	$(BIN)/uv pip install -q -p $(ECOSYSTEM) --no-deps --python-version 3.12 \
+		--target $(ECOSYSTEM)/scanned -r tests/ecosystem/scanned.txt
+	touch $@
 
 lint: $(READY)
 	$(BIN)/ruff check .

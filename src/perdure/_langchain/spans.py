@@ -35,14 +35,14 @@ from perdure._plan.actions import Action
 
 logger = logging.getLogger("perdure")
 
+# An older langchain-core has no metadata that is for LangSmith alone.
+_LANGSMITH_HAS_ITS_OWN = hasattr(LangChainTracer, "copy_with_metadata_defaults")
+
 
 async def open_graph(run: Run, input: Any) -> Span:
     config = run.config
     manager = _manager_type(run.io.is_async).configure(
-        config.get("callbacks"),
-        inheritable_tags=config.get("tags"),
-        inheritable_metadata=traced_metadata(config),
-        langsmith_inheritable_metadata=stored_metadata(config),
+        config.get("callbacks"), inheritable_tags=config.get("tags"), **_metadata(config)
     )
     if "ls_integration" not in manager.metadata:
         manager.add_metadata({"ls_integration": "langgraph"})  # tracers draw such runs as graphs
@@ -54,6 +54,13 @@ async def open_graph(run: Run, input: Any) -> Span:
             manager.add_handler(Listener(listener.scope, heard))
     name, id = config.get("run_name") or run.setup.name, config.get("run_id")
     return Span(await _done(manager.on_chain_start(None, input, id, name=name)), run.io.is_async)
+
+
+def _metadata(config: Any) -> dict[str, Any]:
+    traced, stored = traced_metadata(config), stored_metadata(config)
+    if _LANGSMITH_HAS_ITS_OWN:
+        return {"inheritable_metadata": traced, "langsmith_inheritable_metadata": stored}
+    return {"inheritable_metadata": {**stored, **traced}}
 
 
 class Span:
