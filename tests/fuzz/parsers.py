@@ -43,7 +43,7 @@ def read_thread(saver, name, graph=None):
     """In every way that a stored thread is read."""
     log, config = saver._log, thread(name)
     readers = [
-        lambda: inspection.detail(log.thread(name), inspection.newest(log, name)),
+        lambda: inspection.detail(log, log.thread(name), inspection.newest(log, name)),
         lambda: list(inspection.history(log, name)),
         lambda: list(saver.list(config)),
         lambda: json.dumps(export_thread(saver, name), allow_nan=False),

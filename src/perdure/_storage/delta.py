@@ -154,7 +154,7 @@ def patch(old: Tree, delta: Delta) -> Tree:
         if part[0] == COPY:
             items += old[part[1] : part[1] + part[2]]
         elif part[0] == INSERT:
-            items += part[1]
+            items += list.copy(part[1])  # which refuses text, where `+=` would add its letters
         else:
             items.append(patch(old[part[1]], part[2]))
     return items
