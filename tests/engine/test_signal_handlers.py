@@ -105,6 +105,19 @@ def test_an_edit_leaves_the_thread_free_wherever_it_lands():
     assert nth > 100
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, Alarm])
+def test_a_breakpoint_is_not_passed_unless_the_thread_paused_there(error):
+    saver = InMemorySaver()
+    graph = chain(Log, free=say(1), guarded=say(2)).compile(saver, interrupt_before=["guarded"])
+    for nth in count(1, STRIDE or 5):
+        config = {"configurable": {"thread_id": str(nth)}}
+        if not interrupted_at(nth, lambda c=config: graph.invoke({"log": []}, c), error, True):
+            break
+        if graph.get_state(config).metadata and saver._log.thread(str(nth)).status != "paused":
+            assert graph.invoke(None, config) == {"log": [1]}, nth
+    assert nth > 100
+
+
 PROGRAM = """
 import os, signal, sys
 from perdure.checkpoint import connect

@@ -246,7 +246,8 @@ def _continue_root(
     if forks:
         step = fork(run, step, starts)
     elif resume.is_at_breakpoint(saved):
-        run.state.at_breakpoint = status == "crashed"  # so nobody has seen it yet
+        # A run that ended in any other way than by pausing has shown it to nobody.
+        run.state.at_breakpoint = status in ("crashed", "stopped", "error")
         if not run.state.at_breakpoint:
             changed.setdefault(PATCH, TaskRecord(PATCH))  # marks it as passed
     if changed:
