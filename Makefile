@@ -64,13 +64,14 @@ test-ecosystem: $(ECOSYSTEM)/.ready
 	$(ECOSYSTEM)/bin/python -m tests.ecosystem.suites
 
 # The extras need newer versions than the core does, so the core is tested without them first.
+# One test of tracing needs the newest list of OpenTelemetry's conventions.
 test-lowest: $(BIN)/uv
 	$(BIN)/uv venv -q --clear -p $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install -q -p $(LOWEST) $(TEST_TOOLS) langgraph-checkpoint==3.0.1
 	$(BIN)/uv pip install -q -p $(LOWEST) --upgrade --resolution lowest-direct -e .
 	$(LOWEST)/bin/python $(call pytest_without,$(NEEDS_SERVERS) or $(NEEDS_NEWER_CORE)) $(CORE_TESTS)
 	$(BIN)/uv pip install -q -p $(LOWEST) --upgrade --resolution lowest-direct -e '.[$(EXTRAS)]'
-	$(LOWEST)/bin/python $(call pytest_without,$(NEEDS_SERVERS)) $(EXTRA_TESTS)
+	$(LOWEST)/bin/python $(call pytest_without,$(NEEDS_SERVERS) or the_conventions) $(EXTRA_TESTS)
 
 test-newest: $(BIN)/uv
 	$(BIN)/uv venv -q --clear -p $(NEWEST) .venvs/newest

@@ -7,6 +7,8 @@ import perdure
 
 STRIDE = int(os.environ.get("PERDURE_STRIDE", 0))  # 1 tries every moment
 OURS = os.path.dirname(perdure.__file__)
+# There a handler that raises as a `with` begins skips its `__exit__`: CPython's gh-148874.
+UNSAFE_WITH = sys.version_info >= (3, 14)
 
 
 def interrupted_at(nth, call, error, only_ours=False):
@@ -14,7 +16,9 @@ def interrupted_at(nth, call, error, only_ours=False):
     as a call into C returns. False if the call had fewer."""
     left = [nth]
 
-    def tick(frame, event, _):
+    def tick(frame, event, function):
+        if UNSAFE_WITH and event == "c_return" and function.__name__ == "__enter__":
+            return
         entered = event == "call" and frame.f_lineno == frame.f_code.co_firstlineno
         if (entered or event == "c_return") and (OURS in frame.f_code.co_filename or not only_ours):
             left[0] -= 1
