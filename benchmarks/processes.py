@@ -2,11 +2,13 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {**os.environ, "LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
@@ -103,6 +105,20 @@ def until(condition, seconds=60, every=0.01):
     while not (found := condition()) and time.monotonic() < deadline:
         time.sleep(every)
     return found
+
+
+class Usage(NamedTuple):
+    seconds: float  # of processor time
+    megabytes: float
+    peak_megabytes: float
+
+
+def usage(pid):
+    """Linux only."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    sizes = dict(re.findall(r"(Vm\w+):\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text()))
+    seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return Usage(seconds, *(int(sizes[name]) * 1024 / 1e6 for name in ("VmRSS", "VmHWM")))
 
 
 def load():

@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TypedDict
 
-from benchmarks.processes import Process, database, load, perdure, until
+from benchmarks.processes import Process, database, load, perdure, until, usage
 from perdure.checkpoint import connect
 from perdure.durable import sleep
 from perdure.graph import START, StateGraph
@@ -65,7 +65,7 @@ def put_to_sleep(timed, saver, count):
     """One real sleeper, and copies of its rows: so many runs would take minutes."""
     timed.invoke({"seconds": 7 * 86_400}, {"thread_id": "sleeper"})
     execute, first = saver._database.execute, "(SELECT min(key) FROM perdure_threads)"
-    same = "run, status, graph, created_at, updated_at, crashes"
+    same = "token, status, graph, created_at, updated_at, crashes"
     execute(
         f"INSERT INTO perdure_threads (thread_id, wake_at, {same}) WITH RECURSIVE numbers (n) AS "
         f"(SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count - 1}) "
@@ -83,13 +83,6 @@ def put_to_sleep(timed, saver, count):
         raise RuntimeError("The copies do not sleep.")
 
 
-def usage(pid):
-    """Seconds of processor time, and megabytes resident. Linux only."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    ticks, pages = int(fields[11]) + int(fields[12]), int(fields[21])
-    return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
 def measure(kind, settings, folder):
     """Yields a line for each figure, and whether it meets its target."""
     with database(kind, folder) as (url, _), connect(url) as saver:
@@ -100,9 +93,9 @@ def measure(kind, settings, folder):
             if not until(lambda: worker.ready):
                 raise RuntimeError(worker.log.read_text())
             time.sleep(1)
-            before, _ = usage(worker.popen.pid)
+            before = usage(worker.popen.pid).seconds
             time.sleep(settings.idle)
-            after, megabytes = usage(worker.popen.pid)
+            after, megabytes, _ = usage(worker.popen.pid)
             share = 100 * (after - before) / settings.idle
             yield f"idle: {share:.2f}% of a core, {megabytes:.0f} MB", share < IDLE_TARGET
             for name, trial in [("killed run", killed_run), ("due timer", due_timer)]:

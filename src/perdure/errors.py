@@ -2,6 +2,7 @@
 
 from perdure._model.control import NodeInterrupt
 from perdure._model.errors import (
+    ChildError,
     ContextWithheldError,
     DamagedRecordError,
     EffectChangedError,
@@ -23,6 +24,7 @@ from perdure._model.errors import (
     NotADatabaseError,
     ParentCommand,
     PerdureError,
+    RunFailedError,
     StaleRunError,
     StorageError,
     SwallowedInterruptError,
@@ -39,6 +41,7 @@ from perdure._model.errors import (
 )
 
 __all__ = [
+    "ChildError",
     "ContextWithheldError",
     "DamagedRecordError",
     "EffectChangedError",
@@ -61,6 +64,7 @@ __all__ = [
     "NotADatabaseError",
     "ParentCommand",
     "PerdureError",
+    "RunFailedError",
     "StaleRunError",
     "StorageError",
     "SwallowedInterruptError",

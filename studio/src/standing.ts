@@ -1,5 +1,5 @@
 // How a thread or a task stands, in a word and a colour.
-import type { Task, Thread } from "./types";
+import type { Task, Thread, Wait } from "./types";
 
 export type Tone = "ok" | "live" | "wait" | "bad" | "idle";
 export type Standing = [word: string, tone: Tone];
@@ -16,6 +16,9 @@ export const TROUBLES = {
 export const isLive = (thread: Thread) =>
   ["queued", "running"].includes(thread.status) || !!thread.runs?.length;
 
+export const takesNoAnswer = ({ kind }: Wait) =>
+  ["sleep", "signal", "children", "limit"].includes(kind);
+
 export function standingOf(thread: Thread): Standing {
   if (thread.stuck) return [thread.stuck, "bad"];
   if (thread.status === "running") return [thread.cancelled ? "stopping" : "running", "live"];
@@ -26,7 +29,7 @@ export function standingOf(thread: Thread): Standing {
   const kinds = thread.waits.map((wait) => wait.kind);
   if (!kinds.length) return thread.stopped ? ["stopped", "idle"] : ["paused", "wait"];
   if (kinds.every((kind) => kind === "sleep")) return ["sleeping", "idle"];
-  if (kinds.every((kind) => kind === "sleep" || kind === "signal")) return ["waiting", "idle"];
+  if (thread.waits.every(takesNoAnswer)) return ["waiting", "idle"];
   return ["paused", "wait"];
 }
 

@@ -22,7 +22,7 @@ export interface Failure {
 
 export interface Wait {
   id: string;
-  kind: "answer" | "unknown_outcome" | "budget" | "sleep" | "signal";
+  kind: "answer" | "unknown_outcome" | "budget" | "sleep" | "signal" | "children" | "limit";
   value: Json;
   response_schema: Schema | null;
   signal: string | null;

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from langchain_core.messages import AIMessage
 
-from perdure.durable import Budget, effect, sleep, wait_for
+from perdure.durable import Budget, effect, sleep, spawn, wait_for
 from perdure.testing import ScriptedModel
 from perdure.types import interrupt
 from tests.cli.samples import NASTY, State, graph_of
@@ -63,6 +63,17 @@ def config_for(thread):
     return {"token": "fresh"}
 
 
+def halve(state):
+    return {"log": [1 / state["value"]]}
+
+
+def fan_out(state):
+    outputs = spawn(child, [{"value": n} for n in state["value"]], on_error="collect")
+    return {"log": [one["log"][0] if isinstance(one, dict) else one.type for one in outputs]}
+
+
+child = graph_of(halve).compile(name="child")
+parent = graph_of(fan_out).compile(name="parent")
 napping = graph_of(nap)
 listening = graph_of(listen).compile(name="listening")
 approving = graph_of(approve, ask, nap).compile(name="approving", version="3")

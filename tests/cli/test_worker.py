@@ -1,7 +1,10 @@
 """`perdure worker`, `signal` and `cancel`. Those with several processes: test_worker_processes."""
 
+import re
+import sys
 import threading
 
+import httpx
 import pytest
 
 from perdure.checkpoint import connect
@@ -9,6 +12,7 @@ from perdure.durable import Retention
 from perdure.testing import FakeClock
 from perdure.worker import Worker
 from tests.cli import durable_samples
+from tests.cli.conftest import Terminal
 from tests.cli.test_waits import NEW, target
 from tests.support.graphs import THREAD, Log, chain, say
 
@@ -147,3 +151,44 @@ def test_a_backlog_moves_on_while_the_next_look_is_slow(saver, monkeypatch):
         ran = [done.acquire(timeout=30) for _ in "abc"]
         finished.set()
     assert ran == [True] * 3
+
+
+def test_a_signal_with_a_key_is_queued_once(here):
+    here("run", target("listening"), *NEW)
+    for _ in range(2):
+        assert here("signal", "t", "paid", "1", "--key", "evt_1").code == 0
+    with connect(".perdure/perdure.db") as saver:
+        assert len(saver._log.tables.signals("t", None, 9)) == 1
+
+
+def test_run_does_the_children_and_show_counts_them(here):
+    given = ["--thread", "t", "--input", '{"value": [1, 2, 0]}']
+    done = here("run", target("parent"), *given, "--json")
+    assert (done.code, done.json["values"]["log"]) == (0, [1, 0.5, "ZeroDivisionError"])
+    assert here("show", "t", "--json").json["children"] == {"done": 2, "failed": 1, "waiting": 0}
+    assert "2 done, 1 failed" in here("show", "t").out
+
+
+def test_a_terminal_shows_the_childrens_progress(start, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    terminal = Terminal(start, "run", target("parent"), "--input", '{"value": [1, 2]}')
+    terminal.expect("2/2")
+    assert terminal.wait() == 0
+
+
+def test_retry_queues_the_failed_threads_of_a_graph(here):
+    for id in "ab":
+        here("run", target("child"), "--thread", id, "--input", '{"value": 0}')
+    here("run", target("parent"), "--thread", "other", "--input", '{"value": 0}')
+    assert here("retry").code == here("retry", "a", "--status", "error").code == 2
+    retried = here("retry", "--status", "error", "--graph", "child", "--json").json["retried"]
+    assert sorted(retried) == ["a", "b"]
+    assert "Took up 2 runs." in here("worker", target("child"), target("parent"), "--once").err
+
+
+def test_a_worker_serves_metrics(here, start, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    here("run", target("listening"), *NEW)
+    worker = start("worker", target("listening"), "--metrics-port", "0")
+    url = re.search(r"http://\S+metrics", worker.stderr.readline().decode())[0]
+    assert 'perdure_threads{status="paused"} 1.0' in httpx.get(url, trust_env=False).text

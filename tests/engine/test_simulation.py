@@ -16,6 +16,7 @@ from perdure._storage import writer
 from perdure._storage.codec.watch import Watch
 from perdure._storage.memory import MemoryTables
 from tests.support.backends import SHARED, open_tables  # noqa: F401
+from tests.support.family_simulation import FamilySimulation
 from tests.support.interrupting import STRIDE
 from tests.support.random_graphs import Graph, Node
 from tests.support.simulation import Scenario, Simulation, random_scenario
@@ -81,6 +82,13 @@ def test_every_fault_is_survived_on_every_database(name, open_tables):  # noqa: 
 @pytest.mark.parametrize("seed", range(SEEDS) or [4, 8, 21])
 def test_a_random_graph_survives_every_fault(seed, open_tables):  # noqa: F811
     survives(random_scenario(seed, DURABILITIES[seed % 3]), open_tables)
+
+
+@pytest.mark.timeout(0 if SEEDS else 120)
+@pytest.mark.parametrize("seed", range(SEEDS or 2))
+@pytest.mark.parametrize("open_tables", SHARED, indirect=True)
+def test_children_and_limits_outlive_their_workers(seed, open_tables):  # noqa: F811
+    assert FamilySimulation(seed, open_tables).run() >= 2
 
 
 # The checks can fail

@@ -10,7 +10,7 @@ from langgraph_sdk import Auth
 from perdure._project.graphs import Served
 from perdure._project.project import Project
 from perdure.checkpoint import connect
-from perdure.server.app import create_app
+from perdure.server.app import api_app
 from perdure.server.backend import Backend
 from perdure.server.settings import Settings
 from perdure.types import interrupt
@@ -29,7 +29,7 @@ def saver(tmp_path):
 @contextmanager
 def serving(saver, graph, **settings):
     backend = Backend(saver, Project({"g": Served.of("g", graph, "g")}))
-    app = create_app(Settings(**settings), backend)
+    app = api_app(Settings(**settings), backend)
     with TestClient(app, "http://localhost", raise_server_exceptions=False) as http:
         yield http
 

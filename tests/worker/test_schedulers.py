@@ -9,7 +9,8 @@ import pytest
 
 from benchmarks.processes import until
 from perdure.checkpoint import connect
-from perdure.durable import sleep, wait_for
+from perdure.durable import Limit, sleep, spawn, wait_for
+from perdure.graph import START, StateGraph
 from perdure.types import interrupt
 from perdure.worker import EmbeddedScheduler, Worker
 from perdure.worker.temporal import Temporal, TemporalScheduler
@@ -181,3 +182,19 @@ def test_a_stuck_async_node_is_cancelled(worker, saver, ended_by):
             assert left.wait(40)
     assert left.wait(40) and reaches("stopped", graph)
     assert info(graph).wake_at == (None if ended_by == "cancel" else 0)
+
+
+def test_started_runs_children_and_limits(worker, saver):
+    def double(state):
+        sleep(0.05)
+        return {"log": [state["log"][0] * 2]}
+
+    child = StateGraph(Log).add_node(double, limit=Limit("schedulers", concurrency=2))
+    child = child.add_edge(START, "double").compile(name="child")
+    fan_out = lambda _: {"log": spawn(child, [{"log": [n]} for n in range(4)], concurrency=3)}  # noqa: E731
+    graph = chain(Log, fan_out=fan_out).compile(saver, name="parent")
+    with worker(graph):
+        first, second = graph.start({}, THREAD, delay=0.1), graph.start({}, THREAD, delay=0.1)
+        outputs = [{"log": [n, 2 * n]} for n in range(4)]
+        assert (first.result(60)["log"], second.result(60)["log"]) == (outputs, outputs * 2)
+    assert [event.mode for event in first.events()][-2:] == ["updates", "end"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
-from perdure._api import hook
+from perdure._api import calls, hook
 from perdure._api.graph import CompiledStateGraph, ContextT, InputT, OutputT, StateT
 from perdure._model.channels import DeltaChannel
 from perdure._model.constants import END, START
@@ -16,6 +16,7 @@ from perdure._model.deprecation import (
     ignored_arguments,
     renamed_argument,
 )
+from perdure._model.limits import Limits
 from perdure._model.policies import CachePolicy, RetryPolicy, Timeout, TimeoutPolicy, TracePolicy
 from perdure._plan import actions, compiler
 from perdure._plan.specs import Blueprint, BranchSpec, StateNodeSpec
@@ -66,12 +67,13 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
         destinations: dict[str, str] | Sequence[str] | None = None,
         timeout: Timeout = None,
         trace_policy: TracePolicy | None = None,
+        limit: Limits = None,
         **legacy: Any,
     ) -> Self:
         """Add `action` under the name `node`, or the callable `node` under its own name.
 
         A deferred node waits until no other node is left to run. `destinations` lists where the
-        node's Commands may go, for drawings.
+        node's Commands may go, for drawings. Each attempt of the node is one call under `limit`.
         """
         retry_policy = renamed_argument(legacy, "retry", "retry_policy", retry_policy)
         input_schema = renamed_argument(legacy, "input", "input_schema", input_schema)
@@ -96,6 +98,7 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
             timeout=TimeoutPolicy.coerce(timeout),
             error_handler=error_handler and _runnable(error_handler),
             trace_policy=trace_policy,
+            limits=calls.checked_limits(limit),
         )
         return self
 

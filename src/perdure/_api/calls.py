@@ -27,6 +27,7 @@ from perdure._model.constants import (
 )
 from perdure._model.deprecation import deprecated
 from perdure._model.errors import MixedRuntimesError, nearest
+from perdure._model.limits import Limit, Limits
 from perdure._model.ports import Log
 from perdure._model.snapshots import Config, GraphOutput
 from perdure._plan.plan import Plan, View
@@ -153,7 +154,7 @@ def _checked(plan: Plan, options: RunOptions, caller: TaskScope | None) -> RunOp
     if options.durability is not None:
         repeatable["durability"] = one_of("durability", options.durability, DURABILITIES)
     if options.caller_id is not None:
-        _check_user(options.caller_id, caller and caller.run.options.user_id)
+        check_user(options.caller_id, caller and caller.run.options.user_id)
     return replace(
         options,
         **repeatable,
@@ -195,7 +196,7 @@ def with_legacy(options: RunOptions, keywords: dict[str, Any]) -> RunOptions:
     return replace(options, durability="async" if during else "exit")
 
 
-def _check_user(user_id: Any, callers: Any) -> None:
+def check_user(user_id: Any, callers: Any) -> None:
     if not isinstance(user_id, str) or not 0 < len(user_id) <= MAX_USER_ID:
         raise ValueError(
             f"user_id must be text of 1 to {MAX_USER_ID} characters, not {user_id!r:.100}."
@@ -215,6 +216,16 @@ def checked_budget(budget: Any) -> Any:
     if budget.tokens is not None or budget.cost is not None:
         hook.langchain()  # which counts them
     return budget
+
+
+def checked_limits(given: Limits) -> tuple[Limit, ...]:
+    listed = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
+    if given is not None and not all(isinstance(one, Limit) for one in listed):
+        raise TypeError(f"limit must be a perdure.durable.Limit or a list, not {given!r:.100}.")
+    limits = tuple({one.name: one for one in listed if isinstance(one, Limit)}.values())
+    if any(limit.tokens or limit.cost for limit in limits):
+        hook.langchain()  # which counts them
+    return limits
 
 
 def one_of(argument: str, given: Any, allowed: Sequence[str]) -> Any:

@@ -10,13 +10,14 @@ from contextvars import ContextVar
 from typing import Any, Literal, TypeVar, cast, overload
 from uuid import uuid4
 
-from perdure._api.calls import one_of
+from perdure._api.calls import checked_limits, one_of
 from perdure._api.threads import async_driver
 from perdure._drive import children, effects, plain_threads
 from perdure._drive.scope import current_scope
 from perdure._io.sync import SYNC, drive
 from perdure._model.fingerprints import plain
 from perdure._model.hints import signature_of
+from perdure._model.limits import Limit, Limits
 from perdure._model.secrets import looks_secret
 from perdure._plan.actions import Action, is_async, name_of
 
@@ -38,10 +39,15 @@ def effect(
     on_unknown: OnUnknown = "retry",
     name: str | None = None,
     failures: Failures = (),
+    limit: Limits = None,
 ) -> F: ...
 @overload
 def effect(
-    *, on_unknown: OnUnknown = "retry", name: str | None = None, failures: Failures = ()
+    *,
+    on_unknown: OnUnknown = "retry",
+    name: str | None = None,
+    failures: Failures = (),
+    limit: Limits = None,
 ) -> Callable[[F], F]: ...
 def effect(
     func: Any = None,
@@ -50,16 +56,18 @@ def effect(
     on_unknown: OnUnknown = "retry",
     name: str | None = None,
     failures: Failures = (),
+    limit: Limits = None,
 ) -> Any:
     """Record a function's or tool's result, so that a node that runs again does not repeat it.
 
     If the process dies during the call, or the call raises, its outcome is unknown. Then "retry"
     calls it again with the same `effect_key()`, and "ask" pauses the run for a person to say what
     happened. `failures` lists the exception classes which prove that the call had no effect.
-    Outside a run it is a plain call.
+    Only a call that is made counts under `limit`. Outside a run it is a plain call.
     """
     asks = one_of("on_unknown", on_unknown, ("retry", "ask")) == "ask"
-    recorded = functools.partial(_recorded, asks=asks, failures=_exception_classes(failures))
+    harmless, limits = _exception_classes(failures), checked_limits(limit)
+    recorded = functools.partial(_recorded, asks=asks, failures=harmless, limits=limits)
 
     def decorate(func: Any) -> Any:
         if hasattr(func, "tool_call_schema") and hasattr(func, "coroutine"):
@@ -86,10 +94,14 @@ def _exception_classes(given: Any) -> tuple[type[BaseException], ...]:
 
 
 def _recorded(
-    func: Callable[..., Any], name: str, asks: bool, failures: tuple[type[BaseException], ...]
+    func: Callable[..., Any],
+    name: str,
+    asks: bool,
+    failures: tuple[type[BaseException], ...],
+    limits: tuple[Limit, ...],
 ) -> Callable[..., Any]:
     action = Action(func, None, func) if is_async(func) else Action(func, func, None)
-    node = children.child_node(name, action, hidden=True)
+    node = children.child_node(name, action, hidden=True, limits=limits)
     plain_threads.watch()
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> effects.Call:

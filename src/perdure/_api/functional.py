@@ -20,6 +20,7 @@ from typing import (
     overload,
 )
 
+from perdure._api.calls import checked_limits
 from perdure._api.graph import AnyGraph, ContextT, Pregel
 from perdure._api.threads import async_driver
 from perdure._drive import caching, children
@@ -34,6 +35,7 @@ from perdure._model.deprecation import (
     renamed_argument,
 )
 from perdure._model.hints import signature_of
+from perdure._model.limits import Limits
 from perdure._model.policies import CachePolicy, RetryPolicy, Timeout, TimeoutPolicy, retry_policies
 from perdure._model.records import Write
 from perdure._plan.actions import action_of, hints_of, name_of
@@ -69,7 +71,7 @@ class TaskFunction(Generic[P, T]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]:
         caller = current_scope(f"the task {self._node.name!r}")
-        future: TaskFuture[T] = children.spawn(
+        future: TaskFuture[T] = children.start(
             caller, self._driver(caller), self._node, args, kwargs
         )
         return future
@@ -103,6 +105,7 @@ def task(
     retry_policy: Retries = None,
     cache_policy: CachePolicy | None = None,
     timeout: Timeout = None,
+    limit: Limits = None,
 ) -> Any: ...
 def task(
     func: Callable[..., Any] | None = None,
@@ -112,6 +115,7 @@ def task(
     retry_policy: Retries = None,
     cache_policy: CachePolicy | None = None,
     timeout: Timeout = None,
+    limit: Limits = None,
     **legacy: Any,
 ) -> Any:
     """Make calls of `func` run beside their caller, return a future, and be recorded.
@@ -121,13 +125,13 @@ def task(
     """
     retry = retry_policies(renamed_argument(legacy, "retry", "retry_policy", retry_policy))
     ignored_arguments("task", legacy)
+    policies = {"retry": retry, "cache": cache_policy, "limits": checked_limits(limit)}
 
     def decorate(func: Callable[..., Any]) -> TaskFunction[..., Any]:
         title = name or name_of(func.func if isinstance(func, functools.partial) else func)
         action = action_of(func, positional=0)
-        limit = checked_timeout(title, action, TimeoutPolicy.coerce(timeout))
-        node = children.child_node(title, action, retry=retry, cache=cache_policy, timeout=limit)
-        return TaskFunction(func, node)
+        seconds = checked_timeout(title, action, TimeoutPolicy.coerce(timeout))
+        return TaskFunction(func, children.child_node(title, action, timeout=seconds, **policies))
 
     return decorate if func is None else decorate(func)
 

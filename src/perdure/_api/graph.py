@@ -29,7 +29,10 @@ from perdure._plan.plan import Plan, View
 
 if TYPE_CHECKING:
     from perdure._api.builder import StateGraph
+    from perdure._drive.questions import When
     from perdure._model.budgets import Budget
+    from perdure._threads.handles import RunHandle
+    from perdure._threads.starting import IfBusy
 
 StateT = TypeVar("StateT", default=Any)
 ContextT = TypeVar("ContextT", default=None)
@@ -213,6 +216,47 @@ class Pregel(
         async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    def start(
+        self,
+        input: Any,
+        config: Config | None = None,
+        *,
+        user_id: str | None = None,
+        context: Any = None,
+        delay: When | None = None,
+        key: str | None = None,
+        if_busy: IfBusy = "enqueue",
+    ) -> RunHandle[Any]:
+        """Commit a run for any worker to perform, and return its handle.
+
+        Without a `thread_id` it gets a new thread. `delay` is seconds, a timedelta or a datetime.
+        For one graph and user, the same `key` gives the same run. If the thread has unfinished
+        work, "enqueue" waits for that, "reject" raises `ThreadBusyError`, and "interrupt"
+        cancels it.
+        """
+        from perdure._threads import starting
+
+        order = starting.Order(user_id, context, delay, starting.key_in_task(key), if_busy)
+        return starting.start(self, input, config, order)
+
+    async def astart(
+        self,
+        input: Any,
+        config: Config | None = None,
+        *,
+        user_id: str | None = None,
+        context: Any = None,
+        delay: When | None = None,
+        key: str | None = None,
+        if_busy: IfBusy = "enqueue",
+    ) -> RunHandle[Any]:
+        """`start`, off the event loop."""
+        from perdure._io.aio import ASYNC
+        from perdure._threads import starting
+
+        order = starting.Order(user_id, context, delay, starting.key_in_task(key), if_busy)
+        return await ASYNC.blocking(starting.start, self, input, config, order)
 
     def _run(
         self,

@@ -92,15 +92,22 @@ class ThreadMethods:
     ) -> dict[str, Any]:
         return await self._update(async_driver(), config, supersteps)
 
-    def signal(self, config: Config, name: str, payload: Any = None) -> None:
-        """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet."""
+    def signal(
+        self, config: Config, name: str, payload: Any = None, *, key: str | None = None
+    ) -> None:
+        """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet.
+
+        Of the signals that one thread gets with the same name and `key`, only the first counts.
+        """
         _, log, place = self._locate(config)
         from perdure._drive.timers_and_signals import checked_name
 
-        log.send(place.thread_id, self._plan, checked_name(name), payload)
+        log.send(place.thread_id, self._plan, checked_name(name), payload, key)
 
-    async def asignal(self, config: Config, name: str, payload: Any = None) -> None:
-        await async_driver().blocking(self.signal, config, name, payload)
+    async def asignal(
+        self, config: Config, name: str, payload: Any = None, *, key: str | None = None
+    ) -> None:
+        await async_driver().blocking(lambda: self.signal(config, name, payload, key=key))
 
     def cancel(self, config: Config) -> bool:
         """Stop the thread's run, in whatever process, or keep workers from waking the thread.

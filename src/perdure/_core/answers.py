@@ -16,6 +16,8 @@ _INSTEAD = {
     "sleep": "It sleeps: a worker, or invoke(None, config), goes on once it is due.",
     "signal": "It waits for a signal: send that with graph.signal(config, name, payload).",
     "budget": "Its budget is spent: go on with invoke(None, config, budget=a_larger_one).",
+    "children": "It waits for its children: a worker runs them, and then goes on with it.",
+    "limit": "It waits for a limit: a worker, or invoke(None, config), goes on once it is due.",
 }
 
 
@@ -25,7 +27,7 @@ def match(resume: Any, pending: Sequence[Question], thread_id: str | None) -> di
     A wait for time or a signal takes an answer only by its id, so that a second click on an
     approval cannot cut short the sleep that follows it.
     """
-    ids = sorted({q.interrupt.id for q in pending if q.kind != "budget"})
+    ids = sorted({q.interrupt.id for q in pending if q.kind in ("answer", "sleep", "signal")})
     if is_map(resume, pending):
         if unknown := sorted(map(str, resume.keys() - set(ids))):
             raise UnknownInterruptError(
@@ -132,6 +134,12 @@ def unanswered(record: TaskRecord | None) -> list[Question]:
 
 def waking_time(records: Iterable[TaskRecord | None]) -> float | None:
     """When one of these tasks can go on without a person."""
-    pending = [question for record in records if record for question in record.pending()]
-    times = [NEVER if q.until is None else q.until for q in pending if q.until or q.signal]
+    times: list[float] = []
+    for pending in (record.pending() for record in records if record):
+        # A deadline that had passed when a limit stopped the task is not why the task waits.
+        since = max((q.since or 0.0 for q in pending if q.kind == "limit"), default=-NEVER)
+        waits = (q for q in pending if q.ends_by_itself)
+        times += (
+            q.until or NEVER for q in waits if q.kind == "limit" or (q.until or NEVER) > since
+        )
     return min(times, default=None)

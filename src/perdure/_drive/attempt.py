@@ -117,6 +117,8 @@ def _on_thread(scope: TaskScope) -> None:
     if scope.run.root.state.abandoned:
         raise Stopped
     scope.run.check_may_start(scope.task)
+    if scope.attempt.on_thread is not None:
+        scope.attempt.on_thread()
 
 
 async def _offloaded(scope: TaskScope, call: Awaitable[Any]) -> Any:
@@ -220,7 +222,7 @@ async def retried(scope: TaskScope) -> TaskRecord:
     scope.attempt.first_began = now()
     while True:
         try:
-            return await attempt(scope)
+            return await (_limited(scope) if scope.node.limits else attempt(scope))
         except (Exception, RouterFailed) as raised:
             error = raised.error if isinstance(raised, RouterFailed) else raised
             if not is_failure(error):
@@ -233,6 +235,21 @@ async def retried(scope: TaskScope) -> TaskRecord:
             effect_failures.settle(scope, error)
         await scope.io.sleep(delay)
         scope.restart()
+
+
+async def _limited(scope: TaskScope) -> TaskRecord:
+    from perdure._drive import limits
+
+    try:
+        async with limits.under(scope, scope.io, scope.node.limits) as call:
+            action = scope.node.action
+            if action is not None and action.afunc is None and scope.io.is_async:
+                scope.attempt.on_thread = partial(limits.begin, call)
+            else:
+                limits.begin(call)
+            return await attempt(scope)
+    except ContextRead as read:  # by a limit's `by`
+        raise _explained(scope, read) from None
 
 
 def is_failure(error: BaseException) -> bool:

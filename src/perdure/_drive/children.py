@@ -47,7 +47,7 @@ def child(parent: TaskScope, io: Driver, node: Node, arg: Any, position: int) ->
     return TaskScope(parent.run, parent.step, call, node, io, key, parent)
 
 
-def spawn(parent: TaskScope, io: Driver, node: Node, args: tuple[Any, ...], kwargs: Any) -> Any:
+def start(parent: TaskScope, io: Driver, node: Node, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Start a child beside its caller. Returns a future of the driver's kind."""
     scope = child(parent, io, node, (args, kwargs), parent.count("children"))
     future = parent.group(io).submit(_perform, scope)

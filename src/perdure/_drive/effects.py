@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -102,12 +103,12 @@ async def _run(scope: TaskScope, records: EffectRecords, claim: Claim, call: Cal
         scope.run.check_cancelled()
         if scope.run.options.budget is not None:
             scope.run.metered().admit(scope)
-        await records.persist(scope.io)
-        reached = True
-        record = replace(await attempt(scope), effect=record.effect, origin=record.origin)
+        async with _admitted(scope, records, claim, record, call):
+            reached = True
+            record = replace(await attempt(scope), effect=record.effect, origin=record.origin)
     except BaseException as error:
         harmless = not reached or isinstance(error, (GraphInterrupt, *call.failures))
-        harmless &= claim.is_new or claim.record.harmless or call.asks  # or an earlier try's doubt
+        harmless &= _is_clear(claim, call)
         if harmless or isinstance(error, Exception):
             kind = type(error).__name__  # and not its text, which may hold a key
             record = replace(record, error=Failure(kind, "", kind), harmless=harmless)
@@ -121,6 +122,31 @@ async def _run(scope: TaskScope, records: EffectRecords, claim: Claim, call: Cal
     records.note(number, record)
     await records.persist(scope.io)
     return record
+
+
+@asynccontextmanager
+async def _admitted(
+    scope: TaskScope, records: EffectRecords, claim: Claim, begun: TaskRecord, call: Call
+) -> AsyncIterator[None]:
+    """Once its limits have let the call in, and the log says that it has begun."""
+    if not call.node.limits:
+        await records.persist(scope.io)
+        yield
+        return
+    from perdure._drive import limits
+
+    if _is_clear(claim, call):  # so that a crash while it waits leaves no doubt
+        records.note(claim.number, replace(begun, error=Failure("", ""), harmless=True))
+    async with limits.under(scope, scope.io, call.node.limits) as limited:
+        records.note(claim.number, begun)
+        await records.persist(scope.io)
+        limits.begin(limited)
+        yield
+
+
+def _is_clear(claim: Claim, call: Call) -> bool:
+    """Whether no earlier try has left a doubt."""
+    return claim.is_new or claim.record.harmless or call.asks
 
 
 def _keep_raised(scope: TaskScope, records: EffectRecords, number: int, error: Exception) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from perdure._core import state
-from perdure._drive import recovery
+from perdure._core import outcome, state
+from perdure._drive import observer, recovery
 from perdure._drive.scope import CURRENT
+from perdure._io.driver import now
 from perdure._io.sync import SYNC
 from perdure._model.constants import INTERRUPT
 from perdure._model.control import Interrupt
@@ -31,6 +33,8 @@ async def end(run: Run, status: Status | None, error: BaseException | None = Non
     journal = run.journal
     if journal is not None and run.caller is None:
         await journal.close(run.io, status and _ending(run, status, error))
+        if status and observer.installed:
+            observer.installed.run_ended(run.plan.label, status, monotonic() - journal.opened_at)
     elif journal is not None and status == "done":
         await journal.commit(run.io)
         journal.writer.forget(run.step.checkpoint)
@@ -46,7 +50,15 @@ def _ending(run: Run, status: Status, error: BaseException | None) -> Ending:
     wake_at = recovery.next_time(run, status, error) if run.step else None
     if status == "stopped" and run.options.started_by_worker and recovery.is_still_paused(run):
         status = "paused"
-    return Ending(status, failure_of(error) if error else None, wake_at)
+    failure = failure_of(error) if error else None
+    if isinstance(error, Exception) and run.options.retry_errors and run.step and wake_at is None:
+        failure, wake_at = recovery.with_retry(run, error)
+    asked_at = (
+        outcome.asked_at([t.record for t in run.step.tasks], now())
+        if status == "paused" and run.step
+        else None
+    )
+    return Ending(status, failure, wake_at, asked_at)
 
 
 async def end_early(run: Run, error: BaseException) -> bool:

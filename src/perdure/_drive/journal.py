@@ -44,6 +44,7 @@ class Journal:
     """Shared by a root run and all its subgraphs, on whatever threads they run."""
 
     writer: Writer
+    new_thread: object = None
 
     def __init__(self, thread_id: str, durability: Durability, clock: Clock) -> None:
         self.thread_id = thread_id
@@ -56,7 +57,8 @@ class Journal:
         self.missed_a_look = False  # a task paused without knowing whether its signal had come
         self.cancelled = False  # from outside, through the log
         self.receiving = threading.Lock()  # held while a task takes a signal
-        self._look_at = monotonic() + _LOOK_EVERY
+        self.opened_at = monotonic()
+        self._look_at = self.opened_at + _LOOK_EVERY
         self._abandon: Callable[[IO], bool] | None = None
         self._rehearse: Callable[[Journal], Awaitable[None]] | None = None
         self._clock = clock

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from dataclasses import asdict
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from perdure._io.driver import now
-from perdure._model.budgets import Budget, Spending
+from perdure._model.budgets import SHARED, Budget, Spending
 from perdure._model.control import Interrupt
 from perdure._model.errors import GraphInterrupt, UnknownPriceError
 from perdure._model.ids import digest
@@ -96,6 +98,28 @@ class Meter:
                     spending.unpriced[model] = [before[0] + read, before[1] + written]
                     spending.price((budget and budget.prices) or {})
             self.store()
+
+    def count_children(self, spawn_id: str, used: Sequence[float]) -> None:
+        """`used` has what they have used in all, of each of `SHARED`."""
+        with self._lock:
+            root = self._meters[0].spending
+            before, root.children[spawn_id] = root.children.get(spawn_id, [0] * len(used)), [*used]
+            for spending in (meter.spending for meter in self._meters):
+                for name, old, new in zip(SHARED, before, used, strict=True):
+                    more = type(getattr(spending, name))(new - old)
+                    setattr(spending, name, getattr(spending, name) + more)
+            self.store()
+
+    def left(self) -> dict[str, float]:
+        """What is left of each of `SHARED` that a budget limits."""
+        left: dict[str, float] = {}
+        with self._lock:
+            for meter in self._meters:
+                budget = meter._run.options.budget
+                for name, limit in (budget.limits() if budget else {}).items():
+                    if name in SHARED and limit < inf:
+                        left[name] = min(left.get(name, inf), limit - getattr(meter.spending, name))
+        return left
 
     def _tick(self) -> None:
         for meter in self._meters:

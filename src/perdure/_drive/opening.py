@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from perdure._core import access, answers, frontier, results, resume, state
+from perdure._core import access, answers, frontier, outcome, results, resume, state
 from perdure._core.step import Step, open_step
 from perdure._drive import checkpoints, guests, recovery
 from perdure._drive.bridge import TRACE
@@ -22,6 +22,7 @@ from perdure._model.errors import (
     EmptyInputError,
     GraphChangedError,
     InvalidUpdateError,
+    ThreadBusyError,
     unknown_checkpoint,
 )
 from perdure._model.records import NOTHING, PATCH, Checkpoint, Frontier, Saved, TaskRecord
@@ -103,6 +104,7 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
             "Check the thread_id, or start it with an input."
         )
     else:
+        _admit_turn(run, journal)
         begin(run, saved, input, rewound)
     writer.stage_context(run.options.context)
 
@@ -118,6 +120,15 @@ def _admit_user(run: Run, journal: Journal, input: Any) -> None:
     only_answers = answering and input.update is None and not input.goto
     if run.is_guest and not (only_answers and not run.config[CONF].get("checkpoint_id")):
         raise guests.not_theirs(journal.thread_id, run.options.caller_id)
+
+
+def _admit_turn(run: Run, journal: Journal) -> None:
+    thread = journal.writer.thread
+    if run.options.spares_pause and outcome.is_unfinished(
+        thread.status, thread.wake_at, thread.asked_at
+    ):
+        raise ThreadBusyError(f"Thread {journal.thread_id!r} has unfinished work.")
+    thread.begins_turn, thread.parent = True, thread.parent or run.options.parent
 
 
 def _open_meter(run: Run, journal: Journal, spent: Any) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from perdure._model.policies import RetryPolicy
 from perdure._model.ports import Log
 from perdure._model.records import NOTHING, Durability, QueuedStart
 from perdure._model.runtime import RunControl
@@ -44,6 +45,9 @@ class RunOptions(Struct, frozen=True):
     preauthorized: bool = False  # a server has let the caller in, whoever owns the thread
     shields_guest: bool = True  # from errors. A server decides for each of its readers instead
     queued: QueuedStart | None = None  # if it is a worker's attempt at a queued run
+    retry_errors: tuple[RetryPolicy, ...] = ()  # a worker's, for when the run fails
+    parent: str | None = None  # of its thread, if that is new
+    spares_pause: bool = False  # its input is refused if it would drop unfinished work
 
     # Worked out from those.
     user_id: str | None = None  # whom the run acts as: the thread's owner

@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any, cast
 from perdure._core import resume
 from perdure._drive import recovery
 from perdure._drive.journal import Journal
+from perdure._io.driver import now
 from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
 from perdure._model.errors import CrashesWorkersError, PerdureError, thread_moved
 from perdure._model.ports import QueueWriter
-from perdure._model.records import QueuedStart
+from perdure._model.records import QueuedStart, RunStage
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
 
 
 class AlreadyOver(PerdureError):
-    """An earlier attempt took the thread as far as the run goes, and died before it said so."""
+    """An earlier attempt, or another run, has taken the thread as far as it can go now."""
 
 
 async def admit(run: Run, journal: Journal, start: QueuedStart, input: Any) -> Any:
@@ -36,7 +37,7 @@ async def admit(run: Run, journal: Journal, start: QueuedStart, input: Any) -> A
     if start.as_before:
         recovery.take_up_last_call(run, journal)
         run.config[CONF]["run_id"] = start.run_id
-    if start.applied:
+    if start.stage:
         await _go_on(run, journal, start, input)
         return None
     if start.checkpoint_seen and await journal.newest(run.io, "") != start.checkpoint_seen:
@@ -48,16 +49,27 @@ async def admit(run: Run, journal: Journal, start: QueuedStart, input: Any) -> A
 
 
 async def _go_on(run: Run, journal: Journal, start: QueuedStart, input: Any) -> None:
-    writer, status = cast(QueueWriter, journal.writer), journal.writer.thread.status
-    was_last = writer.stored_settings().get(CONF, {}).get("run_id") == start.run_id
-    if not (was_last and resume.goes_on_after(status, writer.stored_failure(), start.attempt)):
+    writer, thread = cast(QueueWriter, journal.writer), journal.writer.thread
+    is_due = thread.status == "crashed" or (thread.wake_at is not None and thread.wake_at <= now())
+    if start.stage == RunStage.AGAIN:
+        goes_on = thread.status != "done"
+    elif start.stage == RunStage.PARKED:
+        goes_on = is_due
+    else:
+        was_last = writer.stored_settings().get(CONF, {}).get("run_id") == start.run_id
+        goes_on = was_last and resume.goes_on_after(
+            thread.status, writer.stored_failure(), start.attempt
+        )
+    if not goes_on:
         raise AlreadyOver
     for key in ("checkpoint_id", "checkpoint_ns"):
         run.config[CONF].pop(key, None)
-    run.adopt(started_by_worker=status == "crashed", preauthorized=True)  # as it was let in once
+    wakes = thread.status == "crashed" or start.stage == RunStage.PARKED
+    run.adopt(started_by_worker=wakes, preauthorized=True)  # as it was let in once
     # At a breakpoint, a fork or an edit, an answer is stored only when its question is asked.
     if (
-        isinstance(input, Command)
+        start.stage == RunStage.STORED
+        and isinstance(input, Command)
         and has_answer(input)
         and (head := await journal.load(run.io, ""))
     ):

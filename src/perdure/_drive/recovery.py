@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from perdure._core import answers, outcome
 from perdure._drive import config_merging
 from perdure._drive.bridge import TRACE
 from perdure._drive.journal import Journal
-from perdure._io.driver import now
+from perdure._io.driver import CLOCK, now
 from perdure._model import config as configs
 from perdure._model.constants import CONF, IDENTITY
 from perdure._model.errors import DamagedRecordError, GraphInterrupt, PerdureError, StorageError
-from perdure._model.records import Question, Status, TaskRecord, ThreadState
+from perdure._model.ids import effect_key_of
+from perdure._model.policies import retry_delay
+from perdure._model.ports import QueueWriter
+from perdure._model.records import Failure, Question, Status, TaskRecord, ThreadState, failure_of
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 _AFTER_OUTAGE = 5.0  # seconds
 _REPEATED = ("interrupt_before", "interrupt_after", "durability")
 _KEPT = ("recursion_limit", "max_concurrency", "tags", "metadata", "run_name")
+_OF_ONE_RUN = ("run_id", "assistant_id", "graph_id", "langgraph_auth_")
 
 
 class NotDue(PerdureError):
@@ -48,6 +52,14 @@ def settings_of(run: Run) -> dict[str, Any]:
     if (plan := run.plan).name is None:
         settings[IDENTITY] = [*plan.identity[:-1], plan.target]
     return settings | dict(run.options.repeatable)
+
+
+def config_for_another(run: Run) -> dict[str, Any]:
+    """What a thread that this run begins takes from its call."""
+    settings = settings_of(run)
+    given = {k: v for k, v in settings.get(CONF, {}).items() if not str(k).startswith(_OF_ONE_RUN)}
+    kept = settings.keys() & {"recursion_limit", "tags", "metadata"}
+    return {CONF: given, **{key: settings[key] for key in kept}}
 
 
 def resume_as_before(run: Run, journal: Journal) -> None:
@@ -100,6 +112,9 @@ async def leave_if_idle(run: Run, record: TaskRecord) -> None:
 async def _is_due(run: Run, journal: Journal, question: Question) -> bool:
     if question.kind == "budget" or (question.until is not None and question.until <= now()):
         return True
+    if question.kind == "children":
+        spawn_id = effect_key_of(journal.thread_id, question.interrupt.id)
+        return not await journal.writer.awaits_children(run.io, spawn_id)
     return bool(question.signal and await journal.writer.signal(run.io, question.signal))
 
 
@@ -114,6 +129,18 @@ def next_time(run: Run, status: Status, error: BaseException | None) -> float | 
         return 0.0
     unfinished = [task.record for task in run.step.tasks if not task.done]
     return outcome.due_at(status, unfinished, run.options.started_by_worker)
+
+
+def with_retry(run: Run, error: Exception) -> tuple[Failure, float | None]:
+    """The failure of a worker's run, and when its policy has the thread tried again."""
+    assert run.journal is not None
+    last = cast(QueueWriter, run.journal.writer).stored_failure()
+    is_same_step = last is not None and run.state.resumed and run.step.records is not None
+    retries = last.retries if last and is_same_step else 0
+    delay = retry_delay(run.options.retry_errors, error, retries + 1, CLOCK.get().random())
+    if delay is None or run.journal.cancelled:
+        return failure_of(error), None
+    return failure_of(error)._replace(retries=retries + 1), now() + delay
 
 
 def is_still_paused(run: Run) -> bool:

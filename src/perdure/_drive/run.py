@@ -279,6 +279,8 @@ class Run(Working):
                 await rehearse(spare, journal)
 
         journal = Journal(thread_id_of(self.config), self.options.durability or "sync", CLOCK.get())
+        if self.options.queued is not None:
+            journal.new_thread = self.options.queued.new_thread
         await journal.open(self.io, log, graph, partial(ending.abandon, self), on_a_copy)
         self.journal = journal
         return journal

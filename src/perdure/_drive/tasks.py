@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from contextlib import suppress
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from perdure._core import outcome, state
 from perdure._core.step import Task
-from perdure._drive import effect_failures, events, recovery
+from perdure._drive import effect_failures, events, observer, recovery
 from perdure._drive.attempt import RouterFailed, attempt, input_of, is_failure, retried
 from perdure._drive.scope import Role, TaskScope
 from perdure._model.control import Command
@@ -38,6 +39,7 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
     """
     scope = TaskScope(run, run.step, task, task.node, run.io, task.key)
     journal, prior, cached = run.journal, task.record, False
+    began = monotonic() if observer.installed else None
     if run.options.started_by_worker and prior is not None:
         await recovery.leave_if_idle(run, prior)
     try:
@@ -56,6 +58,9 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
         if error is raised:
             raise
         raise error from error.__cause__
+    finally:
+        if began is not None and observer.installed and task.node.action:
+            observer.installed.node_ended(run.plan.label, task.node.name, monotonic() - began)
     if journal is not None and (not lone or journal.suspended):
         await journal.commit(run.io)
     if run.modes:

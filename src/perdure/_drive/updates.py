@@ -61,12 +61,16 @@ async def _edit(
 def _ending(run: Run, journal: Journal) -> Ending:
     thread = journal.writer.thread
     if run.ns:
-        return Ending("done" if thread.status == "done" else "paused", None, thread.wake_at)
+        return Ending(
+            "done" if thread.status == "done" else "paused", None, thread.wake_at, thread.asked_at
+        )
     wake_at = None
     if thread.wake_at is not None:  # not if it was cancelled
         wake_at = answers.waking_time(task.record for task in run.step.tasks)
     # At once, since a signal may have come. The worker runs nothing that is not due.
-    return Ending("paused" if run.step.tasks else "done", None, wake_at and 0.0)
+    if not run.step.tasks:
+        return Ending("done")
+    return Ending("paused", None, wake_at and 0.0, thread.asked_at)
 
 
 async def _superstep(

@@ -101,3 +101,8 @@ CLOCK: ContextVar[Clock] = ContextVar("perdure_clock", default=_SystemClock())  
 def now() -> float:
     """Seconds since 1970."""
     return CLOCK.get().time_ns() / 1e9
+
+
+def is_real(clock: Clock) -> bool:
+    """False for a test's clock, which waiting does not move."""
+    return isinstance(clock, _SystemClock)

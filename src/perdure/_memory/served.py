@@ -79,7 +79,7 @@ class Belongings:
         if run.over:
             self._log.queue.forget_request(run)
             return True
-        return not ending.is_held(self._log, run) and self._log.queue.finish(run, None, False)
+        return not ending.is_held(self._log, run) and self._log.queue.discard(run)
 
     def _owned(self, sql: str) -> list[Any]:
         rows = self._log.rows

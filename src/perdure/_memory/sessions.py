@@ -90,7 +90,6 @@ def _delete_threads(savers: list[Any], user_id: str, spared: str | None) -> tupl
                         deleted += 1
             except ThreadBusyError:
                 busy.append(thread_id)
-            log.recent.forget(thread_id)
     return deleted, busy
 
 

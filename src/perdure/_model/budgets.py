@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 REMEMBERED = 128  # how many different inputs `repeats` keeps count of
+SHARED = ("steps", "tokens", "cost", "seconds")  # the limits that a thread's children count against
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,7 @@ class Spending:
     subgraphs: dict[str, Spending] = field(default_factory=dict)  # those with budgets, by name
     # The call's limits when a subgraph's own budget ran out. Other limits take its place.
     spent_under: str | None = None
+    children: dict[str, list[float]] = field(default_factory=dict)  # their use so far, by spawn
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Spending:

@@ -97,6 +97,18 @@ class RunTimeoutError(PerdureError):
     """A queued run has been running for longer than the server allows."""
 
 
+class RunFailedError(PerdureError):
+    """Stands for an error in another process, whose class could not be stored or found."""
+
+    def __init__(self, thread_id: str, type: str, message: str) -> None:
+        super().__init__(f"Thread {thread_id!r} failed with {type}: {message}")
+        self.thread_id, self.type, self.message = thread_id, type, message
+
+
+class ChildError(RunFailedError):
+    """A thread that `spawn` made has failed. `type` is the name of its exception's class."""
+
+
 class GraphChangedError(PerdureError):
     """The thread was written by other code, and this graph cannot go on with it."""
 

@@ -60,3 +60,10 @@ def effect_key_of(thread_id: str, task: str) -> str:
 
 def is_interrupt_id(text: object) -> bool:
     return isinstance(text, str) and len(text) == 32 and not text.strip("0123456789abcdef")
+
+
+def checked_key(key: object) -> str:
+    """One by which a caller tells a repeat from something new."""
+    if not isinstance(key, str) or not key:
+        raise ValueError(f"key must be text that is not empty, not {key!r:.100}.")
+    return key

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from perdure._model.limits import Limiter
 from perdure._model.records import (
     Checkpoint,
     Ending,
@@ -114,6 +115,9 @@ class Writer(Reader, Protocol):
     async def with_origin(self, io: IO, after: str) -> list[TaskRecord]:
         """The records that have an origin, of subgraph checkpoints newer than `after`, in order."""
 
+    async def awaits_children(self, io: IO, spawn_id: str) -> bool:
+        """Whether the task that made this spawn has nothing to do but wait."""
+
     async def cancelled(self, io: IO) -> bool:
         """Whether someone has asked for this run to stop."""
 
@@ -143,7 +147,9 @@ class Writer(Reader, Protocol):
 
 
 class QueueWriter(Writer, Protocol):
-    """That of a log with a queue."""
+    """That of one of our own savers."""
+
+    run: int  # its token
 
     def stored_failure(self) -> Failure | None:
         """Why the thread's last run failed."""
@@ -154,6 +160,8 @@ class QueueWriter(Writer, Protocol):
 
 class Holder(Protocol):
     """The run behind a `Writer`, as another run in the same process sees it."""
+
+    new_thread: object  # see `QueuedStart`
 
     async def surrender(self, io: IO, rehearse: Callable[[], Awaitable[None]]) -> bool:
         """Give the thread up if the run has been left, or is a stream that the caller reads.
@@ -174,8 +182,13 @@ class Log(Protocol):
     async def writer(self, io: IO, thread_id: str, graph: Storable, holder: Holder) -> Writer:
         """Raises `ThreadBusyError` if the thread has a live run."""
 
-    def send(self, thread_id: str, graph: Storable | None, name: str, payload: Any) -> None:
-        """Queue a signal, and have the thread woken if it waits."""
+    def send(
+        self, thread_id: str, graph: Storable | None, name: str, payload: Any, key: str | None
+    ) -> None:
+        """Queue a signal, unless one had its name and `key`. The thread is woken if it waits."""
+
+    @property
+    def limiter(self) -> Limiter: ...
 
     def cancel(self, thread_id: str) -> bool:
         """Stop the thread's live and queued runs, and its waking. False if it has none."""

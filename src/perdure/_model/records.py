@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from enum import IntEnum
 from types import MappingProxyType, TracebackType
 from typing import Any, Final, Literal, NamedTuple
 
@@ -22,8 +23,8 @@ Durability = Literal["sync", "async", "exit"]
 # "crashed" is never stored: it is "running" with no live process behind it.
 Status = Literal["new", "running", "paused", "stopped", "done", "error", "crashed"]
 
-Waiting = Literal["answer", "sleep", "signal", "budget"]
-NEVER: Final = 1e18  # the waking time of a thread that only a signal wakes
+Waiting = Literal["answer", "sleep", "signal", "budget", "children", "limit"]
+NEVER: Final = 1e18  # the waking time of a thread that only a signal or its children wake
 
 PARKED: Final = "Parked"  # as the type of a failure: workers have given the thread up
 
@@ -94,6 +95,15 @@ class Question(NamedTuple):
     allowed: Sequence[str] | None = None  # the users who may answer
     about_effect: bool = False  # it asks what came of an effect whose outcome is unknown
 
+    @property
+    def ends_by_itself(self) -> bool:
+        """Whether a worker can go on from it without a person."""
+        return bool(self.until or self.signal) or self.kind == "children"
+
+    @property
+    def is_personal(self) -> bool:
+        return self.kind in ("answer", "budget")
+
 
 class Answer(NamedTuple):
     """How a question ended: who answered what, and when."""
@@ -110,6 +120,9 @@ class Failure(NamedTuple):
     summary: str  # the exception's repr
     traceback: str
     type: str = ""  # the name of its class
+    # Only a thread keeps these.
+    retries: int = 0  # how often in a row workers have tried its step again
+    message: str | None = None
 
 
 class Counters(NamedTuple):
@@ -234,6 +247,8 @@ class ThreadInfo(NamedTuple):
     uses_queue: bool = False  # it has or has had a queued run
     failed_to_start: bool = False  # `error` is that of a queued run, which never got to write
     temporary: bool = False  # it was made for one queued run
+    parent: str | None = None  # the thread that spawned it
+    asked_at: float | None = None  # since when it waits for a person
 
 
 class Ending(NamedTuple):
@@ -242,6 +257,7 @@ class Ending(NamedTuple):
     status: Status
     error: Failure | None = None
     wake_at: float | None = None  # when a worker should go on with it
+    asked_at: float | None = None  # since when it waits for a person
 
 
 class ThreadState(Struct):
@@ -252,10 +268,22 @@ class ThreadState(Struct):
     wake_at: float | None = None
     crashes: int = 0
     cancelling: bool = False
+    parent: str | None = None
+    asked_at: float | None = None
+    begins_turn: bool = False  # this run has new input, and drops whatever was unfinished
 
     def stop(self) -> None:
         """So that no worker goes on with it."""
         self.status, self.wake_at = "stopped" if self.status == "crashed" else self.status, None
+
+
+class RunStage(IntEnum):
+    """How far a queued run has come."""
+
+    UNSTORED = 0
+    STORED = 1  # the log has its input or its answer
+    PARKED = 2  # it has paused, and goes on when its thread is due
+    AGAIN = 3  # it has failed or was stopped, and is to go on now
 
 
 class QueuedStart(NamedTuple):
@@ -264,8 +292,9 @@ class QueuedStart(NamedTuple):
     run_id: str
     attempt: int  # from 1
     revision: int  # of the thread's queue, as it was before the run was read
-    applied: bool  # an earlier attempt has stored its input or its answer
+    stage: RunStage
     max_crashes: int
+    new_thread: object  # the thread's row, if that came with the run and no run has written to it
     wakes: bool = False  # it stands for a timer or a signal, and so ends unless one is due
     as_before: bool = False  # it takes the config and options of the thread's last call
     checkpoint_seen: str | None = None  # the thread must still stand there
@@ -315,7 +344,7 @@ def failure_of(error: BaseException) -> Failure:
         frames.append(link)
         link = link.tb_next
     lines = traceback.format_exception(type(error), error, frames[0] if frames else None)
-    return Failure(repr(error), "".join(lines), type(error).__name__)
+    return Failure(repr(error), "".join(lines), type(error).__name__, message=str(error))
 
 
 def public_metadata(checkpoint: Checkpoint) -> dict[str, Any]:

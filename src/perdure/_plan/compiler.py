@@ -170,6 +170,7 @@ def _node(graph: Blueprint, name: str, joins: list[Join]) -> Node:
         cache=spec.cache_policy or defaults.cache_policy,
         timeout=checked_timeout(name, action, spec.timeout or defaults.timeout),
         trace=spec.trace_policy,
+        limits=spec.limits,
         handler=_handler(graph, name, spec),
         **wiring,
     )

@@ -10,6 +10,7 @@ from perdure._model.cached import cached_property
 from perdure._model.channels import BaseChannel, Reducer
 from perdure._model.fingerprints import fingerprint
 from perdure._model.ids import digest
+from perdure._model.limits import Limit
 from perdure._model.managed import ManagedValueSpec
 from perdure._model.policies import CachePolicy, RetryPolicy, TimeoutPolicy, TracePolicy
 from perdure._model.records import Frontier, GraphIdentity, Target, Write
@@ -65,6 +66,7 @@ class Node:
     cache: CachePolicy | None = None
     timeout: TimeoutPolicy | None = None
     trace: TracePolicy | None = None
+    limits: tuple[Limit, ...] = ()
     handler: Node | None = None
     writes_of: Callable[[Any], list[Write]] | None = None  # if it returns no state update
     unpacks: bool = False  # its input is (args, kwargs)
@@ -72,7 +74,7 @@ class Node:
     successors: dict[Any, Frontier] = field(default_factory=dict)  # see `frontier.after`
 
     def __post_init__(self) -> None:
-        self.plain = not (self.retry or self.handler or self.cache)  # one attempt is all of it
+        self.plain = not (self.retry or self.handler or self.cache or self.limits)  # one attempt
         is_bare = not (self.unpacks or self.timeout)
         self.function = self.action.plain if self.action and is_bare else None  # of its input alone
         self.passive = self.action is None and not self.routers  # none of the user's code runs

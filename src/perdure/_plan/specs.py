@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from perdure._model.channels import BaseChannel, LastValue
+from perdure._model.limits import Limit
 from perdure._model.managed import ManagedValueSpec
 from perdure._model.policies import CachePolicy, RetryPolicy, TimeoutPolicy, TracePolicy
 from perdure._plan.schema import Key, keys_of
@@ -29,6 +30,7 @@ class StateNodeSpec(Policies):
     ends: tuple[str, ...] | dict[str, str] = ()
     defer: bool = False
     trace_policy: TracePolicy | None = None
+    limits: tuple[Limit, ...] = ()
 
 
 class BranchSpec(NamedTuple):

@@ -43,18 +43,20 @@ class Served:
         return plain
 
     @classmethod
-    def of(cls, id: str, found: Any, target: str, description: Any = None) -> Served:
+    def of(cls, id: str, found: Any, target: str = "", description: Any = None) -> Served:
         text = None if description is None else str(description)
         try:
             if (graph := _compiled(found)) is not None:
-                graph._plan.target = graph._plan.target or _spelled_alike(target)
+                graph._plan.target = (
+                    graph._plan.target or (target and _spelled_alike(target)) or None
+                )
                 return cls(id, graph, None, text)
         except Exception as error:
-            raise UsageError(f"{target} does not compile: {cause_of(error)}") from None
+            raise UsageError(f"{target or id} does not compile: {cause_of(error)}") from None
         if not callable(found) or len(_parameters(found)) > 2:
             raise UsageError(
-                f"{target} is of type {type(found).__name__}, and neither a graph nor a function "
-                "that makes one from a config, a runtime, both or nothing."
+                f"{target or id} is of type {type(found).__name__}, and neither a graph nor a "
+                "function that makes one from a config, a runtime, both or nothing."
             )
         return cls(id, None, found, text)
 

@@ -133,7 +133,7 @@ def _details(record: TaskRecord) -> list[tuple[str, str, Any]]:
         ("\x00the keys outside the state", "loose", record.extra_keys),
         ("\x00the parent Command", "handoff", record.handoff),
         ("", "stops", list(record.breakpoints_shown)),
-        ("", "error", list(record.error or ())),
+        ("", "error", list(record.error[:3] if record.error else ())),
         ("", "unrouted", list(record.unrouted or ())),
         ("", "handled", record.handled),
     ]
@@ -152,8 +152,9 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
     record.goto = [_target_from(target) for target in stored.goto]
     record.questions = [Question(*question) for question in stored.questions]
     record.raised = [Raised(*one) for one in stored.raised]
-    asked = (isinstance(question.interrupt, Interrupt) for question in record.questions)
-    if not (all(asked) and isinstance(record.handoff, Command | None)):
+    asked = [question.interrupt for question in record.questions]
+    are_questions = all(isinstance(one, Interrupt) and isinstance(one.id, str) for one in asked)
+    if not (are_questions and isinstance(record.handoff, Command | None)):
         raise ValueError("its questions or its parent Command are malformed")
     return record
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from perdure._model.errors import DamagedRecordError
 from perdure._model.secrets import holds_password, looks_secret
+from perdure._model.withheld import WITHHELD_CONTEXT
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
 from perdure._storage.codec.thaw import Thawer
@@ -16,11 +17,11 @@ WITHHELD = b""  # there was a context, and it is not stored
 
 
 def dump(context: Any, freezer: Freezer, serde: Serializer | None) -> bytes | None:
-    if context is None:
-        return None
+    if context is None or context is WITHHELD_CONTEXT:
+        return None if context is None else WITHHELD
     try:
         tree = freezer.freeze(context)
-        return WITHHELD if any(map(_is_secret, _parts(tree))) else seal(tree, serde)
+        return WITHHELD if holds_secret(tree) else seal(tree, serde)
     except (Unstorable, TypeError):
         return WITHHELD
 
@@ -47,6 +48,10 @@ def load(blob: bytes | None, thawer: Thawer, serde: Serializer | None) -> Any:
         raise DamagedRecordError(
             f"The thread's stored context is damaged: {error}. Pass context= to go on without it."
         ) from error
+
+
+def holds_secret(tree: Tree) -> bool:
+    return any(map(_is_secret, _parts(tree)))
 
 
 def _parts(tree: Tree) -> Iterator[Tree]:

@@ -73,7 +73,7 @@ def write(
     batch.claim = Claim(after, row.graph, row.context, row.created_at, *kept)
     batch.taken, batch.queued = [signal.number for signal in queue], copy.signals
     batch.spending = row.spending or b""
-    batch.release = Release(row.status, row.error, row.updated_at, row.wake_at)
+    batch.release = Release(row.status, row.error, row.updated_at, row.wake_at, row.asked_at)
     if replaces is not None:
         old = {link[:2] for link in tables.outline(row.thread_id)}
         batch.removed = sorted(old - {one[:2] for one in copy.checkpoints})
@@ -117,5 +117,9 @@ def _rewind(log: RowLog, copy: Copy, at: str) -> None:
     copy.tasks = [task for task in copy.tasks if task.checkpoint < at]
     goes_on = head.body["next"] or "sends" in head.body
     copy.thread = copy.thread._replace(
-        status="paused" if goes_on else "done", error=None, wake_at=None, spending=None
+        status="paused" if goes_on else "done",
+        error=None,
+        wake_at=None,
+        spending=None,
+        asked_at=None,
     )

@@ -17,6 +17,7 @@ from perdure._io.sync import SYNC, drive
 from perdure._model.cached import cached_property
 from perdure._model.constants import IDENTITY
 from perdure._model.errors import StorageError, ThreadBusyError
+from perdure._model.ids import checked_key, digest
 from perdure._model.ports import IO, Holder, Storable
 from perdure._model.records import (
     NOTHING,
@@ -50,6 +51,8 @@ from perdure._storage.tables import (
 from perdure._storage.writer import RowWriter
 
 if TYPE_CHECKING:
+    from perdure._model.limits import Limiter
+    from perdure._storage.queue.events import Events
     from perdure._storage.queue.runs import Queue, QueuedRun
     from perdure._storage.rows import Rows
 
@@ -64,6 +67,7 @@ class _NoGraph:
 
     label = ""
     classes = NOTHING
+    new_thread: object = None
 
     async def surrender(self, io: IO, rehearse: object) -> bool:
         return False
@@ -85,6 +89,7 @@ class RowLog:
         self.recent = Recent()
         # Called, on any thread, when this process has queued a run or, with None, cancelled one.
         self.listeners: list[Callable[[QueuedRun | None], None]] = []
+        self.child_graphs: dict[str, Any] = {}  # that have been spawned in this process, by name
         self._cancelling: list[int] = []
         self._look_at = 0.0
         self._editing = threading.RLock()  # edits wait for each other, and not for runs
@@ -110,7 +115,19 @@ class RowLog:
         """Its tables are created when it is first used."""
         from perdure._storage.queue.runs import Queue
 
-        return Queue(self.rows, self.announce)
+        return Queue(self.rows, self.events, self.announce)
+
+    @cached_property
+    def events(self) -> Events:
+        from perdure._storage.queue.events import Events
+
+        return Events(self.rows)
+
+    @cached_property
+    def limiter(self) -> Limiter:
+        from perdure._storage.limits.broker import Broker
+
+        return Broker(self.tables)
 
     def awaits_queue(self) -> bool:
         """Whether any thread has a queued run, or had one that failed. It creates no table."""
@@ -134,6 +151,8 @@ class RowLog:
         async def rehearse() -> None:
             await holder.rehearse((await self._call(io, look))[0])
 
+        if isinstance(holder.new_thread, ThreadRow):
+            return RowWriter(self, thread_id, graph, holder, holder.new_thread)
         writer, owner = await self._call(io, look)
         if owner is not None and await owner.surrender(io, rehearse):
             writer, owner = await self._call(io, look)
@@ -153,14 +172,17 @@ class RowLog:
             finally:
                 writer.close_edit(completed, touch)
 
-    def send(self, thread_id: str, graph: Storable | None, name: str, payload: Any) -> None:
+    def send(
+        self, thread_id: str, graph: Storable | None, name: str, payload: Any, key: str | None
+    ) -> None:
+        once = None if key is None else digest(repr((name, checked_key(key))))
         try:
             tree = Freezer(graph.classes if graph else {}, self.serde).freeze(payload)
         except Unstorable as error:
             raise error.explained(f"the payload of signal {name!r}") from None
         for row in self.tables.newest(thread_id, "", None, 1):
             check_key(row.body, self.serde)  # or the thread would get a signal that it cannot read
-        self.tables.send(thread_id, name, seal(tree, self.serde))
+        self.tables.send(thread_id, name, seal(tree, self.serde), once)
 
     def cancel(self, thread_id: str) -> bool:
         """Cancel the thread's live and queued runs, and its waking. False if it has none.
@@ -173,7 +195,23 @@ class RowLog:
 
             # The last first, or the next would start as soon as the first has stopped.
             queued = [cancel(self, run) for run in reversed(self.queue.unfinished(thread_id))]
-        return self._stop(thread_id) or any(queued)
+        return any([self._stop(thread_id), *queued, self.cancel_children(thread_id)])
+
+    def has_children(self, thread_id: str, open: bool = False) -> bool:
+        return bool(self.tables.children(thread_id, "", 1, open))
+
+    def children(self, thread_id: str, open: bool = False) -> Iterator[ThreadRow]:
+        after = ""
+        while rows := self.tables.children(thread_id, after, _PAGE, open):
+            yield from rows
+            after = rows[-1].thread_id
+
+    def cancel_children(self, thread_id: str) -> bool:
+        """Those that it has spawned. They go on if the thread does."""
+        if self.tables.database is None or not self.has_children(thread_id, open=True):
+            return False
+        unbegun = self.queue.spawns.cancel(thread_id)
+        return any([*map(self.cancel, self.queue.spawns.unfinished_threads(thread_id)), unbegun])
 
     def _stop(self, thread_id: str) -> bool:
         while (row := self.tables.thread(thread_id)) is not None:
@@ -205,7 +243,26 @@ class RowLog:
     def delete(self, thread_id: str, reach: Reach = "all") -> None:
         with self.editing(thread_id) as writer:
             writer.delete(reach)
+
+    def delete_as_read(self, thread_id: str, row: ThreadRow | None, reach: Reach) -> None:
+        """With its children. Raises `busy` unless the thread's token is still that of `row`."""
+        if row is not None and reach == "idle" and row.queued_for is not None:
+            raise busy(thread_id)
+        if row is not None and self.has_children(thread_id):
+            if self.tables.database is not None:
+                self.queue.spawns.cancel(thread_id)
+            self._delete_children(thread_id)
+        self.tables.delete(thread_id, row and row.run, reach)
         self.recent.forget(thread_id)
+
+    def _delete_children(self, thread_id: str) -> None:
+        """A live one is fenced off, as it would be by a takeover."""
+        while rows := self.tables.children(thread_id, "", _PAGE, False):
+            for row in rows:
+                self._delete_children(row.thread_id)
+                with suppress(ThreadBusyError):  # the next round has its new token
+                    self.tables.delete(row.thread_id, row.run, "child")
+                self.recent.forget(row.thread_id)
 
     async def _call(self, io: IO, read: Callable[[], T]) -> T:
         return await io.blocking(read) if self.tables.blocks else read()
@@ -223,7 +280,8 @@ class RowLog:
             return self._inspect(thread_id)
         # Fence the old run off before reading, in case it only seems dead and writes again.
         token, kept = self.tables.new_run(), (row.owner, row.settings, row.crashes)
-        claim = Claim(row.run, row.graph, row.context, row.updated_at, *kept)
+        parked: Any = None if row.queued_for is None else "wake"
+        claim = Claim(row.run, row.graph, row.context, row.updated_at, *kept, parked=parked)
         # A run that was being cancelled has stopped, if not in the way that it was asked to.
         release = Release("stopped", None, row.updated_at) if row.cancelling else None
         self.tables.write(Batch(thread_id, token, claim, release=release))
@@ -284,7 +342,7 @@ class RowLog:
             if now is not None and now != row:
                 return self.info(now)
             status = "crashed"
-        settings = self._settings(row)
+        settings = self.settings_of(row)
         return ThreadInfo(
             row.thread_id,
             status,
@@ -302,6 +360,8 @@ class RowLog:
             uses_queue=row.queued_for is not None or row.queue_revision > 0,
             failed_to_start=row.start_error is not None,
             temporary=row.temporary,
+            parent=row.parent,
+            asked_at=row.asked_at if status == "paused" else None,
         )
 
     def failure(self, blob: bytes | None) -> Failure | None:
@@ -314,7 +374,8 @@ class RowLog:
     def sealed_failure(self, failure: Failure | None) -> bytes | None:
         return failure and seal(Freezer({}, self.serde).freeze(list(failure)), self.serde)
 
-    def _settings(self, row: ThreadRow) -> Any:
+    def settings_of(self, row: ThreadRow) -> Any:
+        """As a tree, in which text and plain data are themselves."""
         with suppress(Damaged, StorageError, *MALFORMED):
             return {} if row.settings is None else dict(unseal(row.settings, self.serde))
         return {"withheld": True}

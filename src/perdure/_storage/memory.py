@@ -53,10 +53,12 @@ def _updated(row: ThreadRow, batch: Batch) -> ThreadRow:
         row = row._replace(crashes=0)
     if batch.release is None:
         return row
-    status, error, at, wake_at = batch.release
+    status, error, at, wake_at, asked_at = batch.release
     if wake_at is not None and (row.cancelling or row.wake_at is not None):
         wake_at = None if row.cancelling else row.wake_at
-    return row._replace(status=status, error=error, updated_at=at, wake_at=wake_at)
+    return row._replace(
+        status=status, error=error, updated_at=at, wake_at=wake_at, asked_at=asked_at
+    )
 
 
 class MemoryTables:
@@ -67,6 +69,8 @@ class MemoryTables:
     def __init__(self) -> None:
         self._threads: dict[str, _Thread] = {}
         self._signals: dict[str, list[SignalRow]] = {}
+        self._signal_keys: dict[str, set[str]] = {}
+        self._children: dict[str, set[str]] = {}
         self._numbers = count()
         self._asked: dict[int, str] = {}  # to stop: runs, and their threads
         self._lock = threading.RLock()
@@ -94,6 +98,12 @@ class MemoryTables:
     def owned(self, owner: str) -> list[ThreadRow]:
         theirs = (row for row in self._all() if row.owner == owner)
         return sorted(theirs, key=attrgetter("created_at", "thread_id"))
+
+    def children(self, thread_id: str, after: str, limit: int, open: bool) -> list[ThreadRow]:
+        with self._lock:
+            rows = filter(None, map(self.thread, sorted(self._children.get(thread_id, ()))))
+            later = (row for row in rows if row.thread_id > after and row.parent == thread_id)
+            return [row for row in later if not open or row.status in ("running", "paused")][:limit]
 
     def _all(self) -> list[ThreadRow]:
         with self._lock:
@@ -246,7 +256,10 @@ class MemoryTables:
             settings=claim.settings,
             spending=thread.row.spending if thread else None,
             crashes=claim.crashes,
+            parent=thread.row.parent if thread else claim.parent,
         )
+        if row.parent is not None:
+            self._children.setdefault(row.parent, set()).add(row.thread_id)
         self._threads.setdefault(batch.thread_id, _Thread(row)).row = row
 
     def _held(self, thread_id: str, run: int) -> _Thread:
@@ -264,16 +277,20 @@ class MemoryTables:
 
     def _delete(self, thread_id: str) -> None:
         self._threads.pop(thread_id, None)
-        self._signals.pop(thread_id, None)
+        for by_thread in (self._signals, self._signal_keys, self._children):
+            by_thread.pop(thread_id, None)
 
     def erase_deleted(self, at_any_cost: bool = False) -> None:
         """Nothing is left of them."""
 
-    def send(self, thread_id: str, name: str, body: bytes) -> None:
+    def send(self, thread_id: str, name: str, body: bytes, digest: str | None = None) -> None:
         with self._lock:
-            complete(self._send, thread_id, self._numbered([(name, body)]))
+            if digest not in self._signal_keys.get(thread_id, ()):
+                complete(self._send, thread_id, self._numbered([(name, body)]), digest)
 
-    def _send(self, thread_id: str, signals: list[SignalRow]) -> None:
+    def _send(self, thread_id: str, signals: list[SignalRow], digest: str | None) -> None:
+        if digest is not None:
+            self._signal_keys.setdefault(thread_id, set()).add(digest)
         self._queue(thread_id, signals)
         thread = self._threads.get(thread_id)
         if thread and (thread.row.status == "running" or thread.row.wake_at is not None):

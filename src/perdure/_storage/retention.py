@@ -33,7 +33,7 @@ class Retention:
     `keep_last` is the number of checkpoints that a thread keeps. `max_age`, a timedelta or
     seconds, is how long an idle thread lives. Paused, sleeping, crashed and running threads are
     spared, except for those kinds that `include` names. A thread with a run in the
-    queue is never deleted.
+    queue is never deleted, and a child thread only with its parent.
     """
 
     keep_last: int | None = None
@@ -182,7 +182,10 @@ class Pass:
         if kind == "running":  # however long ago it began, it is not idle
             self._trim(row, kind)
             return
-        if row.queued_for is not None:
+        if row.parent is not None:  # it goes with its parent
+            return
+        awaits_a_child = not kind and self._log.has_children(row.thread_id, open=True)
+        if row.queued_for is not None or (awaits_a_child and "paused" not in self._policy.include):
             self._report.threads_spared += 1
             return
         thread = Trimmer(self._log, row.thread_id)
@@ -192,8 +195,7 @@ class Pass:
                 self._remove(thread, row, doomed := thread.beyond(1))
                 left -= doomed
         if not self._dry_run:
-            self._log.tables.delete(row.thread_id, row.run, "idle")
-            self._log.recent.forget(row.thread_id)
+            self._log.delete_as_read(row.thread_id, row, "idle")
         self._count(thread, left)
         self._report.threads_deleted += 1
 

@@ -11,10 +11,15 @@ from typing import Literal, NamedTuple
 FORMAT = 2
 
 # The tables of a group are created together, when something first needs them.
-Group = Literal["meta", "postgres", "log", "queue", "server", "store", "cache"]
+Group = Literal["meta", "postgres", "log", "events", "queue", "limits", "server", "store", "cache"]
 
 UNFINISHED = "status IN ('pending', 'running')"  # of a queued run
 AWAITS_QUEUE = "(queued_for IS NOT NULL OR start_error IS NOT NULL)"  # of a thread
+READY = "status = 'pending' AND due_at = 0"
+# Two values of a run's `due_at`. A parked run is due again when its thread is, or has been used.
+# One that is held back is a child, which waits for its turn among its siblings.
+PARKED, HELD_BACK = 1e18, 2e18
+DELAYED = f"status = 'pending' AND due_at > 0 AND due_at < {PARKED}"
 KEEPS_REQUEST = f"request IS NOT NULL AND NOT {UNFINISHED}"
 
 
@@ -61,9 +66,11 @@ _DECLARED = (
         cancelling INTEGER NOT NULL DEFAULT 0,
         queued_for {real}, queue_revision BIGINT NOT NULL DEFAULT 0, start_error {blob},
         served_as TEXT, metadata {blob}, revision BIGINT NOT NULL DEFAULT 0, touched_at {real},
-        temporary INTEGER NOT NULL DEFAULT 0, ttl {real}, expiry TEXT, expires_at {real}""",
+        temporary INTEGER NOT NULL DEFAULT 0, ttl {real}, expiry TEXT, expires_at {real},
+        parent {text}, asked_at {real}, events BIGINT NOT NULL DEFAULT 0""",
         {
             "recent": "(status, updated_at, thread_id)",
+            "children": "(parent, thread_id) WHERE parent IS NOT NULL",
             "due": "(graph, wake_at) WHERE wake_at IS NOT NULL",
             "owned": "(owner) WHERE owner IS NOT NULL",
             "queued": f"(updated_at, thread_id) WHERE {AWAITS_QUEUE}",
@@ -100,6 +107,12 @@ _DECLARED = (
         of_thread=_BY_ID,
     ),
     Table(
+        "perdure_signal_keys",
+        "log",
+        "thread_id {text} NOT NULL, digest {text} NOT NULL, PRIMARY KEY (thread_id, digest)",
+        of_thread=_BY_ID,
+    ),
+    Table(
         "perdure_labels",
         "queue",
         "label {text} NOT NULL, thread_id {text} NOT NULL, PRIMARY KEY (label, thread_id)",
@@ -108,12 +121,14 @@ _DECLARED = (
     ),
     Table(
         "perdure_events",
-        "queue",
-        """run_id {text} NOT NULL, last BIGINT NOT NULL, body {blob} NOT NULL,
-        PRIMARY KEY (run_id, last)""",
+        "events",
+        # `last` numbers a row's last event in its run, and `upto` in its thread.
+        """run_id {text} NOT NULL, last BIGINT NOT NULL, body {blob} NOT NULL, thread_id {text},
+        upto BIGINT, forget_at {real}, PRIMARY KEY (run_id, last)""",
+        {"thread": "(thread_id, upto)", "old": "(forget_at) WHERE forget_at IS NOT NULL"},
         key=("run_id", "last"),
         sealed=("body",),
-        of_thread="run_id IN (SELECT run_id FROM perdure_runs WHERE thread_id = ?)",
+        of_thread=_BY_ID,
     ),
     Table(
         "perdure_runs",
@@ -125,11 +140,19 @@ _DECLARED = (
         status TEXT NOT NULL, attempts INTEGER NOT NULL DEFAULT 0, holder BIGINT, cancel TEXT,
         shown {blob} NOT NULL, request {blob}, error {blob}, output {blob}, forget_at {real},
         hook {blob}, hook_at {real}, hook_tries INTEGER NOT NULL DEFAULT 0, user_id TEXT,
-        applied INTEGER, bound_to TEXT""",
+        applied INTEGER, bound_to TEXT, patience INTEGER NOT NULL DEFAULT 0, identity TEXT,
+        turn BIGINT NOT NULL DEFAULT 0, checkpoint TEXT, spawn_id {text}, place INTEGER,
+        spent TEXT""",
         {
             "thread": "(thread_id, number)",
             "open": f"(thread_id, number) WHERE {UNFINISHED}",
-            "share": f"(user_id) WHERE {UNFINISHED}",
+            "share": f"(user_id) WHERE {UNFINISHED} AND assistant_id <> ''",
+            "ready": f"(graph_id, turn, number) WHERE {READY}",
+            "turns": f"(graph_id, coalesce(user_id, ''), turn) WHERE {READY}",
+            "delayed": f"(due_at) WHERE {DELAYED}",
+            "running": "(number) WHERE status = 'running'",
+            "spawned": "(spawn_id, place) WHERE spawn_id IS NOT NULL",
+            "siblings": f"(spawn_id, due_at, place) WHERE spawn_id IS NOT NULL AND {UNFINISHED}",
             "recent": "(forget_at) WHERE forget_at IS NOT NULL",
             "hooks": "(hook_at) WHERE hook_at IS NOT NULL",
             "sleepers": f"(thread_id) WHERE {KEEPS_REQUEST}",
@@ -138,6 +161,22 @@ _DECLARED = (
         key=("run_id",),
         sealed=("shown", "request", "error", "output", "hook"),
         of_thread=_BY_ID,
+    ),
+    Table(
+        "perdure_spawns",
+        "queue",
+        """spawn_id {text} PRIMARY KEY, thread_id {text} NOT NULL, digest TEXT NOT NULL,
+        total INTEGER NOT NULL, concurrency INTEGER NOT NULL, made INTEGER NOT NULL, halted TEXT,
+        retries INTEGER NOT NULL, budget TEXT, steps {real} NOT NULL, tokens {real} NOT NULL,
+        cost {real} NOT NULL, seconds {real} NOT NULL""",
+        {"thread": "(thread_id)"},
+        of_thread=_BY_ID,
+    ),
+    Table(
+        "perdure_limits",
+        "limits",
+        "key {text} PRIMARY KEY, revision BIGINT NOT NULL, body {blob} NOT NULL, forget_at {real}",
+        {"old": "(forget_at) WHERE forget_at IS NOT NULL"},
     ),
     Table(
         "perdure_assistants",

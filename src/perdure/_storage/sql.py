@@ -9,7 +9,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from perdure._storage.live import new_token
-from perdure._storage.schema import AWAITS_QUEUE, BY_THREAD_KEY, TABLES, Group
+from perdure._storage.schema import AWAITS_QUEUE, BY_THREAD_KEY, PARKED, TABLES, UNFINISHED, Group
 from perdure._storage.tables import (
     Batch,
     CheckpointRef,
@@ -68,6 +68,9 @@ class Database(Protocol):
     def atomically(self, work: Callable[[Execute], T]) -> T:
         """`work` in a transaction. A dialect may call it again after a fault."""
 
+    def together(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> list[int]:
+        """One transaction and one round trip, which must be safe to repeat. Returns the counts."""
+
     def erase_deleted(self, at_any_cost: bool = False) -> None:
         """Remove what is left of deleted rows from the files, if this process can reach them."""
 
@@ -87,7 +90,7 @@ class LocalDatabase(Database, Protocol):
 _THREADS = (
     "SELECT thread_id, token, status, graph, created_at, updated_at, context, error, owner, "
     "settings, spending, wake_at, crashes, cancelling, queued_for, queue_revision, start_error, "
-    "temporary FROM perdure_threads"
+    "temporary, parent, asked_at FROM perdure_threads"
 )
 _CHECKPOINTS = (
     "SELECT id, parent, base, source, body FROM perdure_checkpoints "
@@ -123,36 +126,52 @@ _NEED = f"UPDATE perdure_checkpoints SET base = base WHERE ns = ? AND id = ? AND
 # A run may repeat its claim, as it does if it never learnt that the first one was committed.
 _CREATE = (
     "INSERT INTO perdure_threads "
-    "(token, graph, context, owner, settings, crashes, updated_at, thread_id, created_at, status) "
-    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'running') ON CONFLICT (thread_id) DO UPDATE "
+    "(token, graph, context, owner, settings, crashes, updated_at, thread_id, created_at, parent, "
+    "status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'running') ON CONFLICT (thread_id) DO UPDATE "
     "SET status = 'running' WHERE perdure_threads.token = excluded.token"
 )
-_CLAIM = (
+_TAKE_OVER = (
     "UPDATE perdure_threads SET token = ?, graph = ?, context = ?, owner = ?, settings = ?, "
     "crashes = ?, updated_at = ?, status = 'running', error = NULL, wake_at = NULL, "
-    "cancelling = 0, start_error = NULL WHERE thread_id = ? AND token IN (?, ?)"
+    "cancelling = 0, start_error = NULL{} WHERE thread_id = ? AND token IN (?, ?)"
 )
+_REVISED = "queue_revision = queue_revision + 1"
+_CLAIM = _TAKE_OVER.format("")
+_CLAIM_UNQUEUED = f"{_CLAIM} AND (token = ? OR coalesce(queued_for, 0) = 0)"
 # The queue is fenced through the thread's row, the only one that a waiting UPDATE reads again.
-_CLAIM_FOR_QUEUE = f"{_CLAIM} AND (token = ? OR queue_revision = ?)"
-_REVISE_QUEUE = f"UPDATE perdure_threads SET queue_revision = queue_revision + 1 WHERE {_HELD}"
+_CLAIM_FOR_QUEUE = _TAKE_OVER.format(f", {_REVISED}") + " AND (token = ? OR queue_revision = ?)"
+_REVISE_QUEUE = f"UPDATE perdure_threads SET {_REVISED} WHERE {_HELD}"
 _HOLD_RUN = (
-    "UPDATE perdure_runs SET status = 'running', attempts = ?, holder = ?, applied = ? "
+    "UPDATE perdure_runs SET status = 'running', due_at = 0, attempts = ?, holder = ?, applied = ? "
     f"WHERE run_id = ? AND EXISTS (SELECT key {_FENCED})"
 )
+UNPARK = (
+    "UPDATE perdure_runs SET due_at = 0, turn = 0, updated_at = ?, "
+    "cancel = coalesce(cancel, CASE WHEN attempts > 0 THEN ? END) "
+    f"WHERE thread_id = ? AND {UNFINISHED} AND due_at = {PARKED}"
+)
+_UNPARK = f"{UNPARK} AND EXISTS (SELECT key {_FENCED})"
 _EMPTY = (
     "UPDATE perdure_threads SET status = 'new', token = ?, context = NULL, error = NULL, "
-    "settings = NULL, spending = NULL, wake_at = NULL, crashes = 0, cancelling = 0 "
+    "settings = NULL, spending = NULL, wake_at = NULL, asked_at = NULL, crashes = 0, "
+    "cancelling = 0 "
     "WHERE thread_id = ? AND touched_at IS NOT NULL"
 )
 _SPEND = f"UPDATE perdure_threads SET spending = ? WHERE {_HELD}"
 _PROGRESS = f"UPDATE perdure_threads SET crashes = 0 WHERE {_HELD}"
-_RELEASE = "UPDATE perdure_threads SET status = ?, error = ?, updated_at = ?, wake_at = {} WHERE "
+_RELEASE = (
+    "UPDATE perdure_threads SET status = ?, error = ?, updated_at = ?, asked_at = ?, wake_at = {} "
+    "WHERE "
+)
 _RELEASE_IDLE = _RELEASE.format("NULL") + _HELD
 _RELEASE_WAITING = _RELEASE.format("CASE WHEN cancelling = 0 THEN coalesce(wake_at, ?) END") + _HELD
-_WAKE = (
+WAKE = (
     "UPDATE perdure_threads SET wake_at = CASE WHEN status = 'running' OR wake_at IS NOT NULL "
-    "THEN 0 END WHERE thread_id = ?"
+    "THEN 0 END WHERE thread_id = {}"
 )
+_WAKE = WAKE.format("?")
+_NOTE_SIGNAL_KEY = "INSERT INTO perdure_signal_keys VALUES (?, ?) ON CONFLICT DO NOTHING"
+OPEN = "(status IN ('running', 'paused') OR queued_for IS NOT NULL)"  # of a thread
 
 # Bytes of a namespace or a task's key, and of a signal's name. Postgres indexes 2,704 in all.
 _PART, _NAME = 1000, 64
@@ -193,6 +212,7 @@ class SqlRows:
         self.database = self._db = database
         self._key, self.blocks, self.where = key, database.blocks, database.where
         database.ensure("log")
+        database.ensure("events")
 
     def erase_deleted(self, at_any_cost: bool = False) -> None:
         self._db.erase_deleted(at_any_cost)
@@ -224,6 +244,10 @@ class SqlRows:
     def owned(self, owner: str) -> list[ThreadRow]:
         return self._threads("WHERE owner = ? ORDER BY created_at, thread_id", escape(owner))
 
+    def children(self, thread_id: str, after: str, limit: int, open: bool) -> list[ThreadRow]:
+        clause = f"WHERE parent = ? AND thread_id > ?{f' AND {OPEN}' * open} ORDER BY thread_id"
+        return self._threads(f"{clause} LIMIT ?", escape(thread_id), escape(after), limit)
+
     def _threads(self, clause: str, *arguments: Any) -> list[ThreadRow]:
         rows = map(ThreadRow._make, self._db.query(f"{_THREADS} {clause}", arguments))
         return [
@@ -231,6 +255,7 @@ class SqlRows:
                 thread_id=unescape(row.thread_id),
                 graph=unescape(row.graph),
                 owner=row.owner and unescape(row.owner),
+                parent=row.parent and unescape(row.parent),
                 cancelling=bool(row.cancelling),
                 temporary=bool(row.temporary),
             )
@@ -304,8 +329,13 @@ class SqlRows:
         as_read = f"{lock} AND token = ?" + " AND queued_for IS NULL" * (reach == "idle")
 
         def work(execute: Execute) -> None:
+            from perdure._storage.queue.spawns import leaving
+
             if execute(lock, name) if after is None else not execute(as_read, (*name, after)):
                 raise busy(thread_id)
+            if reach == "all" and "perdure_spawns" in present:
+                for sql, arguments in leaving(name[0]):
+                    execute(sql, arguments)
             for table in tables:
                 if reach != "log" or table.group == "log":
                     execute(f"DELETE FROM {table.name} WHERE {table.of_thread}", name)
@@ -316,13 +346,15 @@ class SqlRows:
         if reach == "all":  # the others come in numbers, and whoever makes them erases after all
             self.erase_deleted()
 
-    def send(self, thread_id: str, name: str, body: bytes) -> None:
+    def send(self, thread_id: str, name: str, body: bytes, digest: str | None = None) -> None:
         thread = (escape(thread_id),)
         if self._key.is_missing() and not self.newest(thread_id, "", None, 1):
             raise self._key.refusal()
 
         def work(execute: Execute) -> int:
-            # First, so that the thread's lock makes its signals commit in their numbers' order.
+            if digest is not None and not execute(_NOTE_SIGNAL_KEY, (*thread, digest)):
+                return True
+            # Before the signal, so that the thread's lock makes signals commit in their order.
             exists = execute(_WAKE, thread)
             sql = "INSERT INTO perdure_signals (thread_id, name, long_name, body) VALUES "
             execute(sql + "(?, ?, ?, ?)", (*thread, *_indexed(name, _NAME), body))
@@ -383,8 +415,12 @@ def statements(batch: Batch) -> Iterator[Statement]:
     elif not batch.checkpoints and not batch.tasks and (batch.closed or batch.taken):
         yield _FENCE, held, stale
     if (queued := batch.queued_run) is not None:
-        yield _REVISE_QUEUE, held, stale
+        if batch.claim is None:
+            yield _REVISE_QUEUE, held, stale
         yield _HOLD_RUN, (queued.attempt, run, int(queued.applied), queued.run_id, *held), None
+    if batch.claim is not None and batch.claim.parked in ("wake", "cancel"):
+        action = "interrupt" if batch.claim.parked == "cancel" else None
+        yield _UNPARK, (batch.claim.at, action, held[0], *held), None
     for row in batch.checkpoints:
         yield PUT_CHECKPOINT, (*_indexed(row.ns), *_each(escape, row[1:]), *held), stale
     for ns, checkpoint, key, body in batch.tasks:
@@ -404,14 +440,16 @@ def statements(batch: Batch) -> Iterator[Statement]:
         yield _SPEND, (batch.spending or None, *held), stale
     if batch.progressed:
         yield _PROGRESS, held, stale
-    if batch.release is not None and batch.release.wake_at is None:
-        yield _RELEASE_IDLE, (*batch.release[:3], *held), stale
-    elif batch.release is not None:
-        yield _RELEASE_WAITING, (*batch.release, *held), stale
+    if batch.release is not None:
+        status, error, at, wake_at, asked_at = batch.release
+        if wake_at is None:
+            yield _RELEASE_IDLE, (status, error, at, asked_at, *held), stale
+        else:
+            yield _RELEASE_WAITING, (status, error, at, asked_at, wake_at, *held), stale
 
 
 def _claim(batch: Batch, claim: Claim) -> Statement:
-    after, graph, context, at, owner, settings, crashes, _ = claim
+    after, graph, context, at, owner, settings, crashes, *_ = claim
     run, thread_id = batch.run, escape(batch.thread_id)
     values = (
         run,
@@ -425,9 +463,11 @@ def _claim(batch: Batch, claim: Claim) -> Statement:
     )
     if batch.queued_run is not None:  # whose thread exists, unless both have been deleted
         return _CLAIM_FOR_QUEUE, (*values, after, run, run, batch.queued_run.revision), busy
-    return (
-        (_CREATE, (*values, at), busy) if after is None else (_CLAIM, (*values, after, run), busy)
-    )
+    if after is None:
+        return _CREATE, (*values, at, claim.parent and escape(claim.parent)), busy
+    if claim.parked == "none":
+        return _CLAIM_UNQUEUED, (*values, after, run, run), busy
+    return _CLAIM, (*values, after, run), busy
 
 
 def upkeep_statements(change: Upkeep) -> Iterator[Statement]:

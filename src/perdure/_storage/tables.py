@@ -19,8 +19,9 @@ Listing = Status | Literal["queue"]
 
 Cursor = tuple[float, str]  # a place in a list of threads: (updated_at, thread_id)
 # What a deletion takes: "all", or that only if the thread is "idle" with no run queued, or just the
-# "log", which leaves a thread with metadata or queued runs as a new one.
-Reach = Literal["all", "idle", "log"]
+# "log", which leaves a thread with metadata or queued runs as a new one. A "child" goes whole, and
+# is erased with its parent.
+Reach = Literal["all", "child", "idle", "log"]
 
 
 class ThreadRow(NamedTuple):
@@ -42,6 +43,8 @@ class ThreadRow(NamedTuple):
     queue_revision: int = 0  # rises whenever a run that was read from its queue may not start
     start_error: bytes | None = None  # of a queued run that failed before it claimed the thread
     temporary: bool = False
+    parent: str | None = None
+    asked_at: float | None = None
 
 
 class Row(NamedTuple):
@@ -91,6 +94,9 @@ class Claim(NamedTuple):
     settings: bytes | None = None
     crashes: int = 0
     was_empty: bool = False  # the thread exists, and no run has written to it
+    parent: str | None = None  # of a thread that it creates
+    # The thread's parked runs become due, or are cancelled too. With "none", it must have none.
+    parked: Literal["none", "wake", "cancel"] | None = None
 
 
 class QueuedClaim(NamedTuple):
@@ -107,6 +113,7 @@ class Release(NamedTuple):
     error: bytes | None
     at: float
     wake_at: float | None = None  # if it is set, a signal since the claim brings it forward
+    asked_at: float | None = None
 
 
 class Batch(Struct):
@@ -194,6 +201,9 @@ class Tables(Protocol):
     def owned(self, owner: str) -> list[ThreadRow]:
         """A user's threads, oldest first."""
 
+    def children(self, thread_id: str, after: str, limit: int, open: bool) -> list[ThreadRow]:
+        """In the order of their ids. If `open`, only those that run, pause or are queued."""
+
     def namespaces(self, thread_id: str) -> list[str]: ...
 
     def newest(self, thread_id: str, ns: str, before: str | None, limit: int) -> list[Row]:
@@ -225,8 +235,11 @@ class Tables(Protocol):
     def erase_deleted(self, at_any_cost: bool = False) -> None:
         """Remove what is left of deleted rows from an SQLite file."""
 
-    def send(self, thread_id: str, name: str, body: bytes) -> None:
-        """Queue a signal. The thread need not exist. If it runs or waits to wake, it is due."""
+    def send(self, thread_id: str, name: str, body: bytes, digest: str | None = None) -> None:
+        """Queue a signal, once for each `digest`. The thread need not exist.
+
+        If it runs or waits to wake, it is due.
+        """
 
     def signals(self, thread_id: str, name: str | None, limit: int) -> list[SignalRow]:
         """Oldest first."""

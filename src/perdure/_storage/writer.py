@@ -81,9 +81,13 @@ class RowWriter(RowReader):
         self._owes_progress = False
         self._queued: QueuedClaim | None = None  # until its input is known to be stored
         self._keeps_token = False
+        self.release: Release | None = None  # how it has left the thread
         if row is not None:
             status = "crashed" if row.status == "running" else row.status
-            self.thread = ThreadState(status, row.owner, row.wake_at, row.crashes, row.cancelling)
+            self.thread = ThreadState(
+                status, row.owner, row.wake_at, row.crashes, row.cancelling, row.parent
+            )
+            self.thread.asked_at = row.asked_at if status == "paused" else None
             self._context, self._settings = row.context, row.settings
         self._claimed = self._closed = self._in_flight = False
         self._steps: dict[str, _OpenStep] = {}  # by checkpoint id
@@ -101,7 +105,7 @@ class RowWriter(RowReader):
     # Reading, to write on from what was read
 
     async def load(self, io: IO, ns: str, id: str | None = None) -> Saved | None:
-        if self._found is None and not self._claimed and not self._in_flight:
+        if self.thread.status == "new" and not self._claimed and not self._in_flight:
             return None  # a new thread; if it has begun meanwhile, the claim will fail
         return await super().load(io, ns, id)
 
@@ -151,6 +155,9 @@ class RowWriter(RowReader):
             return found.number, contexts.load(found.body, self.thawer, self._log.serde)
         return None
 
+    async def awaits_children(self, io: IO, spawn_id: str) -> bool:
+        return await self._do(io, lambda: self._log.queue.spawns.is_under_way(spawn_id))
+
     async def cancelled(self, io: IO) -> bool:
         return await self._log.is_cancelling(io, self.run)
 
@@ -158,7 +165,7 @@ class RowWriter(RowReader):
 
     def stage_queued(self, start: QueuedStart) -> None:
         """The token then stands for the queued run too, and is alive until `drop_token`."""
-        self._queued = QueuedClaim(start.run_id, start.attempt, start.revision, start.applied)
+        self._queued = QueuedClaim(start.run_id, start.attempt, start.revision, bool(start.stage))
         self._keeps_token = True
 
     @property
@@ -382,6 +389,7 @@ class RowWriter(RowReader):
         if error is None:
             self._claimed, self._unsettled = True, None
             self._taken.difference_update(batch.taken)
+            self.release = batch.release
             if batch.queued_run is not None and batch.queued_run.applied:
                 self._queued = None
         else:
@@ -395,7 +403,10 @@ class RowWriter(RowReader):
         after, thread = self._found.run if self._found else None, self.thread
         self._owes_progress = thread.crashes > 0
         kept = (thread.owner, self._settings, thread.crashes, thread.status == "new")
-        return Claim(after, self._label, self._context, now(), *kept)
+        parked: Any = "cancel" if thread.begins_turn else "wake"
+        if self._found is None or self._found.queued_for is None or thread.status == "new":
+            parked = "none"
+        return Claim(after, self._label, self._context, now(), *kept, thread.parent, parked)
 
     def _take_staged(self) -> Batch:
         with self._staging:
@@ -441,8 +452,7 @@ class RowWriter(RowReader):
     def _release(self, ending: Ending | None) -> Release | None:
         if ending is None:
             return Release("stopped", None, now()) if self._claimed else None
-        status, error, wake_at = ending
-        return Release(status, self._log.sealed_failure(error), now(), wake_at)
+        return Release(ending.status, self._log.sealed_failure(ending.error), now(), *ending[2:])
 
     def close_edit(self, completed: bool, touch: bool) -> None:
         """End an edit. The thread stays as `thread` says; unless `touch`, as old as it was."""
@@ -453,13 +463,16 @@ class RowWriter(RowReader):
             self._take_staged()
             self._unsettled = None
         wake_at = self.thread.wake_at
-        if wake_at is not None and self._tables.signals(self.thread_id, None, 1):
-            wake_at = 0.0  # one may have come since the thread was read
+        if wake_at is not None and (
+            self._tables.signals(self.thread_id, None, 1) or self._log.has_children(self.thread_id)
+        ):
+            wake_at = 0.0  # one may have come or ended since the thread was read
         release = Release(
             "running" if status == "crashed" else status,  # with nobody alive behind it
             row.error if row and status == "error" else None,
             row.updated_at if row and not touch else now(),
             wake_at,
+            self.thread.asked_at if status == "paused" else None,
         )
         self._close(release if completed or self._claimed else None)
 
@@ -481,5 +494,5 @@ class RowWriter(RowReader):
             live.leave(self._tables, self.run)
 
     def delete(self, reach: Reach = "all") -> None:
-        self._tables.delete(self.thread_id, self._found.run if self._found else None, reach)
+        self._log.delete_as_read(self.thread_id, self._found, reach)
         self._closed = True

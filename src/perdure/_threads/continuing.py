@@ -10,6 +10,7 @@ from perdure._drive import guests
 from perdure._io.driver import now
 from perdure._io.sync import SYNC, drive
 from perdure._model.constants import CONF
+from perdure._model.errors import UnknownInterruptError
 from perdure._model.records import ThreadInfo
 from perdure._storage.log import RowLog
 from perdure._storage.queue.adding import Draft
@@ -19,7 +20,35 @@ from perdure._threads import diagnosis, inspection, run_requests
 from perdure._threads.submitting import submit
 
 
+def asking_thread(log: RowLog, info: ThreadInfo, given: Any, user_id: str | None) -> ThreadInfo:
+    """The thread that an answer is for: this one or, if it has no such question, a child of it."""
+
+    def takes(thread: ThreadInfo) -> tuple[bool, bool]:
+        """Whether it has such a question, and whether that is for this user."""
+        pending = inspection.pending(inspection.newest(log, thread.thread_id))
+        by_id, is_guest = (
+            answers.is_map(given, pending),
+            not access.is_theirs(user_id, thread.owner),
+        )
+        meant = [q for q in pending if (q.interrupt.id in given if by_id else q.kind == "answer")]
+        return any(access.may_answer(q, user_id, is_guest) for q in meant), bool(meant)
+
+    if not log.has_children(info.thread_id, open=True) or (own := takes(info))[0]:
+        return info
+    asking = (log.info(row) for row in log.children(info.thread_id, open=True) if row.asked_at)
+    found = {child: takes(child) for child in asking}
+    best = [child for child, fit in found.items() if fit == max(found.values()) and fit > own]
+    if len(best) > 1 and found[best[0]][0]:
+        raise UnknownInterruptError(
+            f"Several children of thread {info.thread_id!r} have a question, so nothing was "
+            "changed. Answer one at a time, by its id, as in {question.id: answer}.",
+            reason="ambiguous",
+        )
+    return best[0] if best else info
+
+
 def answer(log: RowLog, info: ThreadInfo, given: Any, user_id: str | None) -> None:
+    info = asking_thread(log, info, given, user_id)
     request = {"command": {"resume": given}, "caller": user_id}
     if not access.is_theirs(user_id, info.owner):
         check_guest(log, info.thread_id, user_id, given)
@@ -50,23 +79,28 @@ def _queue(log: RowLog, info: ThreadInfo, request: Json) -> None:
         request = {**run_requests.like(log.queue, last), **options, "user": user, **request}
         graph = (last.assistant_id, last.graph_id)
     else:
-        request, graph = {**request, "as_before": True}, ("", info.graph)
+        kept = (last and log.queue.request(last.run_id)) or {}
+        secrets: Json = {key: kept[key] for key in ("config", "context") if key in kept}
+        request, graph = {**secrets, **request, "as_before": True}, ("", info.graph)
     run = QueuedRun(
         str(uuid4()), info.thread_id, *graph, "enqueue", at := now(), at, 0.0, request["caller"]
     )
-    submit(log, [Draft(run, request, is_json=False)])
+    submit(log, [Draft(run, request, classes={})])
 
 
 def retry(log: RowLog, info: ThreadInfo) -> bool:
     if info.status == "running" or (info.queued_for is not None and info.queued_for <= now()):
         return False
     if info.failed_to_start and (failed := log.queue.last_kept(info.thread_id, begun=False)):
+        if failed.spawn_id is not None:  # it runs again when its parent is retried
+            return False
         request = log.queue.request(failed.run_id) or {}
         run = QueuedRun(str(uuid4()), *failed[1:4], "enqueue", at := now(), at, 0.0, failed.user_id)
-        return bool(submit(log, [Draft(run, request, is_json=False)]))
+        run = run._replace(patience=failed.patience, identity=failed.identity)
+        return bool(submit(log, [Draft(run, request, classes={})]))
     if info.status == "paused":  # cancelling one that sleeps only takes its waking time away
         waits = inspection.pending(inspection.newest(log, info.thread_id))
-        if info.wake_at is not None or not any(one.until or one.signal for one in waits):
+        if info.wake_at is not None or not any(one.ends_by_itself for one in waits):
             return False
     elif info.status not in ("error", "stopped", "crashed"):
         return False

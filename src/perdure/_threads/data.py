@@ -75,7 +75,7 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, Enum):
         return {TYPE: name_of(kind), "name": value.name, "value": value.value}
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
-        listed = value.tolist()
+        listed = value.tolist() if value.nbytes or not value.ndim else []  # of any shape
         return str(value) if type(listed) is kind else listed  # a long double stays one
     if (fields := _fields(value)) is not None:
         return {TYPE: name_of(kind), **fields}

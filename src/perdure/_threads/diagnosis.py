@@ -12,6 +12,7 @@ from perdure._model.records import NEVER, PARKED, Answer, Question, Saved, Threa
 from perdure._storage import contexts
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.log import RowLog
+from perdure._storage.queue.spawns import ChildCounts
 from perdure._storage.tables import ThreadRow
 from perdure._threads import inspection
 from perdure._threads.data import to_data
@@ -49,7 +50,7 @@ def standing(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
     row, questions = log.tables.thread(info.thread_id), inspection.pending(saved)
     wake_at = None if info.wake_at == NEVER else info.wake_at
     # Cancelling a thread that no run holds only takes its waking time away.
-    wakes = any(question.until or question.signal for question in questions)
+    wakes = any(question.ends_by_itself for question in questions)
     unwoken = info.status == "paused" and info.wake_at is None and wakes
     asked_to_stop = row is not None and row.cancelling and info.status != "done"
     return {
@@ -64,7 +65,14 @@ def standing(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
         "overdue": wake_at is not None and max(wake_at, info.updated_at) < now() - _LATE,
         "due": wake_at is not None and wake_at <= now(),
         "withheld": to_data(withheld(log, row)) if row else [],
+        "parent_id": to_data(info.parent),
+        "children": child_counts(log, info.thread_id)._asdict(),
     }
+
+
+def child_counts(log: RowLog, thread_id: str) -> ChildCounts:
+    has_any = log.tables.database is not None and log.has_children(thread_id)
+    return log.queue.spawns.counts(thread_id) if has_any else ChildCounts()
 
 
 def spending(log: RowLog, thread_id: str) -> Data:

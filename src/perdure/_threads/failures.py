@@ -54,4 +54,5 @@ def record_of(error: BaseException, by_operator: bool) -> Json:
 
 def record_of_stored(failure: Failure, by_operator: bool) -> Json:
     kind = failure.type or "Exception"
-    return {"error": kind, "message": to_data(failure.summary), "by_operator": by_operator}
+    message = failure.summary if failure.message is None else failure.message
+    return {"error": kind, "message": to_data(message), "by_operator": by_operator}

@@ -11,15 +11,22 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
+from contextvars import Context
 from time import monotonic
+from weakref import WeakValueDictionary
 
+from perdure._io.aio import ASYNC
 from perdure._model.errors import StorageError
-from perdure._storage.queue.events import Chunk, Event, Events
+from perdure._storage.log import RowLog
+from perdure._storage.queue.events import Chunk, Event, Events, ThreadEvents
 
 HEARTBEAT = 5.0  # seconds
 
 _POLL = 0.05  # seconds between looks at the runs of other processes
 _MAILBOX = 4  # chunks
+
+
+_shared: WeakValueDictionary[object, Followers] = WeakValueDictionary()
 
 
 class _Follower:
@@ -32,14 +39,13 @@ class _Follower:
 
 
 class Followers:
-    """Those on one event loop."""
+    """Those on one event loop. With `ThreadEvents` they follow threads, by polling alone."""
 
     def __init__(self, events: Events) -> None:
         self._events = events
         self._loop: asyncio.AbstractEventLoop | None = None
         self._followers: dict[str, set[_Follower]] = {}
         self._polling: asyncio.Task[None] | None = None
-        events.listeners.append(self._tell)
 
     def __len__(self) -> int:
         return sum(map(len, list(self._followers.values())))
@@ -50,7 +56,7 @@ class Followers:
                 self._loop.call_soon_threadsafe(self._deliver, chunks)
 
     def _deliver(self, chunks: Sequence[Chunk]) -> None:
-        for run_id, _, events in chunks:
+        for run_id, *_, events in chunks:
             for follower in self._followers.get(run_id, ()):
                 if events:
                     follower.mail.append(events)
@@ -61,9 +67,11 @@ class Followers:
     async def follow(self, run_id: str, after: int) -> AsyncGenerator[Sequence[Event], None]:
         """The events after this id, until the run is over. An empty chunk is a heartbeat."""
         self._loop, follower = asyncio.get_running_loop(), _Follower(after)
+        if not self._followers:
+            self._events.listeners.append(self._tell)
         self._followers.setdefault(run_id, set()).add(follower)
         if self._polling is None or self._polling.done():
-            self._polling = asyncio.create_task(self._poll())
+            self._polling = asyncio.create_task(self._poll(), context=Context())
         try:
             while True:
                 follower.news.clear()
@@ -78,6 +86,8 @@ class Followers:
             self._followers[run_id].discard(follower)
             if not self._followers[run_id]:
                 del self._followers[run_id]
+            if not self._followers:
+                self._events.listeners.remove(self._tell)
 
     async def _next(self, run_id: str, follower: _Follower) -> Sequence[Event]:
         while follower.mail:
@@ -88,7 +98,7 @@ class Followers:
         if not follower.behind:
             return ()
         follower.behind = False
-        events = await asyncio.to_thread(self._events.after, run_id, follower.after)
+        events = await ASYNC.blocking(self._events.after, run_id, follower.after)
         follower.behind = follower.behind or bool(events)
         return events
 
@@ -96,11 +106,19 @@ class Followers:
         while run_ids := list(self._followers):
             began = monotonic()
             with suppress(StorageError):  # followers wait for the database to come back
-                progress = await asyncio.to_thread(self._events.progress, run_ids)
+                progress = await ASYNC.blocking(self._events.progress, run_ids)
                 for run_id in run_ids:
                     for follower in self._followers.get(run_id, ()):
                         _note(follower, progress.get(run_id))
             await asyncio.sleep(max(_POLL, 4 * (monotonic() - began)))
+
+
+def followers_of(log: RowLog, by_thread: bool) -> Followers:
+    """For the running event loop. They last for as long as any of them follows."""
+    key = (log, asyncio.get_running_loop(), by_thread)
+    if (found := _shared.get(key)) is None:
+        found = _shared[key] = Followers(ThreadEvents(log.rows) if by_thread else log.events)
+    return found
 
 
 def _note(follower: _Follower, last: int | None) -> None:

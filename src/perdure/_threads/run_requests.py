@@ -14,13 +14,16 @@ A request has the fields that a client of the server may send, and any of these:
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from perdure._drive import bridge
 from perdure._model.config import COORDINATES
 from perdure._model.constants import CONF
 from perdure._model.control import Command, Send
 from perdure._model.secrets import without_secrets
 from perdure._model.users import User
+from perdure._storage.queue.adding import Draft
 from perdure._storage.queue.runs import Queue, QueuedRun
 from perdure._storage.rows import Json
 from perdure._threads.plain_json import plain
@@ -37,7 +40,7 @@ _PRIVATE = (
 _KEPT_ON_WAKING = (
     *("config", "context", "metadata", "user", "interrupt_before", "interrupt_after"),
     *("durability", "stream_mode", "stream_subgraphs", "webhook"),
-    *("earlier_context", "hidden_context"),
+    *("earlier_context", "hidden_context", "context_withheld", "whole"),
 )
 
 
@@ -91,12 +94,24 @@ def waking(request: Json) -> Json:
     return {**kept, "wakes": True, "multitask_strategy": "reject"}
 
 
-def shown(request: Json) -> Json:
+def shown(draft: Draft) -> Json:
     """What anyone who may read the run sees of it, for as long as it exists."""
+    if draft.run.assistant_id:
+        return shown_of_served(draft.request)
+    return shown_of_started(draft.request.get("input") is not None)
+
+
+def shown_of_served(request: Json) -> Json:
     kwargs = {key: value for key, value in request.items() if key not in _PRIVATE}
     for key in ("config", "context"):
         kwargs[key] = without_secrets(request.get(key))
     return {"metadata": request.get("metadata", {}), "kwargs": plain(kwargs)}
+
+
+def shown_of_started(has_input: bool) -> Json:
+    """The input itself is in the log, and would double the run's size."""
+    modes = ["updates", "custom", "messages-tuple"]
+    return {"metadata": {}, "kwargs": {"input": {} if has_input else None, "stream_mode": modes}}
 
 
 def like(queue: Queue, run: QueuedRun | None) -> Json:
@@ -166,20 +181,26 @@ def _fitted(request: Json, context: Json, schema: Any) -> Json:
     return fitted
 
 
-def engine_modes(request: Json) -> list[str]:
-    """Clients have two names for "messages", and "events" come from LangChain's callbacks."""
-    modes = (
-        "messages" if one == "messages-tuple" else one for one in request.get("stream_mode", ())
-    )
-    return [mode for mode in dict.fromkeys(modes) if mode != "events"]
+def streamed(request: Json | None) -> tuple[list[str], bool]:
+    """The engine's stream modes whose events are stored, and whether those of subgraphs are.
+
+    Clients have two names for "messages", and "events" come from LangChain's callbacks. Without a
+    client's request, there are tokens wherever LangChain is in use.
+    """
+    if request is None:
+        return ["updates", "custom", *["messages"] * (bridge.installed is not None)], True
+    asked = request.get("stream_mode", ())
+    modes = dict.fromkeys("messages" if one == "messages-tuple" else one for one in asked)
+    return [mode for mode in modes if mode != "events"], request.get("stream_subgraphs", False)
 
 
 def input_of(request: Json) -> Any:
-    if not (command := request.get("command")):
+    if not (given := request.get("command")):
         return request.get("input")
+    command = given if isinstance(given, Command) else command_of(given)
     if ids := request.get("answers_to"):
-        command = {**command, "resume": dict.fromkeys(ids, command["resume"])}
-    return command_of(command)
+        return replace(command, resume=dict.fromkeys(ids, command.resume))
+    return command
 
 
 def command_of(given: Json) -> Command[Any]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Coroutine, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping
+from contextlib import aclosing, suppress
 from functools import partial, wraps
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -15,6 +15,7 @@ from perdure._api.threads import async_driver
 from perdure._core import access
 from perdure._core.status import ThreadStatus
 from perdure._drive.timers_and_signals import checked_name
+from perdure._io import background
 from perdure._model import labels
 from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF
@@ -23,8 +24,11 @@ from perdure._model.records import ThreadInfo
 from perdure._storage import copies
 from perdure._storage.catalog import Catalog
 from perdure._storage.log import RowLog
+from perdure._storage.queue.spawns import ChildCounts
 from perdure._storage.tables import Cursor
-from perdure._threads import continuing, inspection, listing, views
+from perdure._threads import continuing, diagnosis, handles, inspection, listing, views
+from perdure._threads.following import followers_of
+from perdure._threads.handles import RunEvent
 from perdure._threads.views import OpenQuestion, ThreadView
 
 P = ParamSpec("P")
@@ -63,6 +67,7 @@ class Threads:
         graph: str | None = None,
         user_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        parent_id: str | None = None,
         limit: int | None = None,
         after: ThreadView | str | None = None,
     ) -> builtins.list[ThreadView]:
@@ -74,7 +79,11 @@ class Threads:
         )
         found = listing.listed(self._log, statuses, _cursor(after), user_id)
         fitting = (
-            info for info in found if graph in (None, info.graph) and self._has(info, metadata)
+            info
+            for info in found
+            if graph in (None, info.graph)
+            and parent_id in (None, info.parent)
+            and self._has(info, metadata)
         )
         return [views.view_of(self._log, info) for info in islice(fitting, limit)]
 
@@ -109,13 +118,51 @@ class Threads:
         return continuing.retry(self._log, self._known(thread_id, user_id))
 
     def signal(
-        self, thread_id: str, name: str, payload: Any = None, *, user_id: str | None = None
+        self,
+        thread_id: str,
+        name: str,
+        payload: Any = None,
+        *,
+        key: str | None = None,
+        user_id: str | None = None,
     ) -> None:
-        """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet."""
-        self._log.send(self._known(thread_id, user_id).thread_id, None, checked_name(name), payload)
+        """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet.
+
+        Of the signals that one thread gets with the same name and `key`, only the first counts.
+        """
+        self._log.send(
+            self._known(thread_id, user_id).thread_id, None, checked_name(name), payload, key
+        )
+
+    def children(self, thread_id: str, *, user_id: str | None = None) -> ChildCounts:
+        """How many of the children that it has spawned are done, have failed, or are waited for."""
+        return diagnosis.child_counts(self._log, self._known(thread_id, user_id).thread_id)
+
+    def events(
+        self, thread_id: str, after: int = 0, *, user_id: str | None = None
+    ) -> Iterator[RunEvent]:
+        """The events, after this id, of all that workers run on the thread.
+
+        It ends when the thread has no work ahead and no open question. Leaving it stops no run.
+        """
+        return background.iterated(self.aevents(thread_id, after, user_id=user_id))
+
+    async def aevents(
+        self, thread_id: str, after: int = 0, *, user_id: str | None = None
+    ) -> AsyncGenerator[RunEvent]:
+        """`events`, for `async for`."""
+        after, io = handles.checked_after(after), async_driver()
+        thread = await io.blocking(self._known, thread_id, user_id)
+        async with aclosing(
+            followers_of(self._log, True).follow(thread.thread_id, after)
+        ) as chunks:
+            async for chunk in chunks:
+                await io.blocking(self._known, thread_id, user_id)  # another may have its id by now
+                for event in chunk:
+                    yield handles.shown(event)
 
     def cancel(self, thread_id: str, *, user_id: str | None = None) -> bool:
-        """Stop the thread's live and queued runs, and its waking. False if it has none."""
+        """Stop its live and queued runs, its waking and its children. False if it has none."""
         return self._log.cancel(self._known(thread_id, user_id).thread_id)
 
     def fork(
@@ -136,13 +183,13 @@ class Threads:
         return self.get(new_id)
 
     def delete(self, thread_id: str, *, user_id: str | None = None) -> None:
-        """With its history, signals, queued runs and crons. A live run raises `ThreadBusyError`."""
+        """With all that it has, children included. A live run raises `ThreadBusyError`."""
         self._log.delete(self._known(thread_id, user_id).thread_id)
 
     alist, aget, aquestions = _async_form(list), _async_form(get), _async_form(questions)
     aanswer, aresume, aretry = _async_form(answer), _async_form(resume), _async_form(retry)
     asignal, acancel = _async_form(signal), _async_form(cancel)
-    afork, adelete = _async_form(fork), _async_form(delete)
+    afork, adelete, achildren = _async_form(fork), _async_form(delete), _async_form(children)
 
     def _known(self, thread_id: str, user_id: str | None) -> ThreadInfo:
         info = self._log.thread(str(thread_id))

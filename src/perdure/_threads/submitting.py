@@ -12,7 +12,7 @@ from perdure._model.errors import UnknownInterruptError, thread_moved, unknown_t
 from perdure._storage.log import RowLog
 from perdure._storage.queue import adding
 from perdure._storage.queue.adding import MAX_QUEUE, Draft, QueueChanged
-from perdure._storage.queue.runs import KEEP_EVENTS
+from perdure._storage.queue.events import KEEP_EVENTS
 from perdure._storage.rows import Json, Transaction
 from perdure._threads import failures, inspection, run_requests
 

@@ -45,6 +45,7 @@ class ThreadView:
     traceback: str | None = field(repr=False)
     metadata: dict[str, Any]
     checkpoint_id: str | None
+    parent_id: str | None  # if it is a child, or holds a call that waits for approval
     created_at: datetime
     updated_at: datetime
     cursor: str = field(repr=False)  # for `Threads.list(after=...)`
@@ -69,6 +70,7 @@ def view_of(log: RowLog, info: ThreadInfo) -> ThreadView:
         traceback=failure.traceback if failure else None,
         metadata=metadata,
         checkpoint_id=head.checkpoint.id if head else checkpoint_id,
+        parent_id=info.parent,
         created_at=_moment(info.created_at),
         updated_at=_moment(info.updated_at),
         cursor=f"{info.updated_at!r} {info.thread_id}",

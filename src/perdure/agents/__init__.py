@@ -26,7 +26,7 @@ from perdure.agents.mcp_servers import MCPServer
 from perdure.agents.mcp_tools import MCPServerError
 from perdure.agents.memory import ANONYMOUS, Fact, Memory, memory_tools
 from perdure.agents.outputs import OutputValidationError
-from perdure.agents.permissions import Permissions, PerUserPermissions, ToolCall
+from perdure.agents.permissions import Approval, Permissions, PerUserPermissions, ToolCall
 from perdure.agents.providers import ModelConfigError
 from perdure.agents.results import RunResult, Usage
 from perdure.agents.sessions import UnknownSessionError
@@ -40,6 +40,7 @@ __all__ = [
     "START",
     "ActorCritic",
     "Agent",
+    "Approval",
     "Architecture",
     "Blackboard",
     "Budget",

@@ -20,6 +20,7 @@ from perdure._langchain.tools.injection import value_in
 from perdure._model.budgets import Budget
 from perdure._model.cached import cached_property
 from perdure._model.ids import digest
+from perdure._model.limits import Limits
 from perdure._model.snapshots import Config
 from perdure.agents.approvals import Rules
 from perdure.agents.architectures import ReAct, resolve
@@ -60,6 +61,7 @@ class Agent(Sessions):
         output_schema: Any = None,
         output_retries: int = 2,
         budget: Budget | None = None,
+        limit: Limits = None,
         max_turns: int = 50,
         history: Literal["trim", "summarize"] = "trim",
         max_history_tokens: int | None = None,
@@ -74,7 +76,8 @@ class Agent(Sessions):
             raise TypeError("approval_handler must be a function of (call) or (call, user_id).")
         self.instructions = instructions
         self.description = instructions.strip()[:300] if description is None else description
-        self.model = Model(model, count("model_retries", model_retries, 0), model_timeout)
+        retries = count("model_retries", model_retries, 0)
+        self.model = Model(model, retries, model_timeout, calls.checked_limits(limit))
         self.architecture = resolve(architecture)
         policies = () if permissions is None else (checked_policy(permissions),)
         self.rules = Rules(policies, approval_handler)

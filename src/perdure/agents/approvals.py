@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from perdure._drive import questions
@@ -14,15 +14,19 @@ from perdure._drive.attempt import is_failure
 from perdure._drive.scope import TaskScope, current_scope
 from perdure._io import background
 from perdure._io.driver import Driver
+from perdure.agents import approval_threads
 from perdure.agents.context import get_run_context
 from perdure.agents.events import EventKind, emit
 from perdure.agents.models import recorded
 from perdure.agents.permissions import (
+    PENDING,
     RULINGS,
+    Approval,
     Decision,
     Permissions,
     Policy,
     ToolCall,
+    approvers_in,
     arguments_for,
     decision_in,
 )
@@ -31,6 +35,7 @@ logger = logging.getLogger("perdure.agents")
 
 Check = Callable[[dict[str, Any]], None]  # raises ValueError for arguments that do not fit
 _POSITION = "approval"  # apart from the tool's own interrupts, which are numbered
+_ESCALATED = "escalation"
 
 
 class Rules(NamedTuple):
@@ -47,13 +52,21 @@ class Rules(NamedTuple):
 RULES: ContextVar[Rules] = ContextVar("perdure_rules", default=Rules())  # noqa: B039
 
 
-async def decide(io: Driver, call: ToolCall, check: Check) -> Decision:
+async def decide(io: Driver, call: ToolCall, check: Check, approval: Approval | None) -> Decision:
     scope, handler = current_scope("A tool call"), RULES.get().handler
     ruling, was_asked = await _ruling(io, call), _was_asked(scope)
-    if ruling == "allow" and not was_asked:
+    if ruling == "allow" and not (was_asked or approval):
         return Decision(True)
     if ruling == "deny":
         decision = Decision(False, "The permissions do not allow it.")
+    elif approval is not None:
+        if (
+            not was_asked
+            and (asked := await approval_threads.hand_over(io, scope, call)) is not None
+        ):
+            await emit(io, EventKind.PERMISSION_ASK, call=shown(call), interrupt_id=asked or None)
+            return PENDING
+        decision = await _from_approvers(io, scope, call, check, approval)
     elif handler is None or was_asked:  # a person's "no" outlasts a change of policy
         decision = _from_person(scope, call, check)
     else:
@@ -110,6 +123,50 @@ def _from_person(scope: TaskScope, call: ToolCall, check: Check) -> Decision:
         return _checked(answer.answer, check)
     except ValueError as error:
         questions.refuse(scope, question, error)
+
+
+async def _from_approvers(
+    io: Driver, scope: TaskScope, call: ToolCall, check: Check, approval: Approval
+) -> Decision:
+    agent, user_id = approval_threads.asking_agent(scope), get_run_context().user_id
+    asking = {"kind": "approval", "agent": agent, **shown(call), "user_id": user_id}
+    wait = approval.expires_in
+    for position, given in ((_POSITION, approval.allowed), (_ESCALATED, approval.escalate_to)):
+        if given is None:
+            break
+        until = None if wait is None else questions.deadline("expires_in", wait)
+        allowed = list(await _approvers(io, given, call))
+        question = questions.pose(
+            scope, lambda _: asking, until, position=position, allowed=allowed
+        )
+        if (answer := questions.answer_to(scope, question)) is None:
+            if not questions.is_over(question):
+                questions.pause(scope, question)
+            answer = questions.settle(scope, question, None, "timeout")
+        if answer.source == "resume":
+            try:
+                decision = _checked(answer.answer, check)
+                edited = call if decision.args is None else replace(call, args=decision.args)
+                if (
+                    edited != call
+                    and decision.approved
+                    and answer.by not in await _approvers(io, given, edited)
+                ):
+                    raise ValueError(
+                        "With these arguments, the call needs someone else's approval."
+                    )
+            except ValueError as error:
+                questions.refuse(scope, question, error)
+            return decision
+    return Decision(False, "Nobody approved it in time.")
+
+
+async def _approvers(io: Driver, given: Any, call: ToolCall) -> tuple[str, ...]:
+    if callable(given):
+        given = await background.call(
+            io, given, *arguments_for(given, deepcopy(call), get_run_context())
+        )
+    return approvers_in(given, "allowed")
 
 
 async def _from_handler(io: Driver, handler: Any, call: ToolCall, check: Check) -> dict[str, Any]:

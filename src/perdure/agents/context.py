@@ -12,6 +12,7 @@ from perdure._model.config import user_metadata
 from perdure._model.constants import ANONYMOUS, CONF
 
 RUN_KEY = "run_context"  # the state key that holds a run's "run_id" and "metadata"
+APPROVAL = "approval"  # there too, in the thread of a call that waits for someone else
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,13 @@ def get_run_context() -> RunContext:
     root = scope.run.root
     run_id, metadata = root.run_id, user_metadata(root.config.get("metadata") or {})
     metadata.pop("lc_tool_call_id", None)  # a session begun inside a tool inherits it
+    thread_id = root.config[CONF].get("thread_id")
     for depth, stored in enumerate(reversed(list(_stored_contexts(scope)))):
         run_id = run_id if depth else stored.get("run_id")
         metadata |= deepcopy(stored.get("metadata") or {})
-    user_id, thread_id = scope.run.options.user_id, root.config[CONF].get("thread_id")
+        if APPROVAL in stored and root.journal is not None:
+            thread_id = root.journal.writer.thread.parent or thread_id
+    user_id = scope.run.options.user_id
     return RunContext(
         None if user_id == ANONYMOUS else user_id,
         None if thread_id is None else str(thread_id),

@@ -19,9 +19,10 @@ from perdure._model.constants import END, START
 from perdure._model.control import Command, Overwrite
 from perdure._model.errors import IncompleteReplyError
 from perdure._plan.actions import is_async
-from perdure.agents import history
+from perdure.agents import approval_threads, history
+from perdure.agents.approval_threads import ASK, REPORT
 from perdure.agents.approvals import RULES
-from perdure.agents.context import RUN_KEY
+from perdure.agents.context import APPROVAL, RUN_KEY
 from perdure.agents.results import NO_ANSWER
 from perdure.agents.state import USAGE_KEY, AgentInput, AgentOutput, AgentState, messages_of
 from perdure.agents.turn import FINISH, Turn
@@ -63,9 +64,20 @@ class Flow:
         if not is_async(step):
             raise TypeError(f"Step {name!r} must be an `async def` that takes the turn.")
         if not self._steps:
-            self._builder.add_node("begin", _begin).add_edge(START, "begin").add_edge("begin", name)
+            self._add_beginning(name)
         self._steps += 1
         self._add(name, step, [to] if isinstance(to, str) else to)
+
+    def _add_beginning(self, first: str) -> None:
+        self._builder.add_node("begin", _begin).add_edge(START, "begin")
+        if not approval_threads.has_any(self.agent):
+            self._builder.add_edge("begin", first)
+            return
+        self._builder.add_conditional_edges(
+            "begin", lambda state: ASK if APPROVAL in state[RUN_KEY] else first, [first, ASK]
+        )
+        self._add(ASK, approval_threads.ask, [REPORT])
+        self._add(REPORT, approval_threads.report, [END])
 
     def _built(self) -> StateGraph[Any, Any, Any, Any]:
         self.agent.architecture.build(self)

@@ -16,10 +16,9 @@ from perdure._langchain.tools.node import NEEDS_APPROVAL, needs_approval
 from perdure._langchain.tools.requests import ToolRuntime
 from perdure._model.hints import required_hints, signature_of, written_hints
 from perdure._plan.actions import is_async, name_of
+from perdure.agents.permissions import Approval
 
 _CONFIGS = (RunnableConfig, RunnableConfig | None)
-# Other libraries use the first key too, so only the second makes a ToolNode refuse the tool.
-_DESTRUCTIVE = {"destructive": True, NEEDS_APPROVAL: True}
 
 
 class FunctionTool(StructuredTool):
@@ -62,10 +61,15 @@ def tool(
     name: str | None = None,
     description: str | None = None,
     destructive: bool = False,
+    approval: Approval | None = None,
 ) -> BaseTool: ...
 @overload
 def tool(
-    *, name: str | None = None, description: str | None = None, destructive: bool = False
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    destructive: bool = False,
+    approval: Approval | None = None,
 ) -> Callable[[Any], BaseTool]: ...
 def tool(
     function: Any = None,
@@ -74,19 +78,32 @@ def tool(
     name: str | None = None,
     description: str | None = None,
     destructive: bool = False,
+    approval: Approval | None = None,
 ) -> Any:
     """Make a tool of a sync or async function, or mark a copy of a LangChain tool.
 
-    The model is shown its name, docstring and parameters. A `destructive` one needs approval.
+    The model is shown its name, docstring and parameters. A `destructive` one needs its user's
+    approval. With `approval` it needs someone else's, and the session goes on meanwhile.
     """
     if function is None or isinstance(function, str):
         return partial(
-            tool, name=function or name, description=description, destructive=destructive
+            tool,
+            name=function or name,
+            description=description,
+            destructive=destructive,
+            approval=approval,
         )
     made = function if isinstance(function, BaseTool) else of_function(function)
-    marks = {**(made.metadata or {}), **(_DESTRUCTIVE if destructive else {})}
+    if not isinstance(approval, Approval | None):
+        raise TypeError(f"approval must be Approval(allowed=...), not {approval!r:.100}.")
+    marks = {**(made.metadata or {}), **_marks(approval or needs_approval(made) or destructive)}
     changes = {"name": name, "description": description, "metadata": marks}
     return made.model_copy(update={key: value for key, value in changes.items() if value})
+
+
+def _marks(approval: Approval | bool) -> dict[str, Any]:
+    """Other libraries use the first key too, so only the second makes a ToolNode refuse it."""
+    return {"destructive": True, NEEDS_APPROVAL: approval} if approval else {}
 
 
 def of_function(function: Any) -> BaseTool:
@@ -100,7 +117,7 @@ def of_function(function: Any) -> BaseTool:
             f"{function!r:.100} yields, and a tool must return its result. "
             "To report progress, use get_stream_writer()."
         )
-    marks = dict(_DESTRUCTIVE) if needs_approval(function) else None
+    marks = _marks(needs_approval(function)) or None
     if isinstance(function, partial) and isinstance(inner := function.func, FunctionTool):
         function = partial(inner.function, *function.args, **function.keywords)
     elif isinstance(inspect.unwrap(function), BaseTool):

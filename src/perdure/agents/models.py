@@ -17,6 +17,7 @@ from perdure._io.sync import drive
 from perdure._langchain.model_call.call import Request
 from perdure._langchain.model_call.clients import with_each_fallback
 from perdure._model.cached import cached_property
+from perdure._model.limits import Limit
 from perdure._plan.actions import is_runnable
 from perdure.agents import providers
 from perdure.agents.events import EventKind, emit, has_listener
@@ -31,7 +32,7 @@ Reduce = Callable[[Exception, list[BaseMessage]], Reduced | None]
 class Model:
     """A name is looked up on first use, so that drawing or checking an agent needs no key."""
 
-    def __init__(self, given: Any, retries: int, timeout: float) -> None:
+    def __init__(self, given: Any, retries: int, timeout: float, limits: Sequence[Limit]) -> None:
         if isinstance(given, str):
             providers.split(given)
         elif not is_runnable(given):
@@ -41,7 +42,7 @@ class Model:
             )
         if isinstance(timeout, bool) or not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"model_timeout must be seconds above 0, not {timeout!r:.100}.")
-        self.given, self.retries, self.timeout = given, retries, timeout
+        self.given, self.retries, self.timeout, self.limits = given, retries, timeout, limits
 
     @cached_property
     def chat(self) -> Any:
@@ -70,7 +71,7 @@ class Model:
         aloud: bool = True,
     ) -> AIMessage:
         """`runnable` is `chat`, perhaps with tools or a format bound."""
-        request = Request(io, runnable, None, self.retries, self.timeout)
+        request = Request(io, runnable, None, self.retries, self.timeout, limits=self.limits)
         request.on_text = partial(_emit_text, io) if aloud and has_listener() else None
         request.on_retry = partial(_emit_retry, io)
         reply: AIMessage = await recorded(io, "model", lambda _: _ask(request, messages, reduce))

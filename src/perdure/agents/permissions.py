@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from fnmatch import fnmatchcase
+from math import inf
 from typing import Any, Literal
 
 from perdure._langchain.model_call.requests import spelled
@@ -28,6 +30,47 @@ class ToolCall:
 
 
 Policy = Callable[[ToolCall, str | None], Any] | Callable[[ToolCall], Any]  # gives a Ruling
+
+
+Approvers = str | Iterable[str] | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Approval:
+    """Who must approve a tool's calls: `@tool(approval=Approval(allowed=["manager"]))`.
+
+    `allowed` and `escalate_to` are user ids, or a function of the `ToolCall` and the `RunContext`
+    that returns some. After `expires_in` seconds the question goes to `escalate_to` for as long
+    again. A call that nobody approves in time is denied.
+    """
+
+    allowed: Approvers
+    _: KW_ONLY
+    expires_in: float | timedelta | None = None
+    escalate_to: Approvers | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("allowed", *["escalate_to"] * (self.escalate_to is not None)):
+            if not is_judge(given := getattr(self, name)):
+                object.__setattr__(self, name, approvers_in(given, name))
+        wait = self.expires_in
+        seconds = wait.total_seconds() if isinstance(wait, timedelta) else wait
+        if wait is not None and not (type(seconds) in (int, float) and 0 < (seconds or 0) < inf):
+            raise ValueError(
+                f"expires_in must be seconds above 0 or a timedelta, not {wait!r:.100}."
+            )
+        if wait is None and self.escalate_to is not None:
+            raise ValueError("Approval(escalate_to=...) needs expires_in, to say when it applies.")
+
+
+def approvers_in(given: Any, name: str) -> tuple[str, ...]:
+    users = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not (users and all(isinstance(user, str) and user for user in users)):
+        raise ValueError(
+            f"`{name}` of an Approval must give one or more user ids as text, not {given!r:.200}. "
+            "A function takes (call, context)."
+        )
+    return users
 
 
 class Permissions:
@@ -80,9 +123,9 @@ class PerUserPermissions:
         return policy(*arguments_for(policy, call, user_id))
 
 
-def arguments_for(function: Any, call: ToolCall, user_id: str | None) -> tuple[Any, ...]:
-    """A policy or a handler may leave out `user_id`."""
-    return (call, user_id) if _takes(function, 2) else (call,)
+def arguments_for(function: Any, call: ToolCall, second: Any) -> tuple[Any, ...]:
+    """A function of a call may leave out its second parameter."""
+    return (call, second) if _takes(function, 2) else (call,)
 
 
 def is_judge(given: Any) -> bool:
@@ -126,6 +169,9 @@ class Decision:
     approved: bool
     reason: str | None = None
     args: dict[str, Any] | None = None  # in place of the model's
+
+
+PENDING = Decision(False, "It waits for approval.")  # on a thread of its own
 
 
 def decision_in(answer: Any) -> Decision:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from perdure._api.graph import AnyGraph
 from perdure._core import access, answers
 from perdure._drive import guests
 from perdure._drive.options import RunOptions
+from perdure._drive.questions import When
 from perdure._drive.run import Run
 from perdure._drive.scope import running_scope
 from perdure._io import aio
@@ -24,8 +25,12 @@ from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command, Interrupt
 from perdure._model.errors import UnknownThreadError
-from perdure.agents import events
-from perdure.agents.context import RUN_KEY, checked_metadata, user_or_anonymous
+from perdure._storage.log import RowLog
+from perdure._threads import continuing, starting
+from perdure._threads.handles import RunHandle
+from perdure._threads.starting import IfBusy, Order, key_in_task
+from perdure.agents import approval_threads, events
+from perdure.agents.context import APPROVAL, RUN_KEY, checked_metadata, user_or_anonymous
 from perdure.agents.events import LISTENING, Event, EventKind
 from perdure.agents.outputs import OutputSchema
 from perdure.agents.refusals import not_theirs, reworded
@@ -84,6 +89,33 @@ class Sessions:
         input = _input(prompt, metadata, output_schema, output_retries)
         return drive(self._execute(self._new_run(SYNC, session_id, user_id, budget), input))
 
+    def start(
+        self,
+        prompt: Prompt,
+        *,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        output_schema: Any = None,
+        output_retries: int | None = None,
+        budget: Budget | None = None,
+        context: Any = None,
+        delay: When | None = None,
+        key: str | None = None,
+        if_busy: IfBusy = "enqueue",
+    ) -> RunHandle[RunResult]:
+        """Commit a run for any worker to perform. The last four options are `graph.start`'s."""
+        order = Order(user_or_anonymous(user_id), context, delay, key_in_task(key), if_busy, budget)
+        config = None if session_id is None else _config(session_id)
+        input = _input(prompt, metadata, output_schema, output_retries)
+        return starting.start(
+            self.graph, input, config, order._replace(shape=self._result_of, whole=True)
+        )
+
+    async def astart(self, prompt: Prompt, **options: Any) -> RunHandle[RunResult]:
+        """`start`, off the event loop."""
+        return await aio.ASYNC.blocking(lambda: self.start(prompt, **options))
+
     async def resume(
         self,
         session_id: str,
@@ -125,6 +157,7 @@ class Sessions:
         The last is "completed", with the result, or "error", after which the error is raised.
         """
         options = (metadata, output_schema, output_retries)
+        session_id = await self._asking(aio.ASYNC, session_id, answer, user_id)
         input = await self._streamed_input(aio.ASYNC, prompt, session_id, answer, options)
         run = self._new_run(aio.ASYNC, session_id, user_id, budget)
         async with aclosing(self._events(run, input, prompt)) as stream:
@@ -145,6 +178,7 @@ class Sessions:
     ) -> Iterator[Event]:
         """`stream`, for a plain `for` loop."""
         options = (metadata, output_schema, output_retries)
+        session_id = drive(self._asking(SYNC, session_id, answer, user_id))
         input = drive(self._streamed_input(SYNC, prompt, session_id, answer, options))
         run = self._new_run(SYNC, session_id, user_id, budget)
         take, started = self._listen(run, prompt)
@@ -191,16 +225,28 @@ class Sessions:
             yield event
 
     async def signal(
-        self, session_id: str, name: str, payload: Any = None, *, user_id: str | None = None
+        self,
+        session_id: str,
+        name: str,
+        payload: Any = None,
+        *,
+        user_id: str | None = None,
+        key: str | None = None,
     ) -> None:
         """Queue `payload` for the session's `wait_for(name)`. A worker or `resume` then goes on."""
-        await self._signal(aio.ASYNC, session_id, name, payload, user_id)
+        await self._signal(aio.ASYNC, session_id, name, payload, user_id, key)
 
     def signal_sync(
-        self, session_id: str, name: str, payload: Any = None, *, user_id: str | None = None
+        self,
+        session_id: str,
+        name: str,
+        payload: Any = None,
+        *,
+        user_id: str | None = None,
+        key: str | None = None,
     ) -> None:
         """`signal`, blocking."""
-        drive(self._signal(SYNC, session_id, name, payload, user_id))
+        drive(self._signal(SYNC, session_id, name, payload, user_id, key))
 
     async def messages(self, session_id: str, *, user_id: str | None = None) -> list[BaseMessage]:
         """The session's whole conversation."""
@@ -223,10 +269,16 @@ class Sessions:
         return drive(self._pending(SYNC, session_id, user_id))
 
     async def _signal(
-        self, io: Driver, session_id: str, name: str, payload: Any, user_id: str | None
+        self,
+        io: Driver,
+        session_id: str,
+        name: str,
+        payload: Any,
+        user_id: str | None,
+        key: str | None,
     ) -> None:
         await self._check_owner(io, session_id, user_id)
-        await io.blocking(self.graph.signal, _config(session_id), name, payload)
+        await io.blocking(lambda: self.graph.signal(_config(session_id), name, payload, key=key))
 
     async def _messages(
         self, io: Driver, session_id: str, user_id: str | None
@@ -239,10 +291,22 @@ class Sessions:
         self, io: Driver, session_id: str, user_id: str | None
     ) -> tuple[Interrupt[Any], ...]:
         config, user = _config(session_id), user_or_anonymous(user_id)
-        if await self._is_theirs(io, session_id, user):
-            return tuple((await self.graph._get_state(io, config, False)).interrupts)
-        reader = calls.log_of(self.graph.checkpointer, config).reader(session_id, self.graph._plan)
-        pending = guests.pending_in(await reader.load(io, ""))
+        log, is_theirs = (
+            calls.log_of(self.graph.checkpointer, config),
+            await self._is_theirs(io, session_id, user),
+        )
+        elsewhere = (
+            await io.blocking(approval_threads.open_questions, log, session_id)
+            if isinstance(log, RowLog)
+            else []
+        )
+        if is_theirs:
+            own = (await self.graph._get_state(io, config, False)).interrupts
+            return (*own, *(question.interrupt for question in elsewhere))
+        pending = [
+            *guests.pending_in(await log.reader(session_id, self.graph._plan).load(io, "")),
+            *elsewhere,
+        ]
         if not (theirs := answers.open_to_guest(pending, user, None)):
             raise PermissionError(not_theirs(session_id, user))
         return tuple(question.interrupt for question in theirs)
@@ -257,7 +321,23 @@ class Sessions:
         self, io: Driver, session_id: str, answer: Any, user_id: str | None, budget: Budget | None
     ) -> RunResult:
         input = await self._continuation(io, session_id, answer)
-        return await self._execute(self._new_run(io, session_id, user_id, budget), input)
+        asking = await self._asking(io, session_id, answer, user_id)
+        return await self._execute(self._new_run(io, asking, user_id, budget), input)
+
+    async def _asking(
+        self, io: Driver, session_id: str | None, answer: Any, user_id: str | None
+    ) -> str | None:
+        """The session or, if the answer is for a call that waits on a thread of its own, that."""
+        if answer is MISSING or session_id is None:
+            return session_id
+        log = calls.log_of(self.graph.checkpointer, _config(session_id))
+        if (
+            not isinstance(log, RowLog)
+            or (session := await io.blocking(log.thread, session_id)) is None
+        ):
+            return session_id
+        user = user_or_anonymous(user_id)
+        return (await io.blocking(continuing.asking_thread, log, session, answer, user)).thread_id
 
     async def _continuation(self, io: Driver, session_id: str | None, answer: Any) -> Any:
         await self._owner(io, session_id)
@@ -298,29 +378,42 @@ class Sessions:
 
     async def _outcome(self, run: Run) -> RunResult:
         result = self._result(run)
+        if run.caller is None:
+            await approval_threads.tell_session(run)
         if run.state.interrupts and run.caller is None and not run.is_guest:
             return replace(result, usage=await with_open_step(run, result.usage))
         return result
 
     def _result(self, run: Run) -> RunResult:
         values = run.output() or {}
-        if run.step.checkpoint.source == "input" or values.get("run_options") is not None:
+        if run.step.checkpoint.source == "input":
             values = {"messages": values.get("messages", ())}  # the rest is the last run's
+        result = self._result_of(values, run.questions(), _session_of(run))
+        if run.caller is not None:
+            charge(values.get(USAGE_KEY, {}) if result.run_id else {})
+        return (
+            replace(result, stop_reason="answered")
+            if run.is_guest and not result.pending
+            else result
+        )
+
+    def _result_of(
+        self, values: Any, asked: Sequence[Interrupt[Any]], session_id: str | None
+    ) -> RunResult:
+        if values.get("run_options") is not None:  # it has not begun
+            values = {"messages": values.get("messages", ())}
         context, reason = values.get(RUN_KEY, {}), values.get("stop_reason")
         shape = context.get("output_schema")
         schema = OutputSchema.restored(shape) if shape else self.output_schema
-        ended = reason is not None and not run.state.interrupts
-        is_typed = ended and reason not in NO_ANSWER
-        unended = "answered" if run.is_guest and not run.questions() else "interrupted"
-        if run.caller is not None:
-            charge(values.get(USAGE_KEY, {}))
+        ended = reason is not None and not asked
+        is_typed = ended and reason not in NO_ANSWER and APPROVAL not in context
         return RunResult(
             output=values["output"] if ended else "",
             parsed=schema.parse(values["parsed"]) if is_typed and schema else None,
-            stop_reason=str(reason) if ended else unended,
-            pending=run.questions(),
+            stop_reason=str(reason) if ended else "interrupted",
+            pending=tuple(asked),
             usage=Usage(**values.get(USAGE_KEY, {})),
-            session_id=_session_of(run),
+            session_id=session_id,
             run_id=context.get("run_id"),
             messages=list(values.get("messages", ())),
         )

@@ -30,11 +30,15 @@ from perdure.agents.events import EventKind, emit
 from perdure.agents.functions import of_function
 from perdure.agents.mcp_servers import MCPServer, server_in
 from perdure.agents.offered_tools import offered, own_name
-from perdure.agents.permissions import ToolCall
+from perdure.agents.permissions import PENDING, Approval, ToolCall
 
 logger = logging.getLogger("perdure.agents")
 
 TEAMWORK = "perdure_teamwork"  # in a tool's metadata: it is part of an architecture
+_IS_PENDING = (
+    "The call is pending and has not run: someone else must approve it first. Do not make it "
+    "again. Tell the user that it waits for approval. You will be told of the outcome."
+)
 _OF_THE_ENGINE = (EffectChangedError, StaleRunError, StorageError, UnknownPriceError)
 
 
@@ -95,14 +99,16 @@ class GuardedTools(ToolNode):
     def _blocks(self, tool: BaseTool | None) -> bool:
         rules = approvals.RULES.get()  # async ones belong on the caller's event loop
         is_sync = getattr(tool, "coroutine", True) is None
-        return is_sync and not any(map(is_async, (rules.handler, *rules.policies)))
+        asks_others = isinstance(needs_approval(tool), Approval)
+        return is_sync and not (asks_others or any(map(is_async, (rules.handler, *rules.policies))))
 
     async def _execute(
         self, io: Driver, shape: Shape, config: RunnableConfig, request: ToolCallRequest
     ) -> Any:
         given, tool = request.tool_call, request.tool
         name, marks = (own_name(tool), tool.metadata or {}) if tool else (given["name"], {})
-        is_destructive = bool(marks.get("destructive")) or needs_approval(tool)
+        mark = needs_approval(tool)
+        is_destructive = bool(marks.get("destructive") or mark)
         call = ToolCall(given["id"] or "", name, given["args"], is_destructive)
         await emit(io, EventKind.TOOL_CALL, call=approvals.shown(call))
         attempt = partial(self._attempt, io, shape, config)
@@ -113,8 +119,11 @@ class GuardedTools(ToolNode):
         elif tool is None or marks.get(TEAMWORK):
             result = await attempt(request)
         else:
-            decision = await approvals.decide(io, call, partial(_check_edit, tool))
-            if not decision.approved:
+            approval = mark if isinstance(mark, Approval) else None
+            decision = await approvals.decide(io, call, partial(_check_edit, tool), approval)
+            if decision is PENDING:
+                result = ToolMessage(_IS_PENDING, name=given["name"], tool_call_id=call.id)
+            elif not decision.approved:
                 denial = f"The call was denied and did not run. {decision.reason or ''}"
                 result = error_reply(given, denial.strip())
             elif decision.args is None:

@@ -163,7 +163,9 @@ class Workflow:
         budget: Budget | None = None,
     ) -> WorkflowResult:
         """Run from START to the end, or to a pause. Sessions and users are as for an agent."""
-        return await _Runs(self).start(ASYNC, _input(value, metadata), session_id, user_id, budget)
+        return await _Runs(self).perform(
+            ASYNC, _input(value, metadata), session_id, user_id, budget
+        )
 
     def run_sync(self, value: Any = None, **options: Any) -> WorkflowResult:
         """`run`, blocking. It works where an event loop is running too."""
@@ -263,7 +265,7 @@ class _Runs(Sessions):
     def graph(self) -> AnyGraph:
         return self._graph
 
-    async def start(self, io: Driver, input: Any, *whose: Any) -> WorkflowResult:
+    async def perform(self, io: Driver, input: Any, *whose: Any) -> WorkflowResult:
         result: Any = await self._execute(self._new_run(io, *whose), input)
         return result  # type: ignore[no-any-return]
 
@@ -325,4 +327,4 @@ async def _ask(agent: Agent, io: Driver, value: Any) -> Any:
 
 
 async def _nested(runs: _Runs, io: Driver, value: Any) -> Any:
-    return (await runs.start(io, _input(value, None), None, None, None)).output
+    return (await runs.perform(io, _input(value, None), None, None, None)).output

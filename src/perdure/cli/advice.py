@@ -34,7 +34,7 @@ def when(moment: str) -> str:
 def wait(one: Data, owner: str | None) -> Iterator[Line]:
     yield from _subject(one)
     terms = [f"Since {when(one['since'])}."] if one["since"] else []
-    if one["until"] and one["kind"] != "sleep":
+    if one["until"] and one["kind"] not in ("sleep", "limit"):
         terms.append(f"{'Expired' if one['over'] else 'Expires'} {when(one['until'])}.")
     if one["kind"] in ANSWERED and one["allowed"]:
         terms.append(f"Only {', '.join(one['allowed'])} may answer.")
@@ -49,6 +49,10 @@ def _subject(one: Data) -> Iterator[Line]:
         yield [("Sleeps", "bold yellow"), f" until {when(one['until'])}"]
     elif kind == "signal":
         yield [("Waits for signal", "bold yellow"), f" {one['signal']}"]
+    elif kind == "children":
+        yield [("Waits for its children", "bold yellow")]
+    elif kind == "limit":
+        yield [("Waits for limit", "bold yellow"), f" {value['name']} until {when(one['until'])}"]
     elif kind == "budget":
         used = round(value["used"], 6)
         yield [("Budget spent", "bold yellow"), f": {value['limit']}, with {used:,} used"]
@@ -68,6 +72,10 @@ def answer(one: Data) -> Line:
         said += f" {render.compact(one['answer'])}"
     about = (f"  {render.glance(one['question'])}", "dim")
     return [(f"  {render.local_time(one['at'])}", "dim"), f"  {said}", about]
+
+
+def children(counts: Data) -> str:
+    return ", ".join(f"{count:,} {word}" for word, count in counts.items())
 
 
 def remarks(thread: Data) -> Iterator[Line]:
@@ -123,7 +131,7 @@ class Commands:
         if thread["cancelled"] or thread["status"] != "paused" or thread["due"] or not waits:
             again = " --context JSON" * ("context" in thread["withheld"])
             yield "To continue", self._run(self.user) + again
-        by_itself = thread["wake_at"] or any(one["kind"] == "signal" for one in waits)
+        by_itself = thread["wake_at"] or any(one["kind"] in ("signal", "children") for one in waits)
         if (by_itself or thread["status"] == "crashed") and not thread["cancelled"]:
             parts = sorted({name.partition(".")[0] for name in thread["withheld"]})
             factories = "".join(f" --{part}-factory MODULE:NAME" for part in parts)

@@ -80,7 +80,7 @@ def announcing_runs(temporal: Temporal | None, backend: Backend) -> Iterator[Non
     if temporal is None:
         yield
         return
-    from perdure.worker.runner import awaiting
+    from perdure.worker.finding import awaiting
     from perdure.worker.temporal.dispatch import announcing
 
     def listen(run: QueuedRun | None) -> None:

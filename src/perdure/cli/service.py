@@ -51,8 +51,9 @@ class _Formatter(logging.Formatter):
 
 
 @contextmanager
-def logging_to_stderr() -> Iterator[None]:
+def logging_to_stderr(level: int = logging.NOTSET) -> Iterator[None]:
     handler = logging.StreamHandler(sys.stderr)
+    handler.setLevel(level)
     handler.setFormatter(_Formatter())
     before = {one: (one.level, one.propagate) for one in map(logging.getLogger, _LEVELS)}
     for one in before:

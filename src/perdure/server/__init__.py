@@ -1,9 +1,21 @@
-"""The HTTP API that LangGraph's clients speak, over the worker and the log.
+"""The HTTP API that LangGraph's clients speak, over the thread service and the queue.
 
-A request passes `guard` (Host, Origin, size) and `auth`, and one of `routes` then reads or writes
-`tables`. A run is a row there: `runner` takes it from the queue, `attempt` drives it through the
-engine, and `streams` carries its events to whichever process a client is connected to.
-
-Only `app`, `guard`, `routes` and `serving` need FastAPI, so a worker can serve the queue without.
-`joining` is how one that was given targets comes to.
+A request passes `guard` (Host, Origin, size) and `auth`, and one of `routes` then reads or writes.
+A worker takes the queued runs, and `hosting` gives it the project. Only `app`, `embedding`,
+`guard`, `routes` and `serving` need FastAPI, so a worker can serve the queue without.
 """
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from perdure.server.embedding import create_app
+
+__all__ = ["create_app"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "create_app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from perdure.server.embedding import create_app
+
+    return create_app

@@ -34,17 +34,18 @@ from perdure.server.loop.routes import loop_router
 from perdure.server.routes import assistants, crons, meta, runs, state, store, threads
 from perdure.server.routes.common import faults_of
 from perdure.server.settings import Settings
+from perdure.worker.metrics import Metrics
 
 _THREADS = 32  # that wait for the database
 _EXPOSED = ["Content-Location", "Location", "X-Pagination-Next", "X-Pagination-Total"]
 
 
-def create_app(settings: Settings, backend: Backend) -> FastAPI:
+def api_app(settings: Settings, backend: Backend) -> FastAPI:
     """The whole API. It starts no worker."""
     modules = (meta, assistants, crons, threads, state, runs, store)
     loop = loop_router("/loop/runs", settings)
     app = guarded_app(settings, [*(module.router for module in modules), loop])
-    app.state.backend = backend
+    app.state.backend, app.state.operator_metrics = backend, Metrics(backend.log)
     studio.mount(app, backend.log, acts=True)
     return app
 

@@ -6,7 +6,7 @@ import hmac
 import inspect
 from asyncio import to_thread
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -47,6 +47,8 @@ class Caller:
         return None if self.user is None else self.user["identity"]
 
     def handler(self, resource: Resource, action: str) -> Any:
+        if self.auth is None:
+            return None
         handlers, keys = self.auth._handlers, [(resource, action), (resource, "*"), ("*", action)]
         found = next((handlers[key] for key in keys if key in handlers), self.auth._global_handlers)
         return found[-1] if found else None
@@ -77,15 +79,24 @@ def as_uuid(id: str | None) -> UUID | str | None:
         return id
 
 
+OPERATOR = object()  # what a `find_user` of our own may return
+
+
 class Authenticator:
-    def __init__(self, api_key: str | None, auth: Any) -> None:
-        self._key, self._auth = api_key, auth
+    def __init__(
+        self, api_key: str | None, auth: Any, find_user: Callable[[Any], Any] | None
+    ) -> None:
+        self._key, self._auth, self._find_user = api_key, auth, find_user
         self.wanted = () if auth is None else wanted_arguments(auth)
 
     async def identify(self, headers: Mapping[str, str], argument: Callable[[str], Any]) -> Caller:
         """`argument` gives each that the `authenticate` handler asks for, of this request."""
-        if (self._key is None and self._auth is None) or self._has_key(headers):
+        if not (self._key or self._auth or self._find_user) or self._has_key(headers):
             return Caller()
+        if self._find_user is not None:
+            with _refusals(401):
+                found = await _called(partial(self._find_user, argument("request")))
+                return Caller() if found is OPERATOR else Caller(_user(found))
         if self._auth is None:
             raise Refused(
                 401,
@@ -96,9 +107,7 @@ class Authenticator:
             handler = partial(
                 self._auth._authenticate_handler, **{name: argument(name) for name in self.wanted}
             )
-            # A sync one may wait for a network, which would stop every stream's heartbeat.
-            found = handler() if inspect.iscoroutinefunction(handler) else await to_thread(handler)
-            return Caller(_user(await found if inspect.isawaitable(found) else found), self._auth)
+            return Caller(_user(await _called(handler)), self._auth)
 
     def _has_key(self, headers: Mapping[str, str]) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -109,8 +118,14 @@ class Authenticator:
         )
 
 
+async def _called(handler: Callable[[], Any]) -> Any:
+    """A sync one may wait for a network, which would stop every stream's heartbeat."""
+    found = handler() if inspect.iscoroutinefunction(handler) else await to_thread(handler)
+    return await found if inspect.isawaitable(found) else found
+
+
 def _user(found: Any) -> User:
-    fields = {"identity": found} if isinstance(found, str) else _fields(found)
+    fields = {"identity": found} if type(found) in (str, int, UUID) else _fields(found)
     identity = fields.get("identity")
     if not identity or not fields.get("is_authenticated", True):
         raise Refused(401, "The request is not authenticated.")
@@ -124,7 +139,11 @@ def _fields(found: Any) -> dict[str, Any]:
         return dict(found)
     usual = ("identity", "display_name", "is_authenticated", "permissions")
     names = (*getattr(found, "__dict__", ()), *getattr(found, "__slots__", ()), *usual)
-    return {n: getattr(found, n) for n in names if not n.startswith("_") and hasattr(found, n)}
+    fields = {}
+    for name in (name for name in names if not name.startswith("_")):
+        with suppress(AttributeError, NotImplementedError):  # Starlette's users may lack `identity`
+            fields[name] = getattr(found, name)
+    return {"identity": fields.get("username"), **fields}
 
 
 @contextmanager

@@ -16,7 +16,8 @@ from perdure._storage.catalog import Catalog, ThreadEntry
 from perdure._storage.log import RowLog
 from perdure._storage.queue import ending
 from perdure._storage.queue.adding import MAX_QUEUE, Draft
-from perdure._storage.queue.runs import KEEP_EVENTS, Queue, QueuedRun
+from perdure._storage.queue.events import KEEP_EVENTS
+from perdure._storage.queue.runs import Patience, Queue, QueuedRun
 from perdure._storage.stores.for_saver import store_beside
 from perdure._threads import run_requests
 from perdure._threads.following import Followers
@@ -111,6 +112,8 @@ class Backend:
         times = (at, at, at + due_at if due_at else 0.0)
         sender = run_requests.caller(request)
         run = QueuedRun(run_id or str(uuid4()), thread_id, id, graph_id, strategy, *times, sender)
+        if request.get("input") is not None:
+            run = run._replace(patience=Patience.PARKED_RUNS.value)
         return Draft(run, request, thread)
 
     def enqueue(self, drafts: Sequence[Draft]) -> list[Draft]:

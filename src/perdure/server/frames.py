@@ -21,7 +21,7 @@ class Frames:
 
     def of(self, event: Event) -> Iterator[tuple[str, bytes]]:
         """Only the last may do harm when it is sent twice, so that is the one to carry the id."""
-        _, mode, data, ns = event
+        _, mode, data, ns, _ = event
         suffix = "".join(f"|{part}" for part in ns)
         if mode == "messages":
             if "messages" in self._wanted:

@@ -108,7 +108,7 @@ class Gate:
     ) -> None:
         self._app, self._public, self._routes = app, public, routes
         self._most = settings.max_body
-        self._authenticator = Authenticator(settings.api_key, settings.auth)
+        self._authenticator = Authenticator(settings.api_key, settings.auth, settings.find_user)
         self._needs_body = not {"body", "request"}.isdisjoint(self._authenticator.wanted)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

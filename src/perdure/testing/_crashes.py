@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from itertools import count
 from typing import Any
@@ -25,8 +25,11 @@ from perdure._storage import bodies
 from perdure._storage.blobs import unseal
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.interop.saver import Saver
-from perdure._storage.memory import MemoryTables
+from perdure._storage.keys import Key
+from perdure._storage.sql import SqlTables
+from perdure._storage.sqlite import SqliteDatabase
 from perdure._storage.tables import Batch, TaskRow
+from perdure.worker.runner import Runner
 
 _THREAD = "crash-everywhere"
 _MOST_RUNS = 1000  # of one trial
@@ -40,26 +43,39 @@ class _Death(BaseException):
     pass
 
 
-class _Mortal(MemoryTables):
-    """At one write its process dies, and nothing more is written until `dead` is reset."""
+class _Mortal(SqliteDatabase):
+    """In memory. At one write its process dies, and nothing is written until `dead` is reset."""
 
     def __init__(self, dies_at: int | None) -> None:
         super().__init__()
         self.dead = self.died = False
-        self.lost: list[TaskRow] = []
         self._moments, self._dies_at = count(), dies_at  # two moments to a write
 
-    def write(self, batch: Batch) -> None:
-        with self._lock:
-            self._live_on(batch)
-            super().write(batch)
-            self._live_on(batch)
+    def _write(self, connection: Any, write: Callable[..., Any], *args: Any) -> Any:
+        self._live_on()
+        result = super()._write(connection, write, *args)
+        self._live_on()
+        return result
 
-    def _live_on(self, batch: Batch) -> None:
+    def _live_on(self) -> None:
         if self.dead or next(self._moments) == self._dies_at:
             self.dead = self.died = True
-            self.lost += batch.tasks
             raise _Death
+
+
+class _Tables(SqlTables):
+    """They keep the records that a crash has lost."""
+
+    def __init__(self, database: _Mortal) -> None:
+        super().__init__(database, Key(database, None, "perdure_checkpoints"))
+        self.lost: list[tuple[str, TaskRow]] = []  # with the ids of their threads
+
+    def write(self, batch: Batch) -> None:
+        try:
+            super().write(batch)
+        except _Death:
+            self.lost += ((batch.thread_id, row) for row in batch.tasks)
+            raise
 
 
 class _SameIds(FakeClock):
@@ -86,7 +102,8 @@ def crash_everywhere(
     `make_graph` is called once per trial, and starts that world afresh. It returns a builder, a
     graph or an entrypoint, or a pair of one and its `observe`; it may take the saver. `answers`
     answer interrupts and signals in order; time is skipped when they run out or the run sleeps.
-    `options`, such as `context`, are passed to each call.
+    Children that it spawns are run and crashed too. `options`, such as `context`, are passed to
+    each call.
     """
     script = (make_graph, input, list(answers), observe, config or {}, options)
     with ThreadPoolExecutor(1) as thread:  # the caller may be on an event loop
@@ -108,7 +125,7 @@ async def _check(script: tuple[Any, ...]) -> int:
             ending = await trial.run(start)
         except Exception as error:
             raise CrashUnsafeError(f"{where}, {trial.place}, the run raised {error!r}.") from error
-        if not trial.tables.died:
+        if not trial.database.died:
             break
         if difference := _difference(calm, ending):
             raise CrashUnsafeError(
@@ -122,7 +139,8 @@ class _Trial:
     def __init__(self, dies_at: int | None, make_graph: Any, *script: Any) -> None:
         self.input, self.answers, self.observe, config, self.options = script
         self.config = {**config, CONF: {**config.get(CONF, {}), "thread_id": _THREAD}}
-        self.tables = _Mortal(dies_at)
+        self.database = _Mortal(dies_at)
+        self.tables = _Tables(self.database)
         self.saver = Saver(self.tables, None)
         needs = [p for p in signature_of(make_graph).parameters.values() if p.default is p.empty]
         made = make_graph(self.saver) if needs else make_graph()
@@ -133,46 +151,93 @@ class _Trial:
         self.place = "at the start"
 
     async def run(self, start: datetime) -> dict[str, Any]:
-        with _SameIds(start) as clock:
+        with _SameIds(start) as clock, closing(self.database):
             for _ in range(_MOST_RUNS):
-                if (call := self._next_call(clock)) is None:
-                    return self._ending()
+                goes_on = True
                 with suppress(_Death):
-                    await self.graph.ainvoke(call[0], self.config, **self.options)
+                    goes_on = await self._work_on_children() or await self._call_next(clock)
                 await cleaned_up()
-                if self.tables.dead:
-                    self.tables.dead, self.saver._log.recent = False, type(self.saver._log.recent)()
-                    if waiting := self.graph.get_state(self.config).next:
-                        self.place = f"at {', '.join(map(repr, waiting))}"
+                if self.database.dead:
+                    self._restart()
+                elif not goes_on:
+                    return self._ending()
         raise RuntimeError(f"The graph has not ended after {_MOST_RUNS} pauses.")
 
-    def _next_call(self, clock: FakeClock) -> tuple[Any] | None:
-        """The input that takes the thread on, or None if it has ended."""
-        thread = self.saver._log.thread(_THREAD)
-        if thread is None or not self.tables.namespaces(_THREAD):
-            return (self.input,)
-        asked = self.graph.get_state(self.config).interrupts
-        if thread.status == "done":
-            return None
-        if thread.status == "crashed" or not asked:
-            return (None,)
-        if unknown := [one for one in asked if _kind(one) == "unknown_outcome"]:
-            return (Command(resume={one.id: self._truth(one) for one in unknown}),)
-        given = [one for one in self.graph.get_answers(self.config) if one.source == "resume"]
-        used = sum(_kind(Interrupt(one.question)) != "unknown_outcome" for one in given)
-        open_ = [one for one in asked if _kind(one) not in ("sleep", "budget")]
-        if open_ and used < len(self.answers):
-            return (Command(resume={open_[0].id: self.answers[used]}),)
-        if thread.wake_at is None or thread.wake_at == NEVER:
-            return None
-        clock.advance(max(thread.wake_at - clock.time_ns() / 1e9, 0) + 0.001)
-        return (None,)
+    def _restart(self) -> None:
+        log = self.saver._log
+        self.database.dead, log.recent = False, type(log.recent)()
+        if waiting := self.graph.get_state(self.config).next:
+            self.place = f"at {', '.join(map(repr, waiting))}"
 
-    def _truth(self, asked: Interrupt[Any]) -> dict[str, Any]:
+    async def _work_on_children(self) -> bool:
+        """One at a time, as a worker would. False if none is due."""
+        if not self.saver._log.child_graphs:
+            return False
+        runner = Runner(self.saver._log, [], None, None, _MOST_RUNS)
+        for thread in sorted(runner.due(_MOST_RUNS), key=lambda thread: thread.thread_id):
+            if await runner.advance(thread) in ("ran", "put off") or self.database.dead:
+                return True
+        return False
+
+    async def _call_next(self, clock: FakeClock) -> bool:
+        """Take the thread or one of its children on. False if it has ended."""
+        log = self.saver._log
+        thread = log.thread(_THREAD)
+        if thread is None or not self.tables.namespaces(_THREAD):
+            return await self._call(_THREAD, self.input)
+        if thread.status == "done":
+            return False
+        if thread.status == "crashed" or not self.graph.get_state(self.config).interrupts:
+            return await self._call(_THREAD, None)
+        paused = sorted(log.threads("paused"), key=lambda one: (bool(one.parent), one.thread_id))
+        for one in paused:
+            if (answer := self._answer_for(one.thread_id)) is not None:
+                return await self._call(one.thread_id, answer)
+        wake_at, thread_id = min(
+            (NEVER if one.wake_at is None else one.wake_at, one.thread_id)
+            for one in (thread, *paused)
+        )
+        if wake_at == NEVER:
+            return False
+        clock.advance(max(wake_at - clock.time_ns() / 1e9, 0) + 0.001)
+        return thread_id != _THREAD or await self._call(_THREAD, None)
+
+    def _located(self, thread_id: str) -> tuple[AnyGraph, Config]:
+        if thread_id == _THREAD or (thread := self.saver._log.thread(thread_id)) is None:
+            return self.graph, self.config
+        return self.saver._log.child_graphs.get(thread.graph, self.graph), {
+            CONF: {"thread_id": thread_id}
+        }
+
+    async def _call(self, thread_id: str, input: Any) -> bool:
+        graph, config = self._located(thread_id)
+        await graph.ainvoke(input, config, **self.options)
+        return True
+
+    def _answer_for(self, thread_id: str) -> Command[Any] | None:
+        graph, config = self._located(thread_id)
+        asked = graph.get_state(config).interrupts
+        if unknown := [one for one in asked if _kind(one) == "unknown_outcome"]:
+            return Command(resume={one.id: self._truth(graph, one) for one in unknown})
+        every = (
+            one
+            for id in self.tables.thread_ids()
+            for one in graph.get_answers({CONF: {"thread_id": id}})
+        )
+        given = (one for one in every if one.source == "resume")
+        used = sum(_kind(Interrupt(one.question)) != "unknown_outcome" for one in given)
+        open_ = [one for one in asked if _kind(one) not in ("sleep", "budget", "children", "limit")]
+        return (
+            Command(resume={open_[0].id: self.answers[used]})
+            if open_ and used < len(self.answers)
+            else None
+        )
+
+    def _truth(self, graph: AnyGraph, asked: Interrupt[Any]) -> dict[str, Any]:
         """What someone who looked at the outside world would say about an unknown outcome."""
-        for row in self.tables.lost:
-            if effect_key_of(_THREAD, task_id(row.checkpoint, row.key)) == asked.value["key"]:
-                record = bodies.record_from(unseal(row.body), Thawer(self.graph._plan.classes))
+        for thread_id, row in self.tables.lost:
+            if effect_key_of(thread_id, task_id(row.checkpoint, row.key)) == asked.value["key"]:
+                record = bodies.record_from(unseal(row.body), Thawer(graph._plan.classes))
                 if record.done:
                     return {"result": record.writes[-1][1]}
         return {"retry": True}

@@ -1,4 +1,4 @@
-"""One attempt at a queued run: its request as a run of the engine, its events and its output."""
+"""One attempt at a queued run: its request as a run of the engine, and what that comes to."""
 
 from __future__ import annotations
 
@@ -6,29 +6,30 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any
 
+from msgspec.structs import replace
+
 from perdure._api import calls
 from perdure._api.graph import AnyGraph
-from perdure._core import answers, state
+from perdure._core import answers, outcome, state
 from perdure._drive.config_merging import merge
 from perdure._drive.options import RunOptions
 from perdure._drive.queued_runs import AlreadyOver
 from perdure._drive.run import Run
-from perdure._io import aio
 from perdure._io.aio import ASYNC
-from perdure._model.config import COORDINATES
 from perdure._model.constants import CONF
-from perdure._model.control import Command, has_answer
+from perdure._model.control import Command, Interrupt, has_answer
 from perdure._model.errors import PerdureError
-from perdure._model.records import Failure, QueuedStart
-from perdure._model.runtime import RunControl
-from perdure._storage.log import RowLog
+from perdure._model.records import Ending, Failure, Question, QueuedStart, RunStage
+from perdure._plan.plan import Plan
 from perdure._storage.migrations import queued_runs as format_1
-from perdure._storage.queue.runs import QueuedRun
+from perdure._storage.queue.runs import Patience, QueuedRun
+from perdure._storage.queue.settling import RunOutcome
 from perdure._storage.rows import Json
+from perdure._storage.tables import ThreadRow, busy
 from perdure._storage.writer import RowWriter
-from perdure._threads import run_requests
-from perdure._threads.plain_json import dumps, with_interrupts
-from perdure.worker.publishing import EventWriter, Publisher
+from perdure._threads import inspection, run_requests
+from perdure._threads.plain_json import with_interrupts
+from perdure.worker.recording import Publisher, Recorder
 
 
 class FailedEarlier(PerdureError):
@@ -38,16 +39,17 @@ class FailedEarlier(PerdureError):
 
 
 class Attempt:
-    """`revision` is that of the thread's queue before `queued` was read."""
+    """`thread` is the row of the run's thread, as it was when `queued` was read or before."""
 
     def __init__(
-        self, log: RowLog, queued: QueuedRun, request: Json, revision: int, events: EventWriter
+        self, recorder: Recorder, queued: QueuedRun, request: Json, thread: ThreadRow
     ) -> None:
-        self._log, self.queued, self.request, self._revision = log, queued, request, revision
-        self._events = events
-        self._publisher: Publisher | None = None
-        self._early: list[tuple[str, bytes, Sequence[str]]] = []  # from before its claim
+        self.queued, self.request, self.thread = queued, request, thread
+        self.recorder, self._log = recorder, recorder.log
+        resumes = queued.attempts > 0 or thread.start_error is not None
+        self.publisher = Publisher(recorder, *queued[:2], queued.attempts + 1, resumes)
         self.run: Run | None = None
+        self.status = "done"  # of its thread, if it succeeds
 
     @property
     def writer(self) -> RowWriter | None:
@@ -57,33 +59,37 @@ class Attempt:
     def claimed(self) -> bool:
         return bool(self.run and self.run.journal and self.run.journal.claimed)
 
+    @property
+    def lasting(self) -> outcome.Lasting:
+        return "end" if self.queued.spawn_id else "work" if self.queued.assistant_id else "time"
+
     async def execute(
-        self, graph: AnyGraph, config: Json, context: Any, control: RunControl, max_crashes: int
-    ) -> Any:
-        """Run to a pause or the end, and return plain output."""
-        request, queued = self.request, self.queued
-        input = run_requests.input_of(request)
+        self, graph: AnyGraph, config: Json, options: RunOptions, max_crashes: int
+    ) -> RunOutcome:
+        """Run to a pause or the end. `options` has what does not come from the request."""
+        request, queued, input = self.request, self.queued, run_requests.input_of(self.request)
         start = QueuedStart(
             queued.run_id,
             queued.attempts + 1,
-            self._revision,
-            await self._is_applied(input),
+            self.thread.queue_revision,
+            await self._stage(input),
             max_crashes,
+            self.thread if self.thread.status == "new" else None,
             **{key: request[key] for key in QueuedStart._field_defaults if key in request},
         )
-        options = RunOptions(
-            context,
-            **{key: request.get(key) for key in run_requests.REPEATED},  # type: ignore[arg-type]
-            control=control,
+        options = replace(
+            options,
+            **{key: request.get(key) for key in run_requests.REPEATED},
             caller_id=run_requests.caller(request),
             preauthorized=request.get("preauthorized", False),
             shields_guest=False,
+            spares_pause=queued.patience == Patience.ANY_PAUSE,
             queued=start,
         )
         drive = self._traced if "events" in request.get("stream_mode", ()) else self._drive
         return await drive(graph, config, options, input)
 
-    async def _is_applied(self, input: Any) -> bool:
+    async def _stage(self, input: Any) -> RunStage:
         log, queued, request = self._log, self.queued, self.request
         applied = queued.applied
         if applied is None:
@@ -92,85 +98,102 @@ class Attempt:
         is_bound = applied or queued.bound_to is not None or "checkpoint" in request
         if answering and not (is_bound or answers.is_map(input.resume, ())):
             await ASYNC.blocking(format_1.check_unbound_answer, log, queued)
-        return bool(applied)
+        return RunStage(applied)
 
-    async def _drive(self, graph: AnyGraph, config: Json, options: RunOptions, input: Any) -> Any:
+    async def _drive(
+        self, graph: AnyGraph, config: Json, options: RunOptions, input: Any
+    ) -> RunOutcome:
         run = self.run = calls.new_run(graph, ASYNC, config, options)
+        modes, deep = run_requests.streamed(self.request if self.queued.assistant_id else None)
         try:
-            if modes := run_requests.engine_modes(self.request):
-                deep = self.request.get("stream_subgraphs", False)
-                take = calls.open_stream(run, modes, (), deep, "v1")
-                async with aclosing(aio.drive_stream(run.execute(input), take)) as chunks:
-                    async for chunk in chunks:
-                        ns, mode, payload = chunk if deep else ((), chunk[0], chunk[1])
-                        await self._publish(mode, _without_config(mode, payload), ns)
-            else:
-                await run.execute(input)
+            await self.publisher.follow(run, lambda: run.execute(input), modes, deep)
         except AlreadyOver:
             return await self._as_logged(graph)
-        values = run.step.values if run.state.shown is None else run.state.shown
-        return with_interrupts(state.read(run.plan, run.plan.output, values), run.state.interrupts)
+        assert self.writer is not None and self.writer.release is not None
+        left = self.writer.release
+        shown = run.step.values if run.state.shown is None else run.state.shown
+        pending = [q for task in run.step.tasks if task.record for q in task.record.pending()]
+        ending = Ending(left.status, None, left.wake_at, left.asked_at)
+        if waiting := self._waiting(ending, pending, self.writer.run):
+            return waiting
+        values = state.read(run.plan, run.plan.state if self._is_whole else run.plan.output, shown)
+        return self._success(run.plan, ending, values, run.state.interrupts, run.step.checkpoint.id)
 
-    async def _traced(self, graph: AnyGraph, given: Json, options: RunOptions, input: Any) -> Any:
+    async def _traced(
+        self, graph: AnyGraph, given: Json, options: RunOptions, input: Any
+    ) -> RunOutcome:
         """`astream_events` needs a Runnable to listen to, so the run gets one around it."""
         from langchain_core.runnables import RunnableLambda
 
-        output = []
+        outcomes = []
 
         async def drive(_: Any, config: Any) -> None:
             traced = merge(given, {"callbacks": config["callbacks"]})
-            output.append(await self._drive(graph, traced, options, input))
+            outcomes.append(await self._drive(graph, traced, options, input))
 
         stream: Any = RunnableLambda(drive).astream_events(None, version="v2")
         async with aclosing(stream) as events:
             async for event in events:
                 if parents := event["parent_ids"]:
-                    await self._publish("events", {**event, "parent_ids": parents[1:]})
-        return output[0]
+                    shown = {**event, "parent_ids": parents[1:]}
+                    await self.publisher.publish_of(self.run, "events", shown)
+        return outcomes[0]
 
-    async def _as_logged(self, graph: AnyGraph) -> Any:
-        """The outcome of an attempt that ended unheard, whose last events may be lost too."""
-        thread_id, view = self.queued.thread_id, graph._plan.output
-        info = await ASYNC.blocking(self._log.thread, thread_id)
-        if info is not None and info.error is not None:
-            raise FailedEarlier(info.error)
+    async def _as_logged(self, graph: AnyGraph) -> RunOutcome:
+        """The outcome of an attempt that ended unheard, or of whatever went on in its place."""
+        log, thread_id, view = self._log, self.queued.thread_id, graph._plan.output
+        row = await ASYNC.blocking(log.tables.thread, thread_id)
+        if row is None or row.status == "running":
+            raise busy(thread_id)
+        ending = Ending(row.status, log.failure(row.error), row.wake_at, row.asked_at)
+        pending = inspection.pending(await ASYNC.blocking(inspection.newest, log, thread_id))
+        if waiting := self._waiting(ending, pending, row.run):
+            return waiting
+        if ending.error is not None:
+            raise FailedEarlier(ending.error)
+        if self.lasting != "work" and pending and ending.asked_at is None:
+            return RunOutcome("interrupted")  # its waking was cancelled
+        if self.lasting == "end" and row.status != "done":
+            return RunOutcome("interrupted")
         shot = await graph.aget_state({CONF: {"thread_id": thread_id}})
         if "values" in self.request.get("stream_mode", ()):
-            publisher = await self._publishing(self.queued.attempts)
-            await publisher.publish("values", dumps(with_interrupts(shot[0], shot.interrupts)), ())
-        values = shot.values if view.bare else {k: v for k, v in shot[0].items() if k in view.keys}
-        return with_interrupts(values, shot.interrupts)
+            await self.publish("values", with_interrupts(shot[0], shot.interrupts))
+        values = shot.values
+        if not (view.bare or self._is_whole):
+            values = {key: value for key, value in values.items() if key in view.keys}
+        at = shot.config[CONF].get("checkpoint_id")
+        return self._success(graph._plan, ending, values, shot.interrupts, at)
 
-    async def _publish(self, mode: str, payload: Any, ns: Sequence[str] = ()) -> None:
-        """Until the run is claimed, another worker may get it, and its events are held back."""
-        self._early.append((mode, dumps(payload), ns))
-        if self.claimed:
-            publisher = await self._publishing(self.queued.attempts + 1)
-            while self._early:
-                await publisher.publish(*self._early.pop(0))
+    @property
+    def _is_whole(self) -> bool:
+        """Whether its output is the whole state."""
+        return bool(self.request.get("whole"))
 
-    async def _publishing(self, attempt: int) -> Publisher:
-        if self._publisher is None:
-            table, id = self._log.queue.events, self.queued.run_id
-            stored = await ASYNC.blocking(table.progress, [id]) if self.queued.attempts else {}
-            self._publisher = self._publisher or Publisher(
-                self._events, table, id, attempt, stored.get(id, 0)
-            )
-        return self._publisher
+    def _waiting(
+        self, ending: Ending, pending: Sequence[Question], token: int
+    ) -> RunOutcome | None:
+        lasts_on = outcome.lasts_on(self.lasting, ending, {question.kind for question in pending})
+        return RunOutcome("pending", token=token) if lasts_on else None
 
-    async def drain(self) -> None:
-        if self._publisher is not None:
-            await self._publisher.drain()
+    def _success(
+        self, plan: Plan, ending: Ending, values: Any, asked: Sequence[Interrupt[Any]], at: str
+    ) -> RunOutcome:
+        rows, is_served = self._log.rows, bool(self.queued.assistant_id)
+        if is_served:
+            output = rows.pack(with_interrupts(values, asked))
+        else:
+            if plan.untracked and isinstance(values, dict):
+                values = {key: value for key, value in values.items() if key not in plan.untracked}
+            output = rows.pack_value([values, list(asked)], plan.classes, "the run's output")
+        self.status = "done" if ending.status == "done" else "paused"
+        goes_on = ending.wake_at is not None or (ending.asked_at is not None and not is_served)
+        is_first = self.thread.status == "new" and not self.thread.queue_revision
+        return RunOutcome(
+            "success", output, checkpoint=at, keeps_request=goes_on, is_first=is_first
+        )
 
-
-def _without_config(mode: str, payload: Any) -> Any:
-    """A checkpoint's configs say where it is, and leave out the rest, which may be credentials."""
-    if mode == "debug" and payload["type"] == "checkpoint":
-        return {**payload, "payload": _without_config("checkpoints", payload["payload"])}
-    if mode != "checkpoints":
-        return payload
-    given = {key: payload[key] and payload[key][CONF] for key in ("config", "parent_config")}
-    return payload | {
-        key: conf and {CONF: {name: conf[name] for name in COORDINATES if name in conf}}
-        for key, conf in given.items()
-    }
+    async def publish(self, mode: str, payload: Any) -> None:
+        """An event of the attempt's own, whether or not it has claimed the run."""
+        if not self.claimed:
+            self.publisher.attempt = self.queued.attempts
+        await self.publisher.publish(mode, payload)

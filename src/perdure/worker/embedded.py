@@ -29,6 +29,7 @@ class EmbeddedScheduler:
         self._left: dict[str, tuple[float, float]] = {}  # until when, unless updated after when
         self._backlog = False  # more was due at the last look than there was room for
         self._unreachable = False
+        self._advanced = 0  # threads, not counting those whose run was only put off
         self._waiting: list[ThreadInfo] = []  # what was left of it
         self._stop: asyncio.Event | None = None  # while it serves
 
@@ -56,15 +57,14 @@ class EmbeddedScheduler:
 
     async def catch_up(self, runner: Runner) -> int:
         """Go on with threads until none is due. Returns how many runs that took."""
-        started = 0
+        before = self._advanced
         await ASYNC.blocking(self._find, runner)  # by which a runner may come by its timetable
         await _fire_crons(runner)  # once, since one might tick faster than its runs end
-        while count := self._start(runner, await ASYNC.blocking(self._find, runner)):
-            started += count
+        while self._start(runner, await ASYNC.blocking(self._find, runner)):
             await self._jobs.join()
             if runner.control.drain_reason:  # a drained run is due again at once
                 break
-        return started
+        return self._advanced - before
 
     async def _look(self, runner: Runner, whole: bool) -> None:
         try:
@@ -110,7 +110,9 @@ class EmbeddedScheduler:
             self._start(runner, self._waiting, whole=False)
 
     async def _advance(self, runner: Runner, thread: ThreadInfo) -> None:
-        if pause := _LEAVE_FOR.get(await runner.advance(thread)):
+        outcome = await runner.advance(thread)
+        self._advanced += outcome != "put off"
+        if pause := _LEAVE_FOR.get(outcome):
             self._left[thread.thread_id] = (monotonic() + pause, thread.updated_at)
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from itertools import chain
 from typing import Any, NamedTuple
 
 from perdure._api.graph import AnyGraph
 from perdure._model.records import ThreadInfo
+from perdure._plan.discovery import subgraphs_in
 from perdure._plan.identity import owner_among
+from perdure._threads.spawning import as_child_of
 
 logger = logging.getLogger("perdure.worker")
 
@@ -30,15 +32,19 @@ class Maker(NamedTuple):
 
 
 class KnownGraphs:
-    def __init__(self, graphs: Iterable[AnyGraph | Maker]) -> None:
+    """The worker's own and, for child threads alone, those that they name or have `spawned`."""
+
+    def __init__(self, graphs: Iterable[AnyGraph | Maker], spawned: Mapping[str, AnyGraph]) -> None:
         self.given = list(graphs)
+        parents = (one for one in self.given if not isinstance(one, Maker))
+        self._of_children = {**dict(chain.from_iterable(map(_named_in, parents))), **spawned}
         self._makers = {one.label: one for one in self.given if isinstance(one, Maker)}
         self._graphs: dict[str, list[AnyGraph]] = {}
         for graph in (one for one in self.given if not isinstance(one, Maker)):
             # A graph that has been given a name goes on with the threads that it began without.
             for label in {*graph._plan.labels, *graph._plan.shapes}:
                 self._graphs.setdefault(label, []).append(graph)
-        self.labels = {*self._makers, *self._graphs}
+        self.labels = {*self._makers, *self._graphs, *self._of_children}
         self.has_unnamed = any(map(_is_unnamed, chain(*self._graphs.values())))
         self._told: set[str] = set()
         self._in_doubt: str | None = None
@@ -58,7 +64,8 @@ class KnownGraphs:
     def of(self, thread: ThreadInfo) -> AnyGraph | Maker | None:
         graphs = self._graphs.get(thread.graph, [])
         plan = owner_among([graph._plan for graph in graphs], thread)
-        return next((one for one in graphs if one._plan is plan), self._makers.get(thread.graph))
+        known = next((one for one in graphs if one._plan is plan), self._makers.get(thread.graph))
+        return known or (self._of_children.get(thread.graph) if thread.parent else None)
 
     def owns(self, thread: ThreadInfo) -> bool:
         """Whether retention may delete it. That takes more than a shape."""
@@ -82,3 +89,19 @@ class KnownGraphs:
 
 def _is_unnamed(graph: AnyGraph) -> bool:
     return not (graph._plan.name or graph._plan.target)
+
+
+def _named_in(parent: AnyGraph) -> Iterator[tuple[str, AnyGraph]]:
+    """The graphs with a name that its code refers to, at any depth."""
+    queue, seen = [parent], {id(parent._plan)}
+    for graph in queue:
+        for action in (node.action for node in graph._plan.nodes.values() if node.action):
+            for found in subgraphs_in(action.source, deep=True):
+                if id(found._plan) not in seen:
+                    seen.add(id(found._plan))
+                    queue.append(found)
+                    if found._plan.name and found is not action.source:
+                        yield (
+                            found._plan.name,
+                            as_child_of(parent.checkpointer, parent.store, found),
+                        )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from math import inf
 from typing import Any
 
 from perdure._drive.recovery import ConfigWithheld, NotDue
@@ -17,13 +19,17 @@ from perdure._model.errors import (
     ThreadBusyError,
     ThreadMovedError,
     UnknownInterruptError,
+    UnstorableValueError,
 )
 from perdure._model.records import failure_of
 from perdure._model.runtime import RunControl
 from perdure._storage.log import RowLog
 from perdure._storage.queue import ending
-from perdure._storage.queue.runs import QueuedRun, RunOutcome
+from perdure._storage.queue.runs import QueuedRun
+from perdure._storage.queue.settling import RunOutcome
+from perdure._storage.tables import busy
 from perdure._threads import failures
+from perdure.worker import children
 from perdure.worker.attempt import Attempt, FailedEarlier
 from perdure.worker.graphs import logger
 from perdure.worker.ports import Outcome
@@ -59,30 +65,41 @@ async def in_time(task: asyncio.Task[Any], limit: float | None) -> Any:
 
 
 async def settle(
-    log: RowLog, attempt: Attempt, work: Callable[[], Awaitable[Any]], worker: RunControl
+    log: RowLog, attempt: Attempt, work: Callable[[], Awaitable[RunOutcome]], worker: RunControl
 ) -> Outcome:
-    """Do `work`, and then end the run or put it back."""
+    """Do `work`, and then end the run, park it or put it back."""
     try:
+        queued = attempt.queued
         outcome = (
-            ending.INTERRUPTED
-            if attempt.queued.cancel
-            else await _outcome(log, attempt, work, worker)
+            ending.INTERRUPTED if queued.cancel else await _outcome(log, attempt, work, worker)
         )
-        await attempt.drain()
+        if outcome is not None and queued.spawn_id and attempt.request.get("budgeted"):
+            outcome = await ASYNC.blocking(children.with_use, log, queued, outcome)
+        if outcome is not None and outcome.status != "pending" and not queued.assistant_id:
+            status = {"success": attempt.status, "interrupted": "cancelled"}.get(outcome.status)
+            await attempt.publish("end", {"status": status or "error"})
+        if not await _shares_commit(attempt, outcome):
+            await attempt.publisher.drain()
+            await ASYNC.blocking(lambda: ending.finish(log, _as_held(log, attempt), outcome))
     except (*_NOT_THE_RUNS, GraphDrained) as error:
         if attempt.claimed:
-            await ASYNC.blocking(
-                log.queue.release, attempt.queued._replace(attempts=attempt.queued.attempts + 1)
-            )
+            await ASYNC.blocking(log.queue.release, _as_held(log, attempt))
         if isinstance(error, StorageError):
             raise
         return "taken"
-    else:
-        await ASYNC.blocking(lambda: ending.finish(log, _as_held(log, attempt), outcome))
-        return "ran"
     finally:
         if attempt.writer is not None:
             attempt.writer.drop_token()
+    return "ran" if attempt.claimed or not (outcome and outcome.status == "pending") else "put off"
+
+
+async def _shares_commit(attempt: Attempt, outcome: RunOutcome | None) -> bool:
+    """The usual endings leave nothing to do to the thread, and need no more reading."""
+    is_usual = outcome is not None and outcome.status in ("success", "pending")
+    if outcome is None or not is_usual or not attempt.claimed or attempt.thread.temporary:
+        return False
+    await attempt.publisher.drain(inf)
+    return await attempt.recorder.end(_as_held(attempt.recorder.log, attempt), outcome)
 
 
 def _as_held(log: RowLog, attempt: Attempt) -> QueuedRun:
@@ -95,18 +112,20 @@ def _as_held(log: RowLog, attempt: Attempt) -> QueuedRun:
 
 
 async def _outcome(
-    log: RowLog, attempt: Attempt, work: Callable[[], Awaitable[Any]], worker: RunControl
+    log: RowLog, attempt: Attempt, work: Callable[[], Awaitable[RunOutcome]], worker: RunControl
 ) -> RunOutcome | None:
     """None if the run is to be deleted. Raises if it should be tried again."""
     try:
-        return RunOutcome("success", await work())
+        return await work()
     except NotDue:
+        if attempt.queued.attempts:  # its thread has been used since it was read
+            raise busy(attempt.queued.thread_id) from None
         return None
     except GraphDrained as drained:
         if worker.drain_requested and not isinstance(drained, Cancelled):
             raise
     except Exception as error:
-        is_left = isinstance(error, ConfigWithheld) and attempt.request.get("as_before")
+        is_left = isinstance(error, ConfigWithheld) and not attempt.queued.assistant_id
         if is_left or type(error) in _NOT_THE_RUNS:
             raise
         return await _failed(log, attempt, error)
@@ -123,10 +142,21 @@ async def _failed(log: RowLog, attempt: Attempt, error: Exception) -> RunOutcome
         logger.error(
             "Run %s of thread %r failed: %s", run.run_id, run.thread_id, error.args[0].summary
         )
-        return RunOutcome("error", error=failures.record_of_stored(error.args[0], by_operator))
+        return RunOutcome(
+            "error", error=log.rows.pack(failures.record_of_stored(error.args[0], by_operator))
+        )
     logger.error("Run %s of thread %r failed.", run.run_id, run.thread_id, exc_info=error)
     status = "timeout" if isinstance(error, RunTimeoutError) else "error"
-    outcome = RunOutcome(status, error=failures.record_of(error, by_operator))
+    left = attempt.writer and attempt.writer.release
+    if (
+        attempt.writer
+        and left
+        and left.status == "error"
+        and left.wake_at is not None
+        and not run.assistant_id
+    ):
+        return RunOutcome("pending", token=attempt.writer.run)  # for its retry
+    outcome = RunOutcome(status, error=_packed(log, attempt, error, by_operator))
     if isinstance(error, CrashesWorkersError):
         await ASYNC.blocking(log.park, run.thread_id, str(error))
         return outcome
@@ -138,3 +168,13 @@ async def _failed(log: RowLog, attempt: Attempt, error: Exception) -> RunOutcome
     if attempt.claimed or isinstance(error, refusals):  # the thread says so itself, or is as it was
         return outcome
     return outcome._replace(start_error=log.sealed_failure(failure_of(error)))
+
+
+def _packed(log: RowLog, attempt: Attempt, error: Exception, by_operator: bool) -> bytes:
+    """A handle in another process raises the exception itself, if that can be stored."""
+    record = failures.record_of(error, by_operator)
+    if not attempt.queued.assistant_id:
+        classes = attempt.run.plan.classes if attempt.run else {}
+        with suppress(UnstorableValueError):
+            return log.rows.pack_value({**record, "raised": error}, classes, "the error")
+    return log.rows.pack(record)

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from perdure.worker.runner import Runner
 
 # "taken": another run has the thread, or has had it. "refused": this worker cannot go on with it.
-Outcome = Literal["ran", "taken", "refused", "unreachable"]
+# "put off": its next run has to wait, and is not offered until then.
+Outcome = Literal["ran", "put off", "taken", "refused", "unreachable"]
 
 
 class Scheduler(Protocol):

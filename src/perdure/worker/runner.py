@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import random
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
@@ -15,9 +14,10 @@ from perdure._api.graph import AnyGraph
 from perdure._drive.config_merging import merge
 from perdure._drive.options import RunOptions
 from perdure._drive.recovery import ConfigWithheld, NotDue
+from perdure._drive.run import Run
 from perdure._io.aio import ASYNC
-from perdure._io.driver import now
 from perdure._io.periodic import Alarm, every
+from perdure._model.budgets import Budget
 from perdure._model.constants import CONF
 from perdure._model.errors import (
     EmptyInputError,
@@ -26,23 +26,23 @@ from perdure._model.errors import (
     StorageError,
     ThreadBusyError,
 )
+from perdure._model.policies import RetryPolicy
 from perdure._model.records import ThreadInfo
 from perdure._model.runtime import RunControl
+from perdure._model.withheld import WITHHELD_CONTEXT
 from perdure._storage.log import RowLog
-from perdure._storage.queue import ending
-from perdure._storage.queue.adding import Draft
 from perdure._storage.queue.runs import QueuedRun
+from perdure._storage.queue.settling import RunOutcome
 from perdure._threads import run_requests
-from perdure._threads.submitting import submit
-from perdure.worker import outcomes
+from perdure.worker import children, outcomes
 from perdure.worker.attempt import Attempt
+from perdure.worker.finding import Finder
 from perdure.worker.graphs import KnownGraphs, Maker, logger
 from perdure.worker.ports import Host, Outcome, Timetable
-from perdure.worker.publishing import EventWriter
+from perdure.worker.recording import Publisher, Recorder
 
 _WATCH = 0.1  # seconds between looks for runs that another process has cancelled
 _SWEEP = 5.0  # seconds between removals of the queue's old events
-_LOOKED_AT = 100  # due threads of each graph, before a worker starts
 _KILLS_WORKERS = (
     "Its worker died {} times in a row before it finished a task, so it is parked. Look for a "
     "node that exhausts memory or ends the process; then continue the thread with "
@@ -67,74 +67,36 @@ class Runner:
         config: Factory | None,
         max_crashes: int,
         host: Host | None = None,
+        retry_errors: tuple[RetryPolicy, ...] = (),
     ) -> None:
-        self.log, self._given, self._host = log, graphs, host
+        self.log, self._host, self._retry_errors = log, host, retry_errors
         self.on_queued: Callable[[], None] | None = None  # a scheduler's; any thread may call it
         self.control = RunControl()  # drains every run
         self._context, self._config, self.max_crashes = context, config, max_crashes
-        self._events = EventWriter()
+        self._finder, self._recorder = Finder(log, graphs, host), Recorder(log)
         self._live: dict[asyncio.Task[Any], Callable[[], int | None]] = {}  # with their tokens
         self._cancelled: set[asyncio.Task[Any]] = set()
-        self._note_graphs()
 
-    def _note_graphs(self) -> None:
-        self.graphs = KnownGraphs([*self._given, *(self._host.graphs if self._host else ())])
-        self._served = set(self._host.served if self._host else ())
-        self.labels = {*self.graphs.labels, *self._served}  # of the threads that it goes on with
+    @property
+    def graphs(self) -> KnownGraphs:
+        return self._finder.graphs
+
+    @property
+    def labels(self) -> set[str]:
+        """Those of the threads that it goes on with."""
+        return self._finder.labels
 
     @property
     def timetable(self) -> Timetable | None:
         return self._host.timetable if self._host else None
 
-    # What is due
-
     def due(self, limit: int) -> list[ThreadInfo]:
         """The threads that runs hold or have crashed in, and then the due ones. It blocks."""
-        if self._host is not None and self._host.refresh():
-            self._note_graphs()
-        due = [thread for label in self.labels for thread in self._due(label, limit)]
-        random.shuffle(due)  # so that workers seldom reach for the same thread
-        held = [*filter(self._may_be_ours, self.log.held(self.labels))]
-        if not self.log.awaits_queue():
-            return [*held, *due]
-        listed = {thread.thread_id for thread in held}
-        begun = (run for run in self.log.queue.running() if run.thread_id not in listed)
-        orphans = [run for run in begun if self._takes(run) and not ending.is_held(self.log, run)]
-        return [*held, *due, *map(awaiting, orphans), *self.queued(limit)]
+        return self._finder.due(limit)
 
     def queued(self, limit: int) -> list[ThreadInfo]:
         """Those of `due` that `on_queued` tells of, which cost little to find. It blocks."""
-        if not (self._served or self.log.awaits_queue()):
-            return []
-        return [*map(awaiting, self.log.queue.ready(self._served, self.graphs.labels, limit))]
-
-    def _takes(self, run: QueuedRun) -> bool:
-        return run.graph_id in (self._served if run.assistant_id else self.graphs.labels)
-
-    def look_for_lookalikes(self) -> None:
-        """Have `graphs` note the crashed and due threads that it cannot place. It blocks."""
-        for thread in self.log.threads("crashed"):
-            if thread.graph in self.labels:
-                self._may_be_ours(thread)
-        for label in self.labels:
-            self._due(label, _LOOKED_AT)
-
-    def _due(self, label: str, limit: int) -> list[ThreadInfo]:
-        """It looks past the threads of other graphs with the same shape."""
-        wanted = limit
-        while True:
-            found = self.log.due(label, now(), wanted)
-            ours = [*filter(self._may_be_ours, found)]
-            if len(ours) >= limit or len(found) < wanted:
-                return ours[:limit]
-            wanted *= 4
-
-    def _may_be_ours(self, thread: ThreadInfo) -> bool:
-        if not thread.graph.startswith("#") or self.graphs.of(thread) is not None:
-            return True
-        if thread.status != "running":
-            self.graphs.leave(thread)
-        return False
+        return self._finder.queued(limit)
 
     # Attending
 
@@ -169,6 +131,8 @@ class Runner:
     def _sweep(self) -> None:
         if "queue" in vars(self.log):  # it has been used here
             self.log.queue.forget_old()
+        if self.log.tables.database is not None:
+            self.log.events.forget_old()
 
     async def _watched(
         self, work: Coroutine[Any, Any, Any], token: Callable[[], int | None], timeout: float | None
@@ -211,74 +175,70 @@ class Runner:
 
     async def _advance_in_queue(self, thread: ThreadInfo) -> Outcome | None:
         """None if no queued run stands for what the thread has to do."""
-        found = await ASYNC.blocking(self._next_run, thread.thread_id)
+        finder, thread_id = self._finder, thread.thread_id
+        if (offered := finder.offered(thread_id)) is not None:
+            outcome = await self._perform(Attempt(self._recorder, *offered))
+            if outcome == "taken":
+                finder.note_rival()
+            return outcome
+        found = await ASYNC.blocking(finder.next_run, thread_id)
         if isinstance(found, tuple):
-            return await self._perform(*found)
+            return await self._perform(Attempt(self._recorder, *found))
         if thread.status != "crashed" and thread.wake_at is None:
             return found or "taken"
         if found is not None:
             return found if found == "taken" else None
-        if not await ASYNC.blocking(self._queue_waking, thread):
+        if not await ASYNC.blocking(finder.queue_waking, thread):
             return None
-        outcome = await self._advance_in_queue(thread._replace(status="stopped", wake_at=None))
-        after = await ASYNC.blocking(self.log.thread, thread.thread_id)
-        return "refused" if after is not None and after.failed_to_start else outcome
+        woken = await self._advance_in_queue(thread._replace(status="stopped", wake_at=None))
+        after = await ASYNC.blocking(self.log.thread, thread_id)
+        return "refused" if after is not None and after.failed_to_start else woken
 
-    def _next_run(self, thread_id: str) -> tuple[Attempt, ThreadInfo] | Outcome | None:
-        log = self.log
-        if (row := log.tables.thread(thread_id)) is None or (
-            run := log.queue.head(thread_id)
-        ) is None:
-            return None
-        info = log.info(row)
-        if info.status == "running" or ending.is_held(log, run):
-            return "taken"
-        known = None if run.assistant_id else self.graphs.of(info)
-        if not (self._takes(run) and (run.assistant_id or known)):
-            return "refused"
-        classes = {} if known is None or isinstance(known, Maker) else known._plan.classes
-        if (request := log.queue.request(run.run_id, classes)) is None:
-            return "taken"
-        return Attempt(log, run, request, row.queue_revision, self._events), info
-
-    def _queue_waking(self, thread: ThreadInfo) -> bool:
-        """A thread that a server's run left goes on in a run like it, which clients can follow."""
-        last = self.log.queue.last_kept(thread.thread_id, begun=True)
-        if last is None or not (last.assistant_id and self._takes(last)):
-            return False
-        # A script that has used the thread since has left its own label and options.
-        if thread.graph != last.graph_id and thread.updated_at > last.updated_at:
-            return False
-        if (request := self.log.queue.request(last.run_id)) is None:
-            return False
-        run = QueuedRun(str(uuid4()), *last[1:4], "reject", at := now(), at, 0.0, last.user_id)
-        return bool(submit(self.log, [Draft(run, run_requests.waking(request))]))
-
-    async def _perform(self, attempt: Attempt, thread: ThreadInfo) -> Outcome:
+    async def _perform(self, attempt: Attempt) -> Outcome:
         timeout = self._host.run_timeout if self._host and attempt.queued.assistant_id else None
 
         def token() -> int | None:
             return attempt.writer.run if attempt.writer else None
 
-        def work() -> Coroutine[Any, Any, Any]:
-            return self._watched(self._attempt(attempt, thread), token, timeout)
+        def work() -> Coroutine[Any, Any, RunOutcome]:
+            perform = self._as_served if attempt.queued.assistant_id else self._as_started
+            return self._watched(perform(attempt), token, timeout)
 
         return await outcomes.settle(self.log, attempt, work, self.control)
 
-    async def _attempt(self, attempt: Attempt, thread: ThreadInfo) -> Any:
-        queued, request = attempt.queued, attempt.request
-        running = (Draining(self.control), self.max_crashes)
-        if not queued.assistant_id:
-            async with self._opened(thread) as (graph, config, context):
-                return await attempt.execute(graph, config, context, *running)
+    def _options(self, context: Any, **more: Any) -> RunOptions:
+        return RunOptions(
+            context, control=Draining(self.control), retry_errors=self._retry_errors, **more
+        )
+
+    async def _as_served(self, attempt: Attempt) -> RunOutcome:
         assert self._host is not None
+        queued, request, thread = attempt.queued, attempt.request, attempt.thread
         config = run_requests.config_of_run(queued, request)
         label = "" if thread.status == "new" else thread.graph
         async with self._host.opened(
             queued.graph_id, config, request.get("context"), label
         ) as graph:
-            context = run_requests.context_of(request, graph._plan.context_schema)
-            return await attempt.execute(graph, config, context, *running)
+            options = self._options(run_requests.context_of(request, graph._plan.context_schema))
+            return await attempt.execute(graph, config, options, self.max_crashes)
+
+    async def _as_started(self, attempt: Attempt) -> RunOutcome:
+        queued, request = attempt.queued, attempt.request
+        thread, given = self._finder.thread_of(queued, attempt.thread), request.get("context")
+        lacks_context = request.get("context_withheld", False)
+        if "input" in request:
+            thread = thread._replace(context_withheld=lacks_context)
+        own = merge(request.get("config"), {CONF: {"run_id": queued.run_id}})
+        async with self._opened(thread, own, given) as (graph, config, context):
+            budget = request.get("budget") and Budget(**request["budget"])
+            if request.get("budgeted"):
+                budget = await ASYNC.blocking(children.budget_of, self.log, queued, graph.budget)
+                if budget is None:
+                    return RunOutcome("pending", token=attempt.thread.run)
+            context = WITHHELD_CONTEXT if context is None and lacks_context else context
+            return await attempt.execute(
+                graph, config, self._options(context, budget=budget), self.max_crashes
+            )
 
     async def _continue(self, thread: ThreadInfo) -> Outcome:
         if self.graphs.of(thread) is None:
@@ -292,13 +252,14 @@ class Runner:
 
     @asynccontextmanager
     async def _opened(
-        self, thread: ThreadInfo
+        self, thread: ThreadInfo, config: Any = None, context: Any = None
     ) -> AsyncIterator[tuple[AnyGraph, dict[str, Any], Any]]:
-        """The thread's graph, with the config and the context that could not be stored."""
-        known, given = self.graphs.of(thread), self._config(thread) if self._config else None
+        """The thread's graph, with a run's config and context and what could not be stored."""
+        known, made = self.graphs.of(thread), self._config(thread) if self._config else None
         assert known is not None
-        config = merge(given, {CONF: {"thread_id": thread.thread_id}})
-        context = self._context(thread) if self._context and thread.context_withheld else None
+        config = merge(made, config, {CONF: {"thread_id": thread.thread_id}})
+        if context is None and self._context and thread.context_withheld:
+            context = self._context(thread)
         making = known.make(config, context) if isinstance(known, Maker) else nullcontext(known)
         async with making as graph:
             yield graph, config, context
@@ -306,7 +267,7 @@ class Runner:
     async def _execute(
         self, thread: ThreadInfo, graph: AnyGraph, config: dict[str, Any], context: Any
     ) -> None:
-        options = RunOptions(context, control=Draining(self.control), started_by_worker=True)
+        options = self._options(context, started_by_worker=True)
         run = calls.new_run(graph, ASYNC, config, options, graph._plan.output)
         logger.debug("Going on with thread %r, which is %s.", thread.thread_id, thread.status)
 
@@ -314,7 +275,7 @@ class Runner:
             return getattr(run.journal and run.journal.writer, "run", None)
 
         try:
-            await self._watched(run.execute(None), token, None)
+            await self._watched(self._publishing(run, thread.thread_id), token, None)
         except EmptyInputError:
             await self._park(thread, _NOTHING_STORED)
         except GraphDrained as drained:
@@ -327,15 +288,24 @@ class Runner:
             how = "paused" if run.step.tasks else "is done"
             logger.info("Thread %r %s.", thread.thread_id, how)
 
+    async def _publishing(self, run: Run, thread_id: str) -> None:
+        """Execute a run that is not in the queue, for those who follow its thread to hear."""
+        if self.log.tables.database is None:
+            return await run.execute(None)
+        publisher = Publisher(self._recorder, str(uuid4()), thread_id, None)
+        try:
+            await publisher.follow(run, lambda: run.execute(None), *run_requests.streamed(None))
+        except Exception as error:
+            if not isinstance(error, GraphDrained | StorageError):
+                await publisher.publish_of(run, "end", {"status": "error"})
+                await publisher.drain()
+            raise
+        await publisher.publish_of(run, "end", {"status": "paused" if run.step.tasks else "done"})
+        return await publisher.drain()
+
     async def _park(self, thread: ThreadInfo, reason: str) -> None:
         await ASYNC.blocking(self.log.park, thread.thread_id, reason)
         logger.error("Thread %r: %s", thread.thread_id, reason)
-
-
-def awaiting(run: QueuedRun) -> ThreadInfo:
-    """As much of a queued run's thread as a scheduler needs."""
-    times = (run.created_at, run.created_at)
-    return ThreadInfo(run.thread_id, "stopped", run.graph_id, *times, uses_queue=True)
 
 
 class Draining(RunControl):

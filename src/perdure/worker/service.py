@@ -15,7 +15,9 @@ from perdure._api.graph import AnyGraph, Pregel
 from perdure._api.wrappers import unwrapped
 from perdure._io.aio import ASYNC, cleaned_up
 from perdure._model.errors import StorageError
+from perdure._model.policies import RetryPolicy, retry_policies
 from perdure._storage.log import RowLog
+from perdure._threads.spawning import as_child_of
 from perdure.worker.embedded import EmbeddedScheduler
 from perdure.worker.graphs import Maker, logger
 from perdure.worker.ports import Host, Scheduler
@@ -36,6 +38,7 @@ class Worker:
 
     `context` and `config` make, from a thread's `ThreadInfo`, what could not be stored with it.
     A thread whose worker has died `max_crashes` times without progress is parked as `error`.
+    A run that fails here is tried again, from its last step, as `retry_errors` says.
     """
 
     def __init__(
@@ -50,14 +53,25 @@ class Worker:
         max_crashes: int = 5,
         drain_timeout: float = 30.0,
         scheduler: Scheduler | None = None,
+        retry_errors: RetryPolicy | Sequence[RetryPolicy] | None = None,
         _host: Host | None = None,
         _makers: Sequence[Maker] = (),
+        _only_children: bool = False,
     ) -> None:
         compiled = [_compiled(one, checkpointer) for given in graphs for one in _each(given)]
-        self._saver = _shared_saver(compiled) if compiled or _host is None else checkpointer
-        known: list[AnyGraph | Maker] = [*compiled, *_makers]
+        self._saver = (
+            _shared_saver(compiled) if compiled or not (_host or _only_children) else checkpointer
+        )
+        known: list[AnyGraph | Maker] = [*(_beside(compiled, one) for one in compiled), *_makers]
         self._new_runner = partial(
-            Runner, self._saver._as_log(), known, context, config, max_crashes, _host
+            Runner,
+            self._saver._as_log(),
+            known,
+            context,
+            config,
+            max_crashes,
+            _host,
+            retry_policies(retry_errors),
         )
         self._runner = self._new_runner()
         self._runner.graphs.check_distinct()
@@ -146,7 +160,7 @@ class Worker:
         """Refuse to start beside threads that only a name could tell from ours."""
         if self._runner.graphs.has_unnamed:
             with suppress(StorageError):  # the scheduler waits an outage out
-                self._runner.look_for_lookalikes()
+                self._runner._finder.look_for_lookalikes()
             self._runner.graphs.raise_if_in_doubt()
 
     def __enter__(self) -> Self:
@@ -209,8 +223,16 @@ def _compiled(given: Any, checkpointer: Any) -> AnyGraph:
     return graph if checkpointer is None else graph.copy({"checkpointer": checkpointer})
 
 
+def _beside(graphs: list[AnyGraph], graph: AnyGraph) -> AnyGraph:
+    """One without a saver, as a child's graph may be, has the saver and the store of the others."""
+    if graph.checkpointer:
+        return graph
+    first = next(one for one in graphs if one.checkpointer)
+    return as_child_of(first.checkpointer, first.store, graph)
+
+
 def _shared_saver(graphs: list[AnyGraph]) -> Any:
-    savers = {id(graph.checkpointer): graph.checkpointer for graph in graphs}
+    savers = {id(graph.checkpointer): graph.checkpointer for graph in graphs if graph.checkpointer}
     saver = next(iter(savers.values()), None)
     if len(savers) != 1 or not hasattr(type(saver), "_as_log") or saver is None:
         raise ValueError(

@@ -25,6 +25,8 @@ export function subjectOf(wait: Wait): string {
   const fields = fieldsIn(wait);
   if (kind === "sleep") return "Sleeps";
   if (kind === "signal") return `Waits for signal ${signal}`;
+  if (kind === "children") return "Waits for its children";
+  if (kind === "limit") return `Waits for limit ${fields.name}`;
   if (kind === "budget") return `Budget of ${fields.limit} is spent`;
   if (kind === "unknown_outcome") return `Did ${fields.effect} take place?`;
   const calls = approvalIn(wait)?.calls;

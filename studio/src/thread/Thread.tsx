@@ -10,8 +10,8 @@ import { Rewrite, Signal } from "../forms/Steering";
 import { useAction, useKeys, useTitle } from "../hooks";
 import { useLoad } from "../load";
 import { amend, type Route } from "../router";
-import { isLive, TROUBLES } from "../standing";
-import type { Drawing, Path, Step, Thread, Usage, Wait } from "../types";
+import { isLive, takesNoAnswer, TROUBLES } from "../standing";
+import type { Drawing, Path, Step, Thread, Usage } from "../types";
 import { Empty, Loading, Problem, Status, Time, Traceback } from "../ui/parts";
 import { Compare, OTHER } from "./Compare";
 import { Graph } from "./Graph";
@@ -178,8 +178,6 @@ function Notices({ thread, offline }: { thread: Thread; offline?: string }) {
     </div>
   );
 }
-
-const takesNoAnswer = (wait: Wait) => wait.kind === "sleep" || wait.kind === "signal";
 
 function Waits({ thread }: { thread: Thread }) {
   const passive = thread.cancelled ? [] : thread.waits.filter(takesNoAnswer);

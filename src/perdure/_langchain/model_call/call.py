@@ -15,6 +15,7 @@ from langchain_core.messages.ai import add_ai_message_chunks, add_usage
 from langchain_core.prompt_values import ChatPromptValue
 
 from perdure._api import hook
+from perdure._drive import limits
 from perdure._drive.scope import current_scope
 from perdure._io.driver import CLOCK, Driver
 from perdure._langchain import pair
@@ -24,6 +25,7 @@ from perdure._langchain.model_call.requests import sendable
 from perdure._langchain.model_call.watcher import Watcher, watcher_of
 from perdure._model import http_errors
 from perdure._model.errors import IncompleteReplyError
+from perdure._model.limits import Limit
 
 TIMEOUT = 600.0  # seconds of silence
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0  # seconds
@@ -45,6 +47,7 @@ class Request:
     timeout: float = TIMEOUT
     on_text: Callable[[str], Awaitable[None]] | None = None
     on_retry: Callable[[Exception], Awaitable[None]] | None = None
+    limits: Sequence[Limit] = ()  # each try is one call under them
     _setup: Setup = field(init=False)
 
     def __post_init__(self) -> None:
@@ -101,7 +104,7 @@ class Request:
         failed = 0
         while True:
             try:
-                return await self._once(sent)
+                return await (self._limited(sent) if self.limits else self._once(sent))
             except Exception as error:
                 if failed >= retries or not self._is_ours_to_retry(error):
                     raise
@@ -118,6 +121,11 @@ class Request:
         setup = self._setup
         was_retried = setup.retries_itself or (setup.has_retry_wrapper and self.on_text is None)
         return not was_retried and failures.is_transient(error)
+
+    async def _limited(self, sent: Any) -> Any:
+        async with limits.under(current_scope("A model call"), self.io, self.limits) as call:
+            limits.begin(call)
+            return await self._once(sent)
 
     async def _once(self, sent: Any) -> Any:
         if self.on_text is None:

@@ -16,6 +16,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Huma
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import LLMResult
 
+from perdure._drive import limits, observer
 from perdure._drive.scope import CURRENT, TaskScope
 from perdure._langchain.model_call import endings, failures, tokens, tool_calls
 from perdure._model.errors import GraphInterrupt
@@ -95,6 +96,7 @@ class Watcher(BaseCallbackHandler):
                 call.note_faults_on(message)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **given: Any) -> None:
+        limits.note_refusal(error)
         if (call := self._calls.pop(run_id, None)) is None:
             return
         self.last_reply = reply = failures.reply_in(error)
@@ -118,16 +120,27 @@ class Watcher(BaseCallbackHandler):
             return
         if name := about.get("model_name") or about.get("model") or "".join(call.asked_for):
             run.metered().count_model(str(name))
-        if not (budget or about or getattr(reply, "usage_metadata", None)):
+        must_know = budget is not None or limits.is_limited()
+        if not (must_know or about or getattr(reply, "usage_metadata", None)):
             return
         prices = (budget and budget.prices) or {}
         name = tokens.name_of(about, call.asked_for, prices) or "unknown"
         used = tokens.reported(name, reply, about)
-        if budget is not None:
+        if must_know:
             used = tokens.with_estimates(used, name, call.sent, reply)
-            cost = None if name in prices or budget.cost is None else tokens.price(used, {})
-            run.metered().count_tokens(name, used.read, used.written, cost)
+        if used is None:
+            return
         scope: TaskScope | None = self._scope
-        while used is not None and scope is not None:
+        while scope is not None:
             scope.tally().calls.append(used)
             scope = scope.run.caller
+        is_priced = (
+            (budget and budget.cost is not None) or limits.limits_cost() or observer.installed
+        )
+        cost = tokens.price(used, prices) if is_priced else None
+        if budget is not None:
+            public = None if name in prices or budget.cost is None else cost
+            run.metered().count_tokens(name, used.read, used.written, public)
+        if observer.installed:
+            observer.installed.model_called(run.root.plan.label, used, cost)
+        limits.count_model_call(name, used.read + used.written, cost)

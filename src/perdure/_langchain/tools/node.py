@@ -174,16 +174,21 @@ class ToolNode(pair.FunctionPair):
             return tool_calls.error_reply(call, self._errors.content_or_raise(error))
 
 
-def needs_approval(given: Any) -> bool:
-    """Whether it is a destructive tool, or a tool, partial, decorator or binding around one."""
-    if isinstance(given, BaseTool) and (given.metadata or {}).get(NEEDS_APPROVAL):
-        return True
-    if isinstance(given, partial):
-        return needs_approval(given.func)
-    if isinstance(given, FunctionType) and given.__module__ == as_tool.__module__:
-        return any(needs_approval(cell.cell_contents) for cell in given.__closure__ or ())
-    own = getattr(given, "__dict__", {})
-    return any(needs_approval(own[name]) for name in _WRAPPED if name in own)
+def needs_approval(given: Any) -> Any:
+    """The mark of a tool that needs approval, also through a partial, decorator or binding.
+
+    That is True, or else says who must approve.
+    """
+    if isinstance(given, BaseTool) and (mark := (given.metadata or {}).get(NEEDS_APPROVAL)):
+        marks = [mark]
+    elif isinstance(given, partial):
+        marks = [needs_approval(given.func)]
+    elif isinstance(given, FunctionType) and given.__module__ == as_tool.__module__:
+        marks = [needs_approval(cell.cell_contents) for cell in given.__closure__ or ()]
+    else:
+        own = getattr(given, "__dict__", {})
+        marks = [needs_approval(own[name]) for name in _WRAPPED if name in own]
+    return next((mark for mark in marks if not isinstance(mark, bool)), any(marks))
 
 
 async def _invoke(

@@ -75,7 +75,11 @@ class SaverLog:
             release()
             raise
 
-    def send(self, thread_id: str, graph: Storable | None, name: str, payload: Any) -> NoReturn:
+    def send(self, *_: object) -> NoReturn:
+        raise _no_signals(self._saver)
+
+    @property
+    def limiter(self) -> NoReturn:
         raise _no_signals(self._saver)
 
     def cancel(self, thread_id: str) -> NoReturn:
@@ -84,7 +88,7 @@ class SaverLog:
 
 def _no_signals(saver: Any) -> NotImplementedError:
     return NotImplementedError(
-        f"{type(saver).__name__} has no place for signals or cancellations. Use one of "
+        f"{type(saver).__name__} has no place for signals, limits or cancellations. Use one of "
         "Perdure's own savers, without overriding its methods."
     )
 
@@ -217,6 +221,9 @@ class SaverWriter(SaverReader):
     async def with_origin(self, io: IO, after: str) -> list[TaskRecord]:
         """These savers could find them only by reading every state of the thread."""
         return []
+
+    async def awaits_children(self, io: IO, spawn_id: str) -> bool:
+        return False
 
     async def cancelled(self, io: IO) -> bool:
         return False

@@ -19,12 +19,19 @@ _OF_THREADS = (
     *("queued_for {real}", "queue_revision BIGINT NOT NULL DEFAULT 0", "start_error {blob}"),
     *("served_as TEXT", "metadata {blob}", "revision BIGINT NOT NULL DEFAULT 0"),
     *("touched_at {real}", "temporary INTEGER NOT NULL DEFAULT 0", "ttl {real}", "expiry TEXT"),
-    "expires_at {real}",
+    *("expires_at {real}", "parent {text}", "asked_at {real}", "events BIGINT NOT NULL DEFAULT 0"),
 )
+_OF_RUNS = (
+    *("user_id TEXT", "applied INTEGER", "bound_to TEXT", "patience INTEGER NOT NULL DEFAULT 0"),
+    *("identity TEXT", "turn BIGINT NOT NULL DEFAULT 0", "checkpoint TEXT", "spawn_id {text}"),
+    *("place INTEGER", "spent TEXT"),
+)
+_OF_EVENTS = ("thread_id {text}", "upto BIGINT", "forget_at {real}")
 _THREADS = (
     "ALTER TABLE perdure_threads RENAME COLUMN run TO token",
     *(f"ALTER TABLE perdure_threads ADD COLUMN {column}" for column in _OF_THREADS),
     *TABLES["perdure_threads"].statements(),
+    "UPDATE perdure_threads SET asked_at = updated_at WHERE status = 'paused' AND wake_at IS NULL",
 )
 _SIGNALS_ON_SQLITE = (
     "DROP INDEX perdure_signals_queue",
@@ -47,10 +54,7 @@ _CARDS = (
 )
 _RUNS = (
     "ALTER TABLE perdure_runs RENAME COLUMN work TO request",
-    *(
-        f"ALTER TABLE perdure_runs ADD COLUMN {column}"
-        for column in ("user_id TEXT", "applied INTEGER", "bound_to TEXT")
-    ),
+    *(f"ALTER TABLE perdure_runs ADD COLUMN {column}" for column in _OF_RUNS),
     *TABLES["perdure_runs"].statements(),
     # Only the sealed log knows whether a begun run's input is stored, so `applied` stays open.
     f"""UPDATE perdure_runs SET holder = NULL, applied = CASE WHEN attempts = 0 THEN 0 END,
@@ -59,6 +63,12 @@ _RUNS = (
     f"""UPDATE perdure_threads SET queue_revision = 1, queued_for = (SELECT min(due_at)
     FROM perdure_runs r WHERE r.thread_id = perdure_threads.thread_id AND r.{UNFINISHED})
     WHERE thread_id IN (SELECT thread_id FROM perdure_runs)""",
+)
+_EVENTS = (
+    *(f"ALTER TABLE perdure_events ADD COLUMN {column}" for column in _OF_EVENTS),
+    """UPDATE perdure_events SET thread_id =
+    (SELECT thread_id FROM perdure_runs r WHERE r.run_id = perdure_events.run_id)""",
+    *TABLES["perdure_events"].statements(),
 )
 # Where credentials may lie, and the part of each value that `credentials` judges.
 _PRIVATE = (
@@ -76,6 +86,7 @@ def migrate(session: Session) -> None:
         "perdure_signals": () if session.file is None else _SIGNALS_ON_SQLITE,
         "perdure_cards": _CARDS,
         "perdure_runs": _RUNS,
+        "perdure_events": _EVENTS,
     }
     for table in filter(present.__contains__, steps):
         for sql in steps[table]:

@@ -59,6 +59,8 @@ _PRESENT = (
 )
 _BEGIN: Command = (b"BEGIN ISOLATION LEVEL READ COMMITTED", ())
 _COMMIT: Command = (b"COMMIT", ())
+# A plan that is made while a table is small would go on reading all of it, however it has grown.
+_BY_INDEX: Command = (b"SELECT set_config('enable_seqscan', 'off', true)", ())
 _IMPATIENT = b"SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
 SETUP_LOCK = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'perdure')})"
 
@@ -239,6 +241,13 @@ class PostgresDatabase:
 
         with self.explaining(), self.receipt() as receipt:
             return self.pool.retrying(attempt)
+
+    def together(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> list[int]:
+        self.open()
+        commands = [_BY_INDEX, *((self.spell(sql), arguments) for sql, arguments in statements)]
+        with self.explaining():
+            results = self.pool.retrying(lambda connection: connection.run(commands))
+        return [result.command_tuples or 0 for result in results[1:]]
 
     def erase_deleted(self, at_any_cost: bool = False) -> None:
         """Only the server's vacuum reaches its files."""

@@ -6,5 +6,7 @@
   the thread's `queue_revision` before the run, and the claim fails if that has risen since.
 - Each claim raises `attempts`, and whatever a worker writes afterwards names that number, so one
   that was given up for dead changes nothing.
-- A transaction on a thread's runs first updates the thread's row, which serves as a lock.
+- A run that has to wait for its thread is parked: it is `pending`, and never due. Parking checks
+  the thread's token, and every claim of the thread ends it.
+- A transaction on a thread's runs first locks the thread's row.
 """

@@ -8,7 +8,8 @@ from perdure._model.constants import CONF
 from perdure._model.errors import ThreadBusyError
 from perdure._storage import live, retention
 from perdure._storage.log import RowLog
-from perdure._storage.queue.runs import QueuedRun, RunOutcome
+from perdure._storage.queue.runs import QueuedRun
+from perdure._storage.queue.settling import RunOutcome, settle
 
 INTERRUPTED = RunOutcome("interrupted")
 
@@ -24,7 +25,7 @@ def cancel(log: RowLog, run: QueuedRun, action: str = "interrupt") -> bool:
     if not log.queue.cancel(run, action):
         return False
     if (marked := log.queue.get(run.run_id)) is None or marked.over:
-        log.queue.events.tell_ended(run.run_id)
+        log.events.tell_ended(run.run_id)
     elif is_held(log, marked):
         log.tell_cancelled(marked.holder)
     else:
@@ -35,36 +36,42 @@ def cancel(log: RowLog, run: QueuedRun, action: str = "interrupt") -> bool:
 def finish(log: RowLog, run: QueuedRun, outcome: RunOutcome | None) -> None:
     """Without an outcome, the run is deleted. Nothing happens if another worker has taken it."""
     queue, thread_id = log.queue, run.thread_id
-    while (
-        (current := queue.get(run.run_id)) and not current.over and current.attempts == run.attempts
-    ):
+    while (now := queue.get(run.run_id)) and not now.over and now.attempts == run.attempts:
+        if now.cancel and outcome and outcome.status == "pending":
+            outcome = INTERRUPTED
         if run.attempts and outcome and outcome.status in ("interrupted", "timeout"):
-            _stop_thread(log, current)
-        if current.cancel == "rollback":
+            _stop_thread(log, now)
+        if now.cancel == "rollback":
             with suppress(ThreadBusyError):
                 retention.delete_runs_of(log, thread_id, {run.run_id})
             outcome = None
         row = log.tables.thread(thread_id)
         goes_on = bool(run.attempts) and row is not None and row.wake_at is not None
-        may_be_retried = outcome is not None and outcome.status in ("error", "timeout")
-        if queue.finish(
-            run, outcome, keep_request=goes_on or may_be_retried
-        ):  # or it is rolled back
-            status = (outcome or INTERRUPTED).status
-            queue.outcomes[status] = queue.outcomes.get(status, 0) + 1
-            queue.events.tell_ended(run.run_id)
-            if row is not None and row.temporary and not goes_on:
-                with suppress(ThreadBusyError):
-                    log.delete(thread_id, "log")  # its client is yet to read the output
-            return
+        if outcome is None:
+            if not queue.discard(now):
+                continue
+            queue.outcomes["interrupted"] += 1
+            log.events.tell_ended(run.run_id)
+        else:
+            keeps = goes_on or outcome.keeps_request or outcome.status in ("error", "timeout")
+            if not settle(log, (), [(now, outcome._replace(keeps_request=keeps))])[0]:
+                continue
+        if row is not None and row.temporary and not goes_on:
+            with suppress(ThreadBusyError):
+                log.delete(thread_id, "log")  # its client is yet to read the output
+        return
 
 
 def _stop_thread(log: RowLog, run: QueuedRun) -> None:
     """Or a worker would go on with it. Whatever has used the thread since is left alone."""
-    if log.tables.cancel(run.thread_id, run.holder or 0) and run.holder in live.holders:
-        return  # a stuck node still holds it, and stops when it returns
-    row = log.tables.thread(run.thread_id)
-    if row is not None and (row.status == "running" or row.wake_at is not None):
+    # A stuck node may still hold it, and then stops when it returns.
+    is_stuck = log.tables.cancel(run.thread_id, run.holder or 0) and run.holder in live.holders
+    if (row := log.tables.thread(run.thread_id)) is None:
+        return
+    if log.settings_of(row).get(CONF, {}).get("run_id") != run.run_id:
+        return
+    if not is_stuck and (row.status == "running" or row.wake_at is not None):
         with suppress(ThreadBusyError), log.editing(run.thread_id) as writer:
             if writer.stored_settings().get(CONF, {}).get("run_id") == run.run_id:
                 writer.thread.stop()
+    log.cancel_children(run.thread_id)

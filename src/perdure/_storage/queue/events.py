@@ -1,72 +1,136 @@
-"""The recent events of queued runs, as the engine streams them, stored a chunk at a time."""
+"""The recent events of runs, as the engine streams them, stored a chunk at a time.
+
+Each has a number in its run and one in its thread. A run that a worker wakes or recovers without a
+queued run has events too.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from perdure._io.driver import now
 from perdure._storage.migrations.records import upgraded_event
-from perdure._storage.rows import Rows, Transaction, marks, padded
+from perdure._storage.rows import Rows, Statement, in_lists
 from perdure._storage.schema import UNFINISHED
+from perdure._storage.sql import OPEN
 
-_APPEND = (
-    "INSERT INTO perdure_events SELECT run_id, ?, ? FROM perdure_runs WHERE run_id = ? "
-    f"AND attempts = ? AND {UNFINISHED} /* FOR UPDATE */ ON CONFLICT DO NOTHING"
+KEEP_EVENTS = 600.0  # seconds after a run's end
+GAP = "gap"  # the mode of an event that stands for those that are no longer kept
+
+COUNT_EVENTS = (
+    "events = coalesce((SELECT max(upto) FROM perdure_events e WHERE "
+    "e.thread_id = perdure_threads.thread_id AND upto > perdure_threads.events), events)"
 )
-_LAST = "coalesce((SELECT max(last) FROM perdure_events e WHERE e.run_id = r.run_id), 0)"
-_PAGE, _AT_ONCE = 8, 512
+_APPEND = (
+    "INSERT INTO perdure_events SELECT ?, ?, ?, thread_id, events + ?, ? FROM perdure_threads "
+    "WHERE thread_id = ? {} ON CONFLICT DO NOTHING"
+)
+_APPEND_ALONE = _APPEND.format("")
+_APPEND_OF_QUEUED = _APPEND.format(
+    f"AND EXISTS (SELECT 1 FROM perdure_runs WHERE run_id = ? AND attempts = ? AND {UNFINISHED})"
+)
+_OF_OPEN_RUNS = (
+    "SELECT run_id, (SELECT coalesce(max(last), 0) FROM perdure_events WHERE run_id = r.run_id) "
+    f"FROM perdure_runs r WHERE run_id IN ({{}}) AND {UNFINISHED}"
+)
+_OF_OPEN_THREADS = (
+    "SELECT thread_id, events FROM perdure_threads t WHERE thread_id IN ({}) "
+    "AND (status = 'running' OR coalesce(queued_for, wake_at, asked_at) IS NOT NULL "
+    f"OR EXISTS (SELECT 1 FROM perdure_threads c WHERE c.parent = t.thread_id AND {OPEN}))"
+)
+_PAGE = 8  # chunks
 
 
 class Event(NamedTuple):
-    id: int  # from 1, in each run
+    id: int  # from 1
     mode: str
     data: bytes  # JSON
     ns: Sequence[str] = ()
+    run_id: str = ""  # given where `id` counts in the thread
 
 
 class Chunk(NamedTuple):
     run_id: str
-    attempt: int
+    thread_id: str
+    attempt: int | None  # of its queued run, if it has one
     events: Sequence[Event]  # none, for a listener, if the run has ended
 
 
 class Events:
+    """They are read by run."""
+
     def __init__(self, rows: Rows) -> None:
-        self._rows = rows
+        self.rows = rows
         # Spares this process's followers the wait for a poll. Any thread may call them.
         self.listeners: list[Callable[[Sequence[Chunk]], None]] = []
 
-    def append(self, chunks: Sequence[Chunk]) -> None:
-        """All in one commit. A chunk is dropped if its worker no longer holds the run."""
-        rows = [(one.events[-1].id, self._pack(one.events), *one[:2]) for one in chunks]
+    def appending(self, chunks: Sequence[Chunk]) -> list[Statement]:
+        """One for each, to run before `COUNT_EVENTS` while the threads are locked."""
+        added: Counter[str] = Counter()
+        statements: list[Statement] = []
+        for run_id, thread_id, attempt, events in chunks:
+            added[thread_id] += len(events)
+            body = self.rows.pack([(e.id, e.mode, e.data.decode(), e.ns) for e in events])
+            row = (run_id, events[-1].id, body, added[thread_id])
+            if attempt is None:
+                statements.append((_APPEND_ALONE, *row, now() + KEEP_EVENTS, thread_id))
+            else:
+                statements.append((_APPEND_OF_QUEUED, *row, None, thread_id, run_id, attempt))
+        return statements
 
-        def work(execute: Transaction) -> list[Chunk]:
-            return [one for one, row in zip(chunks, rows, strict=True) if execute(_APPEND, *row)]
-
-        self._tell(self._rows.atomically(work))
-
-    def tell_ended(self, run_id: str) -> None:
-        self._tell([Chunk(run_id, 0, ())])
-
-    def _tell(self, chunks: Sequence[Chunk]) -> None:
+    def tell(self, chunks: Sequence[Chunk]) -> None:
         for listener in list(self.listeners):
             listener(chunks)
 
-    def _pack(self, events: Sequence[Event]) -> bytes:
-        return self._rows.pack([(id, mode, data.decode(), ns) for id, mode, data, ns in events])
+    def tell_ended(self, run_id: str) -> None:
+        self.tell([Chunk(run_id, "", 0, ())])
 
     def after(self, run_id: str, id: int) -> list[Event]:
         """Some of the next events, if there are any."""
         sql = "SELECT body FROM perdure_events WHERE run_id = ? AND last > ? ORDER BY last LIMIT ?"
-        chunks = (self._rows.unpack(body) for (body,) in self._rows.query(sql, run_id, id, _PAGE))
-        stored = (upgraded_event(event) for chunk in chunks for event in chunk)
-        return [Event(n, mode, data.encode(), ns) for n, mode, data, ns in stored if n > id]
+        found = self.rows.query(sql, run_id, id, _PAGE)
+        return [event for (body,) in found for event in self._unpacked(body) if event.id > id]
+
+    def _unpacked(self, body: bytes) -> list[Event]:
+        stored = map(upgraded_event, self.rows.unpack(body))
+        return [Event(n, mode, data.encode(), ns) for n, mode, data, ns in stored]
 
     def progress(self, run_ids: Sequence[str]) -> dict[str, int]:
-        """The id of the last event of each of these runs that is not over."""
-        found: dict[str, int] = {}
-        for start in range(0, len(run_ids), _AT_ONCE):
-            some = padded(run_ids[start : start + _AT_ONCE])
-            sql = f"SELECT run_id, {_LAST} FROM perdure_runs r WHERE run_id IN ({marks(len(some))})"
-            found.update(self._rows.query(f"{sql} AND {UNFINISHED}", *some))
-        return found
+        """The id of the last event of each of these that is not over."""
+        return self._last_ids(_OF_OPEN_RUNS, run_ids)
+
+    def _last_ids(self, sql: str, ids: Sequence[str]) -> dict[str, int]:
+        return {id: last for query in in_lists(sql, ids) for id, last in self.rows.query(*query)}
+
+    def forget_old(self) -> None:
+        """Those that have no queued run."""
+        old = "FROM perdure_events WHERE forget_at <= ?"
+        if self.rows.query(f"SELECT 1 {old} LIMIT 1", now()):
+            self.rows.execute(f"DELETE {old}", now())
+
+
+class ThreadEvents(Events):
+    """The same, read by thread. One is over when it has no work ahead and no open question."""
+
+    def after(self, thread_id: str, id: int) -> list[Event]:
+        count = self.rows.query("SELECT events FROM perdure_threads WHERE thread_id = ?", thread_id)
+        sql = "SELECT run_id, upto, body FROM perdure_events WHERE thread_id = ? AND upto > ?"
+        found: list[Event] = []
+        for run_id, upto, body in self.rows.query(
+            f"{sql} ORDER BY upto LIMIT ?", thread_id, id, _PAGE
+        ):
+            chunk = self._unpacked(body)
+            first, known = upto - len(chunk) + 1, found[-1].id if found else id
+            found += [gap(first - 1)] * (first > known + 1)
+            numbered = (one._replace(id=n, run_id=run_id) for n, one in enumerate(chunk, first))
+            found += (event for event in numbered if event.id > id)
+        return found or [gap(last) for (last,) in count if last > id]
+
+    def progress(self, thread_ids: Sequence[str]) -> dict[str, int]:
+        return self._last_ids(_OF_OPEN_THREADS, thread_ids)
+
+
+def gap(upto: int) -> Event:
+    return Event(upto, GAP, b"null")

@@ -2,56 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 from perdure._io.driver import now
 from perdure._storage.catalog import Catalog
 from perdure._storage.migrations.records import upgraded_request
-from perdure._storage.queue.events import Events
-from perdure._storage.rows import Json, Rows, Transaction, marks
-from perdure._storage.schema import KEEPS_REQUEST, UNFINISHED
+from perdure._storage.queue import spawns
+from perdure._storage.queue.events import KEEP_EVENTS, Events
+from perdure._storage.rows import Json, Rows, Transaction
+from perdure._storage.schema import KEEPS_REQUEST, PARKED, UNFINISHED
+from perdure._storage.sql import UNPARK
 
 T = TypeVar("T")
 
-KEEP_EVENTS = 600.0  # seconds after a run's end
-
-_LOOK_FOR_UNNEEDED = 60.0  # seconds between looks for requests that nothing will go on with
-_AS_READ = f"run_id = ? AND attempts = ? AND {UNFINISHED}"
-_SELECT = (
-    "SELECT run_id, thread_id, assistant_id, graph_id, strategy, created_at, updated_at, due_at, "
-    "user_id, bound_to, status, attempts, holder, cancel, number, forget_at, applied "
-    "FROM perdure_runs r"
+AS_READ = f"run_id = ? AND attempts = ? AND {UNFINISHED}"
+COLUMNS = (
+    *("run_id", "thread_id", "assistant_id", "graph_id", "strategy", "created_at", "updated_at"),
+    *("due_at", "user_id", "bound_to", "status", "patience", "identity", "attempts", "holder"),
+    *("cancel", "number", "forget_at", "applied", "checkpoint", "spawn_id", "spent"),
 )
-_NEXT = (
-    "r.status = 'pending' AND r.due_at <= ? AND NOT EXISTS (SELECT 1 FROM perdure_runs o "
-    f"WHERE o.thread_id = r.thread_id AND o.{UNFINISHED} "
+IS_NEXT = (
+    f"NOT EXISTS (SELECT 1 FROM perdure_runs o WHERE o.thread_id = r.thread_id AND o.{UNFINISHED} "
     "AND (o.status = 'running' OR (o.due_at <= ? AND (o.attempts > r.attempts "
     "OR (o.attempts = r.attempts AND o.number < r.number)))))"
 )
-_LOCK = (
-    "UPDATE perdure_threads SET queue_revision = queue_revision + 1, touched_at = ?, "
-    "expires_at = ttl + ? WHERE thread_id = ?"
+TOUCH = "queue_revision = queue_revision + 1, touched_at = ?, expires_at = ttl + ?"
+NOTE_DUE = (
+    "queued_for = (SELECT min(due_at) FROM perdure_runs r "
+    f"WHERE r.thread_id = perdure_threads.thread_id AND r.{UNFINISHED})"
 )
-NOTE_QUEUE = (
-    "UPDATE perdure_threads SET queued_for = (SELECT min(due_at) FROM perdure_runs "
-    f"WHERE thread_id = ? AND {UNFINISHED}) WHERE thread_id = ?"
-)
-_END = (
+NOTE_QUEUE = f"UPDATE perdure_threads SET {NOTE_DUE} WHERE thread_id = ?"
+END = (
     "UPDATE perdure_runs SET status = ?, updated_at = ?, forget_at = ?, "
     "hook_at = CASE WHEN hook IS NOT NULL THEN updated_at END"
 )
+# A child keeps its request until it has succeeded, since its parent may retry it.
+FORGET_REQUEST = (
+    f"UPDATE perdure_runs SET request = NULL WHERE {KEEPS_REQUEST} AND spawn_id IS NULL"
+)
+
+_LOOK_FOR_UNNEEDED = 60.0  # seconds between looks for requests that nothing will go on with
+_SELECT = f"SELECT {', '.join(COLUMNS)} FROM perdure_runs r"
 _ASK_TO_STOP = (
     "UPDATE perdure_threads SET cancelling = 1 WHERE thread_id = ? AND status = 'running' "
     f"AND token IN (SELECT holder FROM perdure_runs WHERE {{}} AND {UNFINISHED})"
 )
-_FORGET_REQUEST = f"UPDATE perdure_runs SET request = NULL WHERE {KEEPS_REQUEST}"
 # The thread was cancelled, or a script took it to its end.
 _UNNEEDED = (
     "NOT EXISTS (SELECT 1 FROM perdure_threads t WHERE t.thread_id = perdure_runs.thread_id "
     "AND (t.wake_at IS NOT NULL OR t.status IN ('running', 'error') OR t.queued_for IS NOT NULL "
-    "OR t.start_error IS NOT NULL))"
+    "OR t.start_error IS NOT NULL OR (t.asked_at IS NOT NULL AND assistant_id = '')))"
 )
+
+
+class Patience(IntEnum):
+    """What a run waits for before it begins, beside the runs that are ahead of it."""
+
+    NONE = 0
+    PARKED_RUNS = 1
+    ANY_PAUSE = 2
 
 
 class QueuedRun(NamedTuple):
@@ -66,16 +78,26 @@ class QueuedRun(NamedTuple):
     user_id: str | None = None  # whose share of the queue it takes
     bound_to: str | None = None  # the ids of the questions or the checkpoint that it goes on from
     status: str = "pending"
+    patience: int = Patience.NONE.value
+    identity: str | None = None  # of its graph if that has no name, as JSON
     attempts: int = 0
     holder: int | None = None  # the token with which it claimed its thread last
     cancel: str | None = None  # "interrupt" or "rollback", once that is asked for
     number: int = 0
     forget_at: float | None = None  # when its events and its output go
-    applied: int | None = 0  # whether the log has its input or answer. Format 1 did not say
+    applied: int | None = 0  # a `RunStage`. Format 1 did not say
+    checkpoint: str | None = None  # at which it has ended
+    spawn_id: str | None = None  # if it is a child
+    spent: str | None = None  # what its spawn has counted of its use, as JSON
 
     @property
     def over(self) -> bool:
         return self.status not in ("pending", "running")
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether it has begun, and waits for its thread."""
+        return self.status == "pending" and self.attempts > 0 and self.due_at == PARKED
 
     @property
     def takes(self) -> list[str]:
@@ -83,18 +105,13 @@ class QueuedRun(NamedTuple):
         return [] if self.applied or self.cancel else (self.bound_to or "").split()
 
 
-class RunOutcome(NamedTuple):
-    status: str  # "success", "error", "timeout" or "interrupted"
-    output: Any = None
-    error: Json | None = None
-    start_error: bytes | None = None  # for the thread's row, if the run never claimed that
-
-
 class Queue:
-    def __init__(self, rows: Rows, announce: Callable[[QueuedRun | None], None]) -> None:
-        self.rows, self.announce = rows, announce
-        self.catalog, self.events = Catalog(rows), Events(rows)
-        self.outcomes: dict[str, int] = {}  # of the runs that ended in this process, by status
+    def __init__(
+        self, rows: Rows, events: Events, announce: Callable[[QueuedRun | None], None]
+    ) -> None:
+        self.rows, self.events, self.announce = rows, events, announce
+        self.catalog, self.spawns = Catalog(rows), spawns.Spawns(rows)
+        self.outcomes: Counter[str] = Counter()  # of the runs that ended in this process
         self._looked_at = 0.0
         rows.database.ensure("queue")
 
@@ -119,8 +136,11 @@ class Queue:
 
     def request(self, run_id: str, classes: Mapping[str, type] | None = None) -> Json | None:
         """It is kept while the run is unfinished, or a waking or a retry may go on like it."""
-        (found,) = self.parts(run_id, "request", classes=classes or {})
-        return found and upgraded_request(found)
+        found = self.rows.query("SELECT request FROM perdure_runs WHERE run_id = ?", run_id)
+        return next((self.unpacked(blob, classes or {}) for (blob,) in found if blob), None)
+
+    def unpacked(self, request: bytes, classes: Mapping[str, type]) -> Json:
+        return upgraded_request(self.rows.unpack(request, classes))
 
     def of_thread(
         self, thread_id: str, status: str | None, limit: int, offset: int
@@ -148,24 +168,14 @@ class Queue:
         return self.select(f"{UNFINISHED} AND thread_id = ? ORDER BY number", thread_id)
 
     def running(self) -> list[QueuedRun]:
-        return self.select(f"{UNFINISHED} AND status = 'running'")
-
-    def ready(
-        self, served: Collection[str], labels: Collection[str], limit: int
-    ) -> list[QueuedRun]:
-        """The next run of each thread that has none running, oldest first, of these graphs."""
-        graphs = " OR ".join(
-            f"(assistant_id {test} '' AND graph_id IN ({marks(len(names)) or 'NULL'}))"
-            for test, names in (("<>", served), ("=", labels))
-        )
-        # By `created_at`, since an order by the primary key tempts SQLite to read every run.
-        clause = f"{UNFINISHED} AND ({graphs}) AND {_NEXT} ORDER BY created_at LIMIT ?"
-        return self.select(clause, *served, *labels, at := now(), at, limit)
+        return self.select("status = 'running'")
 
     def head(self, thread_id: str) -> QueuedRun | None:
         """The thread's running run, or its next."""
-        clause = f"{UNFINISHED} AND thread_id = ? AND (status = 'running' OR ({_NEXT}))"
-        return self._first(clause, thread_id, at := now(), at)
+        is_head = f"status = 'running' OR (due_at <= ? AND {IS_NEXT})"
+        return self._first(
+            f"{UNFINISHED} AND thread_id = ? AND ({is_head})", thread_id, at := now(), at
+        )
 
     def counts(self) -> dict[str, int]:
         sql = f"SELECT status, count(*) FROM perdure_runs WHERE {UNFINISHED} GROUP BY status"
@@ -175,9 +185,14 @@ class Queue:
 
     def _change(self, thread_id: str, work: Callable[[Transaction], T]) -> T:
         def locked(execute: Transaction) -> T:
-            execute(_LOCK, at := now(), at, thread_id)
+            execute(
+                f"UPDATE perdure_threads SET {TOUCH} WHERE thread_id = ?",
+                at := now(),
+                at,
+                thread_id,
+            )
             result = work(execute)
-            execute(NOTE_QUEUE, thread_id, thread_id)
+            execute(NOTE_QUEUE, thread_id)
             return result
 
         return self.rows.atomically(locked)
@@ -191,40 +206,23 @@ class Queue:
 
     def release(self, run: QueuedRun) -> None:
         """Put it back, at the front of its thread's queue."""
-        sql = f"UPDATE perdure_runs SET status = 'pending', updated_at = ? WHERE {_AS_READ}"
+        sql = f"UPDATE perdure_runs SET status = 'pending', updated_at = ? WHERE {AS_READ}"
         self.rows.execute(sql, now(), run.run_id, run.attempts)
 
-    def finish(self, run: QueuedRun, outcome: RunOutcome | None, keep_request: bool) -> bool:
-        """Without an outcome, the run is deleted. False if it has changed since it was read."""
-        at, as_read, thread_id = now(), (run.run_id, run.attempts), run.thread_id
-        if outcome is None:
-            return self._change(thread_id, lambda execute: _delete(execute, _AS_READ, *as_read))
-        blobs = [
-            None if part is None else self.rows.pack(part)
-            for part in (outcome.error, outcome.output)
-        ]
-        end = (
-            f"{_END}, error = ?, output = ? WHERE {_AS_READ} AND coalesce(cancel, '') <> 'rollback'"
-        )
+    def discard(self, run: QueuedRun) -> bool:
+        """Delete an unfinished run. False if it has changed since it was read."""
 
         def work(execute: Transaction) -> bool:
-            if not execute(end, outcome.status, at, at + KEEP_EVENTS, *blobs, *as_read):
-                return False
-            if outcome.start_error is not None:
-                sql = "UPDATE perdure_threads SET start_error = ? WHERE thread_id = ?"
-                execute(sql, outcome.start_error, thread_id)
-            # What may hold credentials stays only while something needs it. A run that never
-            # began leaves the thread to go on like the one before it.
-            spared = run.run_id if keep_request else ""
-            others = "thread_id = ? AND run_id <> ? AND (attempts = 0 OR ? > 0)"
-            execute(f"{_FORGET_REQUEST} AND {others}", thread_id, spared, run.attempts)
-            return True
+            if deleted := _delete(execute, AS_READ, run.run_id, run.attempts):
+                execute(UNPARK, now(), None, run.thread_id)
+                _tell_spawn(execute, run)
+            return deleted
 
-        return self._change(thread_id, work)
+        return self._change(run.thread_id, work)
 
     def delete(self, run: QueuedRun) -> bool:
-        """False if it has begun and is not over."""
-        clause = f"run_id = ? AND (attempts = 0 OR NOT {UNFINISHED})"
+        """False if it has begun and is not over, or is a child's."""
+        clause = f"run_id = ? AND spawn_id IS NULL AND (attempts = 0 OR NOT {UNFINISHED})"
         if deleted := self._change(
             run.thread_id, lambda execute: _delete(execute, clause, run.run_id)
         ):
@@ -232,7 +230,7 @@ class Queue:
         return deleted
 
     def forget_request(self, run: QueuedRun) -> None:
-        self.rows.execute(f"{_FORGET_REQUEST} AND run_id = ?", run.run_id)
+        self.rows.execute(f"{FORGET_REQUEST} AND run_id = ?", run.run_id)
 
     def forget_old(self) -> None:
         old = "forget_at <= ? AND hook_at IS NULL"
@@ -240,27 +238,36 @@ class Queue:
         def work(execute: Transaction) -> None:
             runs = f"SELECT run_id FROM perdure_runs WHERE {old}"
             execute(f"DELETE FROM perdure_events WHERE run_id IN ({runs})", at)
-            execute(f"UPDATE perdure_runs SET output = NULL, forget_at = NULL WHERE {old}", at)
+            output = "output = CASE WHEN spawn_id IS NOT NULL THEN output END"  # for its parent
+            execute(f"UPDATE perdure_runs SET {output}, forget_at = NULL WHERE {old}", at)
 
         if self._first(f"{old} LIMIT 1", at := now()):
             self.rows.atomically(work)
         if at >= self._looked_at + _LOOK_FOR_UNNEEDED:
             self._looked_at = at
-            self.rows.execute(f"{_FORGET_REQUEST} AND {_UNNEEDED}")
+            self.rows.execute(f"{FORGET_REQUEST} AND {_UNNEEDED}")
 
 
 def cancel(execute: Transaction, thread_id: str, clause: str, id: str, action: str) -> bool:
     """The runs that `clause` picks. Those that have not begun end here."""
     unbegun, at = f"{clause} AND {UNFINISHED} AND attempts = 0", now()
+    ended = 0
     if action == "rollback":
-        ended = execute(f"DELETE FROM perdure_runs WHERE {unbegun}", id)
-    else:
-        sql = f"{_END}, cancel = ?, request = NULL WHERE {unbegun}"
-        ended = execute(sql, "interrupted", at, at + KEEP_EVENTS, action, id)
-    sql = "UPDATE perdure_runs SET cancel = CASE WHEN cancel = 'rollback' THEN cancel ELSE ? END"
+        ended = execute(f"DELETE FROM perdure_runs WHERE {unbegun} AND spawn_id IS NULL", id)
+    request = "request = CASE WHEN spawn_id IS NOT NULL THEN request END"
+    sql = f"{END}, cancel = ?, {request} WHERE {unbegun}"
+    ended += execute(sql, "interrupted", at, at + KEEP_EVENTS, action, id)
+    sql = "UPDATE perdure_runs SET due_at = 0, cancel = coalesce(nullif(cancel, 'interrupt'), ?)"
     if marked := execute(f"{sql} WHERE {clause} AND {UNFINISHED}", action, id):
         execute(_ASK_TO_STOP.format(clause), thread_id, id)
+    for statement in spawns.after_change_in(thread_id) if ended else ():
+        execute(*statement)
     return bool(marked + ended)
+
+
+def _tell_spawn(execute: Transaction, run: QueuedRun) -> None:
+    for statement in spawns.after_change(run.spawn_id) if run.spawn_id else ():
+        execute(*statement)
 
 
 def _delete(execute: Transaction, clause: str, run_id: str, *arguments: Any) -> bool:

@@ -131,6 +131,9 @@ class SqliteDatabase:
     def atomically(self, work: Callable[[Execute], T]) -> T:
         return self._use(self._write, statements.transact, work)  # type: ignore[no-any-return]
 
+    def together(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> list[int]:
+        return self.atomically(lambda execute: [execute(*one) for one in statements])
+
     def _use(self, action: Callable[..., T], *args: Any) -> T:
         with self._lock:
             while True:

@@ -53,6 +53,8 @@ _INSTEAD = {
     "sleep": "It sleeps: once it is due, continue without --resume, or run `perdure worker`.",
     "signal": "It waits for a signal: send that with `perdure signal`.",
     "budget": "Its budget is spent: continue with a larger one, such as --max-steps N.",
+    "children": "It waits for its children: continue without --resume, or run `perdure worker`.",
+    "limit": "It waits for a limit: once it is due, continue without --resume.",
 }
 
 
@@ -164,12 +166,12 @@ class _Session:
         """Run until the end, or a pause that nobody answers. Returns what cut that short."""
         self._announce(given)
         try:
-            self._turn(drive, given)
+            self._turn_with_children(drive, given)
             while asks and (now := self.outcome(None))[0]["status"] == "paused":
                 if (given := asking.next_input({**now[0], **now[1]}, self.user)) is MISSING:
                     break
                 try:
-                    self._turn(drive, given)
+                    self._turn_with_children(drive, given)
                 except UsageError as refusal:
                     stderr().error(str(refusal))
         except UsageError:
@@ -195,6 +197,19 @@ class _Session:
         if isinstance(given, dict) and keys and not self.graph._plan.state.bare:
             for key in (key for key in given if key not in keys):
                 screen.say(warning, f"the graph takes no input {key!r}. {nearest(key, keys)}")
+
+    def _turn_with_children(self, drive: driving.Drive, given: Any) -> None:
+        self._turn(drive, given)
+        while self.log.child_graphs and self._awaits_children():
+            from perdure.cli.children import see_through
+
+            if not see_through(self.graph.checkpointer, self.thread_id, self.quiet):
+                return
+            self._turn(drive, None)
+
+    def _awaits_children(self) -> bool:
+        kinds = {wait["kind"] for wait in self._standing()["waits"]}
+        return "children" in kinds and "budget" not in kinds
 
     def _turn(self, drive: driving.Drive, given: Any) -> None:
         """Raises `UsageError` if the graph refused what it was given."""
@@ -275,3 +290,5 @@ def _report(outcome: Data, standing: Data) -> Iterator[Line]:
         yield from render.block(outcome["values"])
     for wait in standing["waits"]:
         yield from advice.wait(wait, standing["owner"])
+    if any(standing.get("children", {}).values()):
+        yield [(f"Children: {advice.children(standing['children'])}", "dim")]

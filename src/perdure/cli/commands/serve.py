@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("perdure.server")
 
-API_KEY = "PERDURE_API_KEY"
-
 
 def _option(flag: str, metavar: str | None, help: str, **more: Any) -> Any:
     return typer.Option(flag, metavar=metavar, help=help, **more)
@@ -83,7 +81,7 @@ def serve(
     with service.needing_the_extra():
         from perdure._project import project as projects
         from perdure.server import serving
-        from perdure.server.app import create_app
+        from perdure.server.app import api_app
         from perdure.server.backend import Backend
         from perdure.server.mounting import mounted
 
@@ -114,7 +112,7 @@ def serve(
             running = {"concurrency": concurrency, "drain_timeout": drain_timeout}
             scheduler = cluster.scheduler_on(via, concurrency)
             worker = None if no_worker else worker_of(backend, **running, scheduler=scheduler)
-            server = serving.Server(mounted(create_app(settings, backend), project.prefix), worker)
+            server = serving.Server(mounted(api_app(settings, backend), project.prefix), worker)
             with service.draining(server.stop, drain_timeout):
                 about = (", ".join(project.graphs), serving.url_of(listener) + project.prefix)
                 logger.info("Serving %s at %s on %s.", *about, saver._log.tables.where)
@@ -154,11 +152,10 @@ def settings_of(
     **limits: Any,
 ) -> Settings:
     from perdure.server.guard import is_loopback
-    from perdure.server.settings import Settings
+    from perdure.server.settings import API_KEY, Settings, api_key
     from perdure.server.urls import AllowList
 
-    if (key := os.environ.get(API_KEY)) is not None and not (key := key.strip()):
-        raise UsageError(f"{API_KEY} is empty. Give it a key, or unset it.")
+    key = api_key()
     if not (is_loopback(host) or key or project.auth or no_auth):
         raise UsageError(
             f"Anyone who can reach {host!r} could run graphs and read every thread. Set {API_KEY}, "

@@ -28,6 +28,9 @@ def signal(
     early: Annotated[
         bool, typer.Option("--early", help="Queue it even if the thread has not begun.")
     ] = False,
+    key: Annotated[
+        str | None, typer.Option("--key", metavar="TEXT", help="A repeat with this key is dropped.")
+    ] = None,
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:
@@ -43,7 +46,7 @@ def signal(
         doubt = info and _doubt(log, info, name)
         try:
             log.send(
-                thread_id_of({CONF: {"thread_id": thread_id}}), None, checked_name(name), value
+                thread_id_of({CONF: {"thread_id": thread_id}}), None, checked_name(name), value, key
             )
         except (ValueError, UnstorableValueError) as error:
             raise UsageError(str(error)) from None

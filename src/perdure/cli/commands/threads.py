@@ -102,6 +102,10 @@ def _facts(thread: Data) -> Iterator[str]:
     yield f"Graph {thread['graph'] or '(none)'}{version}, {step}, updated {updated}"
     if thread["owner"] is not None:
         yield f"Owner: {thread['owner']}"
+    if thread["parent_id"] is not None:
+        yield f"Parent: {thread['parent_id']}"
+    if any(thread["children"].values()):
+        yield f"Children: {advice.children(thread['children'])}"
     if thread["models"]:
         yield f"Models: {', '.join(thread['models'])}"
     limits = thread["budget"] or {}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from perdure._model.policies import RetryPolicy
 from perdure._project import targets
 from perdure._project.errors import UsageError
 from perdure.cli import cluster, options, service
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from perdure._project.project import Project
     from perdure.server.backend import Backend
     from perdure.worker import Worker
+
+_OUTAGES = RetryPolicy(initial_interval=30, max_interval=3600)
 
 Config = Annotated[
     str | None,
@@ -48,6 +51,15 @@ def worker(
     include: prune.Include = None,
     context_factory: Annotated[str | None, _factory("context")] = None,
     config_factory: Annotated[str | None, _factory("config")] = None,
+    retry_errors: Annotated[
+        int, typer.Option(min=0, max=10**6, metavar="N", help="Try a failed run again N times.")
+    ] = 0,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="N", help="Serve Prometheus's metrics.")
+    ] = None,
+    metrics_host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="For the metrics, which need no credentials.")
+    ] = "127.0.0.1",
     once: Annotated[bool, typer.Option("--once", help="Exit when nothing is due.")] = False,
     temporal: cluster.Address = None,
     temporal_namespace: cluster.Namespace = None,
@@ -78,6 +90,7 @@ def worker(
         "concurrency": concurrency,
         "max_crashes": max_crashes,
         "drain_timeout": drain_timeout,
+        "retry_errors": _OUTAGES._replace(max_attempts=retry_errors + 1) if retry_errors else None,
     }
     with options.open_saver(db, create=True) as saver, service.logging_to_stderr():
         options.warn_of_own_savers(graphs.compiled(served), saver, db)
@@ -86,6 +99,8 @@ def worker(
             names = [one.graph._plan.label if one.graph else one.id for one in served]
         else:
             running, names = _for_project(project, saver, settings), list(project.graphs)
+        if metrics_port is not None:
+            _serve_metrics(saver, metrics_host, metrics_port)
         with service.draining(running.stop, drain_timeout):
             where = saver._log.tables.where
             logger.info("Serving %s on %s.", ", ".join(dict.fromkeys(names)), where)
@@ -95,6 +110,22 @@ def worker(
                 running.run_until_stopped()
         logger.info("Stopped.")
     return 0
+
+
+def _serve_metrics(saver: Any, host: str, port: int) -> None:
+    """Until the process ends."""
+    with service.needing_the_extra():
+        from prometheus_client import CollectorRegistry, start_http_server
+
+        from perdure.worker.metrics import Metrics
+    (registry := CollectorRegistry()).register(Metrics(saver._log))
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. See --metrics-port."
+        ) from None
+    logger.info("Metrics are at http://%s:%d/metrics.", host, server.server_port)
 
 
 def _for_targets(served: list[Served], saver: Any, settings: dict[str, Any]) -> Worker:

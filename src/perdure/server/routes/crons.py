@@ -85,7 +85,7 @@ def _shown(cron: Cron) -> Json:
         "user_id": cron.owner,
         "payload": {
             "assistant_id": cron.assistant_id,
-            **run_requests.shown(body["order"])["kwargs"],
+            **run_requests.shown_of_served(body["order"])["kwargs"],
         },
         "created_at": wire.moment(cron.created_at),
         "updated_at": wire.moment(cron.updated_at),

@@ -12,10 +12,10 @@ from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
     Histogram,
-    ProcessCollector,
     generate_latest,
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from perdure import __version__
@@ -28,7 +28,6 @@ router = new_router("Server")
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
         self.responses = Histogram(
             "perdure_http_response_seconds",
             "Time until a response begins.",
@@ -53,8 +52,8 @@ class Counting:
 
 
 class _Runs:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, of_operator: Collector | None) -> None:
+        self._backend, self._of_operator = backend, of_operator
 
     def collect(self) -> Iterator[Metric]:
         backend = self._backend
@@ -67,6 +66,8 @@ class _Runs:
             for status, count in counts.items():
                 family.add_metric([status], count)
             yield family
+        if self._of_operator is not None:
+            yield from self._of_operator.collect()
         following = len(backend.followers)
         yield GaugeMetricFamily("perdure_followers", "Clients that follow a run.", following)
 
@@ -88,8 +89,8 @@ async def info(api: Api) -> Response:
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request, api: Api) -> Response:
-    """In Prometheus's text format."""
-    runs: Any = _Runs(api.backend)
+    """In Prometheus's text format. Only the operator gets those of threads, nodes and models."""
+    runs: Any = _Runs(api.backend, None if api.caller.user else request.app.state.operator_metrics)
     own = await to_thread(generate_latest, runs)
     text = generate_latest(request.app.state.metrics.registry) + own
     return Response(text, media_type=CONTENT_TYPE_LATEST)

@@ -54,9 +54,7 @@ async def _start(api: Access, given: NewRun, thread_id: str | None) -> Draft:
 
 def _accepted(draft: Draft) -> wire.Json:
     hidden: wire.Json = {"metadata": {}, "kwargs": {}}
-    return describe(
-        draft.run, hidden if draft.request.get("guest") else run_requests.shown(draft.request)
-    )
+    return describe(draft.run, hidden if draft.request.get("guest") else run_requests.shown(draft))
 
 
 async def _background(api: Access, given: NewRun, thread_id: str | None) -> Response:

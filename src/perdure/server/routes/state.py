@@ -133,6 +133,7 @@ class Signal(Body):
 
     name: str
     payload: Any = None
+    key: str | None = Field(None, description="A repeat with the same name and key is dropped.")
 
 
 async def _state(api: Access, thread_id: str, query: StateQuery) -> Response:
@@ -222,7 +223,7 @@ async def send_signal(api: Api, thread_id: Id, given: Signal) -> Response:
         stray = next(iter(given.model_extra))
         raise Refused(422, f"A signal has `name` and `payload`. Send {stray!r:.100} as `payload`.")
     try:
-        await api.backend.threads.asignal(thread_id, given.name, given.payload)
+        await api.backend.threads.asignal(thread_id, given.name, given.payload, key=given.key)
     except (TypeError, ValueError) as error:
         raise Refused(422, str(error)) from None
     return nothing()

@@ -1,0 +1,46 @@
+"""`perdure retry`: has workers go on with threads that failed or were stopped."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from perdure._project.errors import UsageError
+from perdure._threads import listing
+from perdure._threads.data import to_data
+from perdure.cli import options
+from perdure.cli.reports import counted
+from perdure.cli.terminal import stdout
+
+Status = StrEnum("Status", ["error", "crashed"])
+
+
+def retry(
+    thread_ids: Annotated[list[str] | None, typer.Argument(metavar="[ID...]")] = None,
+    status: Annotated[Status | None, typer.Option(help="Every thread with this status.")] = None,
+    graph: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="With --status, only this graph's.")
+    ] = None,
+    db: options.Db = None,
+    json: options.Json = False,
+) -> None:
+    """Have a worker go on with threads that failed or were cancelled, from their last steps."""
+    if bool(thread_ids) == bool(status) or (graph and not status):
+        raise UsageError("Give the ids of threads, or --status error and perhaps --graph.")
+    with options.threads_with(db, *thread_ids or ()) as threads:
+        if status is not None:
+            wanted: Any = [status.value]
+            found = listing.listed(threads._log, wanted)
+            thread_ids = [one.thread_id for one in found if not graph or one.graph in graph]
+        retried = {thread_id: threads.retry(thread_id) for thread_id in thread_ids or ()}
+    done, left = ([id for id in retried if retried[id] is was] for was in (True, False))
+    if json:
+        stdout().json(to_data({"retried": done, "left": left}))
+        return
+    stdout().say(f"Queued {counted(len(done), 'thread')} for a worker to go on with.")
+    for thread_id in () if status else left:
+        stdout().say(
+            f"Thread {thread_id} has neither failed nor been stopped, and is left as it is."
+        )

@@ -1,0 +1,166 @@
+"""Stores the events and the endings of a worker's runs, which share one commit at a time."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+from perdure._api import calls
+from perdure._drive.run import Run
+from perdure._io import aio
+from perdure._io.aio import ASYNC
+from perdure._model.config import COORDINATES
+from perdure._model.constants import CONF
+from perdure._storage.log import RowLog
+from perdure._storage.queue.events import Chunk, Event
+from perdure._storage.queue.runs import QueuedRun
+from perdure._storage.queue.settling import RunOutcome, settle
+from perdure._threads.plain_json import dumps
+
+_GATHER = 0.01  # seconds between two commits that end no run, at the least
+_UNSENT = 2**20  # bytes of one run that may wait for the database
+
+_Ending = tuple[QueuedRun, RunOutcome, "asyncio.Future[bool]"]
+
+
+class Recorder:
+    def __init__(self, log: RowLog) -> None:
+        self.log = log
+        self._unsent: dict[Publisher, list[Event]] = {}
+        self._endings: list[_Ending] = []
+        self._committing: asyncio.Task[None] | None = None
+        self._gathering: asyncio.Future[None] | None = None
+
+    def send(self, publisher: Publisher, event: Event) -> None:
+        self._unsent.setdefault(publisher, []).append(event)
+        self._keep_committing()
+
+    async def end(self, run: QueuedRun, outcome: RunOutcome) -> bool:
+        """With or after the events sent so far. False if the run has changed since it was read."""
+        stored: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._endings.append((run, outcome, stored))
+        if self._gathering is not None and not self._gathering.done():
+            self._gathering.set_result(None)
+        self._keep_committing()
+        return await stored
+
+    def _keep_committing(self) -> None:
+        if self._committing is None or self._committing.done():
+            self._committing = asyncio.create_task(self._commit())
+
+    async def _commit(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._unsent or self._endings:
+            batch, endings, began = self._unsent, self._endings, loop.time()
+            self._unsent, self._endings = {}, []
+            chunks = [
+                Chunk(one.run_id, one.thread_id, one.attempt, sent) for one, sent in batch.items()
+            ]
+            try:
+                ended = await ASYNC.blocking(settle, self.log, chunks, [one[:2] for one in endings])
+            except BaseException as error:
+                self._fail(batch, endings, error)
+                if isinstance(error, asyncio.CancelledError):
+                    raise
+                continue
+            for publisher, events in batch.items():
+                publisher.settle(sum(len(event.data) for event in events), None)
+            for (*_, stored), was_as_read in zip(endings, ended, strict=True):
+                with suppress(asyncio.InvalidStateError):  # its worker has stopped waiting
+                    stored.set_result(was_as_read)
+            if not self._endings:
+                self._gathering = loop.create_future()
+                await asyncio.wait([self._gathering], timeout=began + _GATHER - loop.time())
+
+    def _fail(
+        self, batch: dict[Publisher, list[Event]], endings: list[_Ending], error: BaseException
+    ) -> None:
+        """Later endings fail too, or a run would be over without all its events."""
+        for publisher in batch:
+            self._unsent.pop(publisher, None)
+            publisher.settle(0, error)
+        for *_, stored in (*endings, *self._endings):
+            with suppress(asyncio.InvalidStateError):
+                stored.set_exception(error)
+        self._endings = []
+
+
+class Publisher:
+    """The events of one attempt at a run. `attempt` is None for a run that is not in the queue."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        run_id: str,
+        thread_id: str,
+        attempt: int | None,
+        resumes: bool = False,
+    ) -> None:
+        self.run_id, self.thread_id, self.attempt = run_id, thread_id, attempt
+        self._recorder = recorder
+        self._last: int | None = None if resumes else 0  # the id of the run's last event
+        self._early: list[tuple[str, bytes, Sequence[str]]] = []
+        self._waiting = 0  # bytes
+        self._failure: BaseException | None = None
+        self._settled = asyncio.Event()
+
+    async def follow(
+        self, run: Run, work: Callable[[], Coroutine[Any, Any, None]], modes: list[str], deep: bool
+    ) -> None:
+        """Do `work`, which executes `run`, and publish its stream."""
+        if not modes:
+            return await work()
+        take = calls.open_stream(run, modes, (), deep, "v1")
+        async with aclosing(aio.drive_stream(work(), take)) as chunks:
+            async for chunk in chunks:
+                ns, mode, payload = chunk if deep else ((), chunk[0], chunk[1])
+                await self.publish_of(run, mode, _without_config(mode, payload), ns)
+        return None
+
+    async def publish_of(
+        self, run: Run | None, mode: str, payload: Any, ns: Sequence[str] = ()
+    ) -> None:
+        """Until the run is claimed, another worker may get it, and its events are held back."""
+        self._early.append((mode, dumps(payload), ns))
+        while self._early and run and run.journal and run.journal.claimed:
+            await self._send(*self._early.pop(0))
+
+    async def publish(self, mode: str, payload: Any) -> None:
+        await self._send(mode, dumps(payload), ())
+
+    async def _send(self, mode: str, data: bytes, ns: Sequence[str]) -> None:
+        await self.drain(_UNSENT)
+        if self._last is None:
+            stored = await ASYNC.blocking(self._recorder.log.events.progress, [self.run_id])
+            self._last = self._last or stored.get(self.run_id, 0)
+        self._last += 1
+        self._waiting += len(data)
+        self._recorder.send(self, Event(self._last, mode, data, ns))
+
+    async def drain(self, leave: float = 0) -> None:
+        """Wait until at most this many bytes are unsent. Raises if any could not be stored."""
+        while self._waiting > leave and self._failure is None:
+            self._settled.clear()
+            await self._settled.wait()
+        if self._failure is not None:
+            raise self._failure
+
+    def settle(self, size: int, failure: BaseException | None) -> None:
+        self._waiting -= size
+        self._failure = self._failure or failure
+        self._settled.set()
+
+
+def _without_config(mode: str, payload: Any) -> Any:
+    """A checkpoint's configs say where it is, and leave out the rest, which may be credentials."""
+    if mode == "debug" and payload["type"] == "checkpoint":
+        return {**payload, "payload": _without_config("checkpoints", payload["payload"])}
+    if mode != "checkpoints":
+        return payload
+    given = {key: payload[key] and payload[key][CONF] for key in ("config", "parent_config")}
+    return payload | {
+        key: conf and {CONF: {name: conf[name] for name in COORDINATES if name in conf}}
+        for key, conf in given.items()
+    }
