@@ -8,6 +8,7 @@ import pytest
 
 from perdure.agents import Agent
 from perdure.checkpoint import connect
+from perdure.compat.importer import export_thread
 from perdure.durable import Budget, ChildError, Retention, aspawn, effect, sleep, spawn
 from perdure.errors import EffectChangedError, GraphDrained, UnstorableValueError
 from perdure.func import entrypoint
@@ -221,6 +222,16 @@ def test_a_new_start_that_replaces_the_parent_stops_its_children(stored):
         first.result(0)
     assert second.result(0) == {"value": [2]}
     assert family.threads.children("p").waiting == 0
+
+
+def test_new_input_stops_the_children_and_an_export_leaves_none_behind(stored):
+    family = Family(stored)
+    family.parent.invoke({"value": [1, 2]}, at("p"))
+    with pytest.raises(ValueError, match="waits for children"):
+        export_thread(stored, "p")
+    family.parent.invoke({"value": [3]}, at("p"))
+    family.work()
+    assert family.ran == {3: 1} and export_thread(stored, "p")["status"] == "done"
 
 
 def test_a_crash_anywhere_spawns_and_pays_once():

@@ -106,6 +106,8 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
     else:
         _admit_turn(run, journal)
         begin(run, saved, input, rewound)
+        if any(question.kind == "children" for question in guests.pending_in(saved)):
+            await writer.cancel_children(run.io)
     writer.stage_context(run.options.context)
 
 

@@ -118,6 +118,8 @@ class Writer(Reader, Protocol):
     async def awaits_children(self, io: IO, spawn_id: str) -> bool:
         """Whether the task that made this spawn has nothing to do but wait."""
 
+    async def cancel_children(self, io: IO) -> None: ...
+
     async def cancelled(self, io: IO) -> bool:
         """Whether someone has asked for this run to stop."""
 

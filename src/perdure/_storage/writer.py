@@ -158,6 +158,9 @@ class RowWriter(RowReader):
     async def awaits_children(self, io: IO, spawn_id: str) -> bool:
         return await self._do(io, lambda: self._log.queue.spawns.is_under_way(spawn_id))
 
+    async def cancel_children(self, io: IO) -> None:
+        await self._do(io, self._log.cancel_children, self.thread_id)
+
     async def cancelled(self, io: IO) -> bool:
         return await self._log.is_cancelling(io, self.run)
 

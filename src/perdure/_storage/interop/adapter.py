@@ -225,6 +225,9 @@ class SaverWriter(SaverReader):
     async def awaits_children(self, io: IO, spawn_id: str) -> bool:
         return False
 
+    async def cancel_children(self, io: IO) -> None:
+        """It can have none."""
+
     async def cancelled(self, io: IO) -> bool:
         return False
 

@@ -24,6 +24,7 @@ from perdure._storage.codec.trees import Tree
 from perdure._storage.copies import Copy
 from perdure._storage.interop.saver import Saver
 from perdure._storage.tables import SEALED, Row, TaskRow, ThreadRow
+from perdure._threads import inspection
 from perdure.compat.importer.checks import check_copy
 
 KIND, VERSION = "perdure thread", 2  # version 1 has no signals and no count of crashes
@@ -43,6 +44,14 @@ def export_thread(saver: Saver, thread_id: str) -> dict[str, Any]:
     copy = copies.read(log, thread_id, with_signals=True)
     if copy is None:
         raise ValueError(f"There is no thread {thread_id!r} in {log.tables.where}.")
+    waits = (
+        inspection.pending(inspection.newest(log, thread_id)) if log.has_children(thread_id) else ()
+    )
+    if log.has_children(thread_id, open=True) or any(one.kind == "children" for one in waits):
+        raise ValueError(
+            f"Thread {thread_id!r} waits for children or approvals, which are threads of their own "
+            "and would be left behind. Export it once they have ended, or use `perdure copy`."
+        )
 
     def opened(blob: bytes | None) -> Any:
         try:
