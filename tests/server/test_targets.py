@@ -107,7 +107,7 @@ def test_a_scripts_thread_that_the_server_answered_is_woken_by_either(backend, w
 @pytest.mark.anyio
 async def test_an_edit_through_the_server_keeps_a_scripts_label(backend):
     await graph.copy({"checkpointer": backend.saver}).ainvoke({}, THREAD)
-    async with views.opened(backend, backend.catalog.get("t"), None, "threads.update") as view:
+    async with views.opened(backend, backend.catalog.get("t"), None, "threads.update", {}) as view:
         await view.graph.aupdate_state(THREAD, {"answer": "edited"}, "ask")
     assert backend.log.thread("t").graph == graph._plan.label != "graph"
 
