@@ -7,6 +7,7 @@ from langchain_core.messages import AIMessage
 
 from perdure._model.records import ModelCall
 from perdure.checkpoint.memory import InMemorySaver
+from perdure.durable import Budget, effect
 from perdure.func import task
 from perdure.graph import START, StateGraph
 from perdure.testing import ScriptedModel
@@ -91,10 +92,34 @@ def test_a_child_keeps_its_own_calls_unless_it_leaves_no_record():
     assert efforts(graph) == {"work": ([], [CALL]), "child": ([], [CALL])}
 
 
-def test_a_subgraphs_calls_count_for_the_node_that_runs_it():
-    graph = graph_of(graph_of(call_model, checkpointer=False))
+@pytest.mark.parametrize("wrap", [lambda call: call, effect])
+def test_a_subgraphs_calls_count_once_for_the_node_that_runs_it(wrap):
+    call = wrap(call_model)
+    graph = graph_of(graph_of(lambda state: call(), checkpointer=False))
     graph.invoke({"n": 0}, CONFIG)
     assert efforts(graph) == {"work": ([], [CALL])}
+
+
+def test_the_calls_of_an_effect_that_failed_are_kept():
+    @effect
+    def ask():
+        call_model()
+        raise ConnectionError
+
+    graph = graph_of(lambda state: ask())
+    with pytest.raises(ConnectionError):
+        graph.invoke({"n": 0}, CONFIG)
+    assert efforts(graph) == {"work": ([], [CALL])}
+
+
+def test_a_call_keeps_the_price_that_held_when_it_was_made(saver):
+    graph = graph_of(call_model, saver)
+    for price in (0, 1e6, 2e6):
+        graph.invoke({"n": 0}, CONFIG, budget=Budget(prices={"scripted": (price, price)}))
+    reader = saver._log.reader("t", None)
+    saved = map(reader.thaw, reader.stored_page("", None, 100))
+    usages = [record.usage for one in saved for record in one.records.values() if record.usage]
+    assert [call.cost for usage in usages for call in usage.calls] == [20, 10, 0]
 
 
 @pytest.mark.parametrize("handler_fails", [False, True])

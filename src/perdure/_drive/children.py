@@ -162,9 +162,7 @@ async def _run(scope: TaskScope) -> TaskRecord:
             if not scope.role.shares_commit:
                 await run.journal.commit(scope.io)
     except Exception as error:
-        if scope.usage:  # it has no record of its own to keep that in
-            parent.tally().retries.extend(scope.usage.retries)
-            parent.tally().calls.extend(scope.usage.calls)
+        scope.pass_usage_up()
         if isinstance(error, GraphInterrupt):
             parent.note_pause(error.args[0])
         elif not isinstance(error, GraphBubbleUp):

@@ -107,6 +107,7 @@ async def _run(scope: TaskScope, records: EffectRecords, claim: Claim, call: Cal
             reached = True
             record = replace(await attempt(scope), effect=record.effect, origin=record.origin)
     except BaseException as error:
+        scope.pass_usage_up()
         harmless = not reached or isinstance(error, (GraphInterrupt, *call.failures))
         harmless &= _is_clear(claim, call)
         if harmless or isinstance(error, Exception):

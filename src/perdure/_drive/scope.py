@@ -124,6 +124,12 @@ class TaskScope(Working):
             self.usage = self.usage or TaskUsage([], [])
             return self.usage
 
+    def pass_usage_up(self) -> None:
+        """For a child that did not finish, and so has no record to keep its effort in."""
+        if self.usage and self.parent is not None:
+            self.parent.tally().retries.extend(self.usage.retries)
+            self.parent.tally().calls.extend(self.usage.calls)
+
     def group(self, io: Driver) -> Group:
         with _counting:
             self.attempt.unsettled = True

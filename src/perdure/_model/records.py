@@ -134,7 +134,7 @@ class Counters(NamedTuple):
 
 
 class ModelCall(NamedTuple):
-    """The tokens of one call. Those of the cache are part of `read`."""
+    """The tokens and the cost of one call. Tokens of the cache are part of `read`."""
 
     model: str
     read: int
@@ -142,6 +142,8 @@ class ModelCall(NamedTuple):
     cache_read: int = 0
     cache_written: int = 0
     cache_written_for_an_hour: int = 0  # the part of `cache_written` that costs more
+    # In dollars, by the prices that held then. None if they lacked it, or its tokens are estimates.
+    cost: float | None = None
 
 
 class TaskUsage(NamedTuple):

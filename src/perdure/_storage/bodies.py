@@ -160,7 +160,12 @@ def record_from(tree: Body, thawer: Thawer) -> TaskRecord:
 
 
 def _call_tree(call: ModelCall) -> list[Any]:
-    return list(call if call.cache_written_for_an_hour else call[:-1])
+    tree, defaults = list(call), ModelCall._field_defaults
+    for name in reversed(defaults):
+        if tree[-1] != defaults[name]:
+            break
+        tree.pop()
+    return tree
 
 
 def usage_from(stored: Any) -> TaskUsage:

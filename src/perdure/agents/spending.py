@@ -50,5 +50,5 @@ async def with_open_step(run: Run, usage: Usage) -> Usage:
     saved, total = await reader.load(run.io, "", run.id_of(run.step.checkpoint)), asdict(usage)
     for record in saved.records.values() if saved else ():
         for call in record.usage.calls if record.usage else ():
-            total = add_usage(total, _usage(call, tokens.price(call, _prices_of(run))))
+            total = add_usage(total, _usage(call, call.cost))
     return Usage(**total)

@@ -20,6 +20,7 @@ from perdure._drive import limits, observer
 from perdure._drive.scope import CURRENT, TaskScope
 from perdure._langchain.model_call import endings, failures, tokens, tool_calls
 from perdure._model.errors import GraphInterrupt
+from perdure._model.records import ModelCall
 
 
 class WatcherHook:
@@ -125,22 +126,24 @@ class Watcher(BaseCallbackHandler):
             return
         prices = (budget and budget.prices) or {}
         name = tokens.name_of(about, call.asked_for, prices) or "unknown"
-        used = tokens.reported(name, reply, about)
+        used = reported = tokens.reported(name, reply, about)
         if must_know:
             used = tokens.with_estimates(used, name, call.sent, reply)
         if used is None:
             return
-        scope: TaskScope | None = self._scope
-        while scope is not None:
-            scope.tally().calls.append(used)
-            scope = scope.run.caller
-        is_priced = (
-            (budget and budget.cost is not None) or limits.limits_cost() or observer.installed
-        )
-        cost = tokens.price(used, prices) if is_priced else None
+        cost = tokens.price(used, prices)
+        self._store(used._replace(cost=cost) if used == reported else used)
         if budget is not None:
             public = None if name in prices or budget.cost is None else cost
             run.metered().count_tokens(name, used.read, used.written, public)
         if observer.installed:
             observer.installed.model_called(run.root.plan.label, used, cost)
         limits.count_model_call(name, used.read + used.written, cost)
+
+    def _store(self, used: ModelCall) -> None:
+        """Once in each graph that keeps checkpoints, with the task that led to the call."""
+        scope: TaskScope | None = self._scope
+        while scope is not None:
+            if scope.run.journal is not None:
+                scope.tally().calls.append(used)
+            scope = scope.run.caller
