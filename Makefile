@@ -20,6 +20,7 @@ bench: $(READY)
 	$(BIN)/python tests/support/postgres_programs.py
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.queues
+	$(BIN)/python -m benchmarks.replays
 	$(BIN)/python -m benchmarks.compare --full --chart docs/performance.svg
 
 soak: $(READY)

@@ -11,6 +11,7 @@ import os
 import time
 from typing import Literal, TypedDict
 
+from perdure.durable import effect
 from perdure.graph import START, StateGraph
 from perdure.types import interrupt
 
@@ -27,6 +28,7 @@ class Refund(TypedDict, total=False):
     notified: bool
 
 
+@effect
 def record(line: str) -> None:
     with open(LEDGER, "a", encoding="utf-8") as ledger:
         print(line, file=ledger)

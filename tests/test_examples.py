@@ -10,6 +10,9 @@ import pytest
 from starlette.testclient import TestClient
 
 from benchmarks.processes import perdure, until
+from perdure.checkpoint import connect
+from perdure.testing import replay
+from perdure.threads import Threads
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 DONE = {"count": 30, "summarised": 29, "failures": ["Document 13 is damaged."]}
@@ -22,7 +25,11 @@ def in_a_folder(tmp_path, monkeypatch):
 
 def test_a_batch_runs_in_one_process():
     command = perdure("run", f"{EXAMPLES}/documents.py:batch", "--input", '{"count": 30}', "--json")
-    assert json.loads(subprocess.check_output(command))["values"] == DONE
+    assert json.loads(subprocess.check_output([*command, "--record"]))["values"] == DONE
+    example = runpy.run_path(str(EXAMPLES / "documents.py"))
+    with connect(".perdure/perdure.db") as saver:
+        for thread in Threads(saver).list():
+            replay(example[thread.graph], saver, thread.thread_id).check()
 
 
 def test_a_batch_runs_on_a_worker():
@@ -47,6 +54,8 @@ def test_a_manager_approves_a_refund_while_the_customer_chats():
         codes = [client.post(path, **yes, **who).status_code for who in (ann, maria, maria)]
         assert codes == [404, 200, 409]
         assert until(lambda: client.get("/chat", **ann).json()[-1] == "Order A-1042 is refunded.")
+        assert until(lambda: support["threads"].get("chat-ann").status == "done")
+        replay(support["agent"], "support.db", "chat-ann").check()
         assert [*support["payments"].values()] == ["A-1042"]
         assert client.get("/agents/threads/chat-ann", **maria).status_code == 404
         assert client.get("/agents/threads/chat-ann").status_code == 401

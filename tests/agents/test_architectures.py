@@ -11,7 +11,8 @@ from perdure.agents import (
     Team,
     TreeOfThoughts,
 )
-from perdure.testing import crash_everywhere
+from perdure.testing import crash_everywhere, replay
+from tests.agents.conftest import Way
 from tests.agents.scripts import (
     Bank,
     add,
@@ -351,6 +352,20 @@ def test_an_approval_surfaces_at_the_top_and_resumes_there(name):
     agent = scenario(name, bank, [PAY])
     assert agent.architecture.name == name and agent.run_sync("Go", session_id="s").interrupted
     assert (agent.resume_sync("s", True).output, bank.paid(), bank.attempts) == ("End", [5], 1)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_it_replays_and_notices_other_instructions(name, monkeypatch):
+    way = Way(is_async=ALL.index(name) % 2 == 1)
+    agent, today = scenario(name, Bank(), [PAY]), scenario(name, bank := Bank(), [PAY])
+    way.run(agent, "Go", session_id="s")
+    replay(today, agent.graph.checkpointer).check()
+    way.resume(agent, "s", True)
+    (result := replay(today, agent.graph.checkpointer)).check()
+    assert (result.values["output"], bank.attempts, calls_made(today)) == ("End", 0, 0)
+    monkeypatch.setitem(scripted.__kwdefaults__, "instructions", "Hinder.")
+    changed = scenario(name, bank, [PAY])
+    assert "Hinder." in replay(changed, agent.graph.checkpointer).divergence.diff
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -6,13 +6,14 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from perdure.agents import Agent, tool
 from perdure.prebuilt import create_react_agent
+from perdure.testing import replay
 from tests.agents.scripts import events_of, text_in
 from tests.langchain.model_call.ways import own_loop
 from tests.model.weather import local_model
@@ -22,11 +23,10 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.timeout(600)
 
 
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
+@contextmanager
+def served(log):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    log = tmp_path_factory.mktemp("model") / "server.log"
     command = [sys.executable, "-m", "tests.model.local_model", str(port)]
     with pytest.MonkeyPatch.context() as patch, log.open("w") as output:
         patch.setenv("no_proxy", "127.0.0.1")
@@ -40,10 +40,37 @@ def url(tmp_path_factory):
                 server.kill()
 
 
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with served(tmp_path_factory.mktemp("model") / "server.log") as found:
+        yield found
+
+
 def is_up(health):
     with suppress(OSError), urllib.request.urlopen(health, timeout=5):
         return True
     return False
+
+
+def test_a_conversation_replays_once_its_model_has_been_stopped(tmp_path):
+    cities = []
+
+    def get_weather(city: str) -> str:
+        """Get the weather in a city."""
+        cities.append(city)
+        return f"It is 17 degrees and sunny in {city}."
+
+    def agent(rules, **options):
+        return Agent(rules, model=local_model(url), tools=[get_weather], max_turns=3, **options)
+
+    with served(tmp_path / "server.log") as url, agent("Be brief.", db=tmp_path / "db") as first:
+        first.run_sync("Call get_weather for Oslo.", session_id="s")
+        last = events_of(first.stream("Say goodbye.", session_id="s"))[-1].payload["result"]
+    before = [*cities]
+    assert "Oslo" in before and not is_up(url.replace("/v1", "/health"))
+    (result := replay(agent("Be brief."), tmp_path / "db", "s")).check()
+    assert (result.values["output"], cities) == (last.output, before)
+    assert "+ Be kind." in replay(agent("Be kind."), tmp_path / "db", "s").divergence.diff
 
 
 def test_a_react_agent_streams_and_calls_a_tool_across_a_pause_and_a_new_process(url, tmp_path):

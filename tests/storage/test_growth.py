@@ -165,4 +165,4 @@ def test_reading_the_newest_state_takes_a_bounded_number_of_rows(tmp_path):
 
 
 def test_the_preset_dictionary_is_the_one_that_stored_records_refer_to():
-    assert (len(PHRASES), crc32(PHRASES)) == (1467, 865729282)
+    assert [crc32(PHRASES[-size:]) for size in (1467, 3038)] == [865729282, 2730296311]

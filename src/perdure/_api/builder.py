@@ -208,6 +208,7 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
         name: str | None = None,
         transformers: Any = None,
         budget: Budget | None = None,
+        record: bool | None = None,
         version: str | None = None,
         migrations: Mapping[Any, Callable[[dict[str, Any]], dict[str, Any]]] | None = None,
         renamed: Mapping[str, str] | None = None,
@@ -218,6 +219,7 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
         caller's saver afresh for each call, True keeps its state across calls, and False stores
         nothing. `transformers` serve only version 3 of `stream_events`, and are ignored.
 
+        With `record`, the calls of models, tools, effects and stores are kept, for replays.
         `version` is stored with each checkpoint. `migrations` upgrades the values of threads
         from earlier versions, and `renamed` maps the old names of nodes to their new ones.
         """
@@ -227,6 +229,7 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
                 compiler.compile_plan(self, name), version, migrations, renamed
             ),
             budget=budget,
+            record=record,
             checkpointer=checkpointer,
             store=store,
             cache=cache,

@@ -140,9 +140,20 @@ def _setup(
     if store is not None or cache is not None:
         lend_key(saver, store, cache)
     saves, keeps_state = own is not False, own is True
-    return GraphSetup(
-        graph.name, store, cache, saver, log, graph.step_timeout, graph.config, saves, keeps_state
-    )
+    kept = (graph.step_timeout, graph.config, saves, keeps_state)
+    return GraphSetup(graph.name, store, cache, saver, log, *kept, *_recording(graph, caller, log))
+
+
+def _recording(graph: AnyGraph, caller: TaskScope | None, log: Log | None) -> tuple[bool, bool]:
+    """Whether a run is recorded, and whether it may be. A graph opts out for all in it."""
+    if graph.record is False or (caller is not None and not caller.run.setup.may_record):
+        return False, False
+    if caller is not None:
+        is_kept = graph.record and caller.run.root.journal is not None
+        return caller.run.setup.records or bool(is_kept), True
+    if graph.record and log is not None and not hasattr(log, "records_all"):
+        raise TypeError("record=True needs one of Perdure's savers, such as connect('app.db').")
+    return log is not None and (graph.record or getattr(log, "records_all", False)), True
 
 
 def _checked(plan: Plan, options: RunOptions, caller: TaskScope | None) -> RunOptions:

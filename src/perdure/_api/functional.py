@@ -160,6 +160,7 @@ class entrypoint(Generic[ContextT]):
         name: str | None = None,
         version: str | None = None,
         budget: Budget | None = None,
+        record: bool | None = None,
         **legacy: Any,
     ) -> None:
         if inspect.isfunction(checkpointer):
@@ -168,7 +169,7 @@ class entrypoint(Generic[ContextT]):
         self.context_schema = renamed_argument(
             legacy, "config_schema", "context_schema", context_schema, LangGraphDeprecatedSinceV10
         )
-        self.name, self.version, self.budget = name, version, budget
+        self.name, self.version, self.budget, self.record = name, version, budget, record
         self.cache_policy = cache_policy
         self.retry_policy = renamed_argument(legacy, "retry", "retry_policy", retry_policy)
         self.timeout = TimeoutPolicy.coerce(timeout)
@@ -213,6 +214,7 @@ class entrypoint(Generic[ContextT]):
             store=self.store,
             cache=self.cache,
             budget=self.budget,
+            record=self.record,
         )
         graph.channels = {END: LastValue(output, END), PREVIOUS: LastValue(saved, PREVIOUS)}
         return graph

@@ -66,6 +66,7 @@ class Pregel(
         interrupt_after_nodes: Breakpoints = (),
         debug: bool = False,
         budget: Budget | None = None,
+        record: bool | None = None,
         **by_hand: Any,
     ) -> None:
         if plan is None or by_hand:
@@ -82,6 +83,9 @@ class Pregel(
         self.interrupt_after_nodes = calls.checked_breakpoints(plan, interrupt_after_nodes)
         self.debug = debug
         self.budget = budget and calls.checked_budget(budget)
+        if not isinstance(record, bool | None):
+            raise TypeError(f"record must be True or False, not {record!r:.100}.")
+        self.record = record
         self.context_schema = plan.context_schema
         self.channels: dict[str, Any] = {}
 

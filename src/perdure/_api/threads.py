@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from perdure._api import calls
-from perdure._drive import snapshots, updates
+from perdure._drive import outside, snapshots, updates
 from perdure._drive.options import NO_OPTIONS, GraphSetup
 from perdure._drive.run import Run, RunState
 from perdure._drive.snapshots import History, Place
@@ -102,7 +103,8 @@ class ThreadMethods:
         _, log, place = self._locate(config)
         from perdure._drive.timers_and_signals import checked_name
 
-        log.send(place.thread_id, self._plan, checked_name(name), payload, key)
+        send = partial(log.send, place.thread_id, self._plan, checked_name(name), payload, key)
+        outside.on_another_thread("signal", [place.thread_id, name, payload], send)
 
     async def asignal(
         self, config: Config, name: str, payload: Any = None, *, key: str | None = None
@@ -116,7 +118,8 @@ class ThreadMethods:
         continued. Returns False if there was nothing to cancel.
         """
         _, log, place = self._locate(config)
-        return log.cancel(place.thread_id)
+        cancel = partial(log.cancel, place.thread_id)
+        return bool(outside.on_another_thread("cancel", place.thread_id, cancel))
 
     async def acancel(self, config: Config) -> bool:
         return await async_driver().blocking(self.cancel, config)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from perdure._drive import outside
 from perdure._drive.attempt import input_of, retried, route
 from perdure._drive.scope import TaskScope
 from perdure._model.constants import CONF
+from perdure._model.crossings import Crossing
 from perdure._model.fingerprints import fingerprint, plain
 from perdure._model.ports import either
 from perdure._model.records import TaskRecord
@@ -30,8 +32,12 @@ async def cached(scope: TaskScope) -> tuple[TaskRecord, bool]:
     by = node.cache.key_func
     asked: Any = by(*args, **kwargs) if by else (args, kwargs)
     key = (namespace(node), fingerprint((asked, _for_whom(scope, with_context=not by))))
-    if hit := await either(io, cache.get, cache.aget, [key]):
-        writes, goto = hit[key]
+
+    async def look() -> Any:
+        return (await either(io, cache.get, cache.aget, [key])).get(key)
+
+    if hit := await outside.cross(scope, io, Crossing("cache", node.name, None), look):
+        writes, goto = hit
         writes = [(name, value) for name, value in writes]
         routed = await route(scope, writes) if node.routers else []
         return TaskRecord(node.name, True, writes, [*goto, *routed]), True

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from perdure._drive import children, effect_failures, questions
+from perdure._drive import children, effect_failures, outside, questions
 from perdure._drive.attempt import attempt, is_failure
 from perdure._drive.effect_records import Claim, EffectRecords, effect_task_key
 from perdure._drive.scope import Role, TaskScope, ambient_config
 from perdure._drive.tasks import reopen
 from perdure._io.driver import Driver
 from perdure._model.constants import RETURN
+from perdure._model.crossings import Crossing
 from perdure._model.errors import EffectChangedError, GraphInterrupt
 from perdure._model.fingerprints import fingerprint
 from perdure._model.records import Failure, TaskRecord
@@ -32,12 +34,22 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     shown: dict[str, Any]  # `named` as plain data, without objects and secrets
+    purpose: str = ""  # of an effect that an agent makes for itself
 
     def exactly(self) -> Any:
         return as_it_is_now((self.node.action and self.node.action.source, self.named))
 
 
 async def perform(parent: TaskScope, io: Driver, call: Call) -> Any:
+    if call.purpose == "model" or not outside.is_watched(parent):  # the model call inside crosses
+        return await _perform(parent, io, call)
+    crossing = Crossing(
+        "effect", call.node.name, call.shown, call.named, internal=bool(call.purpose)
+    )
+    return await outside.cross(parent, io, crossing, partial(_perform, parent, io, call))
+
+
+async def _perform(parent: TaskScope, io: Driver, call: Call) -> Any:
     records: EffectRecords = parent.per_attempt(call.node.name, EffectRecords)
     claim = await _claim(parent, io, records, call)
     effect_failures.note_next_effect(parent)

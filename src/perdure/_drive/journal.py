@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from perdure._drive.readers import StreamReader
 from perdure._io.driver import Driver
 from perdure._io.sync import SYNC, ThreadGroup
 from perdure._model import ids
+from perdure._model.crossings import RecordedCall
 from perdure._model.errors import StaleRunError
 from perdure._model.ports import IO, Clock, Log, Storable, Writer
 from perdure._model.records import Checkpoint, Durability, Ending, Saved, Status, TaskRecord
@@ -69,6 +71,7 @@ class Journal:
         self._held: dict[str, _Held] = {}  # by namespace
         self._unstaged: dict[str, _Held] = {}  # those of them that have anything left to stage
         self._calls_under: dict[str | None, set[str]] = {}  # namespaces, by enclosing checkpoint
+        self._held_calls: deque[object] = deque()
         self._background: ThreadGroup | None = None
         self._failure: Exception | None = None
 
@@ -186,6 +189,17 @@ class Journal:
         elif not self.defers:
             self.writer.stage_record(at, key, encoded)
 
+    def record_call(self, at: Checkpoint, call: RecordedCall) -> None:
+        self._check()
+        encoded = self.writer.encode_call(at, call)
+        if not self.defers:
+            self.writer.stage_call(at, encoded)
+            return
+        with self._lock:  # its own step may never be stored
+            self._held_calls.append(encoded)
+            if held := self._held.get("") or (not at.ns and self._hold(_Held(at, True))):
+                self._unstaged[""] = held
+
     def _stage(self, held: _Held) -> None:
         if not held.stored:
             self.writer.stage_checkpoint(replace(held.checkpoint, parent=held.parent), False)
@@ -193,6 +207,8 @@ class Journal:
         for key, encoded in held.records.items():
             self.writer.stage_record(held.checkpoint, key, encoded)
         held.records.clear()
+        while self._held_calls and not held.checkpoint.ns:
+            self.writer.stage_call(held.checkpoint, self._held_calls.popleft())
 
     async def commit(self, io: IO, now: bool = False) -> None:
         """Make what is staged as durable as the run asked for or, with `now`, durable."""

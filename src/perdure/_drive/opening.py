@@ -18,6 +18,7 @@ from perdure._drive.tasks import storable
 from perdure._io.driver import now
 from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
+from perdure._model.crossings import RecordedCall
 from perdure._model.errors import (
     EmptyInputError,
     GraphChangedError,
@@ -91,12 +92,15 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
         )
     continues = saved is not None and (input is None or command is not None)
     _open_meter(run, journal, writer.stored_spending() if continues else None)
+    if continues and saved and run.setup.may_record and writer.was_recorded(saved.checkpoint):
+        run.setup = replace(run.setup, records=True)  # a turn is recorded to its end
+    writer.records_calls = run.setup.records
     if saved is not None and continues:
         _continue_root(run, journal, saved, command, starts, rewound)
         if run.options.context is None:
             stored = WITHHELD_CONTEXT if writer.withholds_context else writer.stored_context()
             run.adopt(context=coerce_context(run.plan.context_schema, stored))
-            return
+            return _record_run(run, journal)
     elif input is None or (command is not None and has_answer(command)):
         answers.match(command and command.resume, (), journal.thread_id)
         raise EmptyInputError(
@@ -109,6 +113,17 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
         if any(question.kind == "children" for question in guests.pending_in(saved)):
             await writer.cancel_children(run.io)
     writer.stage_context(run.options.context)
+    return _record_run(run, journal)
+
+
+def _record_run(run: Run, journal: Journal) -> None:
+    """What a replay must give the run, but for its secrets."""
+    if run.setup.records and run.step.tasks:
+        writer, is_withheld = journal.writer, journal.writer.withholds_context
+        given: dict[str, Any] = {"config": recovery.of_another_run(writer.stored_settings())}
+        given |= {"withheld": True} if is_withheld else {"context": run.options.context}
+        given |= {"async": run.io.is_async, "exit": journal.defers}
+        journal.record_call(run.step.checkpoint, RecordedCall("run", "", "", now(), 0, given))
 
 
 def _admit_user(run: Run, journal: Journal, input: Any) -> None:

@@ -29,6 +29,8 @@ class GraphSetup(Struct, frozen=True):
     config: Config | None = None
     saves: bool = True  # False for a subgraph that keeps no checkpoints
     keeps_state: bool = False  # True for a subgraph whose state lasts across calls
+    records: bool = False  # whether the calls of its tasks are stored
+    may_record: bool = True
 
 
 class RunOptions(Struct, frozen=True):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar, overload
 from perdure._core import access, answers
 from perdure._core.resume import ANY_QUESTION
 from perdure._core.state import detached
-from perdure._drive import carried_effects
+from perdure._drive import carried_effects, outside
 from perdure._drive.imported import id_of_question
 from perdure._drive.readers import running_task
 from perdure._drive.scope import TaskScope, current_scope
@@ -19,6 +19,7 @@ from perdure._io.driver import now
 from perdure._io.sync import SYNC, drive
 from perdure._model.constants import MISSING
 from perdure._model.control import Interrupt
+from perdure._model.crossings import Crossing
 from perdure._model.errors import GraphInterrupt, mark_invalid_resume
 from perdure._model.ids import digest
 from perdure._model.records import Answer, Question, TaskRecord
@@ -145,7 +146,21 @@ def is_over(question: Question) -> bool:
 
 def pause(scope: TaskScope, question: Question) -> NoReturn:
     scope.note_raised()
-    raise GraphInterrupt((question.interrupt,))
+    paused = GraphInterrupt((question.interrupt,))
+    if scope.run.setup.records:
+        outside.OpenCall(scope, _crossing(question)).fail(paused)
+    raise paused
+
+
+def _crossing(question: Question) -> Crossing:
+    shown = {"kind": "sleep"} if question.kind == "sleep" else question.interrupt.value
+    return Crossing("question", question.kind, {"value": shown, "allowed": question.allowed})
+
+
+def _noted(scope: TaskScope, question: Question, answer: Answer) -> Answer:
+    if scope.run.setup.records:
+        outside.OpenCall(scope, _crossing(question)).end([answer.answer, answer.by, answer.source])
+    return answer
 
 
 def refuse(scope: TaskScope, question: Question, error: Exception) -> NoReturn:
@@ -161,13 +176,24 @@ def answer_to(scope: TaskScope, question: Question) -> Answer | None:
 
     The second kind arises when an edit or a fork has given the question a new id.
     """
+    if (stand_in := outside.STAND_IN.get()) is None:
+        return _answer_to(scope, question)
+
+    async def ask() -> Answer | None:
+        return _answer_to(scope, question)
+
+    return drive(stand_in.cross(scope, SYNC, _crossing(question), ask))  # type: ignore[no-any-return]
+
+
+def _answer_to(scope: TaskScope, question: Question) -> Answer | None:
     root, id = scope.root, question.interrupt.id
     run, offers, record = root.run, root.run.state.offers or {}, root.task.record
     offer = offers.pop(question.address, MISSING)
     if record is not None and record.answers and id in record.answers:
         receipt = next((one for one in reversed(record.receipts) if one.interrupt_id == id), None)
         given = Answer(id, question.interrupt.value, None, None, 0.0, "resume")
-        return (receipt or given)._replace(answer=detached(record.answers[id]))
+        answer = (receipt or given)._replace(answer=detached(record.answers[id]))
+        return _noted(scope, question, answer)
     if not access.may_answer(question, run.options.caller_id, run.is_guest) or run.journal is None:
         return None
     if offer is MISSING and question.kind == "answer" and not is_over(question):
@@ -205,7 +231,7 @@ def stage_answer(
         except BaseException:
             stage(record)  # an interrupt half way through would lose the signal, or use it twice
             raise
-    return answer._replace(answer=detached(value))
+    return _noted(scope, question, answer._replace(answer=detached(value)))
 
 
 def commit_answer(scope: TaskScope, answer: Answer) -> None:

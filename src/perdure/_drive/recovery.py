@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
@@ -56,7 +57,10 @@ def settings_of(run: Run) -> dict[str, Any]:
 
 def config_for_another(run: Run) -> dict[str, Any]:
     """What a thread that this run begins takes from its call."""
-    settings = settings_of(run)
+    return of_another_run(settings_of(run))
+
+
+def of_another_run(settings: Mapping[str, Any]) -> dict[str, Any]:
     given = {k: v for k, v in settings.get(CONF, {}).items() if not str(k).startswith(_OF_ONE_RUN)}
     kept = settings.keys() & {"recursion_limit", "tags", "metadata"}
     return {CONF: given, **{key: settings[key] for key in kept}}

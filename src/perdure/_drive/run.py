@@ -22,6 +22,7 @@ from perdure._drive import (
     guests,
     nesting,
     opening,
+    outside,
     queued_runs,
     steps,
     tasks,
@@ -278,6 +279,7 @@ class Run(Working):
                 spare = replace(self, state=RunState(), journal=journal, span=None, fanout=None)
                 await rehearse(spare, journal)
 
+        outside.check_claim(self)
         journal = Journal(thread_id_of(self.config), self.options.durability or "sync", CLOCK.get())
         if self.options.queued is not None:
             journal.new_thread = self.options.queued.new_thread

@@ -7,11 +7,12 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Any, Self
+from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr
 
 from perdure._drive.scope import running_scope
@@ -46,9 +47,9 @@ class ScriptedModel(BaseChatModel):
     def _llm_type(self) -> str:
         return "scripted"
 
-    def bind_tools(self, tools: Sequence[Any], **options: Any) -> Self:
-        """The script decides which tools are called."""
-        return self
+    def bind_tools(self, tools: Sequence[Any], **options: Any) -> Any:
+        """The script decides which tools are called. A recording shows those that were offered."""
+        return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools])
 
     def _generate(self, messages: list[BaseMessage], *_: Any, **options: Any) -> ChatResult:
         return ChatResult(generations=[ChatGeneration(message=self._reply(messages))])

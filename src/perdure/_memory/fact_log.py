@@ -6,22 +6,28 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial, wraps
 from hashlib import sha256
-from typing import Any
+from typing import Any, TypeVar, cast
 from uuid import uuid4
 
 from perdure._api.effects import effect_key
+from perdure._drive import outside
 from perdure._drive.scope import running_scope
 from perdure._io import forks
 from perdure._io.driver import CLOCK
 from perdure._memory import ranking
 from perdure._memory.facts import Entry, Fact, Moment, Span, folded, moment, timeline
+from perdure._model.crossings import Crossing, Make
 from perdure._model.ids import digest
 from perdure._model.ports import IO, either
 from perdure._storage.stores.items import GetOp, PutOp, SearchOp
 from perdure._storage.stores.vectors import Index
+
+M = TypeVar("M", bound=Callable[..., Awaitable[Any]])
 
 _ALL = 2**31 - 1  # in one read, since pages shift while others write
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -29,6 +35,24 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _lock = threading.RLock()
 forks.register(sys.modules[__name__], "_lock")
 _last_order = 0
+
+
+def _crossing(method: M) -> M:
+    """A call of a task's that is recorded and replayed whole, with its clock and its embedder."""
+
+    @wraps(method)
+    async def crossing(self: FactLog, *arguments: Any) -> Any:
+        make = partial(method, self, *arguments)
+        return await crossed(self.io, method.__name__, [self.user_id, *arguments], make)
+
+    return cast(M, crossing)
+
+
+async def crossed(io: IO, name: str, arguments: list[Any], make: Make) -> Any:
+    if (scope := running_scope()) is None or not outside.is_watched(scope):
+        return await make()
+    asked = Crossing("store", f"memory.{name}", outside.as_request(arguments))
+    return await outside.cross(scope, io, asked, make)
 
 
 class FactLog:
@@ -48,6 +72,7 @@ class FactLog:
         entries = (Entry.read(item.value) for item in await self._items())
         return sorted(entries, key=lambda entry: (entry.recorded_at, entry.order))
 
+    @_crossing
     async def remember(self, fact: Fact, replaces: bool) -> Fact:
         if fact.user_id not in (None, self.user_id):
             raise PermissionError(
@@ -68,6 +93,7 @@ class FactLog:
             vector = ranking.packed((await ranking.embedded(self.io, self.index, [str(fact)]))[0])
         return await self._append(replace(fact, id=id, valid_from=start), replaces, [], vector)
 
+    @_crossing
     async def retract(self, fact: Fact | str, valid_until: Moment | None) -> None:
         wanted, end = (
             fact.id if isinstance(fact, Fact) else fact,
@@ -98,6 +124,7 @@ class FactLog:
         await self._batch(PutOp(self.namespace, str(fact.id), value, index=False, ttl=None))
         return fact
 
+    @_crossing
     async def recall(
         self, query: str, valid_at: Moment | None, known_at: Moment | None, limit: int | None
     ) -> list[Fact]:
@@ -115,6 +142,7 @@ class FactLog:
             found = ranking.by_keyword(query, found)
         return [span.fact for span in found[:limit]]
 
+    @_crossing
     async def history(
         self, subject: str | None, predicate: str | None, known_at: Moment | None
     ) -> list[Fact]:

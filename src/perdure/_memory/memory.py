@@ -6,6 +6,7 @@ import os
 from copy import copy
 from dataclasses import dataclass, field
 from dataclasses import replace as changed
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from perdure._api.calls import MAX_USER_ID, checked_saver, lend_key
@@ -13,7 +14,7 @@ from perdure._api.threads import async_driver
 from perdure._drive.scope import running_scope
 from perdure._io.sync import SYNC, drive
 from perdure._memory import sessions as threads
-from perdure._memory.fact_log import FactLog
+from perdure._memory.fact_log import FactLog, crossed
 from perdure._memory.facts import Fact, Moment, Value, timeline
 from perdure._model.errors import ThreadBusyError
 from perdure._model.ports import IO
@@ -188,6 +189,10 @@ class Memory:
         return await self._export(self._ledger(async_driver(), user_id), sessions)
 
     async def _export(self, ledger: FactLog, sessions: bool) -> MemoryExport:
+        make = partial(self._export_now, ledger, sessions)
+        return await crossed(ledger.io, "export", [ledger.user_id], make)  # type: ignore[no-any-return]
+
+    async def _export_now(self, ledger: FactLog, sessions: bool) -> MemoryExport:
         entries, user = await ledger.entries(), ledger.user_id
         searched = self._savers if sessions else []
         found = await ledger.io.blocking(threads.exported, searched, user)
@@ -207,6 +212,10 @@ class Memory:
         return await self._forget(self._ledger(async_driver(), user_id), sessions)
 
     async def _forget(self, ledger: FactLog, sessions: bool) -> Forgotten:
+        make = partial(self._forget_now, ledger, sessions)
+        return await crossed(ledger.io, "forget", [ledger.user_id], make)  # type: ignore[no-any-return]
+
+    async def _forget_now(self, ledger: FactLog, sessions: bool) -> Forgotten:
         user, scope = ledger.user_id, running_scope()
         own = scope.run.root.journal.thread_id if scope and scope.run.root.journal else None
         # Sessions first, since one that went on could remember more.

@@ -105,6 +105,10 @@ class RunFailedError(PerdureError):
         self.thread_id, self.type, self.message = thread_id, type, message
 
 
+class NotRecordedError(PerdureError, ValueError):
+    """The thread lacks the record that a replay needs."""
+
+
 class ChildError(RunFailedError):
     """A thread that `spawn` made has failed. `type` is the name of its exception's class."""
 

@@ -7,7 +7,7 @@ Logic that waits is written once, as a coroutine that takes an `IO`. Under the s
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from perdure._model.limits import Limiter
 from perdure._model.records import (
@@ -19,6 +19,9 @@ from perdure._model.records import (
     TaskRecord,
     ThreadState,
 )
+
+if TYPE_CHECKING:
+    from perdure._model.crossings import RecordedCall
 
 T = TypeVar("T")
 
@@ -82,6 +85,7 @@ class Writer(Reader, Protocol):
 
     thread: ThreadState
     no_signals_before: float  # `known_signal` misses none that came before this time
+    records_calls: bool  # its run is recorded from its first step
     background: bool  # whether flushing on another thread is safe and worth while
 
     def stored_context(self) -> Any:
@@ -117,6 +121,12 @@ class Writer(Reader, Protocol):
 
     async def awaits_children(self, io: IO, spawn_id: str) -> bool:
         """Whether the task that made this spawn has nothing to do but wait."""
+
+    def was_recorded(self, at: Checkpoint) -> bool: ...
+
+    def encode_call(self, at: Checkpoint, call: RecordedCall) -> object: ...
+
+    def stage_call(self, at: Checkpoint, encoded: object) -> None: ...
 
     async def cancel_children(self, io: IO) -> None: ...
 

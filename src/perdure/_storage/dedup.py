@@ -19,6 +19,7 @@ Document = dict[str, Tree]  # a checkpoint's values by key, and the entries belo
 
 INPUT = "\x00input"
 GAPS = "\x00gaps"
+SENT = "\x00sent"  # see recorded_calls.py
 
 _WORTHWHILE = 400  # bytes
 _LARGE = 4096  # bytes from which a tree is looked for inside the state's values too
@@ -75,7 +76,7 @@ def _sources(state: Document, inner_too: bool) -> list[_Source]:
     room = _SOURCE_DEPTH if inner_too else 0
     sources = []
     for key, value in state.items():
-        for path, part in _big_parts([key], value, room):
+        for path, part in _big_parts([key], value, room) if key != SENT else ():
             marks = _marks(part)
             sources.append(_Source(path, part, marks, list(map(_bytes_of, marks))))
     return sources

@@ -90,6 +90,7 @@ class RowLog:
         # Called, on any thread, when this process has queued a run or, with None, cancelled one.
         self.listeners: list[Callable[[QueuedRun | None], None]] = []
         self.child_graphs: dict[str, Any] = {}  # that have been spawned in this process, by name
+        self.records_all = False  # the runs of graphs that leave `record` open
         self._cancelling: list[int] = []
         self._look_at = 0.0
         self._editing = threading.RLock()  # edits wait for each other, and not for runs

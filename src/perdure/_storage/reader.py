@@ -9,10 +9,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from zlib import crc32
 
+from perdure._model.crossings import RecordedCall
 from perdure._model.errors import DamagedRecordError
 from perdure._model.ports import IO, Entry, Storable
 from perdure._model.records import Saved, TaskRecord, full_metadata
-from perdure._storage import bodies
+from perdure._storage import bodies, recorded_calls
 from perdure._storage.blobs import Damaged, unseal
 from perdure._storage.bodies import Body
 from perdure._storage.codec.thaw import Thawer
@@ -100,10 +101,18 @@ class RowReader:
             if "sends" in body:
                 body = {**body, "sends": expand(body["sends"], chain.document)}
             checkpoint = bodies.checkpoint_from(row, body, revive(chain, self.thawer), self.thawer)
-            expanded = {key: expand(tree, chain.document) for key, tree in records.items()}
+            expanded = {
+                key: expand(tree, chain.document)
+                for key, tree in records.items()
+                if not key.startswith(recorded_calls.CALL)
+            }
             return Saved(
                 checkpoint, {key: bodies.record_from(r, self.thawer) for key, r in expanded.items()}
             )
+
+    def calls(self, stored: Stored) -> list[RecordedCall]:
+        with self.reading(stored.row):
+            return list(recorded_calls.thawed(stored.records, stored.chain.document, self.thawer))
 
     def stored(self, ns: str, id: str | None) -> Stored | None:
         return _steadily(self._stored, ns, id)

@@ -13,7 +13,7 @@ from perdure._storage.codec.template import Template
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, MODEL, Tree, is_list, pack
 from perdure._storage.codec.watch import Watch
-from perdure._storage.dedup import Document
+from perdure._storage.dedup import SENT, Document
 from perdure._storage.delta import SET, Delta, appended, diff
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
@@ -137,6 +137,8 @@ def revive(chain: Chain, thawer: Thawer) -> dict[str, Any]:
     templates, chain.templates = chain.templates, {}
     values = {}
     for key, tree in chain.document.items():
+        if key == SENT:
+            continue
         if (template := templates.get(key)) is None:
             values[key] = thawer.thaw(tree)
         else:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import field
 
 from perdure._io.driver import now
+from perdure._model.crossings import RecordedCall
 from perdure._model.ports import IO, Holder, Storable
 from perdure._model.records import (
     Checkpoint,
@@ -20,14 +21,14 @@ from perdure._model.records import (
     ThreadState,
 )
 from perdure._model.structs import Working
-from perdure._storage import bodies, contexts, live
+from perdure._storage import bodies, contexts, live, recorded_calls
 from perdure._storage.blobs import seal, within_one_record
 from perdure._storage.bodies import Body
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.trees import Tree, pack
-from perdure._storage.dedup import INPUT, expand, share, share_record, share_sends
-from perdure._storage.delta import DICT, SET
+from perdure._storage.dedup import INPUT, SENT, expand, share, share_record, share_sends
+from perdure._storage.delta import DICT, SET, diff
 from perdure._storage.reader import ROW_COST, RowReader, link_check
 from perdure._storage.recent import Kept
 from perdure._storage.tables import (
@@ -78,7 +79,7 @@ class RowWriter(RowReader):
         self._label = graph.label or (row.graph if row else "")
         self._context: bytes | None = None
         self._settings: bytes | None = None
-        self._owes_progress = False
+        self._owes_progress = self.records_calls = False
         self._queued: QueuedClaim | None = None  # until its input is known to be stored
         self._keeps_token = False
         self.release: Release | None = None  # how it has left the thread
@@ -226,6 +227,19 @@ class RowWriter(RowReader):
                 if self._owes_progress and "done" in encoded:
                     self._staged.progressed, self._owes_progress = True, False
 
+    def was_recorded(self, at: Checkpoint) -> bool:
+        return (step := self._steps.get(at.id)) is not None and SENT in step.chain.document
+
+    def encode_call(self, at: Checkpoint, call: RecordedCall) -> object:
+        step = self._steps.get(at.id)
+        return recorded_calls.frozen(call, self.freezer, step.chain if step else None)
+
+    def stage_call(self, at: Checkpoint, encoded: Any) -> None:
+        if (step := self._steps.get(at.id)) is not None:
+            tree = recorded_calls.tied(encoded, step.chain.document)
+            with self._staging:
+                self.stage_record(at, recorded_calls.next_key(step.records), tree)
+
     def stage_row(self, at: Checkpoint, key: str, record: Tree) -> None:
         """`stage_record` for a checkpoint that this writer has not read, or that comes later."""
         self._staged.tasks.append(TaskRow(at.ns, at.id, key, seal(record, self._log.serde)))
@@ -277,6 +291,10 @@ class RowWriter(RowReader):
             document, changes, seen = track(old, values, self.freezer, checkpoint.untouched)
         except KeyUnstorable as found:
             raise found.error.explained(self._blame(checkpoint, found)) from None
+        if (sent := self._sent(checkpoint, parent)) is not None:
+            document[SENT], was = sent, old.document.get(SENT)
+            if sent is not was and (change := [SET, sent] if was is None else diff(was, sent)):
+                changes[SENT] = change
         delta = [DICT, changes, [key for key in old.document if key not in document], None]
         referred, origin = old.document, None if parent else self._caller(checkpoint)
         if origin is not None:
@@ -298,6 +316,14 @@ class RowWriter(RowReader):
         body["state"] = [SET, document]
         body.pop("refers", None)
         return Chain(document, checkpoint.id, size + ROW_COST, limit, seen=seen)
+
+    def _sent(self, checkpoint: Checkpoint, parent: _OpenStep | None) -> list[Tree] | None:
+        sent: list[Tree] | None = parent.chain.document.get(SENT) if parent else None
+        if not checkpoint.ns and not self.records_calls:
+            return sent if checkpoint.source in ("update", "fork") else None
+        records = parent.records if parent else {}
+        found = recorded_calls.passed_on(sent if sent is not None else [], records)
+        return found if found or not checkpoint.ns else None
 
     def _caller(self, checkpoint: Checkpoint) -> _OpenStep | None:
         """The calling graph's step, if this starts a subgraph that lives no longer than it."""

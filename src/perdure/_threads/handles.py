@@ -59,12 +59,13 @@ class RunHandle(Generic[T]):
         self,
         graph: AnyGraph,
         log: RowLog,
-        run: QueuedRun,
+        thread_id: str,
+        run_id: str,
         is_guest: bool,
         shape: Shape[T],
         whole: bool,
     ) -> None:
-        self.thread_id, self.run_id = run.thread_id, run.run_id
+        self.thread_id, self.run_id = thread_id, run_id
         self._graph, self._log, self._is_guest = graph, log, is_guest
         self._shape, self._whole = shape, whole
 

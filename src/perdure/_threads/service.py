@@ -26,7 +26,7 @@ from perdure._storage.catalog import Catalog
 from perdure._storage.log import RowLog
 from perdure._storage.queue.spawns import ChildCounts
 from perdure._storage.tables import Cursor
-from perdure._threads import continuing, diagnosis, handles, inspection, listing, views
+from perdure._threads import continuing, diagnosis, handles, inspection, listing, recordings, views
 from perdure._threads.following import followers_of
 from perdure._threads.handles import RunEvent
 from perdure._threads.views import OpenQuestion, ThreadView
@@ -138,6 +138,15 @@ class Threads:
         """How many of the children that it has spawned are done, have failed, or are waited for."""
         return diagnosis.child_counts(self._log, self._known(thread_id, user_id).thread_id)
 
+    def calls(self, thread_id: str, *, user_id: str | None = None) -> builtins.list[dict[str, Any]]:
+        """The thread's recorded calls as JSON data, oldest first.
+
+        Each has its `kind`, `name`, `node`, `at`, `seconds` and `error`. A model's has its
+        `messages`, `tools`, `parameters`, `reply`, `usage` and `cost`, and any other its `request`
+        and `result`.
+        """
+        return [*recordings.calls(self._log, self._known(thread_id, user_id).thread_id)]
+
     def events(
         self, thread_id: str, after: int = 0, *, user_id: str | None = None
     ) -> Iterator[RunEvent]:
@@ -188,7 +197,7 @@ class Threads:
 
     alist, aget, aquestions = _async_form(list), _async_form(get), _async_form(questions)
     aanswer, aresume, aretry = _async_form(answer), _async_form(resume), _async_form(retry)
-    asignal, acancel = _async_form(signal), _async_form(cancel)
+    asignal, acancel, acalls = _async_form(signal), _async_form(cancel), _async_form(calls)
     afork, adelete, achildren = _async_form(fork), _async_form(delete), _async_form(children)
 
     def _known(self, thread_id: str, user_id: str | None) -> ThreadInfo:

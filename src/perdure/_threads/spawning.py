@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from math import inf
 from typing import Any, Literal, NamedTuple, cast
@@ -14,12 +15,13 @@ from perdure._api import calls
 from perdure._api.graph import AnyGraph, Pregel
 from perdure._api.threads import async_driver
 from perdure._api.wrappers import unwrapped, wraps_a_graph
-from perdure._drive import questions, recovery
+from perdure._drive import outside, questions, recovery
 from perdure._drive.scope import current_scope
 from perdure._io.driver import Driver
 from perdure._io.sync import SYNC, drive
 from perdure._model.budgets import SHARED
 from perdure._model.constants import MISSING
+from perdure._model.crossings import Crossing
 from perdure._model.errors import ChildError, EffectChangedError, GraphInterrupt
 from perdure._model.fingerprints import fingerprint, plain
 from perdure._model.ids import effect_key_of
@@ -81,19 +83,26 @@ class _Spawning:
             )
         self._concurrency = min(concurrency or MAX_CHILDREN, len(self._inputs))
         self._raises = calls.one_of("on_error", on_error, ("raise", "collect")) == "raise"
-        self._log = queue_of(scope.run.root.setup.saver, "spawn()")
-        assert scope.run.root.journal is not None
-        self._journal, self._name = scope.run.root.journal, self._graph._plan.label
-        self._position = scope.count("questions")
+        self._name, self._position = self._graph._plan.label, scope.count("questions")
 
     @property
     def _token(self) -> int:
         return cast(QueueWriter, self._journal.writer).run
 
     async def perform(self, io: Driver) -> list[Any]:
+        make = partial(self._perform, io)
+        if not outside.is_watched(self._scope):
+            return await make()
+        crossing = Crossing("children", self._name, outside.as_request(self._inputs))
+        return await outside.cross(self._scope, io, crossing, make)  # type: ignore[no-any-return]
+
+    async def _perform(self, io: Driver) -> list[Any]:
+        root, setup = self._scope.run.root, self._scope.run.setup
+        self._log = queue_of(root.setup.saver, "spawn()")
+        assert root.journal is not None
+        self._journal = root.journal
         if not self._inputs:
             return []
-        setup = self._scope.run.setup
         known = self._log.child_graphs.get(self._name)
         if known is None or known._plan is not self._graph._plan:
             saver = self._scope.run.root.setup.saver
@@ -175,6 +184,7 @@ class _Spawning:
         common = self._inherited(classes) | {
             "caller": user_id,
             "budgeted": spawn.budget is not None,
+            "record": self._scope.run.setup.records,
         }
         # All are packed first, so that a bad one is refused before any has begun.
         requests = [

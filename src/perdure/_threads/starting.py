@@ -15,7 +15,7 @@ from perdure._api import calls
 from perdure._api.effects import effect_key
 from perdure._api.graph import AnyGraph
 from perdure._core import access, outcome
-from perdure._drive import guests
+from perdure._drive import guests, outside
 from perdure._drive.config_merging import merge
 from perdure._drive.opening import coerce_context
 from perdure._drive.questions import When, deadline
@@ -89,7 +89,21 @@ def storable_config(log: RowLog, config: Config | None, classes: Mapping[str, ty
 
 def start(graph: AnyGraph, input: Any, config: Config | None, order: Order) -> RunHandle[Any]:
     """It blocks."""
-    log, plan = queue_of(graph.checkpointer, "start()"), graph._plan
+    log = queue_of(graph.checkpointer, "start()")
+
+    def commit() -> list[Any]:
+        run, is_guest = _committed(graph, log, input, config, order)
+        return [*run[:2], is_guest]
+
+    run_id, thread_id, is_guest = outside.on_another_thread("start", input, commit)
+    return RunHandle(graph, log, thread_id, run_id, is_guest, order.shape, order.whole)
+
+
+def _committed(
+    graph: AnyGraph, log: RowLog, input: Any, config: Config | None, order: Order
+) -> tuple[QueuedRun, bool]:
+    """The run, and whether its caller is a guest on its thread."""
+    plan = graph._plan
     if order.user_id is None and (scope := running_scope()) is not None:
         order = order._replace(user_id=scope.run.options.user_id)
     config = merge(storable_config(log, graph.config, plan.classes), config)
@@ -108,7 +122,7 @@ def start(graph: AnyGraph, input: Any, config: Config | None, order: Order) -> R
         thread = log.thread(run.thread_id)
         owner = thread and access.owner_in_run(thread.owner, order.user_id, not is_new_turn)
         is_guest = not access.is_theirs(order.user_id, owner)
-    return RunHandle(graph, log, run, is_guest, order.shape, order.whole)
+    return run, is_guest
 
 
 def _run(graph: AnyGraph, config: Json, order: Order) -> QueuedRun:

@@ -62,6 +62,7 @@ class Agent(Sessions):
         output_retries: int = 2,
         budget: Budget | None = None,
         limit: Limits = None,
+        record: bool = True,
         max_turns: int = 50,
         history: Literal["trim", "summarize"] = "trim",
         max_history_tokens: int | None = None,
@@ -88,7 +89,7 @@ class Agent(Sessions):
         if max_history_tokens is not None:
             count("max_history_tokens", max_history_tokens)
         self._max_history_tokens = max_history_tokens
-        self.version, self._migrations = version, migrations
+        self.version, self._migrations, self.record = version, migrations, record
         self._persistence = Persistence(db, store, memory)
         self.memory = self._persistence.memory
         given = [*_listed(tools), *getattr(self.architecture, "tools", ())]
@@ -106,6 +107,7 @@ class Agent(Sessions):
             store=self._persistence.store,
             name=self.name if self.is_named else None,
             budget=self.budget,
+            record=self.record,
             version=self.version,
             migrations=self._migrations,
         )

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from perdure._drive import questions
+from perdure._drive import outside, questions
 from perdure._drive.attempt import is_failure
 from perdure._drive.scope import TaskScope, current_scope
 from perdure._io import background
 from perdure._io.driver import Driver
+from perdure._model.crossings import Crossing
 from perdure.agents import approval_threads
 from perdure.agents.context import get_run_context
 from perdure.agents.events import EventKind, emit
@@ -60,9 +62,13 @@ async def decide(io: Driver, call: ToolCall, check: Check, approval: Approval | 
     if ruling == "deny":
         decision = Decision(False, "The permissions do not allow it.")
     elif approval is not None:
+        crossing = Crossing(
+            "question", "hand over", {"value": {"tool": call.tool, "args": call.args}}
+        )
+        hand_over = partial(approval_threads.hand_over, io, scope, call)
         if (
             not was_asked
-            and (asked := await approval_threads.hand_over(io, scope, call)) is not None
+            and (asked := await outside.cross(scope, io, crossing, hand_over)) is not None
         ):
             await emit(io, EventKind.PERMISSION_ASK, call=shown(call), interrupt_id=asked or None)
             return PENDING

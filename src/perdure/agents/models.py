@@ -9,7 +9,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from perdure._api.effects import effect
+from perdure._api.effects import own_effect
 from perdure._drive.scope import current_scope
 from perdure._io.background import Logic
 from perdure._io.driver import Driver
@@ -114,5 +114,5 @@ async def recorded(io: Driver, name: str, logic: Logic[Any]) -> Any:
         return await logic(io)
 
     if io.is_async:
-        return await effect(awaited, name=name)(position)
-    return effect(lambda position: drive(logic(io)), name=name)(position)
+        return await own_effect(awaited, name)(position)
+    return own_effect(lambda position: drive(logic(io)), name)(position)

@@ -23,6 +23,7 @@ from perdure._langchain.tools.errors import ToolInvocationError
 from perdure._langchain.tools.node import ToolNode, needs_approval
 from perdure._langchain.tools.requests import ToolCallRequest
 from perdure._langchain.tools.results import Shape
+from perdure._model.crossings import TEAMWORK
 from perdure._model.errors import EffectChangedError, StaleRunError, StorageError, UnknownPriceError
 from perdure._plan.actions import is_async
 from perdure.agents import approvals, arguments
@@ -34,7 +35,6 @@ from perdure.agents.permissions import PENDING, Approval, ToolCall
 
 logger = logging.getLogger("perdure.agents")
 
-TEAMWORK = "perdure_teamwork"  # in a tool's metadata: it is part of an architecture
 _IS_PENDING = (
     "The call is pending and has not run: someone else must approve it first. Do not make it "
     "again. Tell the user that it waits for approval. You will be told of the outcome."

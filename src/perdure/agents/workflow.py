@@ -77,13 +77,14 @@ class Workflow:
         store: Any = None,
         memory: Any = None,
         budget: Budget | None = None,
+        record: bool | None = None,
         max_steps: int = 1000,
         version: str | None = None,
         migrations: Mapping[Any, Callable[[dict[str, Any]], dict[str, Any]]] | None = None,
     ) -> None:
         if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"A workflow's name must be text that is not empty, not {name!r:.100}.")
-        self.name, self.budget = name or "workflow", budget
+        self.name, self.budget, self.record = name or "workflow", budget, record
         self._design = Design(self.name, count("max_steps", max_steps), name is not None)
         self.version, self._migrations = version, migrations
         self._persistence = Persistence(db, store, memory)
@@ -144,6 +145,7 @@ class Workflow:
             checkpointer=saver,
             store=store,
             budget=self.budget,
+            record=self.record,
             version=self.version,
             migrations=self._migrations,
         )

@@ -44,6 +44,10 @@ Db = Annotated[
     str | None,
     typer.Option("--db", metavar="PATH|URL", envvar="PERDURE_DB", help=f"By default {DEFAULT_DB}."),
 ]
+Record = Annotated[
+    bool,
+    typer.Option("--record", help="Store the calls of models, tools and effects, for replays."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Limit = Annotated[
     int | None, typer.Option(min=1, max=10**9, metavar="N", help="List only the newest N.")

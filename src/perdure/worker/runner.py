@@ -230,6 +230,8 @@ class Runner:
             thread = thread._replace(context_withheld=lacks_context)
         own = merge(request.get("config"), {CONF: {"run_id": queued.run_id}})
         async with self._opened(thread, own, given) as (graph, config, context):
+            if request.get("record") and graph.record is None:
+                graph = graph.copy({"record": True})
             budget = request.get("budget") and Budget(**request["budget"])
             if request.get("budgeted"):
                 budget = await ASYNC.blocking(children.budget_of, self.log, queued, graph.budget)

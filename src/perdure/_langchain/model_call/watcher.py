@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -16,7 +17,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Huma
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import LLMResult
 
-from perdure._drive import limits, observer
+from perdure._drive import limits, observer, outside
 from perdure._drive.scope import CURRENT, TaskScope
 from perdure._langchain.model_call import endings, failures, tokens, tool_calls
 from perdure._model.errors import GraphInterrupt
@@ -34,9 +35,11 @@ class WatcherHook:
 
 
 def watcher_of(scope: TaskScope) -> Watcher:
-    watcher: Watcher = scope.model_watcher or Watcher(scope)
-    scope.model_watcher = watcher
-    return watcher
+    if scope.model_watcher is None:
+        from perdure._langchain.model_call.recording import RecordingWatcher
+
+        scope.model_watcher = (RecordingWatcher if outside.is_watched(scope) else Watcher)(scope)
+    return scope.model_watcher  # type: ignore[no-any-return]
 
 
 @dataclass(slots=True)
@@ -103,8 +106,9 @@ class Watcher(BaseCallbackHandler):
         self.last_reply = reply = failures.reply_in(error)
         if reply is None and call.chunks:  # what was streamed is paid for
             reply = AIMessage("".join(chunk.text for chunk in call.chunks))
-        if reply is not None:
-            self._count(call, reply, reply.response_metadata)
+        used = None if reply is None else self._used(call, reply, reply.response_metadata)
+        self._failed(run_id, error, used)
+        self._count(used)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **given: Any) -> None:
         call = self._calls.pop(run_id, None) or _Call([], [])
@@ -113,28 +117,46 @@ class Watcher(BaseCallbackHandler):
         if call.chunks and call.chunks[-1].chunk_position != "last":
             call.note_faults_on(reply)
         self.last_reply = reply
-        self._count(call, reply, {**(response.llm_output or {}), **reply.response_metadata})
+        used = self._used(call, reply, {**(response.llm_output or {}), **reply.response_metadata})
+        self._replied(run_id, response, used)
+        self._count(used)
 
-    def _count(self, call: _Call, reply: BaseMessage, about: dict[str, Any]) -> None:
+    def _replied(self, run_id: UUID, response: LLMResult, used: ModelCall | None) -> None:
+        """For a watcher that records."""
+
+    def _failed(self, run_id: UUID, error: BaseException, used: ModelCall | None) -> None:
+        """For a watcher that records."""
+
+    def _used(self, call: _Call, reply: BaseMessage, about: dict[str, Any]) -> ModelCall | None:
+        """An estimate has no cost."""
         run, budget = self._scope.run, self._scope.run.options.budget
         if not (budget or run.root.journal):
-            return
+            return None
         if name := about.get("model_name") or about.get("model") or "".join(call.asked_for):
             run.metered().count_model(str(name))
         must_know = budget is not None or limits.is_limited()
         if not (must_know or about or getattr(reply, "usage_metadata", None)):
-            return
-        prices = (budget and budget.prices) or {}
-        name = tokens.name_of(about, call.asked_for, prices) or "unknown"
+            return None
+        name = tokens.name_of(about, call.asked_for, self._prices) or "unknown"
         used = reported = tokens.reported(name, reply, about)
         if must_know:
             used = tokens.with_estimates(used, name, call.sent, reply)
+        is_exact = used is not None and used == reported
+        return used._replace(cost=tokens.price(used, self._prices)) if used and is_exact else used
+
+    @property
+    def _prices(self) -> Mapping[str, Any]:
+        budget = self._scope.run.options.budget
+        return (budget and budget.prices) or {}
+
+    def _count(self, used: ModelCall | None) -> None:
         if used is None:
             return
-        cost = tokens.price(used, prices)
-        self._store(used._replace(cost=cost) if used == reported else used)
+        run, budget, name = self._scope.run, self._scope.run.options.budget, used.model
+        cost = tokens.price(used, self._prices) if used.cost is None else used.cost
+        self._store(used)
         if budget is not None:
-            public = None if name in prices or budget.cost is None else cost
+            public = None if name in self._prices or budget.cost is None else cost
             run.metered().count_tokens(name, used.read, used.written, public)
         if observer.installed:
             observer.installed.model_called(run.root.plan.label, used, cost)

@@ -162,7 +162,7 @@ def _is_in_page(found: Any, ns: str, before: str | None) -> bool:
 
 
 class SaverWriter(SaverReader):
-    background = withholds_context = False
+    background = withholds_context = records_calls = False
     no_signals_before = 0.0
 
     def begin(self, io: IO, release: Callable[[], object]) -> None:
@@ -224,6 +224,15 @@ class SaverWriter(SaverReader):
 
     async def awaits_children(self, io: IO, spawn_id: str) -> bool:
         return False
+
+    def was_recorded(self, at: Checkpoint) -> bool:
+        return False
+
+    def encode_call(self, at: Checkpoint, call: object) -> object:
+        """Another library's saver has no place for calls."""
+
+    def stage_call(self, at: Checkpoint, encoded: object) -> None:
+        """See `encode_call`."""
 
     async def cancel_children(self, io: IO) -> None:
         """It can have none."""

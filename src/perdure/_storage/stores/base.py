@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import wraps
 from typing import Any, cast
 
+from perdure._io.sync import SYNC, drive
+from perdure._model import crossings
 from perdure._storage.stores.items import (
     NOT_PROVIDED,
     Fields,
@@ -36,6 +39,13 @@ class BaseStore(ABC):
     supports_ttl: bool = False
     ttl_config: TTLConfig | None = None
     _reserved_characters = _RESERVED
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """So that what a task reads from any store can be recorded and replayed."""
+        super().__init_subclass__(**options)
+        for name, gated in (("batch", _gated), ("abatch", _agated)):
+            if callable(method := vars(cls).get(name)):
+                setattr(cls, name, gated(method))
 
     @abstractmethod
     def batch(self, ops: Iterable[Op]) -> list[Result]:
@@ -143,6 +153,33 @@ class BaseStore(ABC):
 
 
 # Functions and not methods, so that they cannot clash with a subclass's private names.
+
+
+def _gated(batch: Any) -> Any:
+    @wraps(batch)
+    def through_gate(store: BaseStore, ops: Iterable[Op], *args: Any, **options: Any) -> Any:
+        if (gate := crossings.store_gate()) is None:
+            return batch(store, ops, *args, **options)
+
+        async def make() -> Any:
+            return batch(store, listed, *args, **options)
+
+        return drive(gate(SYNC, listed := list(ops), make))
+
+    return through_gate
+
+
+def _agated(abatch: Any) -> Any:
+    @wraps(abatch)
+    async def through_gate(store: BaseStore, ops: Iterable[Op], *args: Any, **options: Any) -> Any:
+        if (gate := crossings.store_gate()) is None:
+            return await abatch(store, ops, *args, **options)
+        from perdure._io.aio import ASYNC
+
+        listed = list(ops)
+        return await gate(ASYNC, listed, lambda: abatch(store, listed, *args, **options))
+
+    return through_gate
 
 
 def _get(store: BaseStore, namespace: Namespace, key: str, refresh: bool | None) -> GetOp:

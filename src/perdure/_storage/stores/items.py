@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from perdure._model.errors import PerdureError
+from perdure._storage.codec.classes import register
 
 Namespace = tuple[str, ...]
 NamespacePath = tuple[str, ...]  # in which "*" stands for any one label
@@ -86,6 +87,10 @@ class SearchItem(Item):
 
     def dict(self) -> builtins.dict[str, Any]:
         return super().dict() | {"score": self.score}
+
+
+register(Item)  # so that a task's reads can be recorded
+register(SearchItem)
 
 
 def _moment(given: datetime | str) -> datetime:

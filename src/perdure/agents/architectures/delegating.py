@@ -11,6 +11,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool
 from pydantic import Field, create_model
 
+from perdure._model.crossings import TEAMWORK
 from perdure.agents.architectures.members import (
     checked_members,
     checked_role,
@@ -23,7 +24,7 @@ from perdure.agents.flow import Flow
 from perdure.agents.outputs import OutputValidationError
 from perdure.agents.results import as_tool_result
 from perdure.agents.sessions import count
-from perdure.agents.tools import TEAMWORK, Toolbox
+from perdure.agents.tools import Toolbox
 from perdure.agents.turn import FINISH, Turn
 
 if TYPE_CHECKING:

@@ -85,6 +85,7 @@ def run(
         bool | None, typer.Option("--async/--sync", help="By default, what the nodes need.")
     ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    record: options.Record = False,
     db: options.Db = None,
     json: options.Json = False,
 ) -> int:
@@ -104,6 +105,7 @@ def run(
     served, project = graphs.of_target(target)
     with ExitStack() as stack:
         saver = stack.enter_context(options.open_saver(db, create=input is not None))
+        saver._log.records_all = record
         options.warn_of_own_savers(graphs.compiled([served]), saver, db)
         if input is None:
             options.known_thread(saver._log, thread_id)

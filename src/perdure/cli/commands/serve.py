@@ -69,6 +69,7 @@ def serve(
     temporal_namespace: cluster.Namespace = None,
     temporal_task_queue: cluster.TaskQueue = cluster.DEFAULT_QUEUE,
     temporal_tls: cluster.Tls = False,
+    record: options.Record = False,
     db: options.Db = None,
 ) -> int:
     """Serve graphs over HTTP to LangGraph's clients. Without targets, those of langgraph.json.
@@ -104,6 +105,7 @@ def serve(
             closing(Backend(saver, project, max_queue)) as backend,
             cluster.announcing_runs(via if no_worker else None, backend),
         ):
+            saver._log.records_all = record
             compiled = (one.graph for one in project.graphs.values() if one.graph is not None)
             options.warn_of_own_savers(compiled, saver, db)
             backend.offer_runs(to_targets=bool(given))

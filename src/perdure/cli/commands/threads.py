@@ -12,9 +12,9 @@ import typer
 
 from perdure._model.constants import START
 from perdure._project.tracebacks import without_our_frames
-from perdure._threads import diagnosis, inspection, listing
+from perdure._threads import diagnosis, inspection, listing, recordings
 from perdure._threads.inspection import Data
-from perdure.cli import advice, options, render
+from perdure.cli import advice, options, recorded_calls, render
 from perdure.cli.terminal import Line, lines_of, stdout
 
 Status = StrEnum("Status", listing.STATUSES)  # type: ignore[misc]
@@ -57,15 +57,26 @@ def _table(found: Iterable[Data], if_empty: str) -> Iterator[Line]:
         yield [if_empty]
 
 
-def show(thread_id: options.ThreadId, db: options.Db = None, json: options.Json = False) -> None:
+def show(
+    thread_id: options.ThreadId,
+    calls: Annotated[
+        bool, typer.Option("--calls", help="Its recorded calls of models, tools and effects.")
+    ] = False,
+    db: options.Db = None,
+    json: options.Json = False,
+) -> None:
     """Show a thread's state, what it waits for, and how to move it on."""
     with options.reading(db) as log:
+        if calls:
+            made = recordings.calls(log, options.known_thread(log, thread_id).thread_id)
+            return stdout().json_list(made) if json else stdout().lines(recorded_calls.lines(made))
         thread = diagnosis.explained(log, options.known_thread(log, thread_id))
     if json:
         stdout().json(thread)
     else:
         stdout().lines(_detail(thread))
         stdout().lines(advice.Commands(thread_id, db).next_steps(thread))
+    return None
 
 
 def _detail(thread: Data) -> Iterator[Line]:

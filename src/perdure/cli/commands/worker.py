@@ -65,6 +65,7 @@ def worker(
     temporal_namespace: cluster.Namespace = None,
     temporal_task_queue: cluster.TaskQueue = cluster.DEFAULT_QUEUE,
     temporal_tls: cluster.Tls = False,
+    record: options.Record = False,
     db: options.Db = None,
 ) -> int:
     """Finish crashed runs, wake timers and signals, do the server's runs, and apply retention.
@@ -93,6 +94,7 @@ def worker(
         "retry_errors": _OUTAGES._replace(max_attempts=retry_errors + 1) if retry_errors else None,
     }
     with options.open_saver(db, create=True) as saver, service.logging_to_stderr():
+        saver._log.records_all = record
         options.warn_of_own_savers(graphs.compiled(served), saver, db)
         if project is None:
             running = _for_targets(served, saver, settings)

@@ -1,0 +1,166 @@
+"""Has LangChain's models and tools ask a stand-in before they do anything.
+
+A callback can see such a call but not answer it, so the first `standing_in` wraps the methods that
+make them. Outside its blocks, the wrappers only pass calls on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial, wraps
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel, BaseLLM
+from langchain_core.messages import ToolMessage
+from langchain_core.outputs import ChatGeneration, ChatResult, Generation, LLMResult
+from langchain_core.tools import BaseTool
+from langchain_core.tools.base import _format_output
+
+from perdure._api import hook
+from perdure._api.threads import async_driver
+from perdure._drive.outside import STAND_IN, StandIn
+from perdure._drive.scope import TaskScope, running_scope
+from perdure._io.sync import SYNC, drive
+from perdure._langchain.model_call.recording import tool_crossing
+from perdure._model.control import Command
+from perdure._model.crossings import Crossing, Make
+
+# Asks the stand-in. Its second argument makes the real call, with the wrapped method's arguments.
+Ask = Callable[[Crossing, Make], Any]
+
+
+@contextmanager
+def standing_in(stand_in: StandIn) -> Iterator[None]:
+    """For the graphs that run inside the block."""
+    _wrap_methods()
+    token = STAND_IN.set(stand_in)
+    try:
+        yield
+    finally:
+        STAND_IN.reset(token)
+
+
+@cache
+def _wrap_methods() -> None:
+    hook.langchain()
+    for kind, names, answer in (
+        (BaseChatModel, ("_generate_with_cache", "_agenerate_with_cache"), _chat),
+        (BaseLLM, ("_generate_helper", "_agenerate_helper"), _completion),
+        (BaseTool, ("run", "arun"), _tool),
+    ):
+        for name in names:
+            setattr(kind, name, _asking(getattr(kind, name), answer))
+    for model in (BaseChatModel, BaseLLM):
+        model.stream, model.astream = _whole(model.stream), _awhole(model.astream)  # type: ignore[method-assign]
+
+
+def _asking(method: Any, answer: Any) -> Any:
+    async def logic(scope: TaskScope, io: Any, args: Any, options: Any) -> Any:
+        async def make() -> Any:
+            made = method(*args, **options)
+            return await made if isawaitable(made) and iscoroutinefunction(method) else made
+
+        stand_in: Any = STAND_IN.get()
+        return await answer(scope, partial(stand_in.cross, scope, io), make, *args, **options)
+
+    @wraps(method)
+    def blocking(*args: Any, **options: Any) -> Any:
+        if STAND_IN.get() is None or (scope := running_scope()) is None:
+            return method(*args, **options)
+        return drive(logic(scope, SYNC, args, options))
+
+    @wraps(method)
+    async def awaited(*args: Any, **options: Any) -> Any:
+        if STAND_IN.get() is None or (scope := running_scope()) is None:
+            return await method(*args, **options)
+        return await logic(scope, async_driver(), args, options)
+
+    return awaited if iscoroutinefunction(method) else blocking
+
+
+def _whole(stream: Any) -> Any:
+    """A stream has one chunk, so that it takes the same way as any other call."""
+
+    @wraps(stream)
+    def maybe_whole(model: Any, *args: Any, **options: Any) -> Iterator[Any]:
+        if _answers_models():
+            yield model.invoke(*args, **options)
+        else:
+            yield from stream(model, *args, **options)
+
+    return maybe_whole
+
+
+def _awhole(astream: Any) -> Any:
+    async def whole(model: Any, *args: Any, **options: Any) -> AsyncIterator[Any]:
+        yield await model.ainvoke(*args, **options)
+
+    @wraps(astream)
+    def maybe_whole(*args: Any, **options: Any) -> Any:
+        return (whole if _answers_models() else astream)(*args, **options)
+
+    return maybe_whole
+
+
+def _answers_models() -> bool:
+    return getattr(STAND_IN.get(), "answers_models", False) and running_scope() is not None
+
+
+def _begun(scope: TaskScope, manager: Any) -> Crossing:
+    """As the task's watcher has just seen it."""
+    watcher = next(one for one in manager.handlers if manager.run_id in getattr(one, "open", ()))
+    return watcher.open[manager.run_id].crossing  # type: ignore[no-any-return]
+
+
+async def _chat(scope: TaskScope, ask: Ask, make: Make, *_: Any, **options: Any) -> Any:
+    found = await ask(_begun(scope, options["run_manager"]), make)
+    if isinstance(found, ChatResult):
+        return found
+    return ChatResult(generations=[ChatGeneration(message=choice) for choice in found])
+
+
+async def _completion(scope: TaskScope, ask: Ask, make: Make, *args: Any, **_: Any) -> Any:
+    if not _answers_models():
+        return await make()
+    found = [await ask(_begun(scope, manager), make) for manager in args[3]]
+    return LLMResult(generations=[[Generation(text=text) for text in texts] for texts in found])
+
+
+async def _tool(
+    _: TaskScope, ask: Ask, make: Make, tool: BaseTool, tool_input: Any, *__: Any, **options: Any
+) -> Any:
+    given = tool._filter_injected_args(tool_input) if isinstance(tool_input, dict) else tool_input
+    call_id = options.get("tool_call_id")
+    crossing = tool_crossing(tool.name, given, tool.metadata)
+    if crossing is None or not _fits(tool, tool_input, call_id):
+        return await make()
+    return _format_output(
+        _for_call(await ask(crossing, make), call_id), None, call_id, tool.name, "success"
+    )
+
+
+def _fits(tool: BaseTool, given: Any, call_id: str | None) -> bool:
+    """If not, the real call only raises the same error."""
+    try:
+        tool._parse_input(dict(given) if isinstance(given, dict) else given, call_id)
+    except ValueError:
+        return False
+    return True
+
+
+def _for_call(result: Any, call_id: str | None) -> Any:
+    """A live model gives its calls other ids than the record has."""
+    if isinstance(result, ToolMessage) and call_id not in (None, result.tool_call_id):
+        return result.model_copy(update={"tool_call_id": call_id})
+    if isinstance(result, Command) and isinstance(result.update, dict):
+        *earlier, last = (
+            messages
+            if isinstance(messages := result.update.get("messages"), list) and messages
+            else [None]
+        )
+        if (own := _for_call(last, call_id)) is not last:
+            return replace(result, update={**result.update, "messages": [*earlier, own]})
+    return result
