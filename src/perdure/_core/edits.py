@@ -74,7 +74,7 @@ def edit(
     for task in finished:
         assert task.record is not None
         if key := _successor_key(task, frontier, carried):
-            carried[key] = replace(task.record, writes=(), questions=())
+            carried[key] = replace(task.record, writes=(), questions=(), usage=None)
         elif task.done:
             over.append(fires(task.node, task.record))
     if over:
@@ -112,7 +112,7 @@ def kept_work(
         unsaved = [call for key, call in calls.items() if key not in own]
         own |= _leftovers(old, task, [*unsaved, *nested])
         effects = {
-            key: replace(call, id_checkpoint=id_checkpoint, adopted_by=None)
+            key: replace(call, id_checkpoint=id_checkpoint, adopted_by=None, usage=None)
             for key, call in own.items()
         }
         waits = [question for question in record.pending() if question.until or question.signal]
