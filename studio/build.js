@@ -5,7 +5,7 @@ import { build } from "esbuild";
 
 const OUT = "../src/perdure/server/studio/bundle";
 
-const { outputFiles } = await build({
+const { outputFiles, metafile } = await build({
   entryPoints: ["src/main.tsx", "src/styles/index.css"].map((path) => ({
     in: path,
     out: "studio",
@@ -17,7 +17,10 @@ const { outputFiles } = await build({
   target: ["chrome123", "firefox128", "safari17.5"],
   legalComments: "none",
   write: false,
+  metafile: true,
+  preserveSymlinks: true,
 });
+const bundled = Object.keys(metafile.inputs);
 
 const files = new Map(outputFiles.map((file) => [basename(file.path), file.text]));
 for (const name of ["index.html", "icon.svg"]) files.set(name, read(`src/${name}`));
@@ -42,9 +45,12 @@ function read(path) {
 
 function licenses() {
   return Object.entries(JSON.parse(read("package-lock.json")).packages)
-    .filter(([path, { dev }]) => path && !dev)
+    .filter(
+      ([path, { dev }]) => path && !dev && bundled.some((file) => file.startsWith(`${path}/`)),
+    )
     .map(([path, { version }]) => {
-      const text = readFileSync(`${path}/LICENSE`, "utf8").trim();
+      const file = readdirSync(path).find((name) => name.startsWith("LICENSE"));
+      const text = read(`${path}/${file}`).trim();
       return `${path.replace("node_modules/", "")} ${version}\n\n${text}\n`;
     })
     .join("\n\n");

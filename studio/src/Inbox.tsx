@@ -1,19 +1,19 @@
 import { graphOf, shortId } from "./format";
 import { useAnswering } from "./forms/answering";
 import { Question } from "./forms/Question";
-import { useListKeys, useTitle } from "./hooks";
+import { useListKeys, useScrollMemory, useTitle } from "./hooks";
 import type { Loaded } from "./load";
 import { threadLink } from "./router";
 import type { Asked, Page } from "./types";
 import { Empty, Loading, Pager, Problem, Time } from "./ui/parts";
 
-export function Inbox({ inbox, paged }: { inbox: Loaded<Page<Asked>>; paged: boolean }) {
+export function Inbox({ inbox, after }: { inbox: Loaded<Page<Asked>>; after?: string }) {
   const { data, error } = inbox;
   const questions = useAnswering(data?.items ?? []);
   useTitle("Inbox");
   useListKeys(".question");
   return (
-    <main class="screen inbox">
+    <main class="screen narrow" {...useScrollMemory(`inbox ${after}`, inbox.fresh)}>
       <h1 class="unseen">Inbox</h1>
       <Problem error={error} />
       {!data && !error && <Loading />}
@@ -29,7 +29,7 @@ export function Inbox({ inbox, paged }: { inbox: Loaded<Page<Asked>>; paged: boo
           <p>Questions from interrupt(), unknown outcomes and spent budgets appear here.</p>
         </Empty>
       )}
-      {data && <Pager page={data} paged={paged} />}
+      {data && <Pager page={data} after={after} />}
     </main>
   );
 }

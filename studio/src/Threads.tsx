@@ -1,8 +1,8 @@
 import { useRef } from "preact/hooks";
 import { studio } from "./api";
-import { graphOf, nodeNames, number, relative, shortId } from "./format";
+import { graphOf, nodeNames, number, plural, relative, shortId } from "./format";
 import { subjectOf } from "./forms/Question";
-import { useAbout, useKeys, useListKeys, useTitle } from "./hooks";
+import { useAbout, useKeys, useListKeys, useScrollMemory, useTitle } from "./hooks";
 import { useLoad } from "./load";
 import { amend, amended, type Route, threadLink } from "./router";
 import { TROUBLES } from "./standing";
@@ -22,11 +22,12 @@ const STATUSES = {
 export function Threads({ query, onNew }: { query: Route["query"]; onNew: () => void }) {
   const { status, graph, user, text, metadata, after } = query;
   const wanted = { status, graph, user, text, metadata, after };
-  const { data, error } = useLoad<Page<Thread>>(studio("threads", wanted), { every: () => 2000 });
+  const url = studio("threads", wanted);
+  const { data, error, fresh } = useLoad<Page<Thread>>(url, { every: () => 2000 });
   useTitle("Threads");
   useListKeys(".threads a");
   return (
-    <main class="screen">
+    <main class="screen" {...useScrollMemory(url, fresh)}>
       <h1 class="unseen">Threads</h1>
       <Filters query={query} seen={data?.items ?? []} />
       <Problem error={error} />
@@ -41,7 +42,7 @@ export function Threads({ query, onNew }: { query: Route["query"]; onNew: () => 
       ) : (
         <NoThreads onNew={onNew} />
       )}
-      {data && <Pager page={data} paged={!!after} />}
+      {data && <Pager page={data} after={after} />}
     </main>
   );
 }
@@ -105,7 +106,9 @@ function Table({ threads }: { threads: Thread[] }) {
                 {shortId(thread.thread_id)}
               </a>
             </td>
-            <td class="of-latest">{latestOf(thread)}</td>
+            <td class="of-latest" title={latestOf(thread)}>
+              {latestOf(thread)}
+            </td>
             <td class="of-graph">{graphOf(thread)}</td>
             <td class="of-user">{thread.owner}</td>
             <td class="of-step">{typeof thread.step === "number" && number(thread.step)}</td>
@@ -119,14 +122,19 @@ function Table({ threads }: { threads: Thread[] }) {
   );
 }
 
-function latestOf(thread: Thread): string {
-  const { stuck, error, status, next = [], gist = "" } = thread;
+export function latestOf(thread: Thread): string {
+  const { stuck, error, status, next = [], gist = "", queued } = thread;
   const wait = thread.cancelled ? undefined : thread.waits[0];
-  if (stuck) return TROUBLES[stuck];
-  if (error) return error.summary;
-  if (status === "running") return `At ${nodeNames(next) || "its end"}`;
-  if (wait) return wait.kind === "sleep" ? `Wakes ${relative(wait.until!)}` : subjectOf(wait);
-  return status === "paused" && next.length ? `Before ${nodeNames(next)}` : gist;
+  const at = (nodes: string[]) => (nodes.length ? `At ${nodeNames(nodes)}: ` : "");
+  const more = queued ? ` · ${plural(queued, "run")} queued` : "";
+  if (stuck) return at(next) + TROUBLES[stuck];
+  if (status === "queued") return `${plural(queued || 1, "run")} queued`;
+  if (error && thread.failed_to_start) return `Before its first step: ${error.summary}`;
+  if (error) return at(thread.halted_in.length ? thread.halted_in : next) + error.summary + more;
+  if (status === "running") return `At ${nodeNames(next) || "its end"}${more}`;
+  if (wait?.kind === "sleep") return `${at(next)}Wakes ${relative(wait.until!)}${more}`;
+  if (wait) return at(next) + subjectOf(wait) + more;
+  return status === "paused" && next.length ? `Before ${nodeNames(next)}${more}` : gist;
 }
 
 function NoThreads({ onNew }: { onNew: () => void }) {

@@ -26,7 +26,7 @@ export function relative(moment: string): string {
 }
 
 export const dollars = (cost: number) =>
-  cost > 0 && cost < 0.0001 ? "<$0.0001" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
+  cost === 0 ? "$0" : cost < 0.0001 ? "<$0.0001" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
 
 export const tokens = (usage: Usage) => `${compact.format(usage.input + usage.output)} tok`;
 

@@ -59,3 +59,25 @@ export function useListKeys(selector: string) {
 export function useTitle(title: string) {
   useEffect(() => void (document.title = `${title} · Perdure Studio`), [title]);
 }
+
+const scrolled = new Map<string, number>();
+
+/** Props for a box that is scrolled as it was when it last showed `what`, once that is `ready`. */
+export function useScrollMemory(what: string, ready?: boolean) {
+  const ref = useRef<HTMLElement>(null);
+  useLayoutEffect(() => {
+    if (ready) ref.current!.scrollTop = scrolled.get(what) ?? 0;
+  }, [what, ready]);
+  return { ref, onScroll: () => ready && ref.current && scrolled.set(what, ref.current.scrollTop) };
+}
+
+/** A choice that this browser keeps. */
+export function useSetting(name: string) {
+  const [value, setValue] = useState(localStorage.getItem(`perdure.${name}`));
+  const choose = (next: string | null) => {
+    if (next === null) localStorage.removeItem(`perdure.${name}`);
+    else localStorage.setItem(`perdure.${name}`, next);
+    setValue(next);
+  };
+  return [value, choose] as const;
+}

@@ -55,3 +55,7 @@ export const fieldsOf = (value: JsonObject) =>
 
 export const classOf = (value: Json | undefined) =>
   isObject(value) ? textOf(value.__type__).split(/[.:]/).at(-1)! : "";
+
+/** A value as the API takes it back. */
+export const withoutClasses = (value: Json): Json =>
+  parse(JSON.stringify(value, (key, inner) => (key === "__type__" ? undefined : inner)));

@@ -3,18 +3,23 @@ import { useEffect, useState } from "preact/hooks";
 import { get, key, studio } from "./api";
 import { Form, Labelled } from "./forms/Form";
 import { NewRun } from "./forms/NewRun";
-import { AboutContext, useAbout, useEvent, useKeys } from "./hooks";
+import { AboutContext, useAbout, useEvent, useKeys, useSetting } from "./hooks";
 import { Inbox } from "./Inbox";
+import { Limits } from "./Limits";
 import { useLoad } from "./load";
+import { Overview } from "./Overview";
 import { go, useRoute } from "./router";
+import { guardClicks } from "./settling";
 import { ThreadScreen } from "./thread/Thread";
 import { Threads } from "./Threads";
 import type { About, Asked, Page } from "./types";
 import { Dialog, Empty, Problem } from "./ui/parts";
+import { Toasts } from "./ui/Toasts";
 
 const KEYS = {
   t: "Threads",
   i: "Inbox",
+  o: "Overview",
   n: "New run",
   "/": "Filter threads",
   "j k": "Next and previous thread, question or step",
@@ -88,6 +93,7 @@ function Shell() {
   useKeys({
     t: () => go("#/threads"),
     i: () => go("#/inbox"),
+    o: () => go("#/overview"),
     n: graphs.length > 0 && newRun,
     "?": showKeys,
   });
@@ -95,7 +101,11 @@ function Shell() {
     <>
       <Bar screen={screen} inbox={inbox.data} onNew={newRun} onKeys={showKeys} />
       {screen === "inbox" ? (
-        <Inbox inbox={inbox} paged={!!after} />
+        <Inbox inbox={inbox} after={after} />
+      ) : screen === "overview" ? (
+        <Overview query={query} />
+      ) : screen === "limits" ? (
+        <Limits />
       ) : screen !== "threads" ? (
         <Empty title="There is no such page">
           <a href="#/threads">See the threads</a>
@@ -107,6 +117,7 @@ function Shell() {
       )}
       {dialog === "run" && <NewRun onClose={close} />}
       {dialog === "keys" && <Keys onClose={close} />}
+      <Toasts />
     </>
   );
 }
@@ -119,7 +130,7 @@ interface BarProps {
 }
 
 function Bar({ screen, inbox, onNew, onKeys }: BarProps) {
-  const { graphs, read_only, user } = useAbout();
+  const { graphs, read_only, user, operator } = useAbout();
   const waiting = inbox?.items.length;
   return (
     <header class="bar">
@@ -131,7 +142,13 @@ function Bar({ screen, inbox, onNew, onKeys }: BarProps) {
         <a href="#/inbox" aria-current={screen === "inbox"}>
           Inbox {!!waiting && <span class="count">{`${waiting}${inbox.after ? "+" : ""}`}</span>}
         </a>
+        {["Overview", ...(operator ? ["Limits"] : [])].map((name) => (
+          <a href={`#/${name.toLowerCase()}`} aria-current={screen === name.toLowerCase()}>
+            {name}
+          </a>
+        ))}
       </nav>
+      <span class="spacer" />
       {user && <span class="muted roomy">{user}</span>}
       {read_only && (
         <span class="tag" title="To act on threads, start Studio with their graphs.">
@@ -141,6 +158,11 @@ function Bar({ screen, inbox, onNew, onKeys }: BarProps) {
       <button class="quiet roomy" onClick={onKeys}>
         Keys
       </button>
+      {key.get() && (
+        <button class="quiet" onClick={signOut}>
+          Sign out
+        </button>
+      )}
       <Theme />
       {graphs.length > 0 && (
         <button class="primary" onClick={onNew}>
@@ -151,14 +173,19 @@ function Bar({ screen, inbox, onNew, onKeys }: BarProps) {
   );
 }
 
+/** The next person at this tab finds neither the key nor the address of a thread. */
+function signOut() {
+  sessionStorage.clear();
+  history.replaceState(null, "", location.pathname);
+  location.reload();
+}
+
 function Theme() {
-  const [theme, setTheme] = useState(localStorage.getItem("perdure.theme"));
+  const [theme, setTheme] = useSetting("theme");
   useEffect(() => void (document.documentElement.dataset.theme = theme ?? ""), [theme]);
   const toggle = () => {
     const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
     const next = (theme ?? system) === "dark" ? "light" : "dark";
-    if (next === system) localStorage.removeItem("perdure.theme");
-    else localStorage.setItem("perdure.theme", next);
     setTheme(next === system ? null : next);
   };
   return (
@@ -194,4 +221,5 @@ function Keys({ onClose }: { onClose: () => void }) {
   );
 }
 
+guardClicks();
 render(<App />, document.body);

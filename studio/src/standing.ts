@@ -1,5 +1,5 @@
 // How a thread or a task stands, in a word and a colour.
-import type { Task, Thread, Wait } from "./types";
+import type { Row, Task, Thread, Wait } from "./types";
 
 export type Tone = "ok" | "live" | "wait" | "bad" | "idle";
 export type Standing = [word: string, tone: Tone];
@@ -23,6 +23,7 @@ export function standingOf(thread: Thread): Standing {
   if (thread.stuck) return [thread.stuck, "bad"];
   if (thread.status === "running") return [thread.cancelled ? "stopping" : "running", "live"];
   if (isLive(thread)) return ["queued", "live"];
+  if (thread.status === "new" && thread.parent_id) return ["cancelled", "idle"];
   if (thread.status === "error") return ["failed", "bad"];
   if (thread.status !== "paused") return [thread.status, thread.status === "done" ? "ok" : "idle"];
   if (thread.cancelled) return ["cancelled", "idle"];
@@ -33,8 +34,17 @@ export function standingOf(thread: Thread): Standing {
   return ["paused", "wait"];
 }
 
+/** Of a step that has not closed. One subgraph may have failed while another waits or runs. */
+export function standingOfStep({ halt, current, nested }: Row, thread: Thread): Standing {
+  if (current && (!nested || thread.stuck)) return standingOf(thread);
+  if (current && thread.status === "running") return ["running", "live"];
+  if (halt === "error") return ["failed", "bad"];
+  if (current && thread.status === "paused") return standingOf(thread);
+  return current && halt ? ["paused", "wait"] : ["unfinished", "idle"];
+}
+
 export function standingOfTask(task: Task, running: boolean): Standing {
-  if (task.status === "done") return [task.handled ? "error handled" : "done", "ok"];
+  if (task.status === "done") return task.handled ? ["error handled", "wait"] : ["done", "ok"];
   if (task.status === "error") return ["failed", "bad"];
   if (task.status === "paused") return ["paused", "wait"];
   if (running) return ["running", "live"];

@@ -7,6 +7,7 @@ export interface About {
   version: string;
   read_only: boolean;
   user: string | null;
+  operator: boolean;
   graphs: string[];
 }
 
@@ -40,6 +41,8 @@ export interface Asker {
   graph_id: string | null;
   /** Its newest checkpoint. */
   head?: string | null;
+  updated_at?: string;
+  cancelled?: boolean;
   owner?: string | null;
   /** Whether the user may only answer a question on it, and not read it. */
   guest?: boolean;
@@ -59,13 +62,19 @@ export interface Thread extends Asker {
   damage?: string | null;
   error?: Failure | null;
   stopped?: boolean;
-  cancelled?: boolean;
+  failed_to_start: boolean;
+  /** The nodes that have failed. */
+  halted_in: string[];
+  /** How many of its runs have not begun. */
+  queued: number;
+  parent_id: string | null;
+  children: { done: number; failed: number; waiting: number };
   withheld?: string[];
   step?: number | null;
   next?: string[];
   gist?: string;
   /** The server's unfinished runs, oldest first. Only for a single thread. */
-  runs?: string[];
+  runs?: { id: string; begun: boolean; says: string }[];
   /** Why the last of its runs failed, if the thread itself does not say. */
   refused?: string | null;
 }
@@ -90,6 +99,11 @@ export interface Row {
   children: Counted;
   retries: number;
   usage: Usage | null;
+  /** Why an open step has not closed. */
+  halt: "error" | "paused" | null;
+  /** Whether the thread stands here. */
+  current: boolean;
+  nested: boolean;
 }
 
 export interface Branch {
@@ -135,7 +149,7 @@ export interface Task {
   usage: Usage | null;
   answers: Answer[];
   children: Task[];
-  subgraphs: string[];
+  subgraphs: { ns: string; step: string | null }[];
 }
 
 export interface Step extends Row, Diff {
@@ -144,6 +158,8 @@ export interface Step extends Row, Diff {
   next: string[];
   input: Json;
   values: Json;
+  /** What finished tasks wrote that is not in `values`, for want of the graph's reducers. */
+  unmerged: [node: string, update: Json][];
   tasks: Task[];
   callers: [ns: string, step: string][];
   metadata: JsonObject;
@@ -158,6 +174,80 @@ export interface Path {
 export interface Comparison extends Diff {
   parted: Row | null;
   sides: { steps: number; rows: Row[]; usage: Usage | null }[];
+}
+
+/** Those of a thread's last run. */
+export interface Options {
+  context?: JsonObject;
+  config?: { configurable?: JsonObject };
+}
+
+/** What has become of a question. */
+export interface Fate {
+  open: boolean;
+  /** Whether the thread has left the step that asked. */
+  moved: boolean;
+  answer: Answer | null;
+}
+
+/** The same, with how the run stands that brought an answer. */
+export interface Verdict extends Fate {
+  over: boolean;
+  cancelled: boolean;
+  error: { error: string; message: string } | null;
+}
+
+export interface ChatInput {
+  key: "messages" | "prompt" | null;
+  /** Whether a reducer adds it to the conversation. */
+  adds: boolean;
+}
+
+export interface Turn {
+  checkpoint_id: string;
+  input: Json;
+  /** The tools and effects that have run since. */
+  calls: string[];
+}
+
+export interface Figures {
+  runs: number;
+  failures: number;
+  median: number | null;
+  p95: number | null;
+  cost: number;
+  unpriced: boolean;
+}
+
+export interface Series {
+  total: Figures;
+  bars: Figures[];
+}
+
+export interface Activity {
+  /** When each bar begins, and how long it lasts, in seconds. */
+  edges: number[];
+  width: number;
+  threads: number;
+  read: number;
+  reading: boolean;
+  all: Series;
+  graphs: (Series & { name: string })[];
+}
+
+export interface Limit {
+  name: string;
+  per: number;
+  amounts: { kind: "concurrency" | "rate" | "tokens" | "cost"; most: number; used: number }[];
+  tenants: number;
+  in_line: number;
+  closed_for: number;
+}
+
+export interface LimitUse {
+  limits: Limit[];
+  paused: { thread_id: string; limit: string; until: string }[];
+  more_paused: boolean;
 }
 
 // What the server's own API answers.
@@ -178,6 +268,7 @@ export interface Schema {
   format?: string;
   anyOf?: Schema[];
   properties?: Record<string, Schema>;
+  additionalProperties?: unknown;
   required?: string[];
   minimum?: number;
   maximum?: number;

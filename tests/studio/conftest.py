@@ -80,14 +80,29 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
-    """It fails its test on a script error, a breach of the policy, or a request to elsewhere."""
+def tabs(browser):
+    """Opens pages. A script error, a breach of the policy or a request to elsewhere fails the test.
+
+    Unless a page is `guarded`, it cannot tell that a button is new, so no click has to wait.
+    """
     context = browser.new_context(viewport={"width": 1400, "height": 900}, reduced_motion="reduce")
-    page, faults, requested = context.new_page(), [], set()
-    page.on("pageerror", lambda error: faults.append(error.message))
-    page.on("dialog", lambda dialog: faults.append(dialog.message))
-    page.on("console", lambda said: re.search("Policy|Trusted", said.text) and faults.append(said))
-    page.on("request", lambda request: requested.add(request.url.split("/")[2].split(":")[0]))
-    yield page
+    faults, requested = [], set()
+
+    def tab(guarded=False):
+        page = context.new_page()
+        if not guarded:
+            page.add_init_script("window.MutationObserver = class { observe() {} }")
+        page.on("pageerror", lambda error: faults.append(error.message))
+        page.on("dialog", lambda dialog: faults.append(dialog.message))
+        page.on("console", lambda s: re.search("Policy|Trusted", s.text) and faults.append(s))
+        page.on("request", lambda request: requested.add(request.url.split("/")[2].split(":")[0]))
+        return page
+
+    yield tab
     context.close()
     assert (faults, requested) == ([], {"127.0.0.1"})
+
+
+@pytest.fixture
+def page(tabs):
+    return tabs()

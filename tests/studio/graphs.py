@@ -3,15 +3,18 @@
 import operator
 import os
 import time
+from dataclasses import dataclass
+from datetime import date
 from typing import Annotated, Literal, TypedDict
 
 from langchain_core.tools import tool
 from pydantic import BaseModel, Field, field_validator
 
 from perdure import agents
-from perdure.durable import Budget, effect, sleep, wait_for
+from perdure.durable import Budget, Limit, effect, sleep, spawn, wait_for
 from perdure.graph import END, START, MessagesState, StateGraph
 from perdure.prebuilt import ToolNode, tools_condition
+from perdure.runtime import Runtime
 from perdure.testing import ScriptedModel
 from perdure.types import RetryPolicy, Send, interrupt
 
@@ -147,6 +150,13 @@ def charge(card):
     raise TimeoutError("the bank did not answer")
 
 
+def held(value, hold):
+    """Once the file `hold` is gone."""
+    while os.path.exists(hold):
+        time.sleep(0.01)
+    return value
+
+
 def wait(state: Wait, config):
     waits = {
         "question": lambda: interrupt(state["given"]),
@@ -157,6 +167,10 @@ def wait(state: Wait, config):
         "effect": lambda: charge("4242"),
         "config": lambda: [interrupt("Go on?"), config["configurable"].get("region")],
         "crash": lambda: os._exit(1),
+        "receipt": lambda: charge("4242")["id"],
+        "slow": lambda: held(interrupt("Pay?"), state["given"]),
+        "twice": lambda: [interrupt("First?"), interrupt("Second?")],
+        "expiring": lambda: interrupt("In time?", expires_in=state["given"]),
     }
     return {"got": waits[state["kind"]]()}
 
@@ -177,12 +191,10 @@ class Deed(TypedDict):
 
 def sign(sent):
     signature = interrupt(sent["who"], response_schema=Signature)
-    while os.path.exists(sent["hold"]):
-        time.sleep(0.01)
-    return {"signed": [signature.model_dump()]}
+    return {"signed": [held(signature, sent["hold"]).model_dump()]}
 
 
-def register(state: Deed):
+def register(state):
     raise ConnectionError("the registry is closed")
 
 
@@ -216,4 +228,104 @@ def teller_says(messages):
 
 teller = agents.Agent("Help.", model=Model([teller_says]), tools=[wire], name="teller")
 
-NAMES = ["support", "research", "waits", "deed", "counter", "budgeted", "teller"]
+stepper = counter.compile(name="stepper", interrupt_before=["count"])
+
+
+class Customer(BaseModel):
+    name: str = "nobody"
+    tier: Literal["basic", "gold"] = "basic"
+    credit: int = Field(0, ge=0)
+    since: date | None = None
+
+
+class Account(TypedDict, total=False):
+    customer: Customer
+    extras: dict
+    notes: Annotated[list[str], operator.add]
+    served_by: list
+
+
+@dataclass
+class Desk:
+    region: str = "us"
+    clerk: str = "anyone"
+
+
+def serve(state: Account, runtime: Runtime[Desk]):
+    desk = runtime.context or Desk()
+    return {"served_by": [desk.region, desk.clerk], "notes": ["served"]}
+
+
+account = StateGraph(Account, context_schema=Desk).add_node(serve).add_edge(START, "serve")
+
+
+class Plain(TypedDict):
+    messages: list
+
+
+def echo(state: Plain):
+    said = state["messages"][-1]["content"]
+    return {"messages": [*state["messages"], {"role": "assistant", "content": said}]}
+
+
+parrot = StateGraph(Plain).add_node(echo).add_edge(START, "echo")
+
+
+@tool
+def explode() -> str:
+    """Fail."""
+    raise ValueError("the fuse blew")
+
+
+clumsy = StateGraph(MessagesState).add_edge(START, "tools")
+clumsy.add_node("tools", ToolNode([explode], handle_tool_errors=True))
+
+
+class Batch(TypedDict, total=False):
+    size: int
+    broken: str  # a file. While it exists, the last item fails
+    results: Annotated[list, operator.add]
+
+
+def convert(item):
+    if item["n"] == item["size"] - 1 and os.path.exists(item["broken"]):
+        raise ConnectionError("the last is corrupt")
+    return {"results": [item["n"]]}
+
+
+def items_of(state):
+    return [
+        {"n": n, "size": state["size"], "broken": state["broken"]} for n in range(state["size"])
+    ]
+
+
+class Item(Batch):
+    n: int
+
+
+fan = StateGraph(Batch).add_node(convert)
+fan.add_conditional_edges(START, lambda s: [Send("convert", i) for i in items_of(s)], ["convert"])
+
+item = StateGraph(Item).add_node(convert).add_edge(START, "convert").compile(name="item")
+
+job = StateGraph(Batch).add_edge(START, "split")
+job.add_node("split", lambda state: {"results": [len(spawn(item, items_of(state)))]})
+
+QUOTA = Limit("quota", rate=2, per=3600)
+rationed = StateGraph(Count).add_edge(START, "count")
+rationed.add_node("count", lambda state: {"n": 1}, limit=QUOTA)
+
+keeper = StateGraph(Draft).add_node(polish).add_edge(START, "polish").compile(checkpointer=True)
+diary = StateGraph(Draft).add_node("keep", keeper).add_edge(START, "keep")
+
+asker = StateGraph(Wait).add_node("ask", lambda state: interrupt("Well?") and None)
+faller = StateGraph(Wait).add_node("fall", register)
+mixed = StateGraph(Wait).add_node("asks", asker.add_edge(START, "ask").compile())
+mixed.add_node("falls", faller.add_edge(START, "fall").compile())
+mixed.add_node("finishes", lambda state: {"got": "early"})
+mixed.add_conditional_edges(START, lambda state: state["given"], ["asks", "falls", "finishes"])
+
+NAMES = [
+    *("support", "research", "waits", "deed", "counter", "budgeted", "teller", "stepper"),
+    *("account", "parrot", "clumsy", "fan", "item", "job", "rationed", "diary", "mixed"),
+]

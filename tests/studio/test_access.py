@@ -19,15 +19,18 @@ from tests.server.servers import PROJECT, Server, until
 from tests.studio.conftest import Script, Studio
 
 SECRET = "ada's own words"
+FOR_OTHERS = {"about": 200, "threads": 200, "inbox": 200, "overview": 200, "limits": 403}
+FOR_OWNER = {"cancel": 409, "budget": 409, "edit": 404, "limits": 403}
 
 
 def every_route(script, thread):
     """Each with all the arguments that any of them takes."""
     step = script.state("waits", thread).config["configurable"]["checkpoint_id"]
-    query = {"id": thread, "first": step, "second": step}
+    query = {"id": thread, "question": "none", "index": 0}
+    query |= dict.fromkeys(("first", "second", "head", "step"), step)
     for route in (*routes.router.routes, *steering.router.routes):
         [method] = route.methods
-        body = {"limit": "steps", "amount": 9} if method == "POST" else None
+        body = {"limit": "steps", "amount": 9, "step": "gone"} if method == "POST" else None
         yield {"method": method, "url": f"/studio/api{route.path}", "params": query, "json": body}
 
 
@@ -41,11 +44,14 @@ def test_a_user_sees_only_their_threads_and_the_questions_that_name_them(tmp_pat
         shared = script.run("waits", {"kind": "reserved", "given": SECRET}, user_id="ada")
 
         for request in every_route(script, thread):
-            lists = request["url"].endswith(("/about", "/threads", "/inbox"))
+            name = request["url"].rpartition("/")[2]
             assert nobody.request(**request).status_code == 401
             response = bob.request(**request)
-            assert (response.status_code, SECRET in response.text) == (200 if lists else 404, False)
-            assert ada.request(**request).status_code == (409 if request["json"] else 200)
+            assert SECRET not in response.text
+            assert (name, response.status_code) == (name, FOR_OTHERS.get(name, 404))
+            assert (name, ada.request(**request).status_code) == (name, FOR_OWNER.get(name, 200))
+        threads = [http.get("/studio/api/overview").json()["threads"] for http in (ada, bob)]
+        assert threads == [2, 0]
         assert bob.get("/studio/api/threads").json()["items"] == []
 
         [asked] = until(lambda: bob.get("/studio/api/inbox").json()["items"])
@@ -90,11 +96,8 @@ def test_without_graphs_it_reads_a_scripts_database_and_writes_nothing(request, 
     before = contents(where)
     with Studio(where) as studio, studio.http() as http:
         codes = {one["url"].rpartition("/")[2]: http.request(**one).status_code for one in requests}
-        assert {name for name, code in codes.items() if code != 200} == {
-            "options",
-            "cancel",
-            "budget",
-        }
+        acting = {route.path[1:] for route in steering.router.routes}
+        assert {name for name, code in codes.items() if code != 200} == acting
         assert http.post("/threads", json={}).status_code == 404
         assert (
             http.get("/studio/api/step", params={"id": thread}).json()["values"]["given"] == SECRET

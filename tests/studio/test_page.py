@@ -10,30 +10,10 @@ from perdure.checkpoint import connect
 from tests.server.servers import PROJECT, Server, until
 from tests.studio import graphs
 from tests.studio.conftest import Script, Studio
+from tests.studio.pages import REFUND, button, got, question, rows, status
 
-REFUND = {"messages": [("user", "I want a refund.")]}
 POLL = 1500  # milliseconds, which a test skips and need not wait for
 HTML = '<img src="x" onerror="alert(1)"><script>alert(2)</script><b id="planted">bold</b>'
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-def status(page):
-    return page.locator("h1 .status")
-
-
-def rows(page):
-    return page.locator(".rows a")
-
-
-def question(page, thread):
-    return page.locator(".question").filter(has=page.get_by_role("link", name=thread, exact=True))
-
-
-def got(script, thread):
-    return until(lambda: script.state("waits", thread).values.get("got"))
 
 
 def test_a_run_starts_from_a_form_and_its_reply_streams(page, studio, tmp_path):
@@ -155,8 +135,8 @@ def test_an_answer_spares_the_threads_other_forms_and_is_not_offered_twice(
     hold.unlink()
     expect(ann).to_have_count(0)
     button(ben, "Send answer").click()
-    expect(ben.get_by_role("alert")).to_contain_text("the registry is closed")
-    expect(ben.get_by_role("button")).to_have_count(0)
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("was taken.*registry is closed"))
+    expect(ben).to_have_count(0)
     signed = script.state("deed", thread).values["signed"]
     assert [one["remark"] for one in signed] == [None, "Gladly"]
 
@@ -387,7 +367,7 @@ def test_read_only_studio_asks_for_the_key_and_offers_no_action(page, script):
         page.keyboard.press("Enter")
         expect(page.locator(".node title")).to_have_text(["__start__", "triage", "agent", "tools"])
         expect(page.locator(".call code")).to_have_text(["look_up_order", "refund"])
-        expect(page.locator("main button")).to_have_text(["Compare"])
+        expect(page.locator("main button")).to_have_text(["Compare", "Show plain text"])
 
         page.goto(f"{studio.url}/#/threads/{thread}?step=gone")
         expect(page.get_by_role("alert")).to_contain_text("has no step 'gone'")

@@ -1,19 +1,25 @@
 """What Studio makes of a log, without a server or the graph's code."""
 
+from contextlib import suppress
+
 import pytest
 
+from perdure import agents
 from perdure._model.errors import UnknownCheckpointError
+from perdure._threads.changes import changes_in
 from perdure.checkpoint import connect
-from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import Budget
 from perdure.func import entrypoint, task
+from perdure.graph import START, MessagesState, StateGraph
 from perdure.server.failures import OPERATOR, ErrorMask
-from perdure.server.studio import steps, threads
+from perdure.server.studio import overview, steps, threads
+from perdure.server.studio.overview import Overview
 from perdure.server.studio.step_summaries import StepSummaries
 from perdure.server.studio.threads import Card, Filter, ThreadRows
 from perdure.server.studio.timeline import Timeline
 from perdure.testing import FakeClock
 from perdure.types import Command
+from tests.studio import graphs
 from tests.studio.conftest import Script
 
 REFUND = {"messages": [("user", "I want a refund.")]}
@@ -28,7 +34,8 @@ def whole_pages(monkeypatch):
 
 @pytest.fixture
 def script():
-    return Script(InMemorySaver())
+    with connect(":memory:") as saver:
+        yield Script(saver)
 
 
 def timeline(script, thread, ns=""):
@@ -173,7 +180,7 @@ def test_threads_are_filtered(script):
         assert ids(listed(script, status="stuck")) == [overdue]
     assert ids(listed(script, status="error")) == ids(listed(script, user="ada")) == [failed]
     assert ids(listed(script, graph="counter")) == ids(listed(script, text="COUNT")) == [done]
-    for metadata, found in [({"tier": "2"}, [done]), ({"tier": None}, [done]), ({"tier": "3"}, [])]:
+    for metadata, found in [("tier=2", [done]), ("tier", [done]), ("tier=3", [])]:
         assert ids(listed(script, metadata=metadata)) == found
 
 
@@ -187,3 +194,110 @@ def test_pages_hold_every_thread_once_however_slow_the_search(script, monkeypatc
     while page["after"]:
         found += ids(page := listed(script, page["after"]))
     assert found == made[::-1]
+
+
+def usage(script, thread):
+    return timeline(script, thread).path(None)["usage"]
+
+
+def priced(price):
+    return Budget(prices={"gpt-4o": (price, price)})
+
+
+@pytest.mark.parametrize("checkpointer", [None, False])
+def test_an_agent_in_a_subgraph_counts_once_at_its_own_prices(script, checkpointer):
+    agent, results = agents.Agent(model=graphs.Model(["Hi."]), budget=priced(1e6)), []
+    inner = StateGraph(MessagesState).add_edge(START, "ask")
+    inner.add_node("ask", lambda state: results.append(agent.run_sync("Hello?")))
+    outer = StateGraph(MessagesState).add_node("inner", inner.compile(checkpointer=checkpointer))
+    config = {"configurable": {"thread_id": "t"}}
+    outer.add_edge(START, "inner").compile(script.saver).invoke({"messages": []}, config)
+    found, told = usage(script, "t"), results[0].usage
+    assert (found["calls"], found["cost"]) == (1, told.input_tokens + told.output_tokens)
+
+
+def test_a_later_turns_prices_leave_the_cost_of_an_earlier_alone(script):
+    thread = script.run("support", {"messages": "Hello"}, budget=priced(1e6))
+    first = usage(script, thread)
+    script.run("support", {"messages": "Hello"}, thread, budget=priced(0))
+    assert (usage(script, thread)["calls"], usage(script, thread)["cost"]) == (2, first["cost"])
+    assert first["cost"] == first["input"] + first["output"]
+
+
+@pytest.mark.parametrize("ends", [graphs.register, lambda state: graphs.interrupt("?")])
+def test_the_calls_of_a_step_that_never_closed_count_once_even_after_an_edit(script, ends):
+    def ask(state):
+        graphs.Model(["Hi."]).invoke("Hello?")
+
+    builder = StateGraph(graphs.Wait).add_node(ask).add_node("stop", lambda s: ask(s) or ends(s))
+    graph = builder.add_edge(START, "ask").add_edge(START, "stop").compile(script.saver)
+    config = {"configurable": {"thread_id": "t"}}
+    with suppress(ConnectionError):
+        graph.invoke({}, config)
+    assert usage(script, "t")["calls"] == rows(script, "t")[-1]["usage"]["calls"] == 2
+    graph.update_state(config, {"kind": "edited"}, START)
+    with suppress(ConnectionError):
+        graph.invoke(None, config)
+    assert usage(script, "t")["calls"] == 3
+
+
+def test_the_list_has_the_step_and_the_node_that_the_timeline_ends_on(script):
+    thread = script.run("mixed", {"given": ["asks", "falls", "finishes"]})
+    [row] = listed(script)["items"]
+    assert (row["step"], row["halted_in"]) == (rows(script, thread)[-1]["step"], ["falls"])
+
+
+def test_metadata_is_found_wherever_a_run_left_it(script):
+    given = {"city": "Paris, France", "vip": True}
+    paused = script.run("waits", {"kind": "twice"}, config={"metadata": given})
+    script.run("waits", Command(resume=1), paused)
+    script.graph("waits").update_state({"configurable": {"thread_id": paused}}, {"got": 1})
+    agent = agents.Agent(model=graphs.Model(["Hi."]), db=script.saver, name="greeter")
+    session = agent.run_sync("Hello?", metadata={"city": "Paris"}).session_id
+    for metadata, found in [
+        ("city=Paris, France", [paused]),
+        ("vip=true, city=Paris, France,", [paused]),
+        ("city=Paris", [session]),
+        ("city", [session, paused]),
+        ("city=Paris, vip", []),
+    ]:
+        assert (metadata, ids(listed(script, metadata=metadata))) == (metadata, found)
+
+
+@pytest.mark.parametrize("items", [["same"] * 300, [n % 3 for n in range(3000)]])
+def test_an_item_put_into_a_long_list_is_one_change(items):
+    for at in (0, 150):
+        [change] = changes_in([], items, [*items[:at], "new", *items[at:]])
+        assert change == {"path": [at], "change": "added", "after": "new"}
+
+
+def test_the_overview_counts_runs_failures_and_cost_by_graph_and_time(saver, monkeypatch):
+    if saver._log.tables.database is None:
+        pytest.skip("Studio opens databases")
+    monkeypatch.setattr(overview, "_READING", 600)
+    script = Script(saver)
+    with FakeClock() as clock:
+        chat = script.run("support", {"messages": "Hello"}, budget=priced(1e6))
+        script.run("research", {"topic": "outage"})
+        waiting = script.run("waits", {"kind": "question", "given": "Go?"})
+        clock.advance(2 * 3600)
+        script.run("support", REFUND, chat, budget=priced(1e6))
+        script.run("waits", Command(resume=True), waiting)
+        found = Overview(saver._log).of("day", 0, None)
+    series = {graph["name"]: graph for graph in found["graphs"]}
+    assert [bar["runs"] for bar in series["support"]["bars"]][-4:] == [0, 1, 0, 1]
+    assert [bar["failures"] for bar in found["all"]["bars"]][-4:] == [0, 1, 0, 0]
+    assert series["support"]["total"]["cost"] == usage(script, chat)["cost"]
+    assert series["waits"]["total"]["p95"] < 3600  # its pause is no latency
+    assert (series["research"]["total"]["median"], found["all"]["total"]["runs"]) == (None, 4)
+
+
+@pytest.mark.parametrize("reading", [600, -1])
+def test_a_sample_stands_for_all_of_a_graphs_threads(script, monkeypatch, reading):
+    monkeypatch.setattr(overview, "SAMPLE", 10)
+    monkeypatch.setattr(overview, "_READING", reading)
+    for _ in range(40):
+        script.run("counter", {"n": 0, "until": 1})
+    found = Overview(script.saver._log).of("month", 0, None)
+    assert (found["all"]["total"]["runs"], found["reading"]) == (40, reading < 0)
+    assert found["read"] in (range(1) if reading < 0 else range(5, 16))

@@ -33,6 +33,7 @@ class Tally(Struct):
     window: list[Use] = []  # oldest first
     line: dict[str, float] = {}  # who waits, in their order, and when each last said so
     closed_until: float = 0.0  # as a provider has asked
+    limit: str = ""  # its name, which the row's key does not tell
 
     def add(self, use: Use) -> None:
         insort(self.window, use)

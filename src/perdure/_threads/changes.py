@@ -5,12 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from difflib import SequenceMatcher
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from perdure._threads.data import TYPE
 from perdure._threads.inspection import Data
 
 Path = list[str | int]
+
+_EXACT = 250_000  # pairs of items, up to which all are compared
 
 
 def changes_in(path: Path, old: Any, new: Any) -> Iterator[Data]:
@@ -31,7 +35,7 @@ def changes_in(path: Path, old: Any, new: Any) -> Iterator[Data]:
 def _in_list(path: Path, old: list[Any], new: list[Any]) -> Iterator[Data]:
     """A removed item has its old index, and any other its new one."""
     olds, news = ([json.dumps(item, sort_keys=True) for item in items] for items in (old, new))
-    for kind, start, end, new_start, new_end in SequenceMatcher(None, olds, news).get_opcodes():
+    for kind, start, end, new_start, new_end in _opcodes(olds, news):
         if kind != "equal" and end - start == new_end - new_start:
             for n in range(end - start):
                 yield from changes_in([*path, new_start + n], old[start + n], new[new_start + n])
@@ -40,3 +44,18 @@ def _in_list(path: Path, old: list[Any], new: list[Any]) -> Iterator[Data]:
                 yield {"path": [*path, n], "change": "removed", "before": old[n]}
             for n in range(new_start, new_end):
                 yield {"path": [*path, n], "change": "added", "after": new[n]}
+
+
+def _opcodes(old: list[str], new: list[str]) -> Iterator[tuple[str, int, int, int, int]]:
+    """To be quick on long lists, difflib ignores items that recur. So it gets only what differs."""
+    head = _alike(old, new)
+    tail = _alike(old[head:][::-1], new[head:][::-1])
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+    matcher = SequenceMatcher(None, old, new, autojunk=len(old) * len(new) > _EXACT)
+    for kind, start, end, new_start, new_end in matcher.get_opcodes():
+        yield kind, head + start, head + end, head + new_start, head + new_end
+
+
+def _alike(first: list[str], second: list[str]) -> int:
+    """How many items they begin with in common."""
+    return sum(1 for _ in takewhile(bool, map(eq, first, second)))

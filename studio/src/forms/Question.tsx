@@ -3,16 +3,18 @@ import { useState } from "preact/hooks";
 import * as actions from "../actions";
 import { dollars, number } from "../format";
 import { useAbout } from "../hooks";
-import { glance, isObject, textOf } from "../json";
-import type { Asked, Asker, Json, JsonObject, Schema, Wait } from "../types";
-import { Long, type Parent, Problem, Time } from "../ui/parts";
+import { clip, glance, isObject, textOf } from "../json";
+import type { Asked, Fate, Json, JsonObject, Schema, Wait } from "../types";
+import { Long, type Parent, Time } from "../ui/parts";
 import { Value } from "../ui/Value";
-import type { Open } from "./answering";
-import { type Approval, approvalIn } from "./approvals";
-import { Form, JsonBox, Labelled, useFields } from "./Form";
-import { jsonIn } from "./schema";
+import { type Open, useReply } from "./answering";
+import { approvalIn } from "./approvals";
+import { type Doubt, Form, JsonBox, Labelled, useFields } from "./Form";
+import { Review } from "./Review";
+import { FieldError, jsonIn } from "./schema";
 
-type Reply = Open["reply"];
+type Replying = ReturnType<typeof useReply>;
+type Reply = Replying["reply"];
 
 const fieldsIn = ({ value }: Wait) => (isObject(value) ? value : {});
 
@@ -37,6 +39,8 @@ export function subjectOf(wait: Wait): string {
 }
 
 function hindranceOf({ over, allowed, thread }: Asked, user: string | null): string | undefined {
+  if (over && thread.cancelled)
+    return "It has expired. The thread was cancelled, so it stays here.";
   if (over) return "It has expired, so the thread goes on without an answer.";
   if (!thread.graph_id && !thread.guest) return "To answer, start Studio with this thread's graph.";
   if (allowed && !allowed.some((one) => one === user))
@@ -44,10 +48,16 @@ function hindranceOf({ over, allowed, thread }: Asked, user: string | null): str
 }
 
 export function Question({ open, children }: Parent & { open: Open }) {
-  const { asked: wait, reply, failure } = open;
+  const { asked: wait, held, hold } = open;
+  const replying = useReply(open, clip(subjectOf(wait), 80));
+  const { accepted, closed } = replying;
   const hindrance = hindranceOf(wait, useAbout().user);
   return (
-    <article class="question" tabIndex={-1}>
+    <article
+      class={closed ? "question closed" : "question"}
+      tabIndex={-1}
+      onInput={() => held || hold("used")}
+    >
       <header>
         <h3>
           <Long text={subjectOf(wait)} room={600} />
@@ -60,14 +70,32 @@ export function Question({ open, children }: Parent & { open: Open }) {
       </header>
       {children}
       <Particulars wait={wait} />
-      {failure !== undefined ? (
-        <Problem error={`The run that brought your answer failed: ${failure}`} />
-      ) : hindrance ? (
-        <p class="muted">{hindrance}</p>
-      ) : (
-        <Answer wait={wait} reply={reply} />
-      )}
+      {hindrance && <p class="muted">{hindrance}</p>}
+      {(!hindrance || held) && <Answer wait={wait} replying={replying} />}
+      {accepted && <p class="notice live">Your answer came first. The thread is acting on it.</p>}
+      {closed && <Closed fate={closed} onDismiss={() => hold()} />}
     </article>
+  );
+}
+
+function Closed({ fate: { answer }, onDismiss }: { fate: Fate; onDismiss: () => void }) {
+  return (
+    <p class="notice wait" role="alert">
+      {answer?.source === "resume" ? (
+        <>
+          {answer.by ?? "Someone else"} answered <code>{glance(answer.answer, 300)}</code>{" "}
+          <Time at={answer.at} />.
+        </>
+      ) : answer ? (
+        "It has expired."
+      ) : (
+        "The thread has moved on without an answer."
+      )}{" "}
+      No other answer is taken.{" "}
+      <button class="link" onClick={onDismiss}>
+        Dismiss
+      </button>
+    </p>
   );
 }
 
@@ -104,10 +132,12 @@ function Particulars({ wait }: { wait: Wait }) {
   return rest.length ? <Value value={Object.fromEntries(rest)} depth={2} /> : null;
 }
 
-function Answer({ wait, reply }: { wait: Asked; reply: Reply }) {
+function Answer({ wait, replying: { reply, attempt } }: { wait: Asked; replying: Replying }) {
   const approval = approvalIn(wait);
   if (wait.kind === "budget") {
-    return <Raise key={wait.since} thread={wait.thread} spent={fieldsIn(wait)} />;
+    const raise = (limit: string, amount: number) =>
+      attempt(() => actions.raiseBudget(wait.thread, limit, amount));
+    return <Raise key={wait.since} spent={fieldsIn(wait)} raise={raise} />;
   }
   if (wait.kind === "unknown_outcome") return <Outcome reply={reply} />;
   if (approval) return <Review approval={approval} reply={reply} />;
@@ -116,9 +146,17 @@ function Answer({ wait, reply }: { wait: Asked; reply: Reply }) {
   return <Untyped reply={reply} onlyYesOrNo={!!schema} />;
 }
 
-/** `onBack` is given if the user chose this form over another. */
-function Typed({ schema, reply, onBack }: { schema: Schema; reply: Reply; onBack?: () => void }) {
+interface TypedProps {
+  schema: Schema;
+  reply: (answer: Json, doubt: Doubt) => unknown;
+  /** Given if the user chose this form over another. */
+  onBack?: () => void;
+}
+
+function Typed({ schema, reply, onBack }: TypedProps) {
   const fields = useFields(schema, "Answer", true);
+  const submit = (data: FormData, _: string, doubt: Doubt) =>
+    reply(fields.read(data, doubt) ?? null, doubt);
   const buttons = (
     <>
       <button class="primary">Send answer</button>
@@ -130,7 +168,7 @@ function Typed({ schema, reply, onBack }: { schema: Schema; reply: Reply; onBack
     </>
   );
   return (
-    <Form focus={!!onBack} onSubmit={(data) => reply(fields.read(data) ?? null)} buttons={buttons}>
+    <Form focus={!!onBack} onSubmit={submit} buttons={buttons}>
       {fields.view}
     </Form>
   );
@@ -138,15 +176,12 @@ function Typed({ schema, reply, onBack }: { schema: Schema; reply: Reply; onBack
 
 function Untyped({ reply, onlyYesOrNo }: { reply: Reply; onlyYesOrNo: boolean }) {
   const [writes, setWrites] = useState(false);
-  const [doubted, setDoubted] = useState<Json>();
   // To `if interrupt(...)`, the text "no" is a yes, and nothing says that this graph wants text.
-  const confirming: Reply = async (answer) => {
-    if (typeof answer !== "string" || answer === doubted) return reply(answer);
-    setDoubted(answer);
-    throw new Error(
-      "Not sent yet. A graph that expects yes or no takes any text for yes. " +
-        "To say no, go back and press Refuse. If it expects text, send this again.",
-    );
+  const confirming = (answer: Json, doubt: Doubt) => {
+    if (typeof answer === "string") {
+      doubt("A graph that expects yes or no takes any text for yes. To say no, press Refuse.");
+    }
+    return reply(answer);
   };
   if (writes) {
     return <Typed schema={{ type: "string" }} reply={confirming} onBack={() => setWrites(false)} />;
@@ -167,51 +202,14 @@ function Untyped({ reply, onlyYesOrNo }: { reply: Reply; onlyYesOrNo: boolean })
   return <Form onSubmit={(_, choice) => reply(choice === "yes")} buttons={buttons} />;
 }
 
-function Review({ approval, reply }: { approval: Approval; reply: Reply }) {
-  const { calls, approve, edit, refuse } = approval;
-  const [mode, setMode] = useState<"edit" | "refuse" | null>(null);
-  const submit = (data: FormData) => {
-    if (mode === "refuse") return reply(refuse!(String(data.get("reason")).trim()));
-    if (mode === null) return reply(approve!());
-    return reply(edit!(calls.map(({ tool }, n) => jsonIn(tool, String(data.get(`call${n}`))))));
-  };
-  const to = (next: typeof mode, label: string) => (
-    <button key={label} type="button" onClick={() => setMode(next)}>
-      {label}
-    </button>
-  );
-  const buttons = mode
-    ? [
-        <button class="primary">{mode === "edit" ? "Approve as edited" : "Refuse"}</button>,
-        to(null, "Back"),
-      ]
-    : [
-        approve && <button class="primary">Approve</button>,
-        edit && to("edit", "Edit…"),
-        refuse && to("refuse", "Refuse…"),
-      ];
-  return (
-    <Form key={mode} focus={!!mode} onSubmit={submit} buttons={buttons}>
-      {mode === "refuse" && (
-        <Labelled label="Reason" hint="for the model">
-          <input name="reason" />
-        </Labelled>
-      )}
-      {mode === "edit" &&
-        calls.map(({ tool, args }, n) => (
-          <Labelled label={`Arguments of ${tool}`} hint="JSON">
-            <JsonBox name={`call${n}`} value={args} required />
-          </Labelled>
-        ))}
-    </Form>
-  );
-}
-
 function Outcome({ reply }: { reply: Reply }) {
-  const submit = (data: FormData, choice: string) =>
-    choice === "retry"
-      ? reply({ retry: true })
-      : reply({ result: jsonIn("Its result", String(data.get("result"))) });
+  const submit = (data: FormData, choice: string) => {
+    if (choice === "retry") return reply({ retry: true });
+    if (!String(data.get("result")).trim()) {
+      throw new FieldError("result", "Give what the effect returned, or null if that is nothing.");
+    }
+    return reply({ result: jsonIn("Its result", data, "result") });
+  };
   const buttons = (
     <>
       <button class="primary">It took place</button>
@@ -221,16 +219,22 @@ function Outcome({ reply }: { reply: Reply }) {
   return (
     <Form onSubmit={submit} buttons={buttons}>
       <Labelled label="Its result" hint="JSON, if it took place">
-        <JsonBox name="result" example="null" />
+        <JsonBox name="result" />
       </Labelled>
     </Form>
   );
 }
 
-function Raise({ thread, spent }: { thread: Asker; spent: JsonObject }) {
+function Raise({
+  spent,
+  raise,
+}: {
+  spent: JsonObject;
+  raise: (limit: string, to: number) => unknown;
+}) {
   const [limit, used] = [String(spent.limit), Number(spent.used)];
   const twice = limit === "cost" ? Math.ceil(used * 200) / 100 : Math.ceil(used * 2);
-  const submit = (data: FormData) => actions.raiseBudget(thread, limit, Number(data.get("limit")));
+  const submit = (data: FormData) => raise(limit, Number(data.get("limit")));
   return (
     <Form onSubmit={submit} buttons={<button class="primary">Raise and continue</button>}>
       <Labelled label={`New limit of ${limit}`} hint={limit === "cost" ? "dollars" : undefined}>

@@ -2,92 +2,93 @@
 import { isObject, textOf } from "../json";
 import type { Json, JsonObject, Wait } from "../types";
 
-export interface Approval {
-  calls: { tool: string; args: Json; description?: string }[];
-  /** Each of these makes an answer, and is absent if the question does not allow it. */
+/** Each of the functions makes a decision, and is absent if the question does not allow it. */
+export interface Call {
+  tool: string;
+  args: Json;
+  description?: string;
   approve?: () => Json;
-  edit?: (argsOfEach: Json[]) => Json;
+  edit?: (args: Json) => Json;
   refuse?: (reason: string) => Json;
+  /** In the tool's place. */
+  respond?: (text: string) => Json;
 }
+
+export interface Approval {
+  calls: Call[];
+  answer: (decisions: Json[]) => Json;
+}
+
+const alone = ([decision]: Json[]) => decision!;
 
 export function approvalIn({ value, response_schema }: Wait): Approval | undefined {
   const items = Array.isArray(value) ? value : [value];
   if (!items.length || !items.every(isObject)) return undefined;
   if (items.every((item) => isObject(item.action_request))) {
-    return humanInterrupts(items, Array.isArray(value));
+    return { calls: items.map(humanInterrupt), answer: value === items ? (all) => all : alone };
   }
   if (!isObject(value)) return undefined;
-  if (value.kind === "approval" && typeof value.tool === "string") return agentApproval(value);
+  if (value.kind === "approval" && typeof value.tool === "string") {
+    return { calls: [agentCall(value)], answer: alone };
+  }
   if (value.type === "tool_approval") {
     const allows = (what: string) => JSON.stringify(response_schema).includes(`"const":"${what}"`);
-    return middleware([value], allows, ([decision]) => decision!);
+    return { calls: [middlewareCall(value, allows)], answer: alone };
   }
   const { action_requests: requests, review_configs: configs } = value;
   if (!Array.isArray(requests) || !requests.every(isObject) || !Array.isArray(configs))
     return undefined;
-  const allows = (what: string) =>
-    configs.every((one) => isObject(one) && [one.allowed_decisions].flat().includes(what));
-  return middleware(requests, allows, (decisions) => ({ decisions }));
+  const calls = requests.map((request, n) => {
+    const named = configs.filter(isObject).find((one) => one.action_name === request.name);
+    const config = configs.length === requests.length ? configs[n] : (named ?? configs[0]);
+    const allowed = isObject(config) ? [config.allowed_decisions].flat() : [];
+    return middlewareCall(request, (what) => allowed.includes(what));
+  });
+  return { calls, answer: (decisions) => ({ decisions }) };
 }
 
 /** `perdure.agents`. */
-function agentApproval(value: JsonObject): Approval {
-  return {
-    calls: [{ tool: textOf(value.tool), args: value.args ?? {} }],
-    approve: () => true,
-    edit: ([args]) => ({ args: args! }),
-    refuse: (reason) => (reason ? { approved: false, reason } : false),
-  };
-}
+const agentCall = (value: JsonObject): Call => ({
+  tool: textOf(value.tool),
+  args: value.args ?? {},
+  approve: () => true,
+  edit: (args) => ({ args }),
+  refuse: (reason) => (reason ? { approved: false, reason } : false),
+});
 
-/** `HumanInterrupt`, or a list of them. */
-function humanInterrupts(items: JsonObject[], listed: boolean): Approval {
-  const allows = (what: string) =>
-    items.every(({ config }) => !isObject(config) || config[`allow_${what}`] !== false);
-  const calls = items.map((item) => {
-    const { action, args = {} } = item.action_request as JsonObject;
-    return { tool: textOf(action), args, description: textOf(item.description) };
-  });
-  const each = (answer: (index: number) => Json) =>
-    listed ? calls.map((_, n) => answer(n)) : answer(0);
-  const approve = () => each(() => ({ type: "accept", args: null }));
-  const edit = (edited: Json[]) =>
-    each((n) => ({ type: "edit", args: { action: calls[n]!.tool, args: edited[n]! } }));
-  const refuse = (reason: string) =>
-    each(() =>
-      allows("respond") && (reason || !allows("ignore"))
-        ? { type: "response", args: reason }
-        : { type: "ignore", args: null },
-    );
+const only = <T>(allowed: boolean, decide: T) => (allowed ? decide : undefined);
+
+function humanInterrupt({ action_request, config, description }: JsonObject): Call {
+  const allows = (what: string) => !isObject(config) || config[`allow_${what}`] !== false;
+  const { action = "", args = {} } = action_request as JsonObject;
+  const respond = (args: string) => ({ type: "response", args });
   return {
-    calls,
-    approve: allows("accept") ? approve : undefined,
-    edit: allows("edit") ? edit : undefined,
-    refuse: allows("respond") || allows("ignore") ? refuse : undefined,
+    tool: textOf(action),
+    args,
+    description: textOf(description),
+    approve: only(allows("accept"), () => ({ type: "accept", args: null })),
+    edit: only(allows("edit"), (args: Json) => ({ type: "edit", args: { action, args } })),
+    refuse: only(allows("ignore"), (reason: string) =>
+      reason && allows("respond") ? respond(reason) : { type: "ignore", args: null },
+    ),
+    respond: only(allows("respond") && !allows("ignore"), respond),
   };
 }
 
 /** LangChain's `HumanInTheLoopMiddleware`, which asks about a batch of calls or about each. */
-function middleware(
-  requests: JsonObject[],
-  allows: (what: string) => boolean,
-  wrap: (decisions: Json[]) => Json,
-): Approval {
-  const calls = requests.map(({ name, args = {}, description }) => ({
+function middlewareCall(request: JsonObject, allows: (what: string) => boolean): Call {
+  const { name = "", args = {}, description } = request;
+  return {
     tool: textOf(name),
     args,
     // The usual one goes on to repeat the call.
     description: textOf(description).split(`\n\nTool: ${name}\n`)[0],
-  }));
-  const each = (decide: (index: number) => Json) => wrap(calls.map((_, n) => decide(n)));
-  const approve = () => each(() => ({ type: "approve" }));
-  const edit = (edited: Json[]) =>
-    each((n) => ({ type: "edit", edited_action: { name: calls[n]!.tool, args: edited[n]! } }));
-  const refuse = (message: string) => each(() => ({ type: "reject", ...(message && { message }) }));
-  return {
-    calls,
-    approve: allows("approve") ? approve : undefined,
-    edit: allows("edit") ? edit : undefined,
-    refuse: allows("reject") ? refuse : undefined,
+    approve: only(allows("approve"), () => ({ type: "approve" })),
+    edit: only(allows("edit"), (args: Json) => ({ type: "edit", edited_action: { name, args } })),
+    refuse: only(allows("reject"), (message: string) => ({
+      type: "reject",
+      ...(message && { message }),
+    })),
+    respond: only(allows("respond"), (message: string) => ({ type: "respond", message })),
   };
 }

@@ -1,14 +1,20 @@
-// Which control a JSON Schema gets, and how a form's text becomes the value again.
-import { parse } from "../json";
+// Which control a JSON Schema gets, what it starts with, and how its text becomes the value again.
+import { isObject, parse, pretty } from "../json";
 import type { Json, JsonObject, Schema } from "../types";
 
 export type Control = {
   name: string;
   label: string;
+  /** As a validation error names it. */
+  path: string;
   schema: Schema;
   required: boolean;
-  /** What it gives when left empty: null if the value must be given, but may be None. */
-  blank?: null;
+  nullable: boolean;
+  /** What it gives as long as it is left alone, and the text that shows that. */
+  value?: Json;
+  text: string;
+  /** Whether the value has this key though the schema does not. */
+  stray?: boolean;
 } & (
   | { kind: "group"; fields: Control[] }
   | { kind: "choice"; choices: Json[] }
@@ -17,7 +23,7 @@ export type Control = {
 
 const MAX_DEPTH = 3; // a schema may refer to itself
 
-export function controlOf(root: Schema, label: string, required: boolean): Control {
+export function controlOf(root: Schema, label: string, required: boolean, value?: Json): Control {
   /** Follows references, and takes `X | None` for `X`. */
   function resolve(given: Schema, room = 8): Schema {
     const { $ref, anyOf, ...own } = given;
@@ -28,31 +34,55 @@ export function controlOf(root: Schema, label: string, required: boolean): Contr
     return inner && room ? { ...resolve(inner, room - 1), ...own } : given;
   }
 
-  function build(given: Schema, path: string[], needed: boolean): Control {
+  function build(given: Schema, path: string[], needed: boolean, value?: Json): Control {
     const schema = resolve(given);
     const nullable = !!given.anyOf?.some((option) => option.type === "null");
     const base = {
       name: JSON.stringify([label, ...path]),
       label: path.at(-1) ?? label,
+      path: path.join("."),
       schema,
       required: needed && !nullable,
-      blank: needed && nullable ? null : undefined,
+      nullable,
+      value: value === undefined && needed && nullable ? null : value,
     };
-    const choices = choicesOf(schema);
-    if (choices) return { ...base, kind: "choice", choices };
-    const fields = Object.entries(schema.properties ?? {});
-    if (fields.length && path.length < MAX_DEPTH) {
-      const inner = fields.map(([key, field]) =>
-        build(field ?? {}, [...path, key], base.required && !!schema.required?.includes(key)),
-      );
-      return { ...base, kind: "group", fields: inner };
+    const known = schema.properties ?? {};
+    if (!Object.keys(known).length || path.length >= MAX_DEPTH || !isObject(value ?? {})) {
+      return { ...base, ...leafOf(schema, base.path, value ?? undefined) };
     }
-    if (schema.type === "string") return { ...base, kind: "text" };
-    if (schema.type === "number" || schema.type === "integer") return { ...base, kind: "number" };
-    return { ...base, kind: path.join() === "messages" ? "message" : "json" };
+    // To change one field of a default is to give all of them.
+    const start = [value, schema.default].find(isObject) ?? {};
+    const fields = Object.keys({ ...known, ...start }).map((key) => {
+      const isNeeded = base.required && !!schema.required?.includes(key);
+      const own = Object.hasOwn(start, key) ? start[key] : undefined;
+      const stray = !Object.hasOwn(known, key) && !schema.additionalProperties;
+      return { ...build(known[key] ?? {}, [...path, key], isNeeded, own), stray };
+    });
+    return { ...base, kind: "group", fields, text: "" };
   }
 
-  return build(root, [], required);
+  return build(root, [], required, value);
+}
+
+/** A value that the usual control cannot show is shown as JSON. */
+function leafOf(schema: Schema, path: string, value?: Json) {
+  const json = value === undefined ? "" : pretty(value);
+  const choices = choicesOf(schema);
+  const chosen = choices?.findIndex((choice) => pretty(choice) === json) ?? -1;
+  if (choices && (!json || chosen >= 0)) {
+    return { kind: "choice", choices, text: json && String(chosen) } as const;
+  }
+  const isText = schema.type === "string" || (path === "prompt" && !schema.type);
+  const isNumber = schema.type === "number" || schema.type === "integer";
+  const said = Array.isArray(value) && isObject(value[0]) ? value[0].content : undefined;
+  if (isText && typeof (value ?? "") === "string") {
+    return { kind: "text", text: String(value ?? "").replace(/\r\n?/g, "\n") } as const;
+  }
+  if (isNumber && /^(-?\d|$)/.test(json)) return { kind: "number", text: json } as const;
+  if (path === "messages" && (!json || json === pretty(saying(String(said))))) {
+    return { kind: "message", text: String(said ?? "") } as const;
+  }
+  return { kind: "json", text: json } as const;
 }
 
 function choicesOf(schema: Schema): Json[] | undefined {
@@ -60,29 +90,51 @@ function choicesOf(schema: Schema): Json[] | undefined {
   return schema.enum ?? (schema.type === "boolean" ? [true, false] : undefined);
 }
 
+export const saying = (content: string): Json[] => [{ role: "user", content }];
+
+const isChanged = (control: Control, form: FormData): boolean =>
+  control.kind === "group"
+    ? control.fields.some((field) => isChanged(field, form))
+    : form.get(control.name) !== control.text;
+
 /** Throws if a field's JSON is malformed. */
 export function valueOf(control: Control, form: FormData): Json | undefined {
-  if (control.kind === "group") {
+  const isGroup = control.kind === "group";
+  if (!isChanged(control, form) && !(isGroup && control.required)) return control.value;
+  if (isGroup) {
     const pairs = control.fields.map((field) => [field.label, valueOf(field, form)] as const);
-    const given = pairs.filter(([, value]) => value !== undefined);
-    if (!given.length && !control.required) return control.blank;
-    return Object.fromEntries(given) as JsonObject;
+    return Object.fromEntries(pairs.filter(([, value]) => value !== undefined)) as JsonObject;
   }
   const text = String(form.get(control.name) ?? "");
-  if (!text.trim()) return control.blank;
-  if (control.kind === "choice") return control.choices[Number(text)];
+  if (!text && control.nullable) return null;
   if (control.kind === "text") return text;
-  if (control.kind === "message") return [{ role: "user", content: text }];
+  if (!text.trim()) return undefined;
+  if (control.kind === "choice") return control.choices[Number(text)];
+  if (control.kind === "message") return saying(text);
   // A number box also takes "007" and ".5", which are no JSON.
   if (control.kind === "number" && !/^-?(0|[1-9]\d*)(\.\d+)?$/.test(text)) return Number(text);
-  return jsonIn(control.label, text);
+  return jsonIn(control.label, form, control.name);
+}
+
+/** The paths of the keys that the schema does not have. */
+export const straysIn = (control: Control): string[] =>
+  control.stray ? [control.path] : control.kind === "group" ? control.fields.flatMap(straysIn) : [];
+
+/** An error in the form's field of that name. */
+export class FieldError extends Error {
+  constructor(
+    readonly field: string,
+    message: string,
+  ) {
+    super(message);
+  }
 }
 
 /** An empty box is null. */
-export function jsonIn(label: string, text: string): Json {
+export function jsonIn(label: string, form: FormData, name: string): Json {
   try {
-    return parse(text.trim() || "null");
+    return parse(String(form.get(name) ?? "").trim() || "null");
   } catch (error) {
-    throw new Error(`${label} is not valid JSON: ${(error as Error).message}`);
+    throw new FieldError(name, `${label} is not valid JSON: ${(error as Error).message}`);
   }
 }

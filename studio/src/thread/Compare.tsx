@@ -1,4 +1,5 @@
 // The selected step beside the end of another branch.
+import { useEffect } from "preact/hooks";
 import { studio } from "../api";
 import { duration, plural, spent, titleOf } from "../format";
 import { Labelled } from "../forms/Form";
@@ -8,7 +9,7 @@ import type { Comparison, Row, Rows, Step } from "../types";
 import { Dialog, Loading, Problem, Some } from "../ui/parts";
 import { Changes } from "../ui/Value";
 
-/** In the address, it stands for the newest branch that the step is not on. */
+/** In the address, until the newest branch that the step is not on has been found. */
 export const OTHER = "other";
 
 interface Props {
@@ -24,6 +25,8 @@ export function Compare({ id, ns, step, other }: Props) {
   const own = tree?.selected?.branch ?? 0;
   const usual = tree?.branches.findLast((_, n) => n !== own) ?? tree?.branches[own];
   const first = other === OTHER ? usual?.tip : other;
+  // So that the link means the same when the thread has grown.
+  useEffect(() => void (first && first !== other && amend({ compare: first })), [first, other]);
   const { data, error } = useLoad<Comparison>(
     first ? studio("compare", { id, ns, first, second: step.id }) : null,
   );
@@ -32,6 +35,9 @@ export function Compare({ id, ns, step, other }: Props) {
       <div class="sides">
         <Labelled label="From">
           <select value={first} onChange={(event) => amend({ compare: event.currentTarget.value })}>
+            {tree?.branches.every(({ tip }) => tip !== first) && (
+              <option value={first}>Where a branch ended when this link was made</option>
+            )}
             {tree?.branches.map(({ tip }, n) => (
               <option value={tip}>Branch {n + 1}, its end</option>
             ))}

@@ -1,7 +1,7 @@
 // The graph, with the path taken up to the selected step. Without its code, only that path.
 import { useEffect, useMemo, useRef } from "preact/hooks";
 import { number } from "../format";
-import { standingOf } from "../standing";
+import { standingOfStep } from "../standing";
 import type { Drawing, Path, Step, Thread } from "../types";
 import { type Box, isTerminal, labelOf, layOut } from "./layout";
 
@@ -81,9 +81,11 @@ const endsOf = ({ source, target }: Edge) => [source, target];
 /** The colour of each node of the step. One that is done does not share its neighbour's fate. */
 function tonesOf(thread: Thread, step?: Step): Map<string, string> {
   if (step?.source !== "loop" && step?.source !== "open") return new Map();
-  const tone = step.newest ? standingOf(thread)[1] : "idle";
-  const unfinished = step.tasks.filter((task) => task.status !== "done").map((task) => task.name);
-  return new Map(step.nodes.map(([id]) => [id, unfinished.includes(id) ? tone : "here"]));
+  const [, tone] = standingOfStep(step, thread);
+  const left = step.source === "open" ? step.tasks.filter((task) => task.status !== "done") : [];
+  return new Map(
+    step.nodes.map(([id]) => [id, left.some((task) => task.name === id) ? tone : "here"]),
+  );
 }
 
 const Arrowhead = ({ kind }: { kind: string }) => (

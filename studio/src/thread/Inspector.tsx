@@ -1,13 +1,14 @@
 // The selected step: what it did, the conversation so far, and the state after it.
+import type { ComponentChildren } from "preact";
 import { useMemo } from "preact/hooks";
 import { dollars, duration, nodeName, nodeNames, number, plural, spent, titleOf } from "../format";
-import { useKeys } from "../hooks";
+import { useKeys, useSetting } from "../hooks";
 import { glance } from "../json";
 import type { Loaded } from "../load";
 import { amend, amended, type Route } from "../router";
-import { standingOfTask } from "../standing";
+import { isLive, standingOfTask } from "../standing";
 import type { Step, Task, Thread } from "../types";
-import { Loading, type Parent, Problem, Some, Time, Traceback } from "../ui/parts";
+import { Empty, Loading, type Parent, Problem, Some, Time, Traceback } from "../ui/parts";
 import { Changes, Value } from "../ui/Value";
 import { Chat } from "./Chat";
 import { conversationIn, type Message } from "./messages";
@@ -26,32 +27,30 @@ interface Props extends Parent {
   step: Loaded<Step>;
   query: Route["query"];
   stream: Message[];
+  /** These two stay below every view, and keep what is typed into them. */
+  questions: ComponentChildren;
+  composer: ComponentChildren;
 }
 
-export function Inspector({ thread, step: { data: step, error }, query, stream, children }: Props) {
+export function Inspector(props: Props) {
+  const { thread, query, stream, questions, composer, children } = props;
+  const { data: step, error } = props.step;
   const messages = useMemo(() => conversationIn(step?.values), [step]);
+  const [plain, setPlain] = useSetting("plain");
   useKeys(Object.fromEntries(Object.keys(TABS).map((tab, n) => [n + 1, () => amend({ tab })])));
-  if (!step) {
-    return (
-      <section class="inspector">
-        <div class="body">
-          {error ? <Problem error={error} /> : <Loading />}
-          {error && <a href={amended({ step: null, ns: null })}>Go to the newest step</a>}
-        </div>
-      </section>
-    );
-  }
-  const talks = messages.length + stream.length > 0 && !thread.error;
+  const follows = !query.step && !query.ns;
+  const talks =
+    (messages.length + stream.length > 0 || (composer && !thread.head)) && !thread.error;
   const usual = talks && !query.step ? "chat" : "step";
   const shown = Object.keys(TABS).find((tab) => tab === query.tab) ?? usual;
-  const running = thread.status === "running" && step.newest;
+  const reruns = step && composer && !query.ns && !isLive(thread);
   return (
     <section class="inspector" aria-label="Step">
       <header>
         <h2>
-          <span class="muted">Step {step.step}</span> {titleOf(step)}
+          {step && <span class="muted">Step {step.step}</span>} {step && titleOf(step)}
         </h2>
-        <div class="buttons">{children}</div>
+        <div class="buttons">{step && children}</div>
       </header>
       <nav class="tabs" aria-label="View">
         {Object.entries(TABS).map(([tab, label]) => (
@@ -59,18 +58,49 @@ export function Inspector({ thread, step: { data: step, error }, query, stream, 
             {label}
           </a>
         ))}
+        {shown === "chat" && (
+          <button class="link" onClick={() => setPlain(plain ? null : "yes")}>
+            {plain ? "Show Markdown" : "Show plain text"}
+          </button>
+        )}
       </nav>
-      {shown === "chat" ? (
-        <Chat stored={messages} stream={query.step ? [] : stream} />
+      {error && !step ? (
+        <div class="body">
+          <Problem error={error} />
+          <a href={amended({ step: null, ns: null })}>Go to the newest step</a>
+        </div>
+      ) : shown === "chat" ? (
+        <Chat
+          key={!step}
+          stored={messages}
+          stream={query.step ? [] : stream}
+          queued={follows ? (thread.runs ?? []).map((run) => run.says).filter(Boolean) : []}
+          plain={!!plain}
+          place={reruns ? { thread, step: step.id } : undefined}
+        />
       ) : (
         <div key={shown} class="body" tabIndex={0}>
-          {shown === "state" ? (
+          {!step ? (
+            thread.head || isLive(thread) ? (
+              <Loading />
+            ) : (
+              <Empty title="This thread has no steps" />
+            )
+          ) : shown === "state" ? (
             <State step={step} thread={thread} />
           ) : (
-            <Details key={step.id} step={step} running={running} />
+            <Details
+              key={step.id}
+              step={step}
+              running={thread.status === "running" && step.current}
+            />
           )}
         </div>
       )}
+      <div class="dock">
+        {questions}
+        <div hidden={shown !== "chat" || !follows}>{composer}</div>
+      </div>
     </section>
   );
 }
@@ -79,8 +109,13 @@ function State({ step, thread }: { step: Step; thread: Thread }) {
   const metadata = step.newest ? { ...thread.metadata, ...step.metadata } : step.metadata;
   return (
     <>
-      <h3>{step.source === "open" ? "State before this step" : "State after this step"}</h3>
+      <h3>{step.source === "open" ? "State so far" : "State after this step"}</h3>
       <Value value={step.values} />
+      {step.unmerged.length > 0 && <h3>Finished in this step, and yet to be added to that</h3>}
+      <Some
+        of={step.unmerged}
+        show={([node, update]) => <Value value={{ [node]: update }} depth={2} />}
+      />
       <h3>Metadata</h3>
       <Value value={{ checkpoint_id: step.checkpoint_id, ...metadata }} />
     </>
@@ -123,7 +158,7 @@ function Details({ step, running }: { step: Step; running: boolean }) {
         atOnce={50}
         show={(task) => <TaskView task={task} running={running} />}
       />
-      {step.source !== "open" && step.source !== "input" && (
+      {step.source !== "input" && (step.source !== "open" || step.changes.length > 0) && (
         <>
           <h3>Changes to the state</h3>
           <Changes diff={step} none="None." />
@@ -142,8 +177,8 @@ function TaskView({ task, running, inner }: { task: Task; running: boolean; inne
         <code>{nodeName(task.name)}</code>
         {(inner || task.kind !== "task") && <span class="tag">{task.kind}</span>}
         {task.begun! > 1 && <span class="tag wait">begun {task.begun} times</span>}
-        {task.subgraphs.map((ns, n) => (
-          <a href={amended({ ns, step: null })}>Open subgraph{n ? ` ${n + 1}` : ""}</a>
+        {task.subgraphs.map(({ ns, step }, n) => (
+          <a href={amended({ ns, step })}>Open subgraph{n ? ` ${n + 1}` : ""}</a>
         ))}
         <span class="spacer" />
         {task.usage && <span class="muted">{spent(task.usage)}</span>}

@@ -6,14 +6,16 @@ import { graphOf, spent } from "../format";
 import { useAnswering } from "../forms/answering";
 import { NewRun } from "../forms/NewRun";
 import { Question, subjectOf } from "../forms/Question";
-import { Rewrite, Signal } from "../forms/Steering";
+import { Cancel, Rewrite, Signal } from "../forms/Steering";
 import { useAction, useKeys, useTitle } from "../hooks";
 import { useLoad } from "../load";
-import { amend, type Route } from "../router";
+import { amend, type Route, threadLink } from "../router";
 import { isLive, takesNoAnswer, TROUBLES } from "../standing";
-import type { Drawing, Path, Step, Thread, Usage } from "../types";
+import type { ChatInput, Drawing, Path, Step, Thread, Usage } from "../types";
 import { Empty, Loading, Problem, Status, Time, Traceback } from "../ui/parts";
+import { Children } from "./Children";
 import { Compare, OTHER } from "./Compare";
+import { Composer } from "./Composer";
 import { Graph } from "./Graph";
 import { Inspector } from "./Inspector";
 import { END, within } from "./layout";
@@ -21,7 +23,7 @@ import { useStream } from "./stream";
 import { Timeline } from "./Timeline";
 
 type Query = Route["query"];
-type DialogKind = "input" | "signal" | "fork" | "edit";
+type DialogKind = "input" | "cancel" | "signal" | "fork" | "edit";
 
 export function ThreadScreen({ id, query }: { id: string; query: Query }) {
   const every = (thread?: Thread) => (thread && isLive(thread) ? 400 : 1500);
@@ -44,7 +46,7 @@ const hasBegun = (thread: Thread) => !!(thread.head || thread.damage);
 /** The selected step, the path to it, and its graph. `version` changes when they may have. */
 function useStep(thread: Thread, place: { id: string; ns: string; step?: string }) {
   const { ns } = place;
-  const ofThread = `${thread.head} ${thread.active_at} ${thread.status}`;
+  const ofThread = `${thread.head} ${thread.active_at} ${thread.updated_at} ${thread.status}`;
   // Tasks and subgraphs move on while the thread's newest checkpoint stays the same.
   const every = (step?: Step) =>
     thread.status === "running" && step?.source === "open" ? 1000 : 0;
@@ -72,30 +74,40 @@ function Found({ thread, query, offline }: { thread: Thread; query: Query; offli
   const [dialog, setDialog] = useState<DialogKind | null>(null);
   const open = (kind: DialogKind) => () => setDialog(kind);
   const close = () => setDialog(null);
+  const { error, perform } = useAction();
+  const cancel = () =>
+    thread.runs?.some((run) => !run.begun)
+      ? setDialog("cancel")
+      : perform(() => actions.cancel(thread));
+  const chat = useLoad<ChatInput>(thread.graph_id && studio("chat", { id: thread.thread_id })).data;
+  const composer = chat?.key && (
+    <Composer thread={thread} input={chat} values={step.data?.values} onStop={cancel} />
+  );
   const rewrites = !!thread.graph_id && !ns && !!step.data && !isLive(thread);
   const compare = () => amend({ compare: OTHER, step: query.step ?? selected?.id });
   useKeys({ f: rewrites && open("fork"), e: rewrites && open("edit"), c: compare });
 
   return (
     <main class="thread">
-      <Heading thread={thread} usage={ns ? null : taken?.usage} open={open} />
-      <Notices thread={thread} offline={offline} />
-      {hasBegun(thread) ? (
-        <div class="panes">
-          <Timeline key={ns} {...{ ...place, version, thread }} callers={step.data?.callers} />
-          <Inspector thread={thread} step={step} query={query} stream={stream}>
-            <button onClick={compare}>Compare</button>
-            {rewrites && <button onClick={open("edit")}>Edit state</button>}
-            {rewrites && <button onClick={open("fork")}>Fork</button>}
-          </Inspector>
-          <aside class="side">
-            <Waits key={thread.head} thread={thread} />
-            <Graph thread={thread} drawing={drawing} path={taken} step={step.data} />
-          </aside>
-        </div>
-      ) : (
-        <Empty title={isLive(thread) ? "Starting…" : "This thread has no steps"} />
-      )}
+      <Heading thread={thread} usage={ns ? null : taken?.usage} open={open} cancel={cancel} />
+      <Notices thread={thread} problem={offline ?? error} />
+      <div class="panes">
+        <Timeline key={ns} {...{ ...place, version, thread }} callers={step.data?.callers} />
+        <Inspector
+          {...{ thread, step, query, stream, composer }}
+          questions={<Questions thread={thread} />}
+        >
+          <button onClick={compare}>Compare</button>
+          {rewrites && <button onClick={open("edit")}>Edit state</button>}
+          {rewrites && <button onClick={open("fork")}>Fork</button>}
+        </Inspector>
+        <aside class="side">
+          <Waits thread={thread} />
+          <Children thread={thread} />
+          <Graph thread={thread} drawing={drawing} path={taken} step={step.data} />
+        </aside>
+      </div>
+      {dialog === "cancel" && <Cancel thread={thread} onClose={close} />}
       {dialog === "input" && <NewRun thread={thread} onClose={close} />}
       {dialog === "signal" && <Signal thread={thread} onClose={close} />}
       {(dialog === "fork" || dialog === "edit") && selected && (
@@ -116,15 +128,16 @@ interface HeadingProps {
   thread: Thread;
   usage?: Usage | null;
   open: (kind: DialogKind) => () => void;
+  cancel: () => void;
 }
 
-function Heading({ thread, usage, open }: HeadingProps) {
+function Heading({ thread, usage, open, cancel }: HeadingProps) {
   const { error, perform } = useAction();
   const live = isLive(thread);
-  const wakes = !thread.cancelled && thread.waits.some((wait) => wait.until || wait.signal);
+  const wakes = !thread.cancelled && thread.waits.some((wait) => wait.until || takesNoAnswer(wait));
   const halted = thread.status !== "paused" || thread.cancelled || !thread.waits.length;
   const continues = !live && halted && !!thread.next?.length;
-  const resume = () => actions.goOn(thread).then(() => amend({ step: null }));
+  const resume = () => actions.run(thread).then(() => amend({ step: null }));
   return (
     <header class="heading">
       <div>
@@ -134,6 +147,7 @@ function Heading({ thread, usage, open }: HeadingProps) {
         <p class="facts">
           <span>{graphOf(thread)}</span>
           {thread.owner && <span>{thread.owner}</span>}
+          {thread.parent_id && <a href={threadLink(thread.parent_id)}>Its parent</a>}
           <span>
             began <Time at={thread.created_at} />
           </span>
@@ -143,14 +157,14 @@ function Heading({ thread, usage, open }: HeadingProps) {
       {thread.graph_id && (
         <div class="buttons">
           {(live || wakes || thread.status === "crashed") && (
-            <button onClick={() => perform(() => actions.cancel(thread))}>
+            <button class="acts" onClick={cancel}>
               {live ? "Cancel run" : "Cancel"}
             </button>
           )}
           <button onClick={open("signal")}>Signal</button>
           <button onClick={open("input")}>New input</button>
           {continues && (
-            <button class="primary" onClick={() => perform(resume)}>
+            <button key={thread.updated_at} class="primary acts" onClick={() => perform(resume)}>
               {thread.status === "error" ? "Retry" : "Continue"}
             </button>
           )}
@@ -161,11 +175,11 @@ function Heading({ thread, usage, open }: HeadingProps) {
   );
 }
 
-function Notices({ thread, offline }: { thread: Thread; offline?: string }) {
+function Notices({ thread, problem }: { thread: Thread; problem?: string }) {
   const withheld = thread.status === "done" ? [] : (thread.withheld ?? []);
   return (
     <div class="notices">
-      <Problem error={offline} />
+      <Problem error={problem} />
       {thread.stuck && <p class="notice bad">{thread.damage ?? TROUBLES[thread.stuck]}</p>}
       {thread.error && <Traceback failure={thread.error} />}
       {thread.refused && <p class="notice bad">The last run failed: {thread.refused}</p>}
@@ -181,8 +195,6 @@ function Notices({ thread, offline }: { thread: Thread; offline?: string }) {
 
 function Waits({ thread }: { thread: Thread }) {
   const passive = thread.cancelled ? [] : thread.waits.filter(takesNoAnswer);
-  const asked = thread.waits.filter((wait) => !takesNoAnswer(wait));
-  const questions = useAnswering(asked.map((wait) => ({ ...wait, thread })));
   return (
     <div class="waits">
       {passive.map((wait) => (
@@ -196,10 +208,17 @@ function Waits({ thread }: { thread: Thread }) {
           .
         </p>
       ))}
-      {/* The notices above tell of a run that failed. */}
-      {questions.map(
-        (open) => open.failure === undefined && <Question key={open.key} open={open} />,
-      )}
     </div>
   );
+}
+
+function Questions({ thread }: { thread: Thread }) {
+  const asked = thread.waits.filter((wait) => !takesNoAnswer(wait));
+  return useAnswering(asked.map((wait) => ({ ...wait, thread }))).map((open) => (
+    <Question key={open.key} open={open}>
+      {thread.status === "error" && open.listed && (
+        <p class="muted">The step has failed. A new answer replaces any that it was given.</p>
+      )}
+    </Question>
+  ));
 }

@@ -6,7 +6,7 @@ import { counted, duration, nodeName, nodesOf, plural, titleOf, tokens } from ".
 import { useKeys } from "../hooks";
 import { useLoad } from "../load";
 import { amend, amended } from "../router";
-import { type Standing, standingOf } from "../standing";
+import { standingOfStep } from "../standing";
 import type { Branch, Rows, Step, Thread } from "../types";
 import { Loading, Problem } from "../ui/parts";
 
@@ -65,7 +65,7 @@ export function Timeline({ id, ns, step, version, thread, callers }: Props) {
       <div class="rows" ref={box} onScroll={onScroll}>
         {error?.status !== 404 && <Problem error={error} />}
         {!data && !error && <Loading />}
-        {data && selected && <List page={data} selected={selected} last={standingOf(thread)} />}
+        {data && selected && <List page={data} selected={selected} thread={thread} />}
       </div>
     </section>
   );
@@ -105,8 +105,7 @@ function useScrolling(index: number | undefined, follows: boolean) {
   return box;
 }
 
-/** `last` is how the last step stands, if it is open. */
-function List({ page, selected, last }: { page: Rows; selected: Place; last: Standing }) {
+function List({ page, selected, thread }: { page: Rows; selected: Place; thread: Thread }) {
   const { rows, offset, total, branches } = page;
   const reach = reachOf(branches, selected.branch);
   const digits = Math.max(String(total).length, 2);
@@ -114,8 +113,7 @@ function List({ page, selected, last }: { page: Rows; selected: Place; last: Sta
     <ol style={{ height: `${total * ROW}px` }}>
       {rows.map((row, n) => {
         const index = offset + n;
-        const standing = index === total - 1 ? last : ["unfinished", "idle"];
-        const [word, tone] = row.source === "open" ? standing : [];
+        const [word, tone] = row.source === "open" ? standingOfStep(row, thread) : [];
         const isOnTheWay = index <= (reach.get(row.branch) ?? -1);
         return (
           <li key={row.id} style={{ top: `${index * ROW}px` }}>

@@ -2,12 +2,12 @@ import { useEffect, useState } from "preact/hooks";
 import { events, path } from "../api";
 import { refresh } from "../load";
 import type { Thread } from "../types";
-import { isChunk, type Message, messageOf } from "./messages";
+import { isChunk, type Message, messagesOf } from "./messages";
 
 /** The messages of the server's run on this thread, as far as its models have come. */
 export function useStream({ thread_id, runs }: Thread): Message[] {
   const [messages, setMessages] = useState<Message[]>([]);
-  const run = runs?.[0];
+  const run = runs?.[0]?.id;
   useEffect(() => {
     if (!run) {
       // They stay until the state that holds them has been read.
@@ -35,8 +35,8 @@ async function follow(
     if (!Array.isArray(data) || !kind!.startsWith("messages")) continue;
     // "messages" is a piece and its metadata. "messages/..." lists whole messages.
     for (const one of kind === "messages" ? data.slice(0, 1) : data) {
-      const piece = messageOf(one);
-      if (!piece) continue;
+      const [piece] = messagesOf(one);
+      if (!piece?.role) continue;
       const before = isChunk(one) ? growing.get(piece.id) : undefined;
       growing.set(piece.id, before ? joined(before, piece) : piece);
     }

@@ -106,21 +106,22 @@ export function Some<T>(props: { of: T[]; show: (item: T) => ComponentChildren; 
   );
 }
 
-export function Pager({ page, paged }: { page: Page<unknown>; paged: boolean }) {
-  if (!paged && !page.after) return null;
-  const toTop = () => document.querySelector(".screen")!.scrollTo(0, 0);
+/** The server pages in one direction, so the tab remembers which page led to which. */
+export function Pager({ page, after }: { page: Page<unknown>; after?: string }) {
+  if (!after && !page.after) return null;
+  const older = page.after?.join(" ");
+  const newer = after ? sessionStorage.getItem(`perdure.before ${after}`) : null;
+  const remember = () => sessionStorage.setItem(`perdure.before ${older}`, after ?? "");
+  const link = (label: string, after: string, onClick?: () => void) => (
+    <a key={label} class="button" href={amended({ after })} onClick={onClick}>
+      {label}
+    </a>
+  );
   return (
     <nav class="pager" aria-label="Pages">
-      {paged && (
-        <a class="button" href={amended({ after: null })} onClick={toTop}>
-          Newest
-        </a>
-      )}
-      {page.after && (
-        <a class="button" href={amended({ after: page.after.join(" ") })} onClick={toTop}>
-          Older
-        </a>
-      )}
+      {after && link("Newest", "")}
+      {newer !== null && link("Newer", newer)}
+      {older && link("Older", older, remember)}
     </nav>
   );
 }

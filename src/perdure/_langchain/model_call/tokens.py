@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from perdure._langchain.model_call.attachments import is_attachment
 from perdure._model.records import ModelCall
 
-if TYPE_CHECKING:  # Studio prices calls without loading LangChain
+if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
 Prices = Mapping[str, Sequence[float]]

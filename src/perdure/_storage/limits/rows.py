@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from time import time
 
@@ -24,6 +25,9 @@ _UPDATE = (
     "UPDATE perdure_limits SET revision = ?, body = ?, forget_at = ? WHERE key = ? AND revision = ?"
 )
 _NOTICEABLE = 0.02  # seconds between two clocks
+_SETTINGS = "settings "  # the start of a key
+
+_Settings = tuple[float, Terms, str]  # when the limit was made, its terms and its name
 
 
 class Changed(Exception):
@@ -63,7 +67,7 @@ class LimitRows:
             key: (body, None) for key, body in reading.newer_settings.items()
         }
         for key, tally in reading.tallies.items():
-            if (body := msgpack.encode(tally)) != reading.stored.get(key, (0, _EMPTY))[1]:
+            if (body := msgpack.encode(tally)) != reading.tally_as_read(key, tally.limit):
                 bodies[key] = (body, tally.needed_until(reading.terms[key], now))
 
         def work(execute: Transaction) -> None:
@@ -86,20 +90,36 @@ class Reading:
         self.stored, self.newer_settings = stored, dict[str, bytes]()
         self.terms = {key: self._newest_terms(limit) for key, limit in limits.items()}
         self.tallies = {
-            key: msgpack.decode(stored.get(key, (0, _EMPTY))[1], type=Tally) for key in limits
+            key: msgpack.decode(self.tally_as_read(key, limit.name), type=Tally)
+            for key, limit in limits.items()
         }
+
+    def tally_as_read(self, key: str, name: str) -> bytes:
+        return self.stored[key][1] if key in self.stored else msgpack.encode(Tally(limit=name))
 
     def _newest_terms(self, limit: Limit) -> Terms:
         if (row := self.stored.get(key := _settings_key(limit))) is not None:
-            made_at, terms = msgpack.decode(row[1], type=tuple[float, Terms])
+            made_at, terms, _ = msgpack.decode(row[1], type=_Settings)
             if made_at >= limit._made_at:
                 return terms
-        self.newer_settings[key] = msgpack.encode((limit._made_at, limit._terms))
+        self.newer_settings[key] = msgpack.encode((limit._made_at, limit._terms, limit.name))
         return limit._terms
 
 
+def all_limits(rows: Rows) -> list[tuple[str, Terms, list[Tally]]]:
+    """By name, each that has been used, with its tenants' tallies. It creates no table."""
+    if "perdure_limits" not in rows.database.tables():
+        return []
+    terms, tallies = dict[str, Terms](), defaultdict[str, list[Tally]](list)
+    for key, body in rows.query("SELECT key, body FROM perdure_limits"):
+        if key.startswith(_SETTINGS):
+            _, own, name = msgpack.decode(body, type=_Settings)
+            terms[name] = own
+        else:
+            tally = msgpack.decode(body, type=Tally)
+            tallies[tally.limit].append(tally)
+    return [(name, terms[name], tallies[name]) for name in sorted(terms)]
+
+
 def _settings_key(limit: Limit) -> str:
-    return f"settings {digest(limit.name)}"
-
-
-_EMPTY = msgpack.encode(Tally())
+    return _SETTINGS + digest(limit.name)

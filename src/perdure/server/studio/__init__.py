@@ -11,13 +11,12 @@ from fastapi import FastAPI
 
 from perdure._storage.log import RowLog
 from perdure.server.studio import page, routes, steering
-from perdure.server.studio.step_summaries import StepSummaries
-from perdure.server.studio.threads import ThreadRows
+from perdure.server.studio.viewer import Studio
 
 
 def mount(app: FastAPI, log: RowLog, acts: bool) -> None:
     """`app` is a `guarded_app`. Unless Studio `acts`, it needs no backend and writes nothing."""
-    app.state.studio = routes.Studio(log, ThreadRows(log), StepSummaries(log), acts)
+    app.state.studio = Studio(log, acts)
     app.state.public.append(lambda scope: page.is_asked_for(scope, app.state.settings.app))
     app.router.routes += page.routes()
     for router in (routes.router, steering.router) if acts else (routes.router,):

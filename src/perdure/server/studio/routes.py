@@ -4,90 +4,28 @@ from __future__ import annotations
 
 import math
 from asyncio import to_thread
-from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple
+from typing import Any, Literal
 
-from fastapi import Depends, Query, Request, Response
+from fastapi import Response
 
 from perdure import __version__
-from perdure._model.errors import DamagedRecordError
-from perdure._storage.catalog import ThreadEntry
-from perdure._storage.log import RowLog
+from perdure._model.constants import CONF, MISSING
+from perdure._model.errors import ThreadMovedError, UnknownInterruptError
 from perdure._storage.tables import Cursor
 from perdure._threads.inspection import Data
-from perdure.server.auth import Grant
 from perdure.server.errors import Refused, not_found
-from perdure.server.failures import OPERATOR, ErrorMask
 from perdure.server.routes.common import Access, Limit, Offset, new_router, reply
-from perdure.server.studio import steps, threads
-from perdure.server.studio.step_summaries import StepSummaries
-from perdure.server.studio.threads import Card, Cards, Filter, ThreadRows
-from perdure.server.studio.timeline import Timeline
+from perdure.server.studio import jobs, steps, threads
+from perdure.server.studio.overview import Period
+from perdure.server.studio.threads import Filter
+from perdure.server.studio.viewer import View
 
 router = new_router("Studio")
 
 Status = Literal["queued", "running", "paused", "stuck", "crashed", "error", "done"]
 
-
-class Studio(NamedTuple):
-    log: RowLog
-    threads: ThreadRows
-    summaries: StepSummaries
-    acts: bool
-
-
-class Viewer:
-    """The log, for one caller. Without a backend there are no users, and so no limits."""
-
-    def __init__(self, request: Request) -> None:
-        self.studio: Studio = request.app.state.studio
-        self.api = Access(request) if self.studio.acts else None
-
-    def mask(self, thread_id: str) -> ErrorMask:
-        return self.api.mask(thread_id) if self.api else ErrorMask.of_run(OPERATOR, thread_id)
-
-    async def cards(self, status: str | None) -> tuple[Cards, Grant]:
-        if (api := self.api) is None:
-            return lambda _: Card({}), Grant()
-        asked: Data = {"metadata": {}, "values": {}, "status": status, "offset": 0}
-        grant = await api.caller.may("threads", "search", {**asked, "limit": threads.PAGE})
-
-        def card(thread_id: str) -> Card | None:
-            found = api.backend.catalog.get(thread_id)
-            if found is None or found.temporary or not grant.covers(found.owner, found.metadata):
-                return None
-            return _card(api, found)
-
-        return card, grant
-
-    async def thread(self, thread_id: str) -> ThreadEntry | None:
-        """Raises 404 unless the caller may read it."""
-        if self.api is not None:
-            return await self.api.thread(thread_id)
-        if await to_thread(self.studio.log.thread, thread_id) is None:
-            raise not_found("Thread", thread_id)
-        return None
-
-    async def timeline(self, thread_id: str, ns: str, read: Callable[[Timeline], Data]) -> Response:
-        await self.thread(thread_id)
-        log, summaries = self.studio.log, self.studio.summaries
-        try:
-            return await to_thread(lambda: reply(read(Timeline(log, summaries, thread_id, ns))))
-        except DamagedRecordError as error:
-            told = await to_thread(self.mask(thread_id).text, threads.damage_of(log, error))
-            raise Refused(409, told) from None
-
-
-async def _viewer(request: Request) -> Viewer:
-    return Viewer(request)
-
-
-View = Annotated[Viewer, Depends(_viewer)]
-
-
-def _card(api: Access, thread: ThreadEntry) -> Card:
-    served = api.backend.served_for(thread)
-    return Card(thread.metadata, served.id if served else None)
+# A run that ends with one of these came too late, and only its sender need know.
+_TOO_LATE = (UnknownInterruptError.__name__, ThreadMovedError.__name__)
 
 
 def _cursor(text: str | None) -> Cursor | None:
@@ -106,7 +44,8 @@ def _cursor(text: str | None) -> Cursor | None:
 async def about(view: View) -> Response:
     api = view.api
     graphs, user = (list(api.backend.project.graphs), api.caller.identity) if api else ([], None)
-    return reply({"version": __version__, "read_only": not api, "graphs": graphs, "user": user})
+    about = {"version": __version__, "read_only": not api, "graphs": graphs}
+    return reply({**about, "user": user, "operator": view.is_operator})
 
 
 @router.get("/threads")
@@ -116,20 +55,17 @@ async def list_threads(
     graph: str | None = None,
     user: str | None = None,
     text: str = "",
-    metadata: Annotated[str, Query(description="key=value, key=value")] = "",
+    metadata: str = "",
     after: str | None = None,
 ) -> Response:
-    pairs = (part.partition("=") for part in metadata.split(",") if part.strip())
-    entries = {key.strip(): value.strip() if equals else None for key, equals, value in pairs}
-    cards, _ = await view.cards(None)
-    wanted = Filter(status, graph, user, text, entries)
+    cards, wanted = view.cards(await view.grant()), Filter(status, graph, user, text, metadata)
     page = view.studio.threads.page
     return reply(await to_thread(page, cards, view.mask, wanted, _cursor(after)))
 
 
 @router.get("/inbox")
 async def inbox(view: View, after: str | None = None) -> Response:
-    cards, grant = await view.cards("interrupted")
+    cards = view.cards(grant := await view.grant("interrupted"))
     # Where a handler decides who sees what, it has the last word.
     return reply(await to_thread(view.studio.threads.inbox, cards, grant.owner, _cursor(after)))
 
@@ -141,12 +77,12 @@ async def get_thread(view: View, id: str) -> Response:
     def read() -> Data:
         # The runs first, so that a thread is never shown as at rest before its run has written.
         runs = _runs(api, id) if api else {}
-        card = _card(api, found) if api and found else Card({})
+        card = view.card(found)
         if (info := studio.log.thread(id)) is None:
             raise not_found("Thread", id)
         hidden = {"refused": None} if info.error or info.status == "running" else {}
         row = threads.told(studio.threads.describe(info, card), view.mask(id))
-        return {**row, **runs, **hidden}
+        return {**row, "metadata": studio.threads.metadata(info, card), **runs, **hidden}
 
     return reply(await to_thread(read))
 
@@ -154,9 +90,15 @@ async def get_thread(view: View, id: str) -> Response:
 def _runs(api: Access, thread_id: str) -> Data:
     """Those yet to end, and why the last failed, of which the log may have no trace."""
     table = api.backend.queue
-    unfinished = [run.run_id for run in table.unfinished(thread_id)]
+    unfinished = []
+    for run in table.unfinished(thread_id):
+        [shown] = [None] if run.applied else table.parts(run.run_id, "shown")
+        says = threads.gist_of(shown and shown["kwargs"].get("input"))
+        unfinished.append({"id": run.run_id, "begun": run.attempts > 0, "says": says})
     last = table.of_thread(thread_id, None, 1, 0)
-    error = api.mask(thread_id).record(table.parts(last[0].run_id, "error")[0] if last else None)
+    record = table.parts(last[0].run_id, "error")[0] if last else None
+    is_news = record and not record.get("refusal") and record["error"] not in _TOO_LATE
+    error = api.mask(thread_id).record(record) if is_news else None
     return {"runs": unfinished, "refused": error and f"{error['error']}: {error['message']}"}
 
 
@@ -175,7 +117,20 @@ async def get_timeline(
 @router.get("/step")
 async def get_step(view: View, id: str, ns: str = "", step: str | None = None) -> Response:
     mask = view.mask(id)
-    return await view.timeline(id, ns, lambda timeline: steps.step(timeline, step, mask))
+    found = await view.read(id, ns, lambda timeline: steps.step(timeline, step, mask))
+    if found["unmerged"] and found["current"] and view.api and not ns:
+        merged = await _merged(view.api, id, found["checkpoint_id"])
+        found = found if merged is MISSING else await to_thread(steps.merged, found, merged)
+    return await to_thread(reply, found)
+
+
+async def _merged(api: Access, thread_id: str, checkpoint_id: str) -> Any:
+    """It takes the graph's reducers to add finished tasks' writes to the state."""
+    async with api.view(await api.thread(thread_id)) as view:
+        if view.graph is None:
+            return MISSING
+        shot = await to_thread(view.state, {})
+    return shot.values if shot.config[CONF].get("checkpoint_id") == checkpoint_id else MISSING
 
 
 @router.get("/path")
@@ -186,3 +141,24 @@ async def get_path(view: View, id: str, ns: str = "", step: str | None = None) -
 @router.get("/compare")
 async def compare(view: View, id: str, first: str, second: str, ns: str = "") -> Response:
     return await view.timeline(id, ns, lambda timeline: steps.compare(timeline, first, second))
+
+
+@router.get("/children")
+async def get_children(view: View, id: str, limit: Limit = 20) -> Response:
+    await view.thread(id)
+    return reply(await to_thread(jobs.children, view, id, limit))
+
+
+@router.get("/limits")
+async def get_limits(view: View) -> Response:
+    view.check_operator("limits, which all users share")
+    return reply(await to_thread(jobs.limits, view.studio))
+
+
+@router.get("/overview")
+async def get_overview(view: View, period: Period = "day", zone: float = 0) -> Response:
+    """`zone` is the reader's offset from UTC in hours, so that days begin at their midnight."""
+    if (grant := await view.grant()).labels:
+        raise Refused(403, "The overview cannot follow the filter that this server gives you.")
+    offset = zone * 3600 if -24 < zone < 24 else 0
+    return reply(await to_thread(view.studio.overview.of, period, offset, grant.owner))

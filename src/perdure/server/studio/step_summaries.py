@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from perdure._drive.imported import IMPORTED
 from perdure._model import ids
 from perdure._model.errors import DamagedRecordError
-from perdure._model.records import PATCH, ModelCall, TaskKey
+from perdure._model.records import NOTHING, PATCH, ModelCall, TaskKey, TaskUsage
 from perdure._storage import bodies
+from perdure._storage.blobs import Damaged, unseal
+from perdure._storage.codec.thaw import Thawer
+from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.log import RowLog
 from perdure._storage.migrations.records import upgraded_record
 from perdure._storage.reader import RowReader
-from perdure._storage.tables import CheckpointRef, Row
+from perdure._storage.tables import CheckpointRef, Row, TaskRow
 
 _BATCH = 500  # rows to a query
 _KEPT = 50_000  # briefs
@@ -33,6 +36,10 @@ class StepSummary(NamedTuple):
     retries: int = 0
     calls: Sequence[ModelCall] = ()
     waited: bool = False
+    breakpoint: bool = False
+    callers: Mapping[str, str] = NOTHING  # the checkpoint of each enclosing graph, by namespace
+    call: str = ""  # which call of a subgraph that keeps its state wrote it
+    halt: Literal["error", "paused"] | None = None  # why a step has not closed
 
 
 class StepSummaries:
@@ -70,17 +77,17 @@ class StepSummaries:
             for link in batch:
                 summary = StepSummary("damaged", ids.created_at(link.id))
                 with suppress(DamagedRecordError, KeyError):  # or it has just been pruned
-                    summary = _summary(reader, rows[link.id])
+                    summary = summary_of(reader, rows[link.id])
                 yield link, summary
 
 
-def _summary(reader: RowReader, row: Row) -> StepSummary:
-    body, thaw = reader._body(row), reader.thawer.thaw
+def summary_of(reader: RowReader, row: Row) -> StepSummary:
+    body = reader._body(row)
     with reader.reading(row):
         results = body.get("results", {})
         records = {key: tree for key, tree in results.items() if key not in (PATCH, IMPORTED)}
         nodes = {key: tree for key, tree in records.items() if not TaskKey.of(key).is_child}
-        usages = [bodies.usage_from(thaw(t["effort"])) for t in records.values() if "effort" in t]
+        usages = _usages(reader.thawer, records.values())
         return StepSummary(
             source=row.source,
             at=body.get("created_at") or ids.created_at(row.id),
@@ -92,15 +99,41 @@ def _summary(reader: RowReader, row: Row) -> StepSummary:
                 for key, tree in nodes.items()
                 for target in _targets(tree.get("goto"))
             ],
-            children=[
-                upgraded_record({"name": thaw(t["name"])})["name"]
-                for key, t in records.items()
-                if key not in nodes
-            ],
+            children=_children(reader.thawer, records),
             retries=sum(len(usage.retries) for usage in usages),
             calls=[call for usage in usages for call in usage.calls],
             waited=any("receipts" in tree for tree in nodes.values()),
+            breakpoint=bool(body.get("breakpoint")),
+            callers=bodies.parents_from(body),
+            call=body["lineage"][1] if "lineage" in body else "",
         )
+
+
+def open_summary(log: RowLog, start: StepSummary, tasks: Sequence[TaskRow]) -> StepSummary:
+    """Of the step that begins at `start` and has not closed. `tasks` are its records so far."""
+    step = None if start.step is None else start.step + 1
+    summary = StepSummary("open", start.at, step, ran=start.next, callers=start.callers)
+    with suppress(Damaged, *MALFORMED):  # opening the step tells of the damage
+        trees = {one.key: unseal(one.body, log.serde) for one in tasks if one.key != IMPORTED}
+        usages = _usages(thawer := Thawer(None, log.serde), trees.values())
+        left = [t for key, t in trees.items() if not (TaskKey.of(key).is_child or "done" in t)]
+        failed, paused = (any(key in tree for tree in left) for key in ("error", "questions"))
+        return summary._replace(
+            children=_children(thawer, trees),
+            retries=sum(len(usage.retries) for usage in usages),
+            calls=[call for usage in usages for call in usage.calls],
+            halt="error" if failed else "paused" if paused else None,
+        )
+    return summary
+
+
+def _children(thawer: Thawer, records: Mapping[str, Any]) -> list[str]:
+    names = (tree["name"] for key, tree in records.items() if TaskKey.of(key).is_child)
+    return [upgraded_record({"name": thawer.thaw(name)})["name"] for name in names]
+
+
+def _usages(thawer: Thawer, records: Iterable[Any]) -> list[TaskUsage]:
+    return [bodies.usage_from(thawer.thaw(tree["effort"])) for tree in records if "effort" in tree]
 
 
 def _targets(trees: Any) -> list[str]:

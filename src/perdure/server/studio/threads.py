@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
+from itertools import chain, dropwhile
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -15,9 +17,11 @@ from msgspec.structs import replace
 from perdure._core.status import ThreadStatus
 from perdure._io.driver import now
 from perdure._model import ids
+from perdure._model.constants import MISSING
 from perdure._model.errors import DamagedRecordError
-from perdure._model.records import Saved, ThreadInfo
+from perdure._model.records import NOTHING, Saved, ThreadInfo
 from perdure._storage.log import RowLog
+from perdure._storage.schema import BY_THREAD_KEY
 from perdure._storage.tables import LAST, Cursor
 from perdure._threads import diagnosis, inspection, listing
 from perdure._threads.data import to_data
@@ -30,6 +34,13 @@ STALLED = 600.0  # seconds in which a running thread has closed no step
 _SEARCH = 1.0  # seconds that one page may take to fill
 _GIST = 200  # characters
 _PERSONAL = ("answer", "unknown_outcome", "budget")  # the waits that only a person ends
+_OF_OWNER = ("owner", "updated_at", "cancelled")
+_MOST_PARTS = 200  # of a filter
+_TURNS = 20  # the newest, whose metadata counts as the thread's
+_INPUTS = (
+    f"SELECT id FROM perdure_checkpoints WHERE {BY_THREAD_KEY} AND ns = '' AND source = 'input' "
+    f"ORDER BY id DESC LIMIT {_TURNS}"
+)
 _MAY_BE_STUCK: tuple[ThreadStatus, ...] = ("running", "crashed", "paused", "error", "queued")
 
 
@@ -49,6 +60,7 @@ class Head(NamedTuple):
 
     saved: Saved | None
     gist: str = ""
+    agents_metadata: Mapping[str, Any] = NOTHING  # which `Agent.run` keeps in the state
     damage: str | None = None
 
 
@@ -58,7 +70,7 @@ class Filter:
     graph: str | None = None
     user: str | None = None
     text: str = ""  # part of the id
-    metadata: Mapping[str, str | None] = field(default_factory=dict)  # None for any value
+    metadata: str = ""  # "key=value, key"
 
 
 class ThreadRows:
@@ -67,17 +79,18 @@ class ThreadRows:
         self._resting_head = lru_cache(4096)(lambda info, newest: self._read_head(info))
 
     def page(self, cards: Cards, masks: Masks, wanted: Filter, after: Cursor | None) -> Data:
+        parts = wanted.metadata.split(",")[:_MOST_PARTS] if wanted.metadata else []
+
         def rows(info: ThreadInfo) -> list[Data]:
             if wanted.text.lower() not in info.thread_id.lower():
                 return []
             if (card := cards(info.thread_id)) is None or not _fits(wanted, info, card):
                 return []
-            row = self.describe(info, card)
-            if wanted.status == "stuck" and not row["stuck"]:
+            if parts and not _has(self.metadata(info, card), parts):
                 return []
-            return (
-                [told(row, masks(info.thread_id))] if _has(row["metadata"], wanted.metadata) else []
-            )
+            row = self.describe(info, card)
+            is_wanted = wanted.status != "stuck" or row["stuck"]
+            return [told(row, masks(info.thread_id))] if is_wanted else []
 
         return self._search(wanted.status, after, rows)
 
@@ -90,13 +103,26 @@ class ThreadRows:
                 return []
             row = self.describe(info, card or Card({}))
             waits = [wait for wait in row["waits"] if wait["kind"] in _PERSONAL]
+            if row["cancelled"]:  # nobody can answer these, and no worker will end them
+                waits = [wait for wait in waits if not wait["over"]]
             if card is None:
                 waits = [wait for wait in waits if guest in (wait["allowed"] or ())]
-            shown = ("thread_id", "graph", "graph_id", *(["owner", "head"] if card else []))
+            shown = ("thread_id", "graph", "graph_id", "head", *(_OF_OWNER if card else ()))
             thread = {key: row[key] for key in shown}
             return [{**wait, "thread": {**thread, "guest": card is None}} for wait in waits]
 
         return self._search("paused", after, questions)
+
+    def behind_limits(self) -> Data:
+        """The threads that a limit has paused."""
+
+        def waiters(info: ThreadInfo) -> list[Data]:
+            waits = self.describe(info, Card({}))["waits"] if info.wake_at is not None else ()
+            thread = {"thread_id": to_data(info.thread_id)}
+            limited = (wait for wait in waits if wait["kind"] == "limit")
+            return [{**thread, "limit": w["value"]["name"], "until": w["until"]} for w in limited]
+
+        return self._search("paused", None, waiters)
 
     def _search(
         self, status: str | None, after: Cursor | None, found_in: Callable[[ThreadInfo], list[Data]]
@@ -118,7 +144,7 @@ class ThreadRows:
         return listing.listed(self._log, _MAY_BE_STUCK if status == "stuck" else named, after)
 
     def describe(self, info: ThreadInfo, card: Card) -> Data:
-        saved, gist, damage = self._head(info)
+        saved, gist, _, damage = self._head(info)
         standing = diagnosis.standing(self._log, info, saved)
         checkpoint = saved.checkpoint if saved else None
         stepped = (checkpoint.created_at or ids.created_at(checkpoint.id)) if checkpoint else None
@@ -130,19 +156,36 @@ class ThreadRows:
             "overdue": standing["overdue"],
             "stalled": info.status == "running" and active < now() - STALLED,
         }
+        runs = [] if info.queued_for is None else self._log.queue.unfinished(info.thread_id)
+        taken = {id for run in runs for id in run.takes}
+        due = inspection.next_nodes(saved) if saved else []
         return {
             **inspection.summary(self._log, info),
             **standing,
+            "waits": [wait for wait in standing["waits"] if wait["id"] not in taken],
+            "queued": sum(run.attempts == 0 for run in runs),
+            "failed_to_start": info.failed_to_start,
+            "halted_in": to_data(_halted_in(saved)),
             "graph_id": to_data(card.graph_id),
-            "metadata": to_data({**((checkpoint and checkpoint.metadata) or {}), **card.metadata}),
             "stuck": next((name for name, holds in troubles.items() if holds), None),
             "damage": to_data(damage),
             "active_at": inspection.moment(active),
             "head": to_data(checkpoint and checkpoint.id),
-            "step": checkpoint and checkpoint.step,
-            "next": to_data([*{n: 0 for _, n in inspection.tasks_due(saved)}] if saved else []),
+            "step": checkpoint and checkpoint.step + bool(due),  # as the timeline's last row
+            "next": to_data(list(dict.fromkeys(due))),
             "gist": gist,
         }
+
+    def metadata(self, info: ThreadInfo, card: Card) -> Data:
+        """The thread's own, over that of its runs. An answer or an edit need not repeat a run's."""
+        head, reader = self._head(info), self._log.reader(info.thread_id, None)
+        found: Data = {}
+        for (id,) in reversed(self._log.rows.query(_INPUTS, info.thread_id)):
+            for row in self._log.tables.span(info.thread_id, "", id, id):
+                with suppress(DamagedRecordError), reader.reading(row):
+                    found |= reader.thawer.thaw(reader._body(row).get("metadata")) or {}
+        newest = (head.saved and head.saved.checkpoint.metadata) or {}
+        return dict(to_data({**found, **newest, **head.agents_metadata, **card.metadata}))
 
     def _head(self, info: ThreadInfo) -> Head:
         if info.status == "running":
@@ -159,7 +202,22 @@ class ThreadRows:
             return Head(None)
         records = {key: replace(record, writes=()) for key, record in saved.records.items()}
         light = Saved(replace(saved.checkpoint, values={}), records)
-        return Head(light, to_data(_gist(saved.checkpoint.values)))
+        values = saved.checkpoint.values
+        return Head(
+            light, gist_of(values) or gist_of(saved.checkpoint.frontier.input), _of_agent(values)
+        )
+
+
+def _halted_in(saved: Saved | None) -> list[str]:
+    """The nodes that have failed, and not their neighbours that were only cut short."""
+    records = inspection.node_records(saved) if saved else ()
+    return list(dict.fromkeys(one.name for one in records if one.error and not one.done))
+
+
+def _of_agent(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    with suppress(LookupError, TypeError, ValueError):
+        return dict(values["run_context"]["metadata"])
+    return NOTHING
 
 
 def told(row: Data, mask: ErrorMask) -> Data:
@@ -178,20 +236,39 @@ def _fits(wanted: Filter, info: ThreadInfo, card: Card) -> bool:
     return wanted.graph in graphs and wanted.user in users
 
 
-def _has(metadata: Data, wanted: Mapping[str, str | None]) -> bool:
-    """Text from a search box stands for a number or a boolean too."""
+def _has(metadata: Data, parts: Sequence[str]) -> bool:
+    """`parts` is the filter, cut at its commas, each of which may also belong to a value."""
+    if not (parts := list(dropwhile(lambda part: not part.strip(), parts))):
+        return True
+    key, equals, start = parts[0].partition("=")
+    if (value := metadata.get(key.strip(), MISSING)) is MISSING:
+        return False
+    # Text from a search box stands for a number, a boolean or JSON too.
+    spellings = [value] if isinstance(value, str) else [str(value), json.dumps(value)]
+    if not equals:
+        return _has(metadata, parts[1:])
+    ends = (text.count(",") + 1 for text in spellings)
+    return any(
+        ",".join([start, *parts[1:end]]).strip() in spellings and _has(metadata, parts[end:])
+        for end in set(ends)
+    )
 
-    def spellings(value: Any) -> tuple[str | None, ...]:
-        return (None, value) if isinstance(value, str) else (None, str(value), str(value).lower())
 
-    return all(key in metadata and text in spellings(metadata[key]) for key, text in wanted.items())
+def gist_of(values: Any) -> str:
+    """What the user said last or, without messages, the first text in a state or an input."""
+    if not isinstance(values, Mapping):
+        return ""
+    said = values.get("messages")
+    texts = map(_from_user, reversed(said)) if isinstance(said, list) else ()
+    others = (value for value in values.values() if isinstance(value, str))
+    found = next(filter(None, chain(texts, others)), "")
+    return str(to_data(found[:_GIST]))
 
 
-def _gist(values: Mapping[str, Any]) -> str:
-    """What the user said last or, without messages, the first text in the state."""
-    with suppress(LookupError, TypeError, AttributeError):
-        for message in reversed(values["messages"]):
-            by_user = message.get("type") == "human" or message.get("role") == "user"
-            if by_user and isinstance(message["content"], str):
-                return str(message["content"][:_GIST])
-    return next((text[:_GIST] for text in values.values() if isinstance(text, str)), "")
+def _from_user(message: Any) -> str:
+    match message:
+        case {"type": "human", "content": str(text)} | {"role": "user", "content": str(text)}:
+            return text
+        case ["user" | "human", str(text)] | str(text):
+            return text
+    return ""

@@ -16,11 +16,11 @@ from perdure._model import ids
 from perdure._model.constants import END, START
 from perdure._model.errors import UnknownCheckpointError
 from perdure._storage.log import RowLog
-from perdure._storage.tables import LAST, CheckpointRef
+from perdure._storage.tables import LAST, CheckpointRef, TaskRow
 from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
 from perdure.server.studio import costs
-from perdure.server.studio.step_summaries import StepSummaries, StepSummary
+from perdure.server.studio.step_summaries import StepSummaries, StepSummary, open_summary
 
 OPEN = ".next"
 
@@ -40,14 +40,31 @@ class Branch:
 class Timeline:
     def __init__(self, log: RowLog, summaries: StepSummaries, thread_id: str, ns: str) -> None:
         self.log, self.thread_id, self.ns = log, thread_id, ns
-        self._briefs = summaries
+        self._summaries = summaries
         outline = log.tables.outline(thread_id)
         self.namespaces = list(dict.fromkeys(link.ns for link in outline))
         self.links = {link.id: link for link in outline if link.ns == ns}
-        self.prices = costs.prices_of(log, thread_id)
+        self._outline = outline
 
     def summaries(self, links: list[CheckpointRef]) -> dict[str, StepSummary]:
-        return self._briefs.of(self.thread_id, links)
+        return self._summaries.of(self.thread_id, links)
+
+    def within(self, ns: str, after: str) -> dict[str, StepSummary]:
+        """Of the checkpoints of another namespace that are newer than `after`."""
+        return self.summaries([link for link in self._outline if link.ns == ns and link.id > after])
+
+    @cached_property
+    def _records(self) -> dict[str, list[TaskRow]]:
+        """Those that have rows of their own, by checkpoint."""
+        found: dict[str, list[TaskRow]] = {}
+        for task in self.log.tables.tasks(self.thread_id, self.ns, "", LAST):
+            found.setdefault(task.checkpoint, []).append(task)
+        return found
+
+    @cached_property
+    def _newest(self) -> dict[str, str]:
+        """The newest checkpoint of each namespace."""
+        return {link.ns: link.id for link in self._outline}
 
     @cached_property
     def _open(self) -> set[str]:
@@ -55,8 +72,7 @@ class Timeline:
         links = self.links.values()
         parents = {link.parent for link in links}
         leaves = self.summaries([link for link in links if link.id not in parents])
-        tasks = self.log.tables.tasks(self.thread_id, self.ns, "", LAST)
-        begun = {task.checkpoint for task in tasks} & self.links.keys()
+        begun = self._records.keys() & self.links.keys()
         # Under durability="exit", a step's records outlast it.
         later = self.summaries([link for link in links if link.parent in begun])
         closed = {
@@ -120,8 +136,7 @@ class Timeline:
         id = name.removesuffix(OPEN)
         summary = summaries[id]
         if name != id:
-            step = None if summary.step is None else summary.step + 1
-            summary = StepSummary("open", summary.at, step, ran=summary.next)
+            summary = self._open_summary(id, summary)
         began, ended = ids.ticks_of(self.links[id].parent or ""), ids.ticks_of(id)
         timed = summary.source == "loop" and began and ended
         return {
@@ -134,8 +149,23 @@ class Timeline:
             "nodes": to_data(list(Counter(summary.ran).items())),
             "children": to_data(list(Counter(summary.children).items())),
             "retries": summary.retries,
-            "usage": costs.usage(summary.calls, None),  # list prices are slow to load
+            "usage": costs.usage(summary.calls),
+            "halt": summary.halt,
+            "nested": bool(self.ns),
+            # Whether the thread stands here, and not only this branch or this subgraph.
+            "current": {**summary.callers, self.ns: id}.items() <= self._newest.items(),
         }
+
+    def _open_summary(self, id: str, start: StepSummary) -> StepSummary:
+        return open_summary(self.log, start, self._records.get(id, ()))
+
+    def steps_on(self, line: dict[str, StepSummary], step: str) -> list[StepSummary]:
+        """Those of a line of checkpoints that ends at `step`, and those that never closed on it."""
+        unclosed = sorted(self._open.intersection(line) - {step})
+        return [*line.values(), *(self._open_summary(id, line[id]) for id in unclosed)]
+
+    def usage(self, line: dict[str, StepSummary], step: str) -> Data | None:
+        return costs.usage(call for one in self.steps_on(line, step) for call in one.calls)
 
     def ancestry(self, id: str) -> list[CheckpointRef]:
         """From the first checkpoint to `id`."""
@@ -148,8 +178,9 @@ class Timeline:
 
     def path(self, step: str | None) -> Data:
         """How often each node ran up to `step`, by which edges, and what all that used."""
-        links = self.ancestry(self.resolve(step).removesuffix(OPEN))
-        summaries = self.summaries(links).values()
+        name = self.resolve(step)
+        line = self.summaries(self.ancestry(name.removesuffix(OPEN)))
+        summaries = line.values()
         visits = Counter(
             node for summary in summaries if summary.source == "loop" for node in summary.ran
         )
@@ -157,9 +188,7 @@ class Timeline:
         return {
             "visits": to_data(list(visits.items())),
             "edges": to_data(list(edges)),
-            "usage": costs.usage(
-                (call for summary in summaries for call in summary.calls), self.prices
-            ),
+            "usage": self.usage(line, name),
         }
 
 
