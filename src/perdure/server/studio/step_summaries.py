@@ -19,6 +19,7 @@ from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.log import RowLog
 from perdure._storage.migrations.records import upgraded_record
 from perdure._storage.reader import RowReader
+from perdure._storage.recorded_calls import CALL
 from perdure._storage.tables import CheckpointRef, Row, TaskRow
 
 _BATCH = 500  # rows to a query
@@ -85,7 +86,7 @@ def summary_of(reader: RowReader, row: Row) -> StepSummary:
     body = reader._body(row)
     with reader.reading(row):
         results = body.get("results", {})
-        records = {key: tree for key, tree in results.items() if key not in (PATCH, IMPORTED)}
+        records = {key: tree for key, tree in results.items() if _is_of_task(key)}
         nodes = {key: tree for key, tree in records.items() if not TaskKey.of(key).is_child}
         usages = _usages(reader.thawer, records.values())
         return StepSummary(
@@ -114,7 +115,7 @@ def open_summary(log: RowLog, start: StepSummary, tasks: Sequence[TaskRow]) -> S
     step = None if start.step is None else start.step + 1
     summary = StepSummary("open", start.at, step, ran=start.next, callers=start.callers)
     with suppress(Damaged, *MALFORMED):  # opening the step tells of the damage
-        trees = {one.key: unseal(one.body, log.serde) for one in tasks if one.key != IMPORTED}
+        trees = {one.key: unseal(one.body, log.serde) for one in tasks if _is_of_task(one.key)}
         usages = _usages(thawer := Thawer(None, log.serde), trees.values())
         left = [t for key, t in trees.items() if not (TaskKey.of(key).is_child or "done" in t)]
         failed, paused = (any(key in tree for tree in left) for key in ("error", "questions"))
@@ -125,6 +126,10 @@ def open_summary(log: RowLog, start: StepSummary, tasks: Sequence[TaskRow]) -> S
             halt="error" if failed else "paused" if paused else None,
         )
     return summary
+
+
+def _is_of_task(key: str) -> bool:
+    return key not in (PATCH, IMPORTED) and not key.startswith(CALL)
 
 
 def _children(thawer: Thawer, records: Mapping[str, Any]) -> list[str]:
