@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from perdure._api.calls import MAX_USER_ID, checked_saver, lend_key
 from perdure._api.threads import async_driver
+from perdure._drive.outside import STAND_IN
 from perdure._drive.scope import running_scope
 from perdure._io.sync import SYNC, drive
 from perdure._memory import sessions as threads
@@ -91,7 +92,8 @@ class Memory:
             )
         if self._user not in (None, user):
             raise PermissionError(f"This is the memory of {self._user!r}, and not of {user!r}.")
-        return FactLog(io, self.store, self._index, user)
+        store = getattr(STAND_IN.get(), "store", self.store)  # a trial has its own
+        return FactLog(io, store, self._index, user)
 
     def remember(
         self,

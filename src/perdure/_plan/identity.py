@@ -39,6 +39,11 @@ def identity_of(plan: Plan) -> GraphIdentity:
     return GraphIdentity(digests[0], digests[1], by_code.whole, os.urandom(6).hex())
 
 
+def digest_of_code(function: Any) -> str:
+    """Of a function of the user's and the values that it holds. It is the same in every process."""
+    return digest(_Description(by_place=False).of(function, by_user=True))[:12]
+
+
 def owner_among(plans: Sequence[Plan], thread: ThreadInfo | None) -> Plan | None:
     """Which of these plans, all listed under its label, a thread belongs to. None if unsure."""
     if thread is not None and thread.graph.startswith("#") and (stored := thread.identity):

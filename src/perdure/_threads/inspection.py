@@ -11,7 +11,7 @@ from perdure._io.sync import SYNC, drive
 from perdure._model import ids
 from perdure._model.constants import END, MISSING, PREVIOUS, RETURN, ROOT
 from perdure._model.control import Interrupt
-from perdure._model.ports import Entry
+from perdure._model.ports import Entry, Storable
 from perdure._model.records import (
     PATCH,
     Failure,
@@ -73,10 +73,14 @@ def detail(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
 
 
 def entries(
-    log: RowLog, thread_id: str, ns: str = "", before: str | None = None
+    log: RowLog,
+    thread_id: str,
+    ns: str = "",
+    before: str | None = None,
+    graph: Storable | None = None,
 ) -> Iterator[Entry]:
     """The checkpoints of all branches, newest first, read a page at a time."""
-    reader = log.reader(thread_id, None)
+    reader = log.reader(thread_id, graph)
     while page := drive(reader.page(SYNC, ns, before, _PAGE)):
         before = page[-1].id
         yield from page

@@ -19,6 +19,7 @@ from perdure.cli.commands import (
     demo,
     diff,
     draw,
+    eval_,
     export,
     fork,
     import_,
@@ -69,6 +70,7 @@ for command in (
     app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(diff.diff)  # a step may be -1
 app.command(context_settings={"ignore_unknown_options": True})(signal.signal)  # or a payload
+app.command("eval")(eval_.eval_)
 app.command("import")(import_.import_)
 
 
@@ -88,7 +90,7 @@ def perdure(
     if context.invoked_subcommand != "demo" and "--reload" not in context.obj:
         for note in environment.load(context.obj):
             stderr().say(("Warning: ", "yellow"), note)
-    if context.invoked_subcommand in ("run", "worker", "serve", "studio"):
+    if context.invoked_subcommand in ("run", "eval", "worker", "serve", "studio"):
         tracing.enable_if_asked()
 
 

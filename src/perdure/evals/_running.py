@@ -1,0 +1,244 @@
+"""`evaluate`: an experiment is a thread that spawns its trials, and a worker that runs them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypedDict
+
+from perdure._api.builder import StateGraph
+from perdure._api.graph import AnyGraph
+from perdure._drive.scope import running_scope
+from perdure._io import background
+from perdure._io.aio import ASYNC
+from perdure._model.constants import CONF, START
+from perdure._model.errors import ChildError, PerdureError, RunFailedError
+from perdure._model.ids import digest
+from perdure._storage.catalog import ThreadEntry
+from perdure._storage.log import RowLog
+from perdure._storage.savers import Saver
+from perdure._threads import spawning
+from perdure._threads.service import Threads
+from perdure.evals import _reading, _targets
+from perdure.evals._case_files import read_cases
+from perdure.evals._cases import Case, CaseError, checked_case, digest_of
+from perdure.evals._reading import PREFIX, TERMS
+from perdure.evals._results import Experiment
+from perdure.evals._trials import Design, Stubs
+from perdure.worker import Worker
+
+Cases = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
+OnProgress = Callable[[int, int], object]
+
+_POLL = 0.05  # seconds
+_FIXED = ("cases", "evaluators", "repeats", "allow", "stubs")
+
+
+class ExperimentChangedError(PerdureError, ValueError):
+    """An experiment of this name was begun with other cases, evaluators or settings."""
+
+
+class _State(TypedDict, total=False):
+    cases: list[Any]
+    repeats: int
+    concurrency: int
+    verdicts: list[Any]
+
+
+def evaluate(
+    target: Any,
+    cases: Cases,
+    evaluators: Iterable[Callable[..., Any]],
+    *,
+    name: str,
+    db: Any = None,
+    repeats: int = 1,
+    concurrency: int = 8,
+    allow: Iterable[str] = (),
+    stubs: Stubs | None = None,
+    on_progress: OnProgress | None = None,
+) -> Experiment:
+    """Run `target` on each case, `repeats` times, and score its outputs.
+
+    `cases` is a list or a file's path. An evaluator is a function of any of `inputs`, `outputs`
+    and `reference_outputs`. A trial that fails scores 0. With a `db`, the same `name` goes on
+    where it stopped; without one, nothing is kept.
+
+    Model calls and ordinary tools run. An effect or a destructive tool fails its trial, unless
+    `allow` names it or `stubs` has a function in its place. `on_progress` is told how many trials
+    have ended, and of how many.
+    """
+    design = Design.of(target, evaluators, name, allow, stubs)
+    launch, drained = _Launch(design, cases, repeats, concurrency), threading.Event()
+
+    async def work() -> Experiment:
+        try:
+            return await launch.perform(db, on_progress)
+        finally:
+            drained.set()
+
+    future = asyncio.run_coroutine_threadsafe(work(), _loop(os.getpid()))
+    try:
+        return future.result()
+    finally:
+        # After Ctrl-C. What the caller closes next must not fail the trials that still run.
+        future.cancel()
+        drained.wait()
+
+
+async def aevaluate(
+    target: Any,
+    cases: Cases,
+    evaluators: Iterable[Callable[..., Any]],
+    *,
+    name: str,
+    db: Any = None,
+    repeats: int = 1,
+    concurrency: int = 8,
+    allow: Iterable[str] = (),
+    stubs: Stubs | None = None,
+    on_progress: OnProgress | None = None,
+) -> Experiment:
+    """`evaluate`, with async targets and evaluators on the caller's event loop."""
+    design = Design.of(target, evaluators, name, allow, stubs)
+    return await _Launch(design, cases, repeats, concurrency).perform(db, on_progress)
+
+
+@cache
+def _loop(_process: int) -> asyncio.AbstractEventLoop:
+    """Sync nodes run on its default executor, whose usual size would hold trials back."""
+    loop = background.background_loop("evals")
+    loop.set_default_executor(ThreadPoolExecutor(1024, thread_name_prefix="perdure-trial"))
+    return loop
+
+
+class _Launch:
+    """One call of `evaluate`, with its arguments checked."""
+
+    def __init__(self, design: Design, cases: Cases, repeats: int, concurrency: int) -> None:
+        if running_scope() is not None:
+            raise RuntimeError("An experiment is a run of its own. Call it from outside any graph.")
+        for option, given in (("repeats", repeats), ("concurrency", concurrency)):
+            if type(given) is not int or given < 1:
+                raise ValueError(f"{option} must be a whole number from 1, not {given!r:.100}.")
+        self._design, self._thread_id = design, PREFIX + design.name
+        listed = _checked_cases(cases, design)
+        self._input = _State(cases=listed, repeats=repeats, concurrency=concurrency)
+        self._total = len(listed) * repeats
+        if self._total > spawning.MAX_CHILDREN:
+            raise ValueError(f"An experiment has at most {spawning.MAX_CHILDREN:,} trials.")
+
+    async def perform(self, db: Any, on_progress: OnProgress | None) -> Experiment:
+        with _reading.opened(":memory:" if db is None else db, create=True) as saver:
+            trials = self._design.compiled()
+            parent = _parent_of(trials, self._thread_id, saver)
+            await ASYNC.blocking(self._begin, parent, saver)
+            room = self._input["concurrency"] + 1
+            async with Worker(parent, trials, concurrency=room, poll=_POLL):
+                await self._until_done(Threads(saver), on_progress)
+            name = self._design.name
+            return await ASYNC.blocking(_reading.experiment_in, saver._log, name, trials._plan)
+
+    def _begin(self, parent: AnyGraph, saver: Saver) -> None:
+        log = saver._log
+        # Before the name is taken, so that a case that cannot be stored can be mended.
+        log.rows.pack_value(self._input["cases"], parent._plan.classes, "the cases")
+        if self._claim_name(log).status == "new":
+            parent.start(self._input, {CONF: {"thread_id": self._thread_id}}, key="start")
+        Threads(saver).retry(self._thread_id)  # if it was cancelled
+
+    def _claim_name(self, log: RowLog) -> ThreadEntry:
+        design, plan = self._design, self._design.target._plan
+        terms = design.terms() | {
+            "cases": digest(repr([*map(digest_of, self._input["cases"])])),
+            "repeats": self._input["repeats"],
+            "total": self._total,
+            "names": [one.name for one in design.evaluators],
+            "target": plan.target
+            or plan.name
+            or (plan.entry if plan.eager else design.target.name),
+            "code": plan.identity.digest,
+        }
+        log.queue.catalog.create(ThreadEntry(self._thread_id, None, {TERMS: terms}))
+        entry = log.queue.catalog.get(self._thread_id)
+        assert entry is not None
+        first = entry.metadata.get(TERMS, {})
+        if changed := [term for term in _FIXED if first.get(term) != terms[term]]:
+            raise ExperimentChangedError(
+                f"Experiment {design.name!r} was begun with other {' and '.join(changed)}. Give "
+                f"this one another name, or delete the thread {self._thread_id!r} to start over."
+            )
+        if first["code"] != terms["code"]:
+            warnings.warn(
+                f"The target has changed since experiment {design.name!r} was begun, and the "
+                "trials that have ended keep their scores. To measure the change, use a new name.",
+                stacklevel=1,
+            )
+        return entry
+
+    async def _until_done(self, threads: Threads, on_progress: OnProgress | None) -> None:
+        told = None
+        while True:
+            is_done = await ASYNC.blocking(self._is_done, threads._log)
+            if on_progress is not None:
+                done, failed, _ = await threads.achildren(self._thread_id)
+                if told != (told := self._total if is_done else done + failed):
+                    on_progress(told, self._total)
+            if is_done:
+                return
+            await asyncio.sleep(_POLL)
+
+    def _is_done(self, log: RowLog) -> bool:
+        info = log.thread(self._thread_id)
+        if info is not None and info.queued_for is not None:
+            return False
+        if info is not None and (info.status in ("running", "crashed") or info.wake_at is not None):
+            return False
+        if info is not None and info.status == "done":
+            return True
+        if info is not None and info.error is not None:
+            raise RunFailedError(self._thread_id, info.error.type, info.error.summary)
+        raise RunFailedError(self._thread_id, "Cancelled", "The experiment was cancelled.")
+
+
+def _checked_cases(given: Cases, design: Design) -> list[Case]:
+    if isinstance(given, str | os.PathLike):
+        cases = read_cases(given)
+    elif isinstance(given, Mapping) or not isinstance(given, Iterable):
+        raise TypeError(f"cases must be a list of cases or a file's path, not {given!r:.100}.")
+    else:
+        cases = [checked_case(case, f"Case {number}") for number, case in enumerate(given)]
+    if not cases:
+        raise CaseError("There are no cases. Give at least one.")
+    for number, case in enumerate(cases):
+        _targets.check_fits(design.target, case["inputs"], f"Case {number}")
+    needy = [one.name for one in design.evaluators if one.needs_reference]
+    if needy and not any("outputs" in case for case in cases):
+        raise CaseError(
+            f'Evaluator {needy[0]!r} takes reference_outputs, and no case has "outputs". The '
+            f"first has the keys {[*cases[0]]!r:.200}."
+        )
+    return cases
+
+
+def _parent_of(trials: AnyGraph, name: str, saver: Saver) -> AnyGraph:
+    def run_trials(state: _State) -> _State:
+        repeats = range(state["repeats"])
+        inputs = [{"case": case, "repeat": n} for case in state["cases"] for n in repeats]
+        ended = spawning.spawn(trials, inputs, concurrency=state["concurrency"], on_error="collect")
+        return {"verdicts": [_failed(one) if isinstance(one, ChildError) else one for one in ended]}
+
+    builder = StateGraph(_State).add_node(run_trials).add_edge(START, "run_trials")
+    graph: AnyGraph = builder.compile(saver, name=name)
+    graph._plan.classes = {**trials._plan.classes, **graph._plan.classes}
+    return graph
+
+
+def _failed(error: ChildError) -> dict[str, Any]:
+    """A trial that was cancelled, or that killed its workers."""
+    return {"thread_id": error.thread_id, "error": f"{error.type}: {error.message}"}

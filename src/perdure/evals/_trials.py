@@ -1,0 +1,149 @@
+"""The graph of a trial: one node calls the target as a subgraph, and the next scores it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+from perdure._api.builder import StateGraph
+from perdure._api.functional import task
+from perdure._api.graph import AnyGraph
+from perdure._drive import effect_failures, task_config
+from perdure._drive.scope import TaskScope, current_scope
+from perdure._io.aio import ASYNC
+from perdure._model.constants import CONF, CONFIG_KEY_RUNTIME, END, START
+from perdure._model.errors import GraphDrained, GraphInterrupt, StaleRunError, StorageError
+from perdure._model.ids import digest
+from perdure._model.records import failure_of
+from perdure._plan.identity import digest_of_code
+from perdure._storage.caches import InMemoryCache
+from perdure._storage.log import RowLog
+from perdure.evals import _answering, _targets, _usage
+from perdure.evals._cases import Case
+from perdure.evals._evaluators import Evaluator, checked_evaluators
+from perdure.evals._guard import Guard, Rules
+from perdure.evals._results import Verdict, error_text
+from perdure.evals._store import TrialStore
+
+Stubs = Mapping[str, Callable[..., Any]]
+
+MAX_NAME = 128
+
+_NOT_THE_TARGETS = (GraphInterrupt, GraphDrained, StaleRunError, StorageError)  # the trial goes on
+_first_digests: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+class _State(Verdict, total=False):
+    case: Any
+    repeat: int
+    outputs: Any
+    traceback: str
+
+
+def trial_graph(
+    target: Any,
+    evaluators: Iterable[Callable[..., Any]],
+    *,
+    name: str,
+    allow: Iterable[str] = (),
+    stubs: Stubs | None = None,
+) -> AnyGraph:
+    """What to give a worker so that it helps with the experiment that has these arguments."""
+    return Design.of(target, evaluators, name, allow, stubs).compiled()
+
+
+# With slots, a worker does not find the target in here, and so leaves its real threads alone.
+@dataclass(frozen=True, slots=True)
+class Design:
+    """All that the trials of an experiment have in common."""
+
+    name: str
+    target: AnyGraph
+    evaluators: list[Evaluator]
+    rules: Rules
+
+    @classmethod
+    def of(cls, target: Any, evaluators: Any, name: Any, allow: Any, stubs: Any) -> Design:
+        if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME):
+            raise ValueError(f"name must be text of 1 to {MAX_NAME} characters, not {name!r:.100}.")
+        graph = _targets.graph_of(target)
+        return cls(name, graph, checked_evaluators(evaluators), Rules.of(allow, stubs))
+
+    def terms(self) -> dict[str, Any]:
+        """What must be the same for every trial, whichever process runs it."""
+        return {
+            "evaluators": [_digest_of(one.function) for one in self.evaluators],
+            "allow": sorted(self.rules.allow),
+            "stubs": sorted(self.rules.stubs),
+        }
+
+    def compiled(self) -> AnyGraph:
+        builder = StateGraph(_State, output_schema=Verdict)
+        builder.add_node("target", self._run_target).add_node("score", self._score)
+        builder.add_edge(START, "target").add_conditional_edges("target", _onward, ["score", END])
+        graph: AnyGraph = builder.compile(
+            name=f"trial:{self.name}:{digest(repr(self.terms()))[:8]}"
+        )
+        graph._plan.classes = {**self.target._plan.classes, **graph._plan.classes}
+        return graph
+
+    async def _run_target(self, state: _State) -> dict[str, Any]:
+        scope = current_scope("A trial")
+        log, thread_id = cast(RowLog, scope.run.setup.log), scope.run.config[CONF]["thread_id"]
+        store = await ASYNC.blocking(TrialStore, log, thread_id, scope.run.plan, self.target.store)
+        goes_on, calls = scope.repeats, []
+        if goes_on:
+            calls = await ASYNC.blocking(_usage.stored_calls, log, thread_id, scope.ns)
+        began, update = monotonic(), dict[str, Any](thread_id=thread_id, error=None)
+        try:
+            with Guard(self.rules, scope, store).in_force():
+                update["outputs"] = await self._call(scope, state["case"], store)
+        except Exception as error:
+            if type(error) in _NOT_THE_TARGETS or isinstance(error, GraphDrained):
+                raise
+            update |= {"error": error_text(error), "traceback": failure_of(error).traceback}
+            scope.restart()  # or a pause that the target ended in would count as swallowed
+        update["latency"] = None if goes_on else monotonic() - began
+        calls += scope.usage.calls if scope.usage else ()
+        return update | _usage.totals(calls)
+
+    async def _call(self, scope: TaskScope, case: Case, store: TrialStore) -> Any:
+        """After each answer the target goes on from its checkpoint, as it does under a retry."""
+        graph = self.target.copy({"checkpointer": None, "cache": InMemoryCache()})
+        while True:
+            runtime = task_config.runtime_of(scope).override(store=store)
+            try:
+                return await graph.ainvoke(
+                    _targets.input_for(graph, deepcopy(case["inputs"])),
+                    {CONF: {CONFIG_KEY_RUNTIME: runtime}},
+                    context=deepcopy(case.get("context")),
+                    user_id=case.get("user_id"),
+                )
+            except GraphInterrupt as pause:
+                if not _answering.answer(scope, pause.args[0], case.get("answers", ())):
+                    raise
+            effect_failures.settle(scope, None)
+            scope.restart()
+
+    async def _score(self, state: _State) -> dict[str, Any]:
+        """Each evaluator is a task, so that a crash does not pay for a judge twice."""
+        given = (state["case"]["inputs"], state["outputs"], state["case"].get("outputs"))
+        marking = (task(name=one.name)(one.marks)(*given) for one in self.evaluators)
+        return {"marks": await asyncio.gather(*marking)}
+
+
+def _onward(state: _State) -> str:
+    return END if state["error"] else "score"
+
+
+def _digest_of(evaluator: Any) -> str:
+    """As it was before its first call, since it may keep a count or a cache."""
+    with suppress(TypeError):  # it cannot be a key
+        return _first_digests.setdefault(evaluator, digest_of_code(evaluator))
+    return digest_of_code(evaluator)
