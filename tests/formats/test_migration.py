@@ -40,6 +40,7 @@ connect(sys.argv[1], create=False).close()
 OLD_WRITES = (
     "UPDATE perdure_threads SET run = run WHERE thread_id = 'chat'",
     "UPDATE perdure_cards SET revision = revision WHERE thread_id = 'chat'",
+    "UPDATE perdure_items SET ttl = ttl",
 )
 
 

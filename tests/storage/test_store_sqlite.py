@@ -2,12 +2,14 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from random import Random
 
 import aiosqlite
 import pytest
 
 from perdure._model.errors import DamagedRecordError, NewerFormatError, UnstorableValueError
 from perdure.checkpoint.sqlite import SqliteSaver
+from perdure.durable import Encryption
 from perdure.store.base import PutOp
 from perdure.store.sqlite import AsyncSqliteStore, SqliteStore
 from tests.storage.test_stores import INDEX, NS, keys
@@ -77,6 +79,41 @@ def test_sweeping_and_deleting_leave_no_vectors(path):
         store.sweep_ttl()
         store.delete(NS, "b")
     assert sql(path, "SELECT count(*) FROM perdure_vectors") == [(0,)]
+    assert sql(path, "SELECT count(*) FROM perdure_sketches") == [(0,)]
+
+
+@pytest.mark.parametrize("metric", ["cosine", "l2", "inner_product"])
+@pytest.mark.parametrize(("scale", "spread"), [(1, 1), (1, 0.003), (1e-30, 1), (1e30, 0.1)])
+def test_sketches_never_change_a_ranking(path, metric, scale, spread):
+    """With a small spread, the vectors differ by less than a sketch can tell."""
+    random = Random(1)
+
+    def embed(texts):
+        return [[scale * random.gauss(mean, spread) for mean in (1, -2, 0, 3)] for _ in texts]
+
+    index = {"embed": embed, "fields": ["texts[*]"], "distance_type": metric}
+    with SqliteStore(path, index=index) as store:
+        texts = [[f"{n} {part}" for part in range(n % 4)] for n in range(900)]
+        store.batch([PutOp(NS, str(n), {"texts": some}) for n, some in enumerate(texts)])
+        rankings = []
+        for unsketched in ("item % 7 = 0", "true"):
+            sql(path, f"DELETE FROM perdure_sketches WHERE {unsketched}")
+            random.seed(2)
+            rankings.append(keys(store.search(NS, query="?", limit=900)))
+    assert rankings[0] == rankings[1] and len(rankings[0]) == 675
+
+
+def test_an_encrypted_item_has_neither_terms_nor_sketches(path):
+    shown = "SELECT count(terms), (SELECT count(*) FROM perdure_sketches) FROM perdure_items"
+    with SqliteStore(path, index=INDEX) as store:
+        store.put(NS, "old", {"text": "x"})
+    assert sql(path, shown) == [(1, 1)]
+    key = Encryption(bytes(32))
+    with SqliteSaver(path, serde=key) as saver, SqliteStore(path, index=INDEX, serde=key) as store:
+        saver.reencrypt(plain_items=True)
+        store.put(NS, "new", {"text": "x"})
+        assert sql(path, shown) == [(0, 0)]
+        assert keys(store.search(NS, query="x", filter={"text": "x"})) == ["old", "new"]
 
 
 def test_a_model_of_another_size_is_pointed_out(path):

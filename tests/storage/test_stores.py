@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, date, datetime
@@ -143,20 +144,21 @@ PRODUCTS = {
     "car": {"price": 2**53 + 1, "maker.city": "Bonn", "it's %": True, "on": date(2020, 1, 1)},
     "tip": {"price": "30", "tags": [{"id": 1, "x": 2}]},
     "air": {"price": "ask", "maker": 3, "o": float("nan")},
+    "cap": {"price": Decimal(7), "maker": OrderedDict(city="Graz"), "o": "x"},
 }
 FILTERS = [
-    ({}, "pen ink car tip air"),
+    ({}, "pen ink car tip air cap"),
     ({"price": 2}, "pen"),
     ({"price": 2.0}, "pen"),
     ({"price": "2"}, ""),
     ({"price": {"$eq": 10.1}}, "ink"),
-    ({"price": {"$ne": 2}}, "ink car tip air"),
-    ({"price": {"$gt": 2}}, "ink car tip"),
+    ({"price": {"$ne": 2}}, "ink car tip air cap"),
+    ({"price": {"$gt": 2}}, "ink car tip cap"),
     ({"price": {"$gt": 2**53}}, "car"),
-    ({"price": {"$gte": 2, "$lt": 30}}, "pen ink"),
-    ({"price": {"$lte": "10.1"}}, "pen ink"),
+    ({"price": {"$gte": 2, "$lt": 30}}, "pen ink cap"),
+    ({"price": {"$lte": "10.1"}}, "pen ink cap"),
     ({"price": {"$gte": Decimal("10.1"), "$lt": 11}}, "ink"),
-    ({"price": {"$lt": float("inf")}}, "pen ink car tip"),
+    ({"price": {"$lt": float("inf")}}, "pen ink car tip cap"),
     ({"day": {"$gt": "2024-12"}}, "ink"),
     ({"on": {"$lt": date(2021, 1, 1)}}, "car"),
     ({"o": None}, "pen ink car tip"),
@@ -170,6 +172,16 @@ FILTERS = [
     ({"maker.city": "Rome"}, "ink"),
     ({"maker.city": "Bonn"}, "car"),
     ({"it's %": True}, "car"),
+    ({"it's %": 1.0}, "car"),
+    ({"price": 2**53 + 1}, "car"),
+    ({"price": Decimal(2)}, "pen"),
+    ({"price": 7}, "cap"),
+    ({"maker.city": "Graz"}, "cap"),
+    ({"price": {"$in": [2.0, "30", 7, "none"]}}, "pen tip cap"),
+    ({"price": {"$in": {*range(3, 1000)}}}, "cap"),
+    ({"price": {"$in": []}}, ""),
+    ({"maker.city": {"$in": ("Rome", None)}}, "ink tip air"),
+    ({"tags": {"$in": [["a"], "b"]}}, "ink"),
 ]
 
 
@@ -179,10 +191,17 @@ def test_a_filter_finds_exactly_the_matching_items(store):
         assert sorted(keys(store.search(NS, filter=wanted))) == sorted(expected.split()), wanted
 
 
+def test_a_filter_goes_by_the_newest_value_however_many_fields_it_has(store):
+    for value in ({"n": 1}, {"n": 2}, {"n": 3, **{f"f{n}": n for n in range(2000)}}, {"n": 4}):
+        store.put(NS, "a", value)
+        assert keys(store.search(NS, filter=value)) == ["a"]
+
+
 @pytest.mark.parametrize(
     ("op", "says"),
     [
         (SearchOp(NS, {"n": {"$regex": "a"}}), r"\$regex.*\$eq"),
+        (SearchOp(NS, {"n": {"$in": "ab"}}), r"\$in takes a list"),
         (SearchOp(NS, "n = 1"), "A filter is a dict"),
         (SearchOp(NS, limit=-1), "limit"),
         (SearchOp(NS, offset=None), "offset"),

@@ -23,6 +23,7 @@ from perdure._storage.stores.sealed_vectors import unpack_vector
 _Row = Sequence[Any]
 
 _COPIED = [table for table in TABLES.values() if table.group not in ("meta", "postgres", "cache")]
+_COPIED.remove(TABLES["perdure_sketches"])
 _MOST_ROWS, _MOST_BYTES = 200, 2**20  # in one statement
 
 

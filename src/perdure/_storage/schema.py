@@ -208,10 +208,10 @@ _DECLARED = (
         "perdure_items",
         "store",
         """id {serial}, ns {text} NOT NULL, key {text} NOT NULL, created_at BIGINT NOT NULL,
-        updated_at BIGINT NOT NULL, ttl BIGINT, expires_at BIGINT, body {blob} NOT NULL,
-        UNIQUE (ns, key)""",
+        updated_at BIGINT NOT NULL, lifetime BIGINT, expires_at BIGINT, body {blob} NOT NULL,
+        terms TEXT, UNIQUE (ns, key)""",
         {
-            "recent": "(ns, updated_at, expires_at)",
+            "recent": "(ns, updated_at, expires_at, terms)",
             "expiry": "(expires_at) WHERE expires_at IS NOT NULL",
         },
         serial="id",
@@ -221,6 +221,10 @@ _DECLARED = (
         "store",
         """item BIGINT NOT NULL REFERENCES perdure_items (id) ON DELETE CASCADE,
         n INTEGER NOT NULL, embedding {vector} NOT NULL, PRIMARY KEY (item, n)""",
+    ),
+    # Only SQLite fills this one; see `stores/sketches.py`.
+    Table(
+        "perdure_sketches", "store", "item {serial}, dims INTEGER NOT NULL, body {blob} NOT NULL"
     ),
     Table(
         "perdure_cache",

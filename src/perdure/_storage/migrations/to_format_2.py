@@ -1,7 +1,7 @@
 """From format 1: one row for each thread, a queue that is claimed with it, and no clear secrets.
 
-Every write of the old release to a thread or to the queue names the column `run` or the table
-`perdure_cards`. Both go, which fences off any process of that release that is still running.
+Every write of the old release to a thread, the queue or an item names the column `run` or `ttl`, or
+the table `perdure_cards`. These go, which fences off any process of that release that still runs.
 """
 
 from __future__ import annotations
@@ -70,6 +70,13 @@ _EVENTS = (
     (SELECT thread_id FROM perdure_runs r WHERE r.run_id = perdure_events.run_id)""",
     *TABLES["perdure_events"].statements(),
 )
+_ITEMS = (
+    "ALTER TABLE perdure_items RENAME COLUMN ttl TO lifetime",
+    "ALTER TABLE perdure_items ADD COLUMN terms TEXT",
+    "DROP INDEX perdure_items_recent",
+    *TABLES["perdure_items"].statements(),
+    *TABLES["perdure_sketches"].statements(),
+)
 # Where credentials may lie, and the part of each value that `credentials` judges.
 _PRIVATE = (
     ("perdure_runs", "request", lambda request: request),
@@ -87,6 +94,7 @@ def migrate(session: Session) -> None:
         "perdure_cards": _CARDS,
         "perdure_runs": _RUNS,
         "perdure_events": _EVENTS,
+        "perdure_items": _ITEMS,
     }
     for table in filter(present.__contains__, steps):
         for sql in steps[table]:

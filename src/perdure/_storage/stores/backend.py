@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.vectors import Vector
 
 Address = tuple[Namespace, str]
+
+
+class Scope(NamedTuple):
+    """The rows in or under a namespace. A backend may leave out any that `filter` would refuse."""
+
+    prefix: Namespace
+    at: int
+    filter: Mapping[str, Any] | None = None
 
 
 class Row(NamedTuple):
@@ -38,11 +46,11 @@ class StoreBackend(Protocol):
 
     def get(self, address: Address, at: int) -> Row | None: ...
 
-    def scan(self, prefix: Namespace, at: int, enough: int | None) -> Iterator[Row]:
-        """The rows in or under a namespace. The caller takes no more than `enough`."""
+    def scan(self, scope: Scope, enough: int | None) -> Iterator[Row]:
+        """The caller takes no more than `enough`."""
 
     def nearest(
-        self, prefix: Namespace, at: int, query: Vector, metric: str
+        self, scope: Scope, query: Vector, metric: str
     ) -> Iterator[tuple[Row, float | None]]:
         """Rows with their scores, the highest first."""
 

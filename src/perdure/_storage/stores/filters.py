@@ -43,6 +43,7 @@ def _equal(value: Any, wanted: Any) -> bool:
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "$eq": _equal,
     "$ne": lambda value, wanted: not _equal(value, wanted),
+    "$in": lambda value, choices: any(_equal(value, one) for one in choices),
     "$gt": partial(_ordered, operator.gt),
     "$gte": partial(_ordered, operator.ge),
     "$lt": partial(_ordered, operator.lt),
@@ -73,6 +74,8 @@ def _test(wanted: Any) -> Test:
     for name in wanted:
         if name not in _OPERATORS:
             raise ValueError(f"Unsupported operator: {name!r}. Use one of {', '.join(_OPERATORS)}.")
+    if not isinstance(choices := wanted.get("$in", ()), list | tuple | set | frozenset):
+        raise TypeError(f"$in takes a list of the values to accept, not {choices!r:.100}.")
     return lambda value: all(_OPERATORS[name](value, bound) for name, bound in wanted.items())
 
 

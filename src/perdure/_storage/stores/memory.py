@@ -11,7 +11,7 @@ from perdure._io import forks
 from perdure._model.errors import UnstorableValueError
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.stores.backend import Address, Change, Row
+from perdure._storage.stores.backend import Address, Change, Row, Scope
 from perdure._storage.stores.items import IndexConfig, Namespace, TTLConfig
 from perdure._storage.stores.store import SyncUpkeep
 from perdure._storage.stores.vectors import Vector, rank
@@ -65,13 +65,13 @@ class MemoryBackend:
             groups = (group for ns, group in self._kept.items() if ns[: len(prefix)] == prefix)
             return list(islice((k for g in groups for k in g.values() if k.lives(at)), enough))
 
-    def scan(self, prefix: Namespace, at: int, enough: int | None) -> Iterator[Row]:
-        return map(_Kept.read, self._under(prefix, at, enough))
+    def scan(self, scope: Scope, enough: int | None) -> Iterator[Row]:
+        return map(_Kept.read, self._under(scope.prefix, scope.at, enough))
 
     def nearest(
-        self, prefix: Namespace, at: int, query: Vector, metric: str
+        self, scope: Scope, query: Vector, metric: str
     ) -> Iterator[tuple[Row, float | None]]:
-        found = self._under(prefix, at)
+        found = self._under(scope.prefix, scope.at)
         vectors = ((n, vector) for n, kept in enumerate(found) for vector in kept.vectors)
         yield from ((found[n].read(), score) for n, score in rank(query, metric, vectors))
         yield from ((kept.read(), None) for kept in found if not kept.vectors)

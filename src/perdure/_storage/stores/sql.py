@@ -1,7 +1,8 @@
 """A store's tables in SQL, written once for every database.
 
-SQL picks rows by namespace and age. Values are kept by the codec and filtered in Python, so a
-filter means the same everywhere. `{text}` must compare bytewise, since a prefix is a range.
+SQL picks rows by namespace, age and `terms`. Values are kept by the codec, and Python has the last
+word on a filter, so that it means the same everywhere. `{text}` must compare bytewise, since a
+prefix is a range.
 """
 
 from __future__ import annotations
@@ -17,26 +18,29 @@ from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.keys import Key, encrypts
+from perdure._storage.rows import marks
 from perdure._storage.sql import Database, Execute, escape, unescape
-from perdure._storage.stores.backend import Address, Change, Row
+from perdure._storage.stores.backend import Address, Change, Row, Scope
 from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.sealed_vectors import pack_vector, sealed, unpack_vector, unsealed
+from perdure._storage.stores.terms import required_terms, terms_of
 from perdure._storage.stores.vectors import Vector, rank
 
 Deserializer = Callable[[bytes], dict[str, Any]]
 
 _LIVE = "(expires_at IS NULL OR expires_at > ?)"
-_ONE = "ns = ? AND key = ?"
-_ROWS = "SELECT id, ns, key, body, created_at, updated_at, ttl FROM perdure_items"
+ONE = "ns = ? AND key = ?"
+_ROWS = "SELECT id, ns, key, body, created_at, updated_at, lifetime FROM perdure_items"
 _PUT = (
-    "INSERT INTO perdure_items (ns, key, body, created_at, updated_at, ttl, expires_at) "
-    "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (ns, key) DO UPDATE SET body = excluded.body, "
-    "updated_at = excluded.updated_at, ttl = excluded.ttl, expires_at = excluded.expires_at, "
+    "INSERT INTO perdure_items "
+    "(ns, key, body, terms, created_at, updated_at, lifetime, expires_at) "
+    "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (ns, key) DO UPDATE SET body = excluded.body, "
+    "terms = excluded.terms, updated_at = excluded.updated_at, lifetime = excluded.lifetime, "
+    "expires_at = excluded.expires_at, "
     "created_at = CASE WHEN perdure_items.expires_at <= excluded.created_at "
     "THEN excluded.created_at ELSE perdure_items.created_at END"
 )
-_RENEW = f"UPDATE perdure_items SET expires_at = ? + ttl WHERE {_ONE}"
-_DROP_VECTORS = "DELETE FROM perdure_vectors WHERE item IN (SELECT id FROM perdure_items WHERE {})"
+_RENEW = f"UPDATE perdure_items SET expires_at = ? + lifetime WHERE {ONE}"
 _PAGE = 200  # rows held at a time
 
 
@@ -50,7 +54,7 @@ class StoredVector(NamedTuple):
 class SqlBackend:
     """Rows come newest first, and those without vectors are not ranked.
 
-    A database that can compare vectors overrides the members that end this class.
+    Each database overrides some of the members that end this class.
     """
 
     def __init__(self, database: Database, key: Key, deserializer: Deserializer | None) -> None:
@@ -58,12 +62,14 @@ class SqlBackend:
         self.blocks = database.blocks
         database.ensure("store")
 
-    def encode(self, address: Address, value: dict[str, Any]) -> bytes:
+    def encode(self, address: Address, value: dict[str, Any]) -> tuple[bytes, str | None]:
+        """The body and its terms. Terms would give away what a serializer encrypts."""
         serde = self._key.current()
         try:
-            return seal(Freezer({}, serde).freeze(value), serde)
+            tree = Freezer({}, serde).freeze(value)
         except Unstorable as error:
             raise error.explained(f"item {address[1]!r} in {address[0]}") from None
+        return seal(tree, serde), terms_of(tree) if serde is None else None
 
     def decode(self, body: bytes) -> Any:
         serde = self._key.current()
@@ -88,28 +94,36 @@ class SqlBackend:
             ) from error
 
     def get(self, address: Address, at: int) -> Row | None:
-        found = self._db.query(f"{_ROWS} WHERE {_ONE} AND {_LIVE}", (*_columns(address), at))
+        found = self._db.query(f"{_ROWS} WHERE {ONE} AND {_LIVE}", (*_columns(address), at))
         return self._row(*found[0][1:]) if found else None
 
-    def scan(self, prefix: Namespace, at: int, enough: int | None) -> Iterator[Row]:
-        where, arguments = _under(prefix, at)
+    def _where(self, scope: Scope) -> tuple[str, tuple[Any, ...]]:
+        where, arguments = _under(scope.prefix, scope.at)
+        # A deserializer may make any value of the one that the terms stand for.
+        groups = required_terms(scope.filter) if scope.filter and not self._deserializer else []
+        for group in groups:
+            where += f" AND (terms IS NULL{' OR terms LIKE ?' * len(group)})"
+        return where, (*arguments, *(f"%{term}%" for group in groups for term in group))
+
+    def scan(self, scope: Scope, enough: int | None) -> Iterator[Row]:
+        where, arguments = self._where(scope)
         sql = f"SELECT id FROM perdure_items WHERE {where} ORDER BY updated_at DESC, id DESC"
         if enough is not None:
             sql, arguments = f"{sql} LIMIT ?", (*arguments, enough)
         ids = [(id, None) for (id,) in self._db.query(sql, arguments)]
-        return (row for row, _ in self._fetch(ids, prefix))
+        return (row for row, _ in self._fetch(ids, scope.prefix))
 
     def nearest(
-        self, prefix: Namespace, at: int, query: Vector, metric: str
+        self, scope: Scope, query: Vector, metric: str
     ) -> Iterator[tuple[Row, float | None]]:
-        return self._fetch(self.ranked(*_under(prefix, at), query, metric), prefix)
+        return self._fetch(self.ranked(*self._where(scope), query, metric), scope.prefix)
 
     def _fetch(
         self, scored: Iterable[tuple[int, float | None]], prefix: Namespace
     ) -> Iterator[tuple[Row, float | None]]:
         start = _text(prefix)
-        for page in _pages(scored):
-            sql = f"{_ROWS} WHERE id IN ({_marks(page)})"
+        for page in pages(scored):
+            sql = f"{_ROWS} WHERE id IN ({marks(len(page))})"
             rows = {row[0]: row[1:] for row in self._db.query(sql, [id for id, _ in page])}
             for id, score in page:
                 # Since the ids were read, one may have been deleted and given to another item.
@@ -138,21 +152,23 @@ class SqlBackend:
         namespace, key, body, ttl, vectors = change
         one = _columns((namespace, key))
         if body is None:
-            _delete(execute, _ONE, one)
+            self._delete(execute, ONE, one)
             return
-        execute(_PUT, (*one, body, now, now, ttl, None if ttl is None else now + ttl))
-        execute(_DROP_VECTORS.format(_ONE), one)
-        if self.seals_vectors:
-            vectors = [sealed(vector, self._key.serde) for vector in vectors]
-        for n, vector in enumerate(vectors):
-            execute(
-                "INSERT INTO perdure_vectors (item, n, embedding) "
-                f"SELECT id, ?, ? FROM perdure_items WHERE {_ONE}",
-                (n, self.pack(vector), *one),
-            )
+        execute(_PUT, (*one, *body, now, now, ttl, None if ttl is None else now + ttl))
+        self._drop_vectors(execute, ONE, one)
+        self.add_vectors(execute, one, vectors)
+
+    def _delete(self, execute: Execute, where: str, arguments: Sequence[Any]) -> int:
+        self._drop_vectors(execute, where, arguments)  # SQLite cascades only if told to
+        return execute(f"DELETE FROM perdure_items WHERE {where}", arguments)
+
+    def _drop_vectors(self, execute: Execute, where: str, arguments: Sequence[Any]) -> None:
+        items = f"SELECT id FROM perdure_items WHERE {where}"
+        for table in self.beside_items:
+            execute(f"DELETE FROM {table} WHERE item IN ({items})", arguments)
 
     def sweep(self, now: int) -> int:
-        count = self._db.atomically(lambda execute: _delete(execute, "expires_at <= ?", (now,)))
+        count = self._db.atomically(lambda run: self._delete(run, "expires_at <= ?", (now,)))
         if count:
             self._db.erase_deleted()
         return count
@@ -165,8 +181,8 @@ class SqlBackend:
             after = page[-1][0]
 
     def swap(self, bodies: Sequence[tuple[Address, bytes, bytes]]) -> None:
-        """Replace old bodies by new ones. An item that was put meanwhile stays as it is."""
-        sql = f"UPDATE perdure_items SET body = ? WHERE {_ONE} AND body = ?"
+        """Replace bodies by encrypted ones. An item that was put meanwhile stays as it is."""
+        sql = f"UPDATE perdure_items SET body = ?, terms = NULL WHERE {ONE} AND body = ?"
         rows = sorted((_columns(address), old, new) for address, old, new in bodies)
         self._db.atomically(lambda run: [run(sql, (new, *one, old)) for one, old, new in rows])
 
@@ -186,13 +202,48 @@ class SqlBackend:
 
     def swap_vectors(self, changes: Sequence[tuple[StoredVector, Vector]]) -> None:
         sql = "UPDATE perdure_vectors SET embedding = ? WHERE item = ? AND n = ? AND embedding = ?"
-        rows = [(self.pack(new), old.item, old.n, self.pack(old.numbers)) for old, new in changes]
-        self._db.atomically(lambda execute: [execute(sql, row) for row in rows])
+
+        def work(execute: Execute) -> None:
+            for old, new in changes:
+                execute(sql, (self.pack(new), old.item, old.n, self.pack(old.numbers)))
+                self.forget_clear(execute, old.item)
+
+        self._db.atomically(work)
+
+    def scored(self, ids: list[int], query: Vector, metric: str) -> list[tuple[int, float]]:
+        """Those of the items that have vectors, compared in Python, the highest first."""
+        select = f"SELECT item, {self.embedding} FROM perdure_vectors WHERE item IN"
+        serde = self._key.current()
+        vectors = (
+            (id, unsealed(self.unpack(packed), serde))
+            for page in pages(ids)
+            for id, packed in self._db.query(f"{select} ({marks(len(page))})", page)
+        )
+        try:
+            return rank(query, metric, vectors)
+        except Damaged as error:
+            raise DamagedRecordError(
+                f"A vector in {self._db.where} is damaged: {error}. Put the items again."
+            ) from error
 
     def close(self) -> None:
         self._db.close()
 
     embedding = "embedding"  # how to select one for `unpack`
+    beside_items: tuple[str, ...] = ("perdure_vectors",)  # the tables that `add_vectors` fills
+
+    def add_vectors(self, execute: Execute, one: Sequence[str], vectors: Sequence[Vector]) -> None:
+        if self.seals_vectors:
+            vectors = [sealed(vector, self._key.serde) for vector in vectors]
+        for n, vector in enumerate(vectors):
+            execute(
+                "INSERT INTO perdure_vectors (item, n, embedding) "
+                f"SELECT id, ?, ? FROM perdure_items WHERE {ONE}",
+                (n, self.pack(vector), *one),
+            )
+
+    def forget_clear(self, execute: Execute, item: int) -> None:
+        """Delete whatever else shows an item's vectors, which have been encrypted."""
 
     @property
     def seals_vectors(self) -> bool:
@@ -213,24 +264,7 @@ class SqlBackend:
     ) -> Iterable[tuple[int, float]]:
         """The ids and scores of the `perdure_items` that meet `where`, the highest first."""
         found = self._db.query(f"SELECT id FROM perdure_items WHERE {where}", arguments)
-        select = f"SELECT item, {self.embedding} FROM perdure_vectors WHERE item IN"
-        serde = self._key.current()
-        vectors = (
-            (id, unsealed(self.unpack(packed), serde))
-            for page in _pages([id for (id,) in found])
-            for id, packed in self._db.query(f"{select} ({_marks(page)})", page)
-        )
-        try:
-            return rank(query, metric, vectors)
-        except Damaged as error:
-            raise DamagedRecordError(
-                f"A vector in {self._db.where} is damaged: {error}. Put the items again."
-            ) from error
-
-
-def _delete(execute: Execute, where: str, arguments: Sequence[Any]) -> int:
-    execute(_DROP_VECTORS.format(where), arguments)  # SQLite cascades only if told to
-    return execute(f"DELETE FROM perdure_items WHERE {where}", arguments)
+        return self.scored([id for (id,) in found], query, metric)
 
 
 def _text(namespace: Namespace) -> str:
@@ -253,10 +287,6 @@ def _under(prefix: Namespace, at: int) -> tuple[str, tuple[Any, ...]]:
     return f"ns >= ? AND ns < ? AND {_LIVE}", (start, start[:-1] + "/", at)  # "/" follows "."
 
 
-def _pages(items: Iterable[Any]) -> Iterator[Sequence[Any]]:
+def pages(items: Iterable[Any]) -> Iterator[Sequence[Any]]:
     rest = iter(items)
     return iter(lambda: list(islice(rest, _PAGE)), [])
-
-
-def _marks(page: Sequence[Any]) -> str:
-    return ", ".join("?" * len(page))

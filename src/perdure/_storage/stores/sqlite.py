@@ -11,7 +11,8 @@ from perdure._storage.interop.serde import SerializerProtocol, custom
 from perdure._storage.keys import Key
 from perdure._storage.sqlite import SqliteDatabase
 from perdure._storage.stores.items import IndexConfig, TTLConfig
-from perdure._storage.stores.sql import Deserializer, SqlBackend
+from perdure._storage.stores.sketches import SqliteBackend
+from perdure._storage.stores.sql import Deserializer
 from perdure._storage.stores.store import AsyncUpkeep, Store, SyncUpkeep, off_loop
 
 
@@ -32,7 +33,7 @@ class _OnSqlite(Store):
         self._database = database = SqliteDatabase.of(conn)
         self._given = None if isinstance(conn, SqliteDatabase | str | os.PathLike) else conn
         self._key = Key(database, custom(serde), "perdure_items")
-        self._rows = SqlBackend(database, self._key, deserializer)
+        self._rows = SqliteBackend(database, self._key, deserializer)
         super().__init__(self._rows, index, ttl)
 
     def _borrow_key(self, serde: object) -> None:

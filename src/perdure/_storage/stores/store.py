@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from perdure._io.sync import SYNC, drive
 from perdure._model.ports import IO
-from perdure._storage.stores.backend import Address, Change, Row, StoreBackend
+from perdure._storage.stores.backend import Address, Change, Row, Scope, StoreBackend
 from perdure._storage.stores.base import BaseStore, checked_labels
 from perdure._storage.stores.filters import compile_filter, meets
 from perdure._storage.stores.items import (
@@ -128,13 +128,13 @@ class Store(BaseStore):
     def _found(
         self, op: SearchOp, query: Vector | None, at: int
     ) -> Iterator[tuple[Row, float | None]]:
-        prefix, end = op.namespace_prefix, op.offset + op.limit
+        scope, end = Scope(op.namespace_prefix, at, op.filter), op.offset + op.limit
+        passes = compile_filter(op.filter) if op.filter else None
         if self._index and query:
-            found = self._backend.nearest(prefix, at, query, self._index.metric)
+            found = self._backend.nearest(scope, query, self._index.metric)
         else:
-            found = ((r, None) for r in self._backend.scan(prefix, at, None if op.filter else end))
-        if op.filter:
-            passes = compile_filter(op.filter)
+            found = ((r, None) for r in self._backend.scan(scope, None if passes else end))
+        if passes:
             found = (pair for pair in found if passes(pair[0].value))
         return islice(found, op.offset, end)
 
