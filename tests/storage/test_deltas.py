@@ -1,5 +1,6 @@
 """Every checkpoint reads back as the run saw it, however its state was edited."""
 
+import gc
 import random
 from collections import OrderedDict, deque
 from typing import Any, TypedDict
@@ -12,7 +13,7 @@ from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 
 from perdure._storage.codec.trees import pack, unpack
 from perdure._storage.dedup import expand, share
-from perdure._storage.delta import diff, patch
+from perdure._storage.delta import DICT, appended, diff, patch
 from perdure.checkpoint import connect
 from perdure.graph import END, MessagesState
 from tests.storage.kit import encoded, load, seeded
@@ -221,3 +222,34 @@ def test_a_process_reads_only_the_turns_that_another_has_taken_since(tmp_path, m
         monkeypatch.setattr(one._log.tables, "span", lambda *a: read.extend(span(*a)) or span(*a))
         messages = builder.compile(one).invoke({"messages": ["hello"]}, THREAD)["messages"]
     assert (len(messages), len(read)) == (64, 4)
+
+
+def test_the_snapshots_of_a_long_chats_history_are_right_and_share_nothing():
+    turns = iter([*CHAT_TURNS, "reply"] * 2)
+
+    def node(state):
+        return {"messages": CHAT_TURNS[next(turns)](state["messages"], len(state["messages"]))}
+
+    graph = chain(MessagesState, node=node).compile(connect(":memory:"))
+    odd = HumanMessage("no template holds this", additional_kwargs={"seen": {1}})
+    begun = [HumanMessage(LONG * 9) for _ in range(50)]
+    graph.update_state(THREAD, {"messages": [*begun[:5], odd, *begun[5:]]})
+    for n in range(2 * len(CHAT_TURNS) + 2):
+        graph.invoke({"messages": [str(n)]}, THREAD)
+    for shot in graph.get_state_history(THREAD):
+        assert encoded(shot.values) == encoded(graph.get_state(shot.config).values)
+        for message in shot.values["messages"]:
+            message.name = "the caller's own edit"
+            message.additional_kwargs.setdefault("seen", set()).add(2)
+    assert gc.isenabled()
+
+
+@seeded(100)
+@given(st.lists(st.lists(TREES, min_size=1, max_size=3), min_size=2, max_size=5))
+def test_a_list_that_grows_in_place_is_never_one_that_was_given(additions):
+    first, own = {"items": [0]}, {}
+    tree = first
+    for items in additions:
+        tree = patch(tree, [DICT, {"items": appended(len(tree["items"]), items)}, [], None], own)
+    assert pack(tree["items"]) == pack([0, *(item for items in additions for item in items)])
+    assert first == {"items": [0]}

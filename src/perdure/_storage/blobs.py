@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 from zlib import crc32
@@ -22,6 +22,8 @@ _SKIM_FROM = 512
 _LONG_RANGE_FROM = 2**16
 # A record unpacks to at most this much, so that a few damaged bytes cannot fill the memory.
 _ANY_SIZE, _MOST_RATIO = 2**20, 100
+
+_Decode = Callable[[bytes], Tree]
 
 _per_thread = threading.local()  # a zstd context serves one thread at a time
 
@@ -58,7 +60,7 @@ def seal(tree: Tree, serde: Serializer | None = None) -> bytes:
     return bytes((packing,)) + crc32(payload, packing).to_bytes(4) + payload
 
 
-def unseal(blob: bytes, serde: Serializer | None = None) -> Tree:
+def unseal(blob: bytes, serde: Serializer | None = None, decode: _Decode = unpack) -> Tree:
     if not isinstance(blob, bytes) or len(blob) < 5:
         raise Damaged("it is cut short")
     packing, payload = blob[0], blob[5:]
@@ -73,7 +75,7 @@ def unseal(blob: bytes, serde: Serializer | None = None) -> Tree:
             "This record is not encrypted, and require_encrypted is set. Nothing was changed. If "
             "it was written before encryption was turned on, run `perdure reencrypt`."
         )
-    return _unpacked(payload, bool(packing & _ZSTD))
+    return _unpacked(payload, bool(packing & _ZSTD), decode)
 
 
 def check_key(blob: bytes, serde: Serializer | None) -> None:
@@ -98,13 +100,13 @@ def serialized(blob: bytes) -> tuple[str, bytes] | None:
     return typed[0], typed[1]
 
 
-def _unpacked(payload: bytes, compressed: bool = False) -> Tree:
+def _unpacked(payload: bytes, compressed: bool = False, decode: _Decode = unpack) -> Tree:
     try:
         if compressed:
             payload = _decompress(payload)
         if len(payload) >= _SKIM_FROM:
             skim(payload)
-        return unpack(payload)
+        return decode(payload)
     except Exception as error:
         raise Damaged(f"it cannot be unpacked ({error})") from error
 

@@ -127,7 +127,11 @@ def appended(kept: int, items: list[Tree]) -> Delta:
     return [LIST, [COPY, 0, kept], [INSERT, items]]
 
 
-def patch(old: Tree, delta: Delta) -> Tree:
+def patch(old: Tree, delta: Delta, own: dict[int, Tree] | None = None) -> Tree:
+    """`own` gathers, by id, the lists that a series of patches has made and nobody else has seen.
+
+    Those grow in place, or a long series of small additions would take quadratic time.
+    """
     if delta is None:
         return old
     kind = delta[0]
@@ -144,10 +148,16 @@ def patch(old: Tree, delta: Delta) -> Tree:
         for key in removed:
             del new[key]
         for key, change in changes.items():
-            new[key] = patch(old.get(key), change)
+            new[key] = patch(old.get(key), change, own)
         return new if order is None else {key: new[key] for key in patch(list(new), order)}
     if kind != LIST or type(old) is not list:
         raise ValueError("a delta does not fit the value that it changes")
+    if own is not None and len(delta) == 3 and delta == appended(len(old), delta[2][1]):
+        if id(old) not in own:
+            old = old.copy()
+            own[id(old)] = old
+        old += list.copy(delta[2][1])
+        return old
     _check_uses(delta, len(old))
     items: list[Tree] = []
     for part in delta[1:]:

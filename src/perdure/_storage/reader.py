@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 from zlib import crc32
+
+from msgspec.msgpack import Decoder
 
 from perdure._model.crossings import RecordedCall
 from perdure._model.errors import DamagedRecordError
@@ -16,8 +18,10 @@ from perdure._model.records import Saved, TaskRecord, full_metadata
 from perdure._storage import bodies, recorded_calls
 from perdure._storage.blobs import Damaged, unseal
 from perdure._storage.bodies import Body
+from perdure._storage.codec.collector import uncollected
+from perdure._storage.codec.template import Series
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import MALFORMED, pack
+from perdure._storage.codec.trees import MALFORMED, Tree, pack, unpack
 from perdure._storage.dedup import expand, referred
 from perdure._storage.delta import patch
 from perdure._storage.expansion import Expansion
@@ -33,7 +37,21 @@ T = TypeVar("T")
 ROW_COST = 128  # what fetching one more row costs, in bytes of state
 _COSTLY = 2**16  # a chain that even a process that only reads had better keep
 
+_DAMAGE = (Damaged, *MALFORMED)
+
 _Path = list[tuple[Row, Body]]
+
+
+class _Link(TypedDict, total=False):
+    """All that is decoded of a row that only leads to the one wanted."""
+
+    check: Any
+    state: Any
+    refers: Any
+    origin: Any
+
+
+_unpack_link = Decoder(_Link).decode
 
 
 class Stored(NamedTuple):
@@ -65,7 +83,8 @@ class RowReader:
 
     async def page(self, io: IO, ns: str, before: str | None, limit: int) -> list[Entry]:
         page = await self._do(io, self.stored_page, ns, before, limit)
-        return [Entry(one.row.id, self.metadata(one), partial(self.thaw, one)) for one in page]
+        thaw = partial(self.thaw, series=Series(self.thawer))
+        return [Entry(one.row.id, self.metadata(one), partial(thaw, one)) for one in page]
 
     def metadata(self, stored: Stored) -> dict[str, Any]:
         """Without decoding the state."""
@@ -95,12 +114,14 @@ class RowReader:
             self._log.recent.offer(self.thread_id, stored.row, stored.chain)
         return self.thaw(stored)
 
-    def thaw(self, stored: Stored) -> Saved:
+    def thaw(self, stored: Stored, series: Series | None = None) -> Saved:
         row, body, chain, records = stored
         with self.reading(row):
             if "sends" in body:
                 body = {**body, "sends": expand(body["sends"], chain.document)}
-            checkpoint = bodies.checkpoint_from(row, body, revive(chain, self.thawer), self.thawer)
+            make = partial(revive, chain, self.thawer, series)
+            values = uncollected(make) if chain.cost > _COSTLY else make()
+            checkpoint = bodies.checkpoint_from(row, body, values, self.thawer)
             expanded = {
                 key: expand(tree, chain.document)
                 for key, tree in records.items()
@@ -158,11 +179,13 @@ class RowReader:
             return next(iter(self._tables.newest(self.thread_id, ns, None, 1)), None)
         return next(iter(self._tables.span(self.thread_id, ns, id, id)), None)
 
-    def _body(self, row: Row) -> Body:
-        with self.reading(row):
-            body: Body = unseal(row.body, self._log.serde)
+    def _body(self, row: Row, decode: Callable[[bytes], Tree] = unpack) -> Body:
+        try:
+            body: Body = unseal(row.body, self._log.serde, decode)
             if body["check"] != link_check(row):
                 raise Damaged("its columns do not belong to its body")
+        except _DAMAGE as error:
+            raise self._damaged(row, error) from error
         return body
 
     def _successor(self, row: Row) -> Body:
@@ -183,7 +206,12 @@ class RowReader:
             return self._patched(Chain({}), [(row, body)])
         if row.parent in known:
             return self._patched(known[row.parent or ""], [(row, body)])
-        return self._patched(Chain({}), self._path(row, body, self._span(row.base, row), None))
+        span = self._span(row.base, row)
+
+        def rebuild() -> Chain:
+            return self._patched(Chain({}), self._path(row, body, span, None))
+
+        return uncollected(rebuild) if len(span) * ROW_COST > _COSTLY else rebuild()
 
     def _latest_chain(self, row: Row, body: Body, kept: Kept | None) -> Chain:
         """`_chain`, reading only what other processes have written since `kept`."""
@@ -207,20 +235,24 @@ class RowReader:
                 with self.reading(row):
                     raise Damaged(f"checkpoint {row.parent}, which it builds on, is missing")
             row = span.pop(row.parent or "")
-            path.append((row, self._body(row)))
+            path.append((row, self._body(row, _unpack_link)))
         return path[::-1]
 
     def _patched(self, chain: Chain, path: _Path) -> Chain:
+        own: dict[int, Tree] = {}
         for row, body in path:
-            with self.reading(row):
+            try:
                 delta, size = body["state"], chain.size
                 cost = len(pack(delta)) + ROW_COST
                 if body.get("refers"):
                     source = self._origin(row, *body["origin"]) if "origin" in body else chain
                     size = self.expansion.grown(chain, referred(delta, source.document), source)
                     delta = expand(delta, source.document)
-                if type(document := patch(chain.document, delta)) is not dict:
+                    own.clear()  # a reference may have seen them
+                if type(document := patch(chain.document, delta, own)) is not dict:
                     raise Damaged("its state is no map")
+            except _DAMAGE as error:
+                raise self._damaged(row, error) from error
             chain = Chain(document, row.base, chain.cost + cost, chain.limit, size + cost)
         return chain
 
@@ -240,14 +272,17 @@ class RowReader:
     def reading(self, row: Row) -> Iterator[None]:
         try:
             yield
-        except (Damaged, *MALFORMED) as error:
-            why = error if isinstance(error, Damaged) else f"decoding it raised {error!r}"
-            raise DamagedRecordError(
-                f"Checkpoint {row.id} of thread {self.thread_id!r} in {self._tables.where} is "
-                f"damaged: {why}. Nothing was changed. Earlier checkpoints and other threads are "
-                f"stored apart from it: continue from one by its checkpoint_id (its parent is "
-                f"{row.parent}), or restore a backup."
-            ) from error
+        except _DAMAGE as error:
+            raise self._damaged(row, error) from error
+
+    def _damaged(self, row: Row, error: Exception) -> DamagedRecordError:
+        why = error if isinstance(error, Damaged) else f"decoding it raised {error!r}"
+        return DamagedRecordError(
+            f"Checkpoint {row.id} of thread {self.thread_id!r} in {self._tables.where} is "
+            f"damaged: {why}. Nothing was changed. Earlier checkpoints and other threads are "
+            f"stored apart from it: continue from one by its checkpoint_id (its parent is "
+            f"{row.parent}), or restore a backup."
+        )
 
 
 def _descends(row: Row, ancestor: str, span: dict[str, Row]) -> bool:

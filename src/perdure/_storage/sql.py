@@ -285,7 +285,10 @@ class SqlRows:
     def _rows(self, thread_id: str, ns: str, clause: str, *arguments: Any) -> list[Row]:
         sql = f"{_CHECKPOINTS} {clause}"
         found = self._db.query(sql, (escape(thread_id), _short(ns), *arguments))
-        return [Row(ns, *_each(unescape, row)) for row in found]
+        return [
+            Row(ns, unescape(id), parent and unescape(parent), unescape(base), source, body)
+            for id, parent, base, source, body in found
+        ]
 
     def tasks(self, thread_id: str, ns: str, first: str, last: str) -> list[TaskRow]:
         sql = (

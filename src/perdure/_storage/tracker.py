@@ -9,15 +9,14 @@ from typing import Any
 from msgspec import Struct, field
 
 from perdure._storage.codec.freeze import Freezer, Unstorable, too_large
-from perdure._storage.codec.template import Template
+from perdure._storage.codec.template import Series, Template, is_worth_one
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, MODEL, Tree, is_list, pack
+from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, Tree, is_list, pack
 from perdure._storage.codec.watch import Watch
 from perdure._storage.dedup import SENT, Document
 from perdure._storage.delta import SET, Delta, appended, diff
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
-_LONG = 32  # items
 
 
 class _Seen(Struct):
@@ -114,14 +113,9 @@ def worth_keeping(chain: Chain) -> Chain:
     """
     kept = chain.bare()
     for key, seen in chain.seen.items():
-        tree = chain.document[key]
-        if type(seen.value) is list and len(tree) >= _LONG and _is_model(tree[0]):
+        if is_worth_one(chain.document[key]):
             kept.templates[key] = seen.template or Template()
     return kept
-
-
-def _is_model(tree: Tree) -> bool:
-    return type(tree) is list and tree[:1] == [MODEL]
 
 
 def inheriting(chain: Chain, ancestor: Chain) -> Chain:
@@ -132,7 +126,7 @@ def inheriting(chain: Chain, ancestor: Chain) -> Chain:
     return chain
 
 
-def revive(chain: Chain, thawer: Thawer) -> dict[str, Any]:
+def revive(chain: Chain, thawer: Thawer, series: Series | None = None) -> dict[str, Any]:
     """New live values for `chain`. Those from a template are watched from the start."""
     templates, chain.templates = chain.templates, {}
     values = {}
@@ -140,8 +134,8 @@ def revive(chain: Chain, thawer: Thawer) -> dict[str, Any]:
         if key == SENT:
             continue
         if (template := templates.get(key)) is None:
-            values[key] = thawer.thaw(tree)
+            values[key] = series.thaw(key, tree) if series else thawer.thaw(tree)
         else:
-            values[key], watch = template.copy(tree, thawer)
+            values[key] = template.copy(tree, thawer, watch := Watch())
             chain.seen[key] = _Seen(values[key].copy(), watch, template)
     return values

@@ -9,15 +9,38 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from itertools import chain, filterfalse
-from operator import is_, setitem
+from operator import is_
 from typing import Any
 
 from perdure._storage.codec.copying import MODEL_SLOTS, is_immutable, is_plain_model
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import Tree
+from perdure._storage.codec.trees import MODEL, Tree, is_list
 from perdure._storage.codec.watch import Watch
 
 _CONTAINERS = (dict, list)
+_LONG = 32  # items
+
+
+def is_worth_one(tree: Tree) -> bool:
+    """Whether `tree` is a long list of models, by its first item."""
+    return is_list(tree) and len(tree) >= _LONG and type(tree[0]) is list and tree[0][:1] == [MODEL]
+
+
+class Series:
+    """Thaws the checkpoints of a history, whose long lists mostly begin with the same trees."""
+
+    def __init__(self, thawer: Thawer) -> None:
+        self._thawer = thawer
+        self._last: dict[str, tuple[list[Tree], Template]] = {}
+
+    def thaw(self, key: str, tree: Tree) -> Any:
+        if is_worth_one(tree):
+            last, template = self._last.get(key, (None, None))
+            if last and template and all(map(is_, last, tree)):
+                self._last[key] = max(last, tree, key=len), template
+                return template.copy(tree, self._thawer)
+            self._last[key] = tree, Template()  # filled only if a second list can use it
+        return self._thawer.thaw(tree)
 
 
 class Template:
@@ -32,34 +55,39 @@ class Template:
         self._inner: list[Any] = []
         self._holders: list[int] = []
         self._keys: list[Any] = []
+        self._counts = [(0, 0, 0)]  # of others, models and containers, in the first so many items
 
     def starts(self, trees: list[Tree]) -> bool:
         return len(trees) >= len(self._trees) and all(map(is_, self._trees, trees))
 
-    def copy(self, trees: list[Tree], thawer: Thawer) -> tuple[list[Any], Watch]:
-        """New values of `trees`, which this template `starts`, and a watch on them."""
+    def copy(self, trees: list[Tree], thawer: Thawer, watch: Watch | None = None) -> list[Any]:
+        """New values of `trees`, which are this template's as far as both go."""
         for tree in trees[len(self._trees) :]:
             self._add(tree, thawer.thaw(tree))
-        items, watch = self._models()
-        for place in self._others:
+        others, models, inner = self._counts[len(trees)]
+        # Without any, their class may be absent, and pydantic too.
+        items = self._models(models, inner, watch) if models else []
+        for place in self._others[:others]:
             items.insert(place, thawer.thaw(trees[place]))
-            thawer.freezer().freeze(items[place], watch)
-        return items, watch
+            if watch is not None:
+                thawer.freezer().freeze(items[place], watch)
+        return items
 
-    def _models(self) -> tuple[list[Any], Watch]:
-        if not self._kinds:  # their class may be absent, and pydantic too
-            return [], Watch()
+    def _models(self, count: int, inner_count: int, watch: Watch | None) -> list[Any]:
         from pydantic import BaseModel
 
-        models: list[Any] = list(map(object.__new__, self._kinds))
-        fields, given, extras, privates = slots = list(map(_copies, self._slots))
+        models: list[Any] = list(map(object.__new__, self._kinds[:count]))
+        fields, given, extras, privates = slots = [_copies(one[:count]) for one in self._slots]
         for name, values in zip(MODEL_SLOTS, slots, strict=True):
             _run(map(vars(BaseModel)[name].__set__, models, values))
-        inner = _copies(self._inner)
+        inner = _copies(self._inner[:inner_count])
         holders = fields + inner[::-1]
-        _run(map(setitem, [holders[number] for number in self._holders], self._keys, inner))
-        inner += [one for one in (*extras, *privates) if one is not None]
-        return models, _watch(models, fields, given, inner)
+        for number, key, container in zip(self._holders, self._keys, inner, strict=False):
+            holders[number][key] = container
+        if watch is not None:
+            inner += [one for one in (*extras, *privates) if one is not None]
+            _fill(watch, models, fields, given, inner)
+        return models
 
     def _add(self, tree: Tree, item: Any) -> None:
         if _comes_apart(item):
@@ -70,6 +98,7 @@ class Template:
         else:
             self._others.append(len(self._trees))
         self._trees.append(tree)
+        self._counts.append((len(self._others), len(self._kinds), len(self._inner)))
 
     def _add_inner(self, holder: Any, number: int) -> None:
         for key, value in holder.items() if type(holder) is dict else enumerate(holder):
@@ -88,9 +117,11 @@ def _run(calls: Iterable[Any]) -> None:
     deque(calls, maxlen=0)
 
 
-def _watch(models: list[Any], fields: list[Any], given: list[Any], inner: list[Any]) -> Watch:
-    """On all that the freezer would have shown it."""
-    watch, filled = Watch(), list(filter(None, inner))
+def _fill(
+    watch: Watch, models: list[Any], fields: list[Any], given: list[Any], inner: list[Any]
+) -> None:
+    """Show a new watch all that the freezer would have."""
+    filled = list(filter(None, inner))
     watch.empties = list(filterfalse(None, inner))
     watch.sized = fields + given + filled
     watch.sizes = list(map(len, watch.sized))
@@ -98,7 +129,6 @@ def _watch(models: list[Any], fields: list[Any], given: list[Any], inner: list[A
     watch.containers = [*filled, *map(dict.values, dicts)]
     watch.items = list(chain.from_iterable(watch.containers))
     watch.owners, watch.names, watch.attributes = models.copy(), ["__dict__"] * len(models), fields
-    return watch
 
 
 def _comes_apart(item: Any) -> bool:

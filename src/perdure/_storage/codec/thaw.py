@@ -15,6 +15,7 @@ from perdure._storage.codec.freeze import Freezer, Serializer
 from perdure._storage.codec.trees import Tree
 
 _CONTAINERS = {trees.TUPLE.code: tuple, trees.SET.code: set, trees.FROZENSET.code: frozenset}
+_NESTED = frozenset({list, dict})
 _MODEL_PARTS: tuple[Any, ...] = (dict, list, dict | None, dict | None)
 _set = object.__setattr__
 
@@ -39,16 +40,17 @@ class Thawer:
     def thaw(self, tree: Tree) -> Any:
         kind = type(tree)
         if kind is dict:
-            fields = {}
+            fields = tree.copy()
             for key, item in tree.items():
-                fields[key] = self.thaw(item) if type(item) in (list, dict) else item
+                if type(item) in _NESTED:
+                    fields[key] = self.thaw(item) if item else item.copy()
             return fields
         if kind is not list:
             return tree
         if not tree:
             return []
         if type(tree[0]) is not Ext:
-            return list(map(self.thaw, tree))
+            return self._each(tree)
         code = tree[0].code
         if code in _CONTAINERS:
             return _CONTAINERS[code](map(self.thaw, tree[1:]))
@@ -61,7 +63,7 @@ class Thawer:
         try:
             if code == trees.FOREIGN.code and self._fallback is not None:
                 return self._fallback.loads_typed((tree[1], tree[2]))
-            value = self._named(code, tree[1], parts := list(map(self.thaw, tree[2:])), tree)
+            value = self._named(code, tree[1], parts := self._each(tree[2:]), tree)
         except trees.MALFORMED:
             raise
         except Exception as error:  # each type has errors of its own for parts that do not fit
@@ -69,6 +71,9 @@ class Thawer:
         if type(value) is Unresolved and value.tree is tree:
             value.parts = parts
         return value
+
+    def _each(self, items: list[Tree]) -> list[Any]:
+        return [self.thaw(item) if type(item) in _NESTED else item for item in items]
 
     def _named(self, code: int, name: str, parts: list[Any], tree: Tree) -> Any:
         if code == trees.VALUE.code:

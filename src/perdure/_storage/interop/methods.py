@@ -20,6 +20,7 @@ from perdure._model.records import (
 from perdure._model.snapshots import Config
 from perdure._storage import bodies
 from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.template import Series
 from perdure._storage.interop import base, tuples
 from perdure._storage.interop.base import WRITES_IDX_MAP, CheckpointTuple, PendingWrite
 from perdure._storage.log import NO_GRAPH, RowLog
@@ -57,9 +58,10 @@ def listed(
         reader, ns = log.reader(thread_id, NO_GRAPH), located.get("checkpoint_ns")
         spaces = log.tables.namespaces(thread_id) if ns is None else [ns]
         each = (_rows(reader, ns, only, older_than, size) for ns in spaces)
+        series = Series(reader.thawer)
         for stored in merge(*each, key=lambda stored: stored.row.id, reverse=True):
             if not wanted or matches(_metadata(reader, stored), wanted):
-                yield _tuple(log, reader, stored)
+                yield _tuple(log, reader, stored, series)
 
 
 def _rows(
@@ -81,8 +83,10 @@ def _metadata(reader: RowReader, stored: Stored) -> Any:
         return dict(reader.thawer.thaw(stored.body["envelope"][1]))
 
 
-def _tuple(log: RowLog, reader: RowReader, stored: Stored) -> CheckpointTuple:
-    saved, freezer = reader.thaw(stored), Freezer({}, log.serde)
+def _tuple(
+    log: RowLog, reader: RowReader, stored: Stored, series: Series | None = None
+) -> CheckpointTuple:
+    saved, freezer = reader.thaw(stored, series), Freezer({}, log.serde)
     ours = saved.checkpoint
     with reader.reading(stored.row):
         whole: Any = tuples.foreign(ours, ours.step + 2, freezer)
