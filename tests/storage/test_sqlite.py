@@ -1,5 +1,6 @@
 """Trouble with the file gives a clear error, and loses nothing that was committed."""
 
+import asyncio
 import os
 import random
 import sqlite3
@@ -11,10 +12,18 @@ from pathlib import Path
 
 import pytest
 
+from perdure._storage.tables import Batch
 from perdure.checkpoint import connect
 from perdure.checkpoint.sqlite import SqliteSaver
-from perdure.errors import NewerFormatError, NotADatabaseError, StorageError
+from perdure.errors import (
+    NewerFormatError,
+    NotADatabaseError,
+    StaleRunError,
+    StorageError,
+    ThreadBusyError,
+)
 from tests.storage.kit import in_new_process, load, sql, store
+from tests.storage.test_tables import NEW, begin, row
 from tests.support.graphs import THREAD, Log, Slot, chain, say
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX limits and permissions")
@@ -290,3 +299,26 @@ def test_the_log_stays_short_and_no_checkpoint_runs_beside_a_writer(db, monkeypa
             saver._log.tables.send("t", "s", BIG)
             sizes.append(os.path.getsize(f"{db}-wal"))
     assert could_write == [False] * 3 and max(sizes) < 5 * 2**20
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("one_breaks", [False, True])
+async def test_each_write_of_a_shared_commit_has_its_own_fate(tmp_path, one_breaks):
+    with connect(tmp_path / "t.db") as saver:
+        tables, database, said = saver._log.tables, saver._database, []
+        batches = [Batch(str(n), begin(tables, str(n)), checkpoints=[row("a")]) for n in range(20)]
+        broken = [row("a"), row("b", body=None)]
+        batches += [
+            Batch("lost", begin(tables, "lost") + 1, None, [row("a")]),
+            Batch("1", tables.new_run(), NEW, [row("b")]),
+            *[Batch("broken", begin(tables, "broken"), None, broken)] * one_breaks,
+        ]
+        database.open().set_trace_callback(said.append)
+        with database._lock:  # so that they all wait for the first
+            writes = [tables.submit(batch, lambda _: None) for batch in batches]
+        fates = await asyncio.gather(*writes, return_exceptions=True)
+        refusals = [StaleRunError, ThreadBusyError, *[StorageError] * one_breaks]
+        assert [fate and type(fate) for fate in fates] == [None] * 20 + refusals
+        names = [*map(str, range(20)), "lost", "broken"]
+        assert [len(tables.newest(name, "", None, 9)) for name in names] == [1] * 20 + [0, 0]
+        assert one_breaks or 0 < said.count("COMMIT") <= 2

@@ -12,8 +12,9 @@ from perdure._storage.interop.saver import Saver
 from perdure._storage.interop.serde import SerializerProtocol, maybe_add_typed_methods
 from perdure._storage.keys import Key
 from perdure._storage.memory import MemoryTables
-from perdure._storage.sql import Database, SqlTables
+from perdure._storage.sql import Database
 from perdure._storage.sqlite import DEFAULT_TIMEOUT, SqliteDatabase
+from perdure._storage.sqlite.tables import SqliteTables
 
 if TYPE_CHECKING:
     from perdure._storage.postgres.database import PostgresDatabase
@@ -47,7 +48,7 @@ class _OnSqlite(Saver):
         self._database = SqliteDatabase.of(conn)
         self._given = None if isinstance(conn, SqliteDatabase | str | os.PathLike) else conn
         key = _offered_key(self._database, serde)
-        super().__init__(SqlTables(self._database, key), key.serde)
+        super().__init__(SqliteTables(self._database, key), key.serde)
 
     @property
     def conn(self) -> Any:

@@ -21,6 +21,7 @@ from perdure._storage.log import RowLog
 from perdure._storage.queue.events import Chunk, Event, Events, ThreadEvents
 
 HEARTBEAT = 5.0  # seconds
+BEYOND = 2**62  # every event's id, for one who waits only for the end
 
 _POLL = 0.05  # seconds between looks at the runs of other processes
 _MAILBOX = 4  # chunks
@@ -98,6 +99,8 @@ class Followers:
         if not follower.behind:
             return ()
         follower.behind = False
+        if follower.after == BEYOND:
+            return ()
         events = await ASYNC.blocking(self._events.after, run_id, follower.after)
         follower.behind = follower.behind or bool(events)
         return events

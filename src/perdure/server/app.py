@@ -42,7 +42,7 @@ _EXPOSED = ["Content-Location", "Location", "X-Pagination-Next", "X-Pagination-T
 
 def api_app(settings: Settings, backend: Backend) -> FastAPI:
     """The whole API. It starts no worker."""
-    modules = (meta, assistants, crons, threads, state, runs, store)
+    modules = (runs, threads, state, store, assistants, crons, meta)  # tried in this order
     loop = loop_router("/loop/runs", settings)
     app = guarded_app(settings, [*(module.router for module in modules), loop])
     app.state.backend, app.state.operator_metrics = backend, Metrics(backend.log)

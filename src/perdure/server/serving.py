@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -46,11 +47,13 @@ class Server(uvicorn.Server):
 
     def serve_on(self, listener: socket.socket) -> None:
         """Until `stop` is called, and the worker has drained."""
+        gc.freeze()  # what has been imported stays, so no collection need walk it
         try:
             self.run([listener])
         finally:
             self.stop()
             self._threads.shutdown()
+            gc.unfreeze()
         if self._working is not None:
             self._working.result()
         elif not self.started:

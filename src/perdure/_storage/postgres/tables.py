@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from perdure._io import forks
 from perdure._storage.keys import Key
 from perdure._storage.postgres import lease
-from perdure._storage.postgres.commits import Committer
+from perdure._storage.postgres.commits import PostgresCommitter
 from perdure._storage.postgres.database import PostgresDatabase
 from perdure._storage.sql import SqlRows
 from perdure._storage.tables import Batch, Settle
@@ -22,7 +22,7 @@ class PostgresTables(SqlRows):
 
     def _start(self) -> None:
         self._lease = lease.ProcessLease(self._database)
-        self._committer = Committer(self._database, self._lease, self._key)
+        self._committer = PostgresCommitter(self._database, self._lease, self._key)
 
     def write(self, batch: Batch) -> None:
         self._committer.write(batch)

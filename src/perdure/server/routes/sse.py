@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from perdure._storage.catalog import ThreadEntry
 from perdure._storage.queue.events import Event
 from perdure._storage.queue.runs import QueuedRun
-from perdure._threads.following import HEARTBEAT
+from perdure._threads.following import BEYOND, HEARTBEAT
 from perdure._threads.plain_json import dumps, with_interrupts
 from perdure.server import frames
 from perdure.server.failures import ErrorMask
@@ -30,7 +30,6 @@ Chunks = AsyncGenerator[bytes, None]
 
 NOT_KEPT = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
-_END = 2**62  # beyond every event
 _BEAT = b": heartbeat\n\n"
 _LOOK = 0.1  # seconds between looks for a thread's next run
 # An id in a thread's stream: the last edit if it tells of those, a run's number, and an event's.
@@ -146,7 +145,7 @@ async def _events(
 
 async def until_over(api: Access, run: QueuedRun) -> Chunks:
     """White space, which keeps the connection open and may come before any JSON."""
-    async with aclosing(api.backend.followers.follow(run.run_id, _END)) as beats:
+    async with aclosing(api.backend.followers.follow(run.run_id, BEYOND)) as beats:
         async for _ in beats:
             yield b"\n"
 
@@ -197,7 +196,7 @@ async def thread_events(
         told = "0" if last_id in ("-", "-1") else place and place["edit"]
         edits = Edits(api, int(told) if told else await to_thread(newest, backend.log, thread_id))
     if place:
-        first, after = int(place["run"]), min(int(place["event"]), _END)
+        first, after = int(place["run"]), min(int(place["event"]), BEYOND)
     elif last_id in ("-", "-1"):
         first, after = 0, -1
     else:
@@ -219,7 +218,7 @@ async def thread_events(
             run = next((run for run in waiting if run.attempts or run.over), None)
             if edits and not (run and run.number == first and after >= 0):  # not within a run
                 async for data in edits.untold(present, run):
-                    yield frame("state_update", data, f"{prefix(max(number, 0))}{_END}")
+                    yield frame("state_update", data, f"{prefix(max(number, 0))}{BEYOND}")
             if run:
                 sent.add(run.run_id)
                 start = after if run.number == first else -1
@@ -247,7 +246,7 @@ def _still(api: Access, thread: ThreadEntry) -> ThreadEntry | None:
 async def _of_run(
     api: Access, run: QueuedRun, after: int, modes: Sequence[str], prefix: str
 ) -> Chunks:
-    if after == _END:
+    if after == BEYOND:
         return
     tells = "run_modes" in modes or "lifecycle" in modes
     only = None if "run_modes" in modes else ()
@@ -257,5 +256,5 @@ async def _of_run(
             yield chunk
     error = await _error(api, run)
     done = {"status": "run_done", "run_id": run.run_id, **({"error": error} if error else {})}
-    id = f"{prefix}{_END}"
+    id = f"{prefix}{BEYOND}"
     yield frame("metadata", dumps(done), id) if tells else f"id: {id}\n\n".encode()
