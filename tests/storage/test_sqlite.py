@@ -307,7 +307,7 @@ async def test_each_write_of_a_shared_commit_has_its_own_fate(tmp_path, one_brea
     with connect(tmp_path / "t.db") as saver:
         tables, database, said = saver._log.tables, saver._database, []
         batches = [Batch(str(n), begin(tables, str(n)), checkpoints=[row("a")]) for n in range(20)]
-        broken = [row("a"), row("b", body=None)]
+        broken = [row("a"), row("b", source=None)]
         batches += [
             Batch("lost", begin(tables, "lost") + 1, None, [row("a")]),
             Batch("1", tables.new_run(), NEW, [row("b")]),

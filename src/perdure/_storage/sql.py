@@ -286,7 +286,14 @@ class SqlRows:
         sql = f"{_CHECKPOINTS} {clause}"
         found = self._db.query(sql, (escape(thread_id), _short(ns), *arguments))
         return [
-            Row(ns, unescape(id), parent and unescape(parent), unescape(base), source, body)
+            Row(
+                ns,
+                unescape(id),
+                parent and unescape(parent),
+                unescape(base),
+                unescape(source),
+                body,
+            )
             for id, parent, base, source, body in found
         ]
 

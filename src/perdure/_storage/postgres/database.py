@@ -42,7 +42,7 @@ _TYPES = {
     "/* FOR UPDATE */": "FOR NO KEY UPDATE",
 }
 _BEFORE_TABLE = re.compile(
-    r"\b(?:FROM|INTO|UPDATE|JOIN|USING|ON|REFERENCES|TABLE(?: IF NOT EXISTS)?)\s+(?=perdure_)"
+    r"\b(?:FROM|INTO|UPDATE|JOIN|USING|ON|REFERENCES|INDEX|TABLE(?: IF NOT EXISTS)?)\s+(?=perdure_)"
 )
 RECEIPT = (
     "INSERT INTO perdure_receipts AS old VALUES (?, ?, now(), {runs}) ON CONFLICT (book) DO UPDATE "
