@@ -155,9 +155,9 @@ async def _after_error(scope: TaskScope, error: BaseException) -> Any:
 def _explained(scope: TaskScope, raised: BaseException) -> BaseException:
     """The error to fail the task with, for what its code has raised."""
     error: Exception
-    if (
-        isinstance(raised, SystemExit) and scope.run.root.options.started_by_worker
-    ):  # it would end every worker
+    options = scope.run.root.options
+    if isinstance(raised, SystemExit) and (options.started_by_worker or options.queued):
+        # It would end every worker.
         error = RuntimeError(f"Node {scope.node.name!r} called sys.exit().")
     elif isinstance(raised, ContextRead):
         error = ContextWithheldError(
