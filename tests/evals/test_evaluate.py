@@ -1,4 +1,5 @@
 import asyncio
+import sys
 import threading
 from dataclasses import dataclass
 from functools import partial
@@ -42,6 +43,14 @@ def test_a_failed_trial_scores_0_and_stays_in_the_mean():
     assert found.results[2].scores == {"correct": 0, "size": 0}
     assert found.results[0].comments == {"size": "big"}
     assert found.latency > 0
+
+
+@pytest.mark.parametrize("stop", [sys.exit, pytest.fail])
+def test_what_is_no_exception_fails_only_its_trial(stop):
+    target = graph_of(lambda state: stop("No.") if state["n"] == 1 else double(state))
+    judge = lambda inputs: stop("No.") if inputs["n"] == 2 else True  # noqa: E731
+    found = evaluate(target, doubles(1, 2, 3, 4), [judge, correct], name="a")
+    assert (found.scores, found.failed) == ({"score": 0.5, "correct": 0.75}, 2)
 
 
 def test_what_evaluators_may_take_and_return():

@@ -1,6 +1,7 @@
 """A trial changes nothing outside itself."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -118,6 +119,29 @@ def test_no_model_is_told_of_a_refusal(name, refused, is_nested):
     assert refused in trial.error and trial.tokens > 0
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: charge(1),
+        lambda: pay.invoke({"cents": 1}),
+        lambda: asyncio.run(pay.ainvoke({"cents": 1})),
+    ],
+)
+def test_a_thread_of_the_targets_own_is_no_way_around(call):
+    with ThreadPoolExecutor(1) as pool:
+        target = graph_of(lambda _: {"out": bool(pool.submit(call).exception())})
+        assert (evaluate(target, doubles(1), [ran], name="a").scores, PAID) == ({"ran": 0}, [])
+        pool.submit(call).result()
+    assert PAID == [1]
+
+
+def test_trials_share_no_session():
+    agent = Agent(model=ScriptedModel(["Hello."]), name="clerk")
+    target = lambda prompt: agent.run_sync(prompt, session_id="s").output  # noqa: E731
+    (trial,) = evaluate(target, [{"inputs": "Hi."}], [ran], name="a").results
+    assert "ran 'clerk' on a thread of its own" in trial.error
+
+
 def test_stubs_and_allow():
     def said(name, **options):
         agent = Agent(model=calling(name, cents=5), tools=[pay, order])
@@ -188,7 +212,7 @@ def test_other_threads_and_stores_are_out_of_reach(tmp_path):
         real = graph.copy({"checkpointer": saver})
         real.invoke({"n": 1}, at, user_id="ann")
         before = Threads(saver).list()
-        assert "ran 'doubler' on a stored thread" in outcome(lambda: real.invoke({"n": 2}, at))
+        assert "ran 'doubler' on a thread of its own" in outcome(lambda: real.invoke({"n": 2}, at))
         assert "'doubler'" in outcome(lambda: real.update_state(at, {"n": 2}))
         assert "start()" in outcome(lambda: real.start({"n": 2}))
         assert "signal()" in outcome(lambda: real.signal(at, "go"))

@@ -58,7 +58,7 @@ def _refusal(node: str, effect: str) -> RuntimeError:
     )
 
 
-def _working_for() -> TaskScope | None:
+def working_for() -> TaskScope | None:
     """The task that started this thread, or gave it its present job."""
     return _job_of.get(getattr(threading.current_thread(), _STARTED_BY, None))
 
@@ -91,7 +91,7 @@ def _note_fork() -> None:
 
 
 def _handing_over() -> TaskScope | None:
-    return CURRENT.get() or _working_for()
+    return CURRENT.get() or working_for()
 
 
 def _noting_jobs(submit: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,12 +10,11 @@ from numbers import Real
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from perdure._drive.attempt import is_failure
 from perdure._io import background
 from perdure._io.aio import ASYNC
 from perdure._model.hints import signature_of
 from perdure._plan.actions import is_async, name_of
-from perdure.evals._results import Marks, error_text
+from perdure.evals._results import Marks, ends_no_trial, error_text
 
 _ARGUMENTS = ("inputs", "outputs", "reference_outputs")
 
@@ -33,8 +32,8 @@ class Evaluator(NamedTuple):
             call = partial(self.function, **{name: deepcopy(given[name]) for name in self.takes})
             returned = await (call() if is_async(self.function) else background.call(ASYNC, call))
             return _marks_in(returned, self.name)
-        except Exception as error:
-            if not is_failure(error):
+        except BaseException as error:
+            if ends_no_trial(error):
                 raise
             return {"scores": {}, "comments": {}, "error": error_text(error)}
 

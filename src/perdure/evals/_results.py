@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from asyncio import CancelledError
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -10,6 +11,8 @@ from math import fsum
 from statistics import fmean
 from typing import Any, TypedDict
 
+from perdure._io.driver import Stopped
+from perdure._model.errors import GraphDrained, GraphInterrupt, StaleRunError, StorageError
 from perdure.evals._cases import Case
 
 
@@ -86,6 +89,19 @@ class Experiment(Summary):
 
     cases: list[Case] = field(repr=False)
     results: list[Trial] = field(repr=False)
+
+
+def ends_no_trial(error: BaseException) -> bool:
+    """Whether it only puts the trial off. Any other is a failure, even that of `pytest.fail`."""
+    stops = (
+        GraphInterrupt,
+        GraphDrained,
+        Stopped,
+        CancelledError,
+        GeneratorExit,
+        KeyboardInterrupt,
+    )
+    return isinstance(error, stops) or type(error) in (StaleRunError, StorageError)
 
 
 def error_text(error: BaseException) -> str:

@@ -18,7 +18,7 @@ from perdure._drive import effect_failures, task_config
 from perdure._drive.scope import TaskScope, current_scope
 from perdure._io.aio import ASYNC
 from perdure._model.constants import CONF, CONFIG_KEY_RUNTIME, END, START
-from perdure._model.errors import GraphDrained, GraphInterrupt, StaleRunError, StorageError
+from perdure._model.errors import GraphInterrupt
 from perdure._model.ids import digest
 from perdure._model.records import failure_of
 from perdure._plan.identity import digest_of_code
@@ -28,14 +28,13 @@ from perdure.evals import _answering, _targets, _usage
 from perdure.evals._cases import Case
 from perdure.evals._evaluators import Evaluator, checked_evaluators
 from perdure.evals._guard import Guard, Rules
-from perdure.evals._results import Verdict, error_text
+from perdure.evals._results import Verdict, ends_no_trial, error_text
 from perdure.evals._store import TrialStore
 
 Stubs = Mapping[str, Callable[..., Any]]
 
 MAX_NAME = 128
 
-_NOT_THE_TARGETS = (GraphInterrupt, GraphDrained, StaleRunError, StorageError)  # the trial goes on
 _first_digests: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
@@ -104,8 +103,8 @@ class Design:
         try:
             with Guard(self.rules, scope, store).in_force():
                 update["outputs"] = await self._call(scope, state["case"], store)
-        except Exception as error:
-            if type(error) in _NOT_THE_TARGETS or isinstance(error, GraphDrained):
+        except BaseException as error:
+            if ends_no_trial(error):
                 raise
             update |= {"error": error_text(error), "traceback": failure_of(error).traceback}
             scope.restart()  # or a pause that the target ended in would count as swallowed
