@@ -5,7 +5,7 @@ READY := .venv/.ready
 # uv is many times quicker, but only pip knows of a mirror or a proxy that is set up for pip.
 install = $(BIN)/uv pip install -q -p $(BIN)/python --compile-bytecode $(1) || $(BIN)/pip install -q $(1)
 
-.PHONY: bench demo fuzz soak test test-ecosystem test-lowest test-model test-newest test-studio test-upgrade lint lock studio
+.PHONY: bench demo fuzz soak test test-clients test-ecosystem test-lowest test-model test-newest test-studio test-upgrade lint lock studio
 
 demo: $(BASE)
 	$(BIN)/perdure demo
@@ -40,6 +40,10 @@ test-upgrade: $(READY)
 
 test-studio: $(READY)
 	$(BIN)/pytest -q tests/studio/test_*.py tests/studio/browsing.py
+
+test-clients: $(READY)
+	cd tests/clients/js && npm ci --silent --no-audit --no-fund
+	$(BIN)/pytest -q tests/clients
 
 test-model: $(READY)
 	$(call install,gguf==0.19.0 huggingface-hub==2.8.0)

@@ -10,6 +10,7 @@ import sys
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -224,3 +225,38 @@ def test_an_assistant_reads_the_same(alike, part):
         return http.get(f"/assistants/{found['assistant_id']}{part}").json()
 
     alike(ask, but=".state_schema.title")
+
+
+def thread_protocol(http, graph):
+    """Each channel's events of a run, and of the one that answers it if it asks."""
+    thread, found = f"/threads/{uuid4()}", {}
+
+    def send(method, **params):
+        body = {"id": 1, "method": method, "params": params}
+        assert http.post(f"{thread}/commands", json=body).json()["type"] == "success"
+
+    send("run.start", assistant_id=graph, input=HELLO)
+    wanted = {"channels": ["values", "messages", "lifecycle", "input"]}
+    with http.stream("POST", f"{thread}/stream/events", json=wanted) as response:
+        for event in (json.loads(s[5:]) for s in response.iter_lines() if s.startswith("data:")):
+            method, ns, data = (
+                event["method"],
+                event["params"]["namespace"],
+                event["params"]["data"],
+            )
+            if method == "values":  # theirs stores a model's text as blocks
+                data = {**data, "messages": [one["type"] for one in data["messages"]]}
+            found.setdefault(method, []).append({"namespace": ns, "data": data})
+            if method == "lifecycle" and not ns and data["event"] == "interrupted":
+                id = found["input.requested"][0]["data"]["interrupt_id"]
+                send("input.respond", namespace=[], interrupt_id=id, response="Yes")
+            elif method == "lifecycle" and not ns and data["event"] != "running":
+                return found
+    raise AssertionError("The stream has ended.")
+
+
+@pytest.mark.parametrize("graph", ["chat", "calls", "asks", "nested", "fails"])
+def test_the_events_of_the_thread_protocol(alike, graph):
+    # Theirs gives the model's reply an id of its own, in place of "reply".
+    but = (".messages.0.data.id",) if graph in ("chat", "nested") else ()
+    assert alike(lambda http: thread_protocol(http, graph), but)["values"]

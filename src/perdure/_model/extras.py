@@ -8,6 +8,7 @@ EXTRAS = {
     "openai": "langchain-openai>=1.8.8",
     "anthropic": "langchain-anthropic>=1.9",
     "mcp": "mcp>=2.4",
+    "a2a": "a2a-sdk[http-server]>=1.4",
     "encryption": "cryptography>=42",
     "otel": "opentelemetry-exporter-otlp-proto-http>=1.30 opentelemetry-sdk>=1.30",
     "temporal": "psycopg[binary,pool]>=3.2 temporalio>=1.18",

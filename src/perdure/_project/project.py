@@ -26,7 +26,7 @@ _IGNORED = {
     *("pip_config_file", "pip_installer", "keep_pkg_tools", "dockerfile_lines", "source"),
     *("_INTERNAL_docker_tag", "auth.openapi", "auth.disable_studio_auth", "auth.cache"),
     *("checkpointer.ttl.sweep_interval_minutes", "checkpointer.ttl.sweep_limit"),
-    *("http.disable_mcp", "http.disable_a2a", "http.disable_ui"),
+    "http.disable_ui",
 }
 # To serve without these would expose what they protect.
 _VITAL = ("auth.", "encryption", "http.disable_", "http.configurable_headers.", "webhooks")
@@ -87,6 +87,8 @@ class _Http(TypedDict, total=False):
     configurable_headers: _Headers
     cors: _Cors
     enable_custom_route_auth: bool
+    disable_mcp: bool
+    disable_a2a: bool
 
 
 class _File(TypedDict, total=False):
@@ -110,6 +112,7 @@ class Project:
     guards_app: bool = True
     prefix: str = ""  # of every route
     headers: Mapping[str, list[str]] = field(default_factory=dict)  # that go into a graph's config
+    disabled: Sequence[str] = ()  # protocols
     notes: list[str] = field(default_factory=list)  # what was asked for, and is not honoured
 
 
@@ -165,6 +168,7 @@ def read(file: str) -> Project:
     project.guards_app = project.auth is None or http.get("enable_custom_route_auth", True)
     project.prefix = _prefix(http.get("mount_prefix", ""), file)
     project.headers = http.get("configurable_headers", {})
+    project.disabled = [name for name in ("mcp", "a2a") if http.get(f"disable_{name}")]
     return project
 
 

@@ -2,6 +2,7 @@
 
 from perdure._model.budgets import Budget
 from perdure._model.constants import END, START
+from perdure.agents.a2a_tools import a2a_tool
 from perdure.agents.agent import Agent
 from perdure.agents.architectures import (
     ActorCritic,
@@ -74,6 +75,7 @@ __all__ = [
     "Usage",
     "Workflow",
     "WorkflowResult",
+    "a2a_tool",
     "get_run_context",
     "memory_tools",
     "tool",

@@ -33,11 +33,11 @@ def check_drain_timeout(seconds: float) -> None:
 
 
 @contextmanager
-def needing_the_extra() -> Iterator[None]:
+def needing_the_extra(extra: str = "server") -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UsageError(f"{error}. Install it with: {install_command('server')}") from None
+        raise UsageError(f"{error}. Install it with: {install_command(extra)}") from None
 
 
 class _Formatter(logging.Formatter):

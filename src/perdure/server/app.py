@@ -15,36 +15,32 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from perdure import __version__
-from perdure._model.errors import (
-    DamagedRecordError,
-    KeyRequiredError,
-    QueueFullError,
-    StaleRunError,
-    StorageError,
-    ThreadBusyError,
-    ThreadMovedError,
-    UnknownCheckpointError,
-    UnknownInterruptError,
-    UnknownThreadError,
-)
-from perdure.server import failures, guard, studio
+from perdure._model.errors import StorageError
+from perdure.server import guard, protocols, studio
 from perdure.server.backend import Backend
 from perdure.server.errors import Refused
 from perdure.server.loop.routes import loop_router
+from perdure.server.refusals import STATUSES, explained
 from perdure.server.routes import assistants, crons, meta, runs, state, store, threads
-from perdure.server.routes.common import faults_of
 from perdure.server.settings import Settings
 from perdure.worker.metrics import Metrics
 
 _THREADS = 32  # that wait for the database
-_EXPOSED = ["Content-Location", "Location", "X-Pagination-Next", "X-Pagination-Total"]
+_EXPOSED = [
+    "Content-Location",
+    "Location",
+    "X-Pagination-Next",
+    "X-Pagination-Total",
+    "Mcp-Session-Id",
+]
 
 
 def api_app(settings: Settings, backend: Backend) -> FastAPI:
     """The whole API. It starts no worker."""
     modules = (runs, threads, state, store, assistants, crons, meta)  # tried in this order
     loop = loop_router("/loop/runs", settings)
-    app = guarded_app(settings, [*(module.router for module in modules), loop])
+    others = protocols.routers(backend.project)
+    app = guarded_app(settings, [*(module.router for module in modules), loop, *others])
     app.state.backend, app.state.operator_metrics = backend, Metrics(backend.log)
     studio.mount(app, backend.log, acts=True)
     return app
@@ -78,7 +74,7 @@ def guarded_app(settings: Settings, routers: Sequence[APIRouter]) -> FastAPI:
         app.state.public.append(lambda scope: guard.is_for(settings.app, scope))
     for router in routers:
         app.include_router(router)
-    for kind in (Refused, RequestValidationError, StorageError, *_STATUSES, Exception):
+    for kind in (Refused, RequestValidationError, StorageError, *STATUSES, Exception):
         app.add_exception_handler(kind, _explain)
     routes = [route for router in routers for route in router.routes]
     # The last added is the first passed.
@@ -116,27 +112,5 @@ class _Dispatch:
             await self._app(guard.with_whole_ids(scope), receive, send)
 
 
-_STATUSES: dict[type[Exception], int] = {
-    **dict.fromkeys((ThreadBusyError, StaleRunError, ThreadMovedError, UnknownInterruptError), 409),
-    **dict.fromkeys((UnknownCheckpointError, UnknownThreadError), 404),
-    KeyRequiredError: 422,
-    QueueFullError: 429,
-}
-_CLOSING = {"Connection": "close"}
-
-
 async def _explain(_request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        error = Refused(422, faults_of(error))
-    elif status := next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), None):
-        named = f"{type(error).__name__}: " * isinstance(error, UnknownInterruptError)
-        error = Refused(status, f"{named}{error}", {"Retry-After": "1"} if status == 429 else None)
-    elif not isinstance(error, Refused):
-        where = failures.logged(error, "A request failed")
-        if isinstance(error, DamagedRecordError):
-            error = Refused(409, f"A stored record cannot be read. {where}")
-        elif isinstance(error, StorageError):
-            error = Refused(503, f"The database cannot be used. {where}")
-        else:  # uvicorn then closes the connection
-            error = Refused(500, f"The request failed. {where}", _CLOSING)
-    return guard.refusal(error)
+    return guard.refusal(explained(error))

@@ -125,7 +125,7 @@ class Gate:
             return await refuse(error, scope, receive, send)
         except ClientDisconnect:
             return None
-        again = _replaying(body, receive) if scope["type"] == "http" else receive
+        again = replaying(body, receive) if scope["type"] == "http" else receive
         return await self._app(scope, again, send)
 
     async def _read(self, scope: Scope, receive: Receive) -> bytes:
@@ -145,7 +145,7 @@ class Gate:
     def _argument(self, name: str, scope: Scope, body: bytes) -> Any:
         scope = {**scope, "type": "http", "method": scope.get("method", "GET")}
         scope["path_params"] = self._path_params(scope)
-        request = Request(scope, _replaying(body, None))
+        request = Request(scope, replaying(body, None))
         match name:
             case "request":
                 return request
@@ -191,7 +191,7 @@ def with_whole_ids(scope: Scope) -> Scope:
     return {**scope, "path": "/".join(parts)}
 
 
-def _replaying(body: bytes, receive: Receive | None) -> Receive:
+def replaying(body: bytes, receive: Receive | None) -> Receive:
     waiting = [body]
 
     async def again() -> Message:

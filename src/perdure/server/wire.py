@@ -17,6 +17,10 @@ Json = dict[str, Any]
 _NO_MARKS = bytes(set(range(256)) - set(b',[{"'))
 
 
+class NoJson(Refused):
+    """As opposed to JSON that is beyond the limits."""
+
+
 def parse(body: bytes) -> Any:
     """A request's body as plain data: no NaN, no broken text, and within the limits."""
     if _count_values(body) > MAX_VALUES and _count_values(_without_text(body)) > MAX_VALUES:
@@ -26,7 +30,7 @@ def parse(body: bytes) -> Any:
     except RecursionError:
         raise _too_deep() from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise Refused(422, f"The body is not valid JSON in UTF-8: {error}") from None
+        raise NoJson(422, f"The body is not valid JSON in UTF-8: {error}") from None
     level = [data]
     for _ in range(MAX_DEPTH):
         level = [

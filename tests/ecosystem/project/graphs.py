@@ -15,9 +15,11 @@ from zoneinfo import ZoneInfo
 
 from langchain_core.documents import Document
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, ToolMessage
+from langchain_core.outputs import ChatGenerationChunk
 from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel, SecretStr
 
@@ -107,6 +109,31 @@ def headers(config):
     return single(lambda state: {"out": seen})
 
 
+class Caller(GenericFakeChatModel):
+    """Calls a tool in two chunks, and then answers."""
+
+    def _stream(self, messages, stop=None, run_manager=None, **options):
+        pieces = [{"name": "weather", "id": "call", "args": '{"city"'}, {"args": ': "Oslo"}'}]
+        calling = [{"content": "", "tool_call_chunks": [{**one, "index": 0}]} for one in pieces]
+        answering = [{"content": "It is "}, {"content": "sunny"}]
+        for fields in answering if messages[-1].type == "tool" else calling:
+            yield ChatGenerationChunk(message=AIMessageChunk(**fields))
+
+
+def weather(city: str) -> str:
+    """The weather in a city."""
+    return "sunny"
+
+
+def call(state):
+    return {"messages": [Caller(messages=iter(())).invoke(state["messages"])]}
+
+
+calls = StateGraph(State).add_node(call).add_node("tools", ToolNode([weather]))
+calls.add_edge(START, "call").add_conditional_edges("call", tools_condition).add_edge(
+    "tools", "call"
+)
+calls = calls.compile()
 chat, fails, sends = single(reply), single(fail), single(send)
 asks = single(lambda state: {"out": interrupt("Sure?")})
 nested = single(chat)

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext, redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -64,6 +64,9 @@ def serve(
     loop_only: Annotated[
         bool, _option("--loop-only", None, "Only the stateless loop, with no database.")
     ] = False,
+    stdio: Annotated[
+        bool, _option("--stdio", None, "Serve MCP on standard input and output, and no HTTP.")
+    ] = False,
     reload: Annotated[bool, _option("--reload", None, "Restart when the code changes.")] = False,
     temporal: cluster.Address = None,
     temporal_namespace: cluster.Namespace = None,
@@ -77,6 +80,13 @@ def serve(
     Set PERDURE_API_KEY to require that key of every request.
     """
     service.check_drain_timeout(drain_timeout)
+    if stdio:
+        if reload or loop_only or temporal:
+            raise UsageError("--stdio goes with none of --reload, --loop-only and --temporal.")
+        working = (
+            None if no_worker else {"concurrency": concurrency, "drain_timeout": drain_timeout}
+        )
+        return _serve_stdio(given, config, db, max_body << 20, max_queue, working)
     if reload:
         return _reloading(os.path.dirname(config or "") or ".")
     with service.needing_the_extra():
@@ -128,6 +138,40 @@ def _reloading(folder: str) -> int:
 
     with service.logging_to_stderr():
         return reloading([one for one in sys.argv[1:] if one != "--reload"], folder)
+
+
+def _serve_stdio(
+    given: list[str] | None,
+    config: str | None,
+    db: str | None,
+    max_body: int,
+    max_queue: int,
+    working: dict[str, Any] | None,
+) -> int:
+    with service.needing_the_extra():
+        from perdure._project import project as projects
+        from perdure.server.app import api_app
+        from perdure.server.backend import Backend
+        from perdure.server.settings import Settings
+    with service.needing_the_extra("mcp"):
+        import anyio
+
+        from perdure.server.protocols.mcp import stdio
+
+    with service.logging_to_stderr(), ExitStack() as stack:
+        with redirect_stdout(sys.stderr):  # the client reads nothing but messages
+            project = projects.load(given or (), config)
+        db = db or os.environ.get("PERDURE_DB")
+        saver = stack.enter_context(options.open_saver(db, create=True))
+        backend = stack.enter_context(closing(Backend(saver, project, max_queue)))
+        backend.offer_runs(to_targets=bool(given))
+        app = api_app(Settings(app=project.app, max_body=max_body), backend)
+        logger.info(
+            "Serving %s over MCP on %s.", ", ".join(project.graphs), saver._log.tables.where
+        )
+        worker = nullcontext() if working is None else worker_of(backend, **working)
+        anyio.run(stdio.serve, app, worker)
+    return 0
 
 
 def _serve_loop(settings: Settings, prefix: str, port: int, drain_timeout: float) -> int:

@@ -123,11 +123,12 @@ async def authorize(
 
 
 async def draft(
-    api: Access, given: NewRun, thread_id: str | None
+    api: Access, given: NewRun, thread_id: str | None, run_id: str | None = None
 ) -> tuple[Draft, ThreadEntry | None]:
     if given.command is not None and given.input:
         raise Refused(422, "Give a run either `input` or `command`, and not both.")
-    request, run_id, thread = headers.added(request_of(api, given), api.headers), str(uuid4()), None
+    request, thread = headers.added(request_of(api, given), api.headers), None
+    run_id = run_id or str(uuid4())
     located = (given.config and given.config.configurable) or {}
     older = {k: v for k in ("checkpoint_id", "checkpoint_ns") if type(v := located.get(k)) is str}
     if at := given.at() or (older if older.get("checkpoint_id") else None):

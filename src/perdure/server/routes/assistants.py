@@ -126,7 +126,7 @@ async def create_assistant(api: Api, given: NewAssistant) -> Response:
     return reply(created and _shown(api, created))
 
 
-async def _matching(api: Access, given: AssistantFilter) -> list[Json]:
+async def matching(api: Access, given: AssistantFilter) -> list[Json]:
     grant = await api.caller.may("assistants", "search", value := given.model_dump())
     wanted, backend = labels.within(value["metadata"]), api.backend
     return [
@@ -145,12 +145,12 @@ async def _matching(api: Access, given: AssistantFilter) -> list[Json]:
 
 @router.post("/assistants/search")
 async def search_assistants(api: Api, given: AssistantSearch) -> Response:
-    return paged(await _matching(api, given), given, given.sort_by)
+    return paged(await matching(api, given), given, given.sort_by)
 
 
 @router.post("/assistants/count")
 async def count_assistants(api: Api, given: AssistantFilter) -> Response:
-    return reply(len(await _matching(api, given)))
+    return reply(len(await matching(api, given)))
 
 
 @router.get("/assistants/{assistant_id}")
@@ -208,8 +208,7 @@ async def choose_version(api: Api, assistant_id: Id, given: Version) -> Response
 
 
 @asynccontextmanager
-async def _graph(api: Access, assistant_id: str) -> AsyncIterator[tuple[str, AnyGraph]]:
-    found = await api.assistant(assistant_id)
+async def graph_of(api: Access, found: Assistant) -> AsyncIterator[tuple[str, AnyGraph]]:
     graph_id = _checked(api, found.body, {})["graph_id"]
     order = run_requests.on_assistant(
         headers.added({"user": api.caller.user}, api.headers), found.body
@@ -230,18 +229,18 @@ def _schemas(graph_id: str, graph: AnyGraph) -> Json:
         fields = {key: (graph.channels[key].ValueType, None) for key in keys}
         return schemas.json_of(schemas.model_with(f"{graph.name}State", fields))
 
-    context = _if_possible(graph.get_context_jsonschema)
+    context = if_possible(graph.get_context_jsonschema)
     return {
         "graph_id": graph_id,
-        "input_schema": _if_possible(graph.get_input_jsonschema),
-        "output_schema": _if_possible(graph.get_output_jsonschema),
-        "state_schema": _if_possible(state),
+        "input_schema": if_possible(graph.get_input_jsonschema),
+        "output_schema": if_possible(graph.get_output_jsonschema),
+        "state_schema": if_possible(state),
         "config_schema": context or {},
         "context_schema": context,
     }
 
 
-def _if_possible(schema: Callable[[], Any]) -> Any:
+def if_possible(schema: Callable[[], Any]) -> Any:
     try:
         return schema()
     except Exception as error:  # not every Python type has a JSON Schema
@@ -251,13 +250,13 @@ def _if_possible(schema: Callable[[], Any]) -> Any:
 
 @router.get("/assistants/{assistant_id}/graph")
 async def draw_graph(api: Api, assistant_id: Id, xray: int | bool = False) -> Response:
-    async with _graph(api, assistant_id) as (_, graph):
+    async with graph_of(api, await api.assistant(assistant_id)) as (_, graph):
         return reply(await to_thread(lambda: graph.get_graph(xray=xray).to_json()))
 
 
 @router.get("/assistants/{assistant_id}/schemas")
 async def get_schemas(api: Api, assistant_id: Id) -> Response:
-    async with _graph(api, assistant_id) as (graph_id, graph):
+    async with graph_of(api, await api.assistant(assistant_id)) as (graph_id, graph):
         return reply(await to_thread(_schemas, graph_id, graph))
 
 
@@ -274,6 +273,6 @@ async def get_subgraph(
 
 
 async def _subgraphs(api: Access, id: str, namespace: str | None, recurse: bool) -> Response:
-    async with _graph(api, id) as (graph_id, graph):
+    async with graph_of(api, await api.assistant(id)) as (graph_id, graph):
         found = graph.get_subgraphs(namespace=namespace, recurse=recurse)
         return reply(await to_thread(lambda: {ns: _schemas(graph_id, one) for ns, one in found}))

@@ -1,0 +1,1 @@
+"""Serves each assistant as a tool of the Model Context Protocol."""

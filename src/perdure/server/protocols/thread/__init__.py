@@ -1,0 +1,1 @@
+"""The thread protocol, which `useStream` and `threads.stream` of the npm clients speak."""
