@@ -1,6 +1,7 @@
 import asyncio
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -283,23 +284,26 @@ def test_a_cancelled_experiment_can_be_read_and_goes_on(tmp_path):
         assert (run().scores, seen.count(1), seen.count(3)) == ({"correct": 1}, 1, 1)
 
 
-def test_a_worker_helps(tmp_path):
-    helped = threading.Event()
+def test_a_worker_takes_the_trials_that_have_its_terms(tmp_path):
+    def here(state, runtime):
+        while state["n"] == 2 and not runtime.drain_requested:
+            time.sleep(0.01)
+        return {"out": "here"}
 
-    def here(state):
-        assert helped.wait(30)
-        return double(state)
+    def leave(ended, total):
+        if ended:
+            raise InterruptedError
 
-    def there(state):
-        helped.set()
-        return double(state)
-
-    trials = trial_graph(graph_of(there), [correct], name="a")
-    with connect(tmp_path / "e.db") as saver, Worker(trials, checkpointer=saver, poll=0.001):
-        found = evaluate(
-            graph_of(here), doubles(*range(20)), [correct], name="a", db=tmp_path / "e.db"
-        )
-    assert found.scores == {"correct": 1}
+    there = graph_of(lambda state: {"out": "there"})
+    run = partial(evaluate, graph_of(here), doubles(1, 2, 3), [ran], name="a", db=tmp_path / "e.db")
+    with pytest.raises(InterruptedError):
+        run(concurrency=1, on_progress=leave)
+    with connect(tmp_path / "e.db") as saver:
+        for other in (there, trial_graph(there, [ran], name="a", allow=["pay"])):
+            assert Worker(other, checkpointer=saver).run_once() == 0
+        Worker(trial_graph(there, [ran], name="a"), checkpointer=saver).run_once()
+        assert get_experiment(saver, "a").finished
+        assert outs(run())[::2] == ["here", "there"]
 
 
 def test_the_targets_real_threads_are_left_alone(tmp_path):
