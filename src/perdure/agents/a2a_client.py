@@ -37,6 +37,7 @@ class RemoteAgent:
     url: str
     headers: dict[str, str] = field(repr=False)
     timeout: float
+    idempotent: bool
 
     async def send(self, content: Any, task: Json | None) -> Json:
         """A new task, or the answer to one. `ToolException` proves that it was not taken."""
@@ -47,13 +48,25 @@ class RemoteAgent:
         at_once = types.SendMessageConfiguration(return_immediately=True)
         request = types.SendMessageRequest(message=message, configuration=at_once)
         async with self._connected() as client:
-            try:
-                (reply,) = [one async for one in client.send_message(request)]
-            except _REFUSALS as error:
-                raise ToolException(f"The remote agent refused the message: {error}") from None
+            reply = await self._deliver(client, request)
         if reply.HasField("task"):
             return _as_data(reply.task, task["status"] if task else None)
         return {"state": "completed", "told": _told(reply.message.parts)}
+
+    async def _deliver(self, client: Client, request: types.SendMessageRequest) -> Any:
+        deadline, is_in_doubt = monotonic() + self.timeout, False
+        while True:
+            try:
+                return [one async for one in client.send_message(request)][-1]
+            except _REFUSALS as error:
+                if is_in_doubt:
+                    raise
+                raise ToolException(f"The remote agent refused the message: {error}") from None
+            except _PASSING:
+                if not self.idempotent or monotonic() >= deadline:
+                    raise
+            is_in_doubt = True
+            await asyncio.sleep(_LOOKS[1])
 
     async def wait(self, begun: Json) -> Json:
         """The task, once it has ended or asks. The agent may be restarted meanwhile."""

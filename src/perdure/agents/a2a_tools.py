@@ -37,7 +37,7 @@ def a2a_tool(
         raise ValueError(f"a2a_tool() takes an agent's http or https URL, not {url!r:.100}.")
     from perdure.agents.a2a_client import RemoteAgent
 
-    agent = RemoteAgent(url, dict(headers or {}), timeout)
+    agent = RemoteAgent(url, dict(headers or {}), timeout, idempotent)
     send = effect(
         agent.send, name=name, on_unknown="retry" if idempotent else "ask", failures=ToolException
     )

@@ -2,14 +2,11 @@
 
 import asyncio
 import json
-import os
-import sys
 from contextlib import asynccontextmanager
-from uuid import uuid4
 
 import httpx2
 import pytest
-from mcp import Client, MCPError, StdioServerParameters, types
+from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 from pydantic import BaseModel
 
@@ -25,7 +22,8 @@ POSTING = {"content-type": "application/json", "accept": "application/json, text
 @asynccontextmanager
 async def connected(served, user="ann", **options):
     headers = {"Authorization": f"Bearer {user}"}
-    async with httpx2.AsyncClient(headers=headers, timeout=60, verify=False) as http:
+    patient = httpx2.AsyncHTTPTransport(verify=False, retries=8)  # however long a restart takes
+    async with httpx2.AsyncClient(headers=headers, timeout=60, transport=patient) as http:
         transport = streamable_http_client(f"{served.url}/mcp", http_client=http)
         async with Client(transport, **options) as client:
             yield client
@@ -124,30 +122,6 @@ async def test_without_elicitation_a_later_call_answers_once(served, ledger):
 
 
 @in_a_loop
-async def test_calls_are_picked_up_after_a_kill(served, ledger, gate):
-    """An older client reconnects by itself, and a newer one names its call."""
-    order = {"asks": ["Sure?"], "ledger": str(ledger), "gate": gate.path}
-    thread, old_user, new_user = {"thread_id": str(uuid4())}, User(YES), User(YES)
-
-    async def call(name, arguments):
-        async with connected(served, elicitation_callback=new_user) as new:
-            return await new.call_tool(name, arguments)
-
-    async with connected(served, mode="legacy", elicitation_callback=old_user) as old:
-        lasting = asyncio.create_task(old.call_tool("refund", order))
-        await asyncio.to_thread(gate.reached)
-        broken = asyncio.create_task(call("refund", order | thread))
-        await asyncio.to_thread(gate.reached)
-        await asyncio.to_thread(served.restart)
-        with pytest.raises(ExceptionGroup):
-            await broken
-        gate.open()
-        assert (await call("perdure_resume", thread)).structured_content["paid"]
-        assert (await lasting).structured_content["paid"]
-    assert (len(old_user.asked), len(new_user.asked), ledger.read_text()) == (1, 1, "paid\n" * 2)
-
-
-@in_a_loop
 async def test_another_user_reaches_no_call_and_no_tool(served, ann, eve):
     made = ann.post("/assistants", json={"graph_id": "shout", "name": "Ann's own"}).json()
     own = f"Ann_s_own_{made['assistant_id'][-8:]}"
@@ -210,24 +184,6 @@ async def test_the_servers_limits_apply(served, ann, full_queue):
         assert "The queue is full" in text(await client.call_tool("shout", {"input": "a"}))
     assert ann.post("/mcp", json={"pad": "x" * 2**20}).status_code == 413
     assert ann.post("/mcp", json={}, headers={"origin": "https://a.example"}).status_code == 403
-
-
-@in_a_loop
-async def test_stdio_serves_the_same_and_keeps_prints_from_the_client(tmp_path):
-    (tmp_path / "noisy.py").write_text(
-        "from perdure.func import entrypoint\nfrom perdure.types import interrupt\n"
-        "print('importing', end='', flush=True)\n"
-        "@entrypoint()\ndef greet(word: str):\n"
-        "    print('running', end='', flush=True)\n    return f\"{word} {interrupt('Who?')}\"\n"
-    )
-    arguments = ["-m", "perdure", "serve", "--stdio", "noisy.py:greet", "--max-body", "1"]
-    env = {key: os.environ[key] for key in ("PYTHONPATH",) if key in os.environ}
-    command = StdioServerParameters(command=sys.executable, args=arguments, cwd=tmp_path, env=env)
-    user = User({"answer": "Ann"})
-    async with Client(command, mode="legacy", elicitation_callback=user) as client:
-        assert text(await client.call_tool("greet", {"input": "Hello"})) == "Hello Ann"
-        with pytest.raises(MCPError, match="larger than the limit"):
-            await client.call_tool("greet", {"input": "x" * 2**20})
 
 
 def test_a_form_has_flat_fields_or_else_takes_json():

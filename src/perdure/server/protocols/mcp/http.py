@@ -3,7 +3,7 @@
 Before the revision of 2026-07-28, the protocol has a session remember three things. Here each
 travels in an id that the client sends back, so any replica takes any request, also after a crash:
 
-- The session's id says whether the client can show forms.
+- The session's id says whether the client can show forms, and resume a stream.
 - An elicitation's id names the job and the question.
 - An event's id names the request and the job, for a client that reconnects.
 """
@@ -37,7 +37,7 @@ from perdure.server.routes.common import Access
 from perdure.server.wire import Json
 
 _SESSION = "mcp-session-id"
-_WITH_FORMS = "forms-"
+_FORMS, _RESUMES = "forms", "resumes"
 _RETRY = 5000  # milliseconds. Clients try twice, and a server needs some seconds to start.
 _LOOK = 0.5  # seconds between looks for an answer that another replica has taken
 
@@ -61,7 +61,7 @@ async def respond(request: Request, api: Access) -> Response:
             return Response(status_code=202)
     except Refused as refusal:
         return rpc_refusal(refusal)
-    return _Exchange(request, api, message, version)
+    return _Exchange(request, api, message, has_handshake)
 
 
 async def _resumed(api: Access, event_id: str) -> Json:
@@ -99,14 +99,26 @@ async def _take(api: Access, message: Json) -> None:
         raise refusal
 
 
+def _session_for(message: Any) -> str | None:
+    try:
+        client = types.InitializeRequest.model_validate(message).params
+    except ValidationError:
+        return None
+    traits = {
+        _FORMS: server.has_forms(client.capabilities.elicitation),
+        # Older clients fail on an event that has only an id.
+        _RESUMES: is_version_at_least(client.protocol_version, "2025-11-25"),
+    }
+    return "-".join([*(name for name, has in traits.items() if has), uuid4().hex])
+
+
 class _Exchange(Response, server.Connection):
     """One message, and the stream that answers it."""
 
-    def __init__(self, request: Request, api: Access, message: Any, version: str) -> None:
+    def __init__(self, request: Request, api: Access, message: Any, has_handshake: bool) -> None:
         super().__init__()
-        self._api, self._message, self._version = api, message, version
-        self._has_handshake = version in HANDSHAKE_PROTOCOL_VERSIONS
-        self._session, self._begun = request.headers.get(_SESSION, ""), asyncio.Event()
+        self._api, self._message, self._has_handshake = api, message, has_handshake
+        self._traits, self._begun = request.headers.get(_SESSION, "").split("-"), asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, body = send, msgspec.json.encode(self._message)
@@ -122,16 +134,10 @@ class _Exchange(Response, server.Connection):
             await manager.handle_request(scope, guard.replaying(body, receive), self._pass_on)
 
     async def _pass_on(self, message: Message) -> None:
-        if message["type"] == "http.response.start" and self._offers_forms():
-            MutableHeaders(scope=message)[_SESSION] = f"{_WITH_FORMS}{uuid4().hex}"
+        if message["type"] == "http.response.start" and (session := _session_for(self._message)):
+            MutableHeaders(scope=message)[_SESSION] = session
         await self._send(message)
         self._begun.set()
-
-    def _offers_forms(self) -> bool:
-        with suppress(ValidationError):
-            opening = types.InitializeRequest.model_validate(self._message)
-            return server.has_forms(opening.params.capabilities.elicitation)
-        return False
 
     async def _write(self, **event: Any) -> None:
         await self._begun.wait()
@@ -140,12 +146,11 @@ class _Exchange(Response, server.Connection):
 
     def can_elicit(self, context: server.Context) -> bool:
         if self._has_handshake:
-            return self._session.startswith(_WITH_FORMS)
+            return _FORMS in self._traits
         return super().can_elicit(context)
 
     async def accepted(self, job: Job) -> None:
-        """Clients before 2025-11-25 fail on an event that has only an id."""
-        if self._has_handshake and is_version_at_least(self._version, "2025-11-25"):
+        if self._has_handshake and _RESUMES in self._traits:
             token = (self._message["params"].get("_meta") or {}).get("progressToken")
             id = urlsafe_b64encode(msgspec.json.encode([self._message["id"], job.id, token]))
             await self._write(id=id.decode(), retry=_RETRY, data_str="")
