@@ -24,7 +24,7 @@ const KEYS = {
   "/": "Filter threads",
   "j k": "Next and previous thread, question or step",
   "g G": "First and newest step",
-  "1 2 3": "A step's details, chat and state",
+  "1 2 3 4": "A step's details, chat, state and calls",
   f: "Fork from the step",
   e: "Edit the state",
   c: "Compare",

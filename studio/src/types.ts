@@ -210,6 +210,43 @@ export interface Turn {
   calls: string[];
 }
 
+/** A step, which has `step` and `nodes`, or a call, which has `name` and is found by the rest. */
+export interface Span {
+  kind: string;
+  ns: string;
+  depth: number;
+  /** In seconds since 1970. */
+  at: number;
+  seconds: number;
+  usage: Usage | null;
+  failed: boolean;
+  paused: boolean;
+  step?: string;
+  nodes?: Counted;
+  name?: string;
+  checkpoint?: string;
+  number?: number;
+}
+
+export interface Spans {
+  spans: Span[];
+  recorded: boolean;
+  cut: boolean;
+}
+
+export interface RecordedCall {
+  node: string;
+  error: { type: string; message: string } | null;
+  /** Of a model. */
+  messages?: Json[];
+  tools?: Json[];
+  parameters?: Json;
+  reply?: Json;
+  /** Of anything else. */
+  request?: Json;
+  result?: Json;
+}
+
 export interface Figures {
   runs: number;
   failures: number;

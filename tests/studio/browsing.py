@@ -527,6 +527,17 @@ def test_markdown_is_drawn_and_nothing_in_it_is_markup_or_fetched(page, studio, 
     expect(reply).to_have_text(text)
 
 
+def test_a_model_call_opens_to_what_it_was_sent(page, studio, script):
+    thread = script.run("teller", Command(resume=True), script.run("teller", {"prompt": "Pay."}))
+    visit(page, studio, thread, "?tab=calls")
+    calls = page.locator("summary.span")
+    expect(calls).to_contain_text(["model gpt-4o", "tool wire", "model gpt-4o"])
+    lefts = [call.locator("i").bounding_box()["x"] for call in calls.all()]
+    assert lefts == sorted(set(lefts))
+    calls.last.click()
+    expect(page.locator(".recorded .said")).to_have_text(["Help.", "Pay.", "Wired 5", "Done."])
+
+
 # Jobs and figures
 
 

@@ -43,7 +43,7 @@ class Script:
         graph = getattr(graphs, name)
         if isinstance(graph, StateGraph):
             return graph.compile(self.saver, name=name)
-        return graph.copy({"checkpointer": self.saver})
+        return getattr(graph, "graph", graph).copy({"checkpointer": self.saver})
 
     def run(self, name, input, thread=None, config=(), **options):
         """Returns the thread's id, however the run ends."""

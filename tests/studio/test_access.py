@@ -19,15 +19,16 @@ from tests.server.servers import PROJECT, Server, until
 from tests.studio.conftest import Script, Studio
 
 SECRET = "ada's own words"
-FOR_OTHERS = {"about": 200, "threads": 200, "inbox": 200, "overview": 200, "limits": 403}
-FOR_OWNER = {"cancel": 409, "budget": 409, "edit": 404, "limits": 403}
+OPERATORS = dict.fromkeys(("limits", "call"), 403)
+FOR_OTHERS = {"about": 200, "threads": 200, "inbox": 200, "overview": 200, **OPERATORS}
+FOR_OWNER = {"cancel": 409, "budget": 409, "edit": 404, **OPERATORS}
 
 
 def every_route(script, thread):
     """Each with all the arguments that any of them takes."""
     step = script.state("waits", thread).config["configurable"]["checkpoint_id"]
-    query = {"id": thread, "question": "none", "index": 0}
-    query |= dict.fromkeys(("first", "second", "head", "step"), step)
+    query = {"id": thread, "question": "none", "index": 0, "number": 0}
+    query |= dict.fromkeys(("first", "second", "head", "step", "checkpoint"), step)
     for route in (*routes.router.routes, *steering.router.routes):
         [method] = route.methods
         body = {"limit": "steps", "amount": 9, "step": "gone"} if method == "POST" else None
@@ -97,7 +98,7 @@ def test_without_graphs_it_reads_a_scripts_database_and_writes_nothing(request, 
     with Studio(where) as studio, studio.http() as http:
         codes = {one["url"].rpartition("/")[2]: http.request(**one).status_code for one in requests}
         acting = {route.path[1:] for route in steering.router.routes}
-        assert {name for name, code in codes.items() if code != 200} == acting
+        assert {name for name, code in codes.items() if code != 200} == {*acting, "call"}
         assert http.post("/threads", json={}).status_code == 404
         assert (
             http.get("/studio/api/step", params={"id": thread}).json()["values"]["given"] == SECRET

@@ -12,7 +12,7 @@ from perdure.durable import Budget
 from perdure.func import entrypoint, task
 from perdure.graph import START, MessagesState, StateGraph
 from perdure.server.failures import OPERATOR, ErrorMask
-from perdure.server.studio import overview, steps, threads
+from perdure.server.studio import overview, steps, threads, waterfall
 from perdure.server.studio.overview import Overview
 from perdure.server.studio.step_summaries import StepSummaries
 from perdure.server.studio.threads import Card, Filter, ThreadRows
@@ -301,3 +301,35 @@ def test_a_sample_stands_for_all_of_a_graphs_threads(script, monkeypatch, readin
     found = Overview(script.saver._log).of("month", 0, None)
     assert (found["all"]["total"]["runs"], found["reading"]) == (40, reading < 0)
     assert found["read"] in (range(1) if reading < 0 else range(5, 16))
+
+
+def test_a_runs_waterfall_has_its_steps_and_calls_with_what_each_was_sent(saver):
+    script = Script(saver)
+    thread = script.run("teller", {"prompt": "Pay the rent."})
+    first = rows(script, thread)[1]["id"]
+    for given in (Command(resume=True), {"prompt": "Again."}):
+        script.run("teller", given, thread)
+    found = waterfall.of_run(timeline(script, thread), first)
+    calls = [span for span in found["spans"] if span["kind"] != "step"]
+    assert [(span["kind"], span["name"]) for span in calls] == [
+        ("model", "gpt-4o"),
+        ("tool", "wire"),
+        ("model", "gpt-4o"),
+    ]
+    assert (found["recorded"], found["cut"]) == (True, False)
+    assert sorted(calls, key=lambda span: span["at"]) == calls
+    last = waterfall.call(timeline(script, thread), calls[-1]["checkpoint"], calls[-1]["number"])
+    assert [one["content"] for one in last["messages"]] == ["Help.", "Pay the rent.", "", "Wired 5"]
+    assert last["reply"]["content"] == "Done."
+
+
+def test_a_waterfall_has_the_steps_of_subgraphs_as_far_as_there_is_room(script, monkeypatch):
+    thread = script.run("research", {"topic": "tides"})
+    found = waterfall.of_run(timeline(script, thread), None)
+    assert [(span["nodes"][0][0], span["depth"]) for span in found["spans"]] == [
+        *((node, 0) for node in (START, "plan", "search", "write")),
+        *((node, 1) for node in (START, "outline", "polish")),
+    ]
+    monkeypatch.setattr(waterfall, "MAX_STEPS", 5)
+    cut = waterfall.of_run(timeline(script, thread), None)
+    assert (len(cut["spans"]), cut["cut"], found["cut"], cut["recorded"]) == (5, True, False, False)

@@ -40,10 +40,10 @@ def calls(log: RowLog, thread_id: str) -> Iterator[Data]:
     for checkpoint_id, made in sorted(calls_by_step(log, thread_id).items()):
         for call in sorted(made, key=lambda call: call.at):
             if call.kind not in ("run", "cache"):
-                yield {"checkpoint_id": checkpoint_id, **_shown(call)}
+                yield {"checkpoint_id": checkpoint_id, **shown(call)}
 
 
-def _shown(call: RecordedCall) -> Data:
+def shown(call: RecordedCall) -> Data:
     own: Data = {"request": call.request, "result": call.result}
     if call.kind == "model":
         used = call.usage

@@ -1,7 +1,7 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { number } from "../format";
 import { Markdown } from "../ui/Markdown";
-import { Empty, Long } from "../ui/parts";
+import { Empty, Long, Some } from "../ui/parts";
 import { Value } from "../ui/Value";
 import { type Call, dataIn, type Message } from "./messages";
 import { type Place, Regenerate, Reword } from "./Rerun";
@@ -89,7 +89,7 @@ function useReadersPlace() {
 
 /** Messages that are no thread's conversation, such as those that a model was sent. */
 export function Transcript({ messages }: { messages: Message[] }) {
-  return messages.map((message) => <Turn message={message} plain />);
+  return <Some of={messages} show={(message) => <Turn message={message} plain />} />;
 }
 
 type Results = Map<Call, Message>;

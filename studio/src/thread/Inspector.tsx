@@ -12,8 +12,9 @@ import { Empty, Loading, type Parent, Problem, Some, Time, Traceback } from "../
 import { Changes, Value } from "../ui/Value";
 import { Chat } from "./Chat";
 import { conversationIn, type Message } from "./messages";
+import { Waterfall } from "./Waterfall";
 
-const TABS = { step: "Step", chat: "Chat", state: "State" };
+const TABS = { step: "Step", chat: "Chat", state: "State", calls: "Calls" };
 const ENDINGS = {
   resume: "answered",
   signal: "received",
@@ -86,6 +87,14 @@ export function Inspector(props: Props) {
             ) : (
               <Empty title="This thread has no steps" />
             )
+          ) : shown === "calls" ? (
+            <Waterfall
+              id={thread.thread_id}
+              ns={query.ns}
+              step={step.id}
+              version={thread.updated_at!}
+              running={thread.status === "running"}
+            />
           ) : shown === "state" ? (
             <State step={step} thread={thread} />
           ) : (

@@ -15,7 +15,7 @@ from perdure._storage.tables import Cursor
 from perdure._threads.inspection import Data
 from perdure.server.errors import Refused, not_found
 from perdure.server.routes.common import Access, Limit, Offset, new_router, reply
-from perdure.server.studio import jobs, steps, threads
+from perdure.server.studio import jobs, steps, threads, waterfall
 from perdure.server.studio.overview import Period
 from perdure.server.studio.threads import Filter
 from perdure.server.studio.viewer import View
@@ -141,6 +141,17 @@ async def get_path(view: View, id: str, ns: str = "", step: str | None = None) -
 @router.get("/compare")
 async def compare(view: View, id: str, first: str, second: str, ns: str = "") -> Response:
     return await view.timeline(id, ns, lambda timeline: steps.compare(timeline, first, second))
+
+
+@router.get("/waterfall")
+async def get_waterfall(view: View, id: str, ns: str = "", step: str | None = None) -> Response:
+    return await view.timeline(id, ns, lambda timeline: waterfall.of_run(timeline, step))
+
+
+@router.get("/call")
+async def get_call(view: View, id: str, checkpoint: str, number: Offset, ns: str = "") -> Response:
+    view.check_operator("what a call was sent, which may hold instructions")
+    return await view.timeline(id, ns, lambda line: waterfall.call(line, checkpoint, number))
 
 
 @router.get("/children")

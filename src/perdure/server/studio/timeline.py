@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import product
+from itertools import groupby, product
 
 from perdure._model import ids
 from perdure._model.constants import END, START
@@ -38,20 +38,32 @@ class Branch:
 
 
 class Timeline:
-    def __init__(self, log: RowLog, summaries: StepSummaries, thread_id: str, ns: str) -> None:
+    def __init__(
+        self,
+        log: RowLog,
+        summaries: StepSummaries,
+        thread_id: str,
+        ns: str,
+        outline: dict[str, list[CheckpointRef]] | None = None,
+    ) -> None:
         self.log, self.thread_id, self.ns = log, thread_id, ns
         self._summaries = summaries
-        outline = log.tables.outline(thread_id)
-        self.namespaces = list(dict.fromkeys(link.ns for link in outline))
-        self.links = {link.id: link for link in outline if link.ns == ns}
-        self._outline = outline
+        if outline is None:
+            by_ns = groupby(log.tables.outline(thread_id), lambda link: link.ns)
+            outline = {ns: list(links) for ns, links in by_ns}
+        self._outline, self.namespaces = outline, outline.keys()
+        self.links = {link.id: link for link in outline.get(ns, ())}
+
+    def of(self, ns: str) -> Timeline:
+        """Another namespace of the thread, as it was at the same moment."""
+        return Timeline(self.log, self._summaries, self.thread_id, ns, self._outline)
 
     def summaries(self, links: list[CheckpointRef]) -> dict[str, StepSummary]:
         return self._summaries.of(self.thread_id, links)
 
     def within(self, ns: str, after: str) -> dict[str, StepSummary]:
         """Of the checkpoints of another namespace that are newer than `after`."""
-        return self.summaries([link for link in self._outline if link.ns == ns and link.id > after])
+        return self.summaries([link for link in self._outline[ns] if link.id > after])
 
     @cached_property
     def _records(self) -> dict[str, list[TaskRow]]:
@@ -64,7 +76,7 @@ class Timeline:
     @cached_property
     def _newest(self) -> dict[str, str]:
         """The newest checkpoint of each namespace."""
-        return {link.ns: link.id for link in self._outline}
+        return {ns: links[-1].id for ns, links in self._outline.items()}
 
     @cached_property
     def _open(self) -> set[str]:
@@ -79,6 +91,9 @@ class Timeline:
             self.links[id].parent for id, summary in later.items() if summary.source == "loop"
         }
         return begun - closed | {id for id, summary in leaves.items() if summary.next}
+
+    def is_open(self, checkpoint: str) -> bool:
+        return checkpoint in self._open
 
     def resolve(self, step: str | None) -> str:
         """The newest step, or the present name of one that may have closed since it was linked."""
