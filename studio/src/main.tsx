@@ -1,6 +1,7 @@
 import { render } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { get, key, studio } from "./api";
+import { Experiments } from "./Experiments";
 import { Form, Labelled } from "./forms/Form";
 import { NewRun } from "./forms/NewRun";
 import { AboutContext, useAbout, useEvent, useKeys, useSetting } from "./hooks";
@@ -104,6 +105,8 @@ function Shell() {
         <Inbox inbox={inbox} after={after} />
       ) : screen === "overview" ? (
         <Overview query={query} />
+      ) : screen === "experiments" ? (
+        <Experiments name={id} query={query} />
       ) : screen === "limits" ? (
         <Limits />
       ) : screen !== "threads" ? (
@@ -142,7 +145,7 @@ function Bar({ screen, inbox, onNew, onKeys }: BarProps) {
         <a href="#/inbox" aria-current={screen === "inbox"}>
           Inbox {!!waiting && <span class="count">{`${waiting}${inbox.after ? "+" : ""}`}</span>}
         </a>
-        {["Overview", ...(operator ? ["Limits"] : [])].map((name) => (
+        {["Overview", ...(operator ? ["Experiments", "Limits"] : [])].map((name) => (
           <a href={`#/${name.toLowerCase()}`} aria-current={screen === name.toLowerCase()}>
             {name}
           </a>

@@ -272,6 +272,50 @@ export interface Activity {
   graphs: (Series & { name: string })[];
 }
 
+/** Of an experiment. */
+export interface Summary {
+  name: string;
+  target: string;
+  created_at: string;
+  total: number;
+  ended: number;
+  failed: number;
+  scores: Record<string, number>;
+  cost: number | null;
+  latency: number | null;
+}
+
+/** Of one case in one experiment. The scores are the means of its trials. */
+export interface Outcome {
+  scores: Record<string, number>;
+  trials: {
+    thread_id: string;
+    outputs: Json;
+    comments: Record<string, string>;
+    error: string | null;
+  }[];
+}
+
+export interface Case {
+  number: number;
+  inputs: Json;
+  expected: Json;
+  now: Outcome;
+  before: Outcome;
+}
+
+export interface Experiment {
+  summary: Summary;
+  earlier: Summary | null;
+  differences: Record<
+    string,
+    Record<"before" | "after" | "difference" | "low" | "high", number> &
+      Record<"better" | "worse", number[]>
+  >;
+  count: number;
+  cases: Case[];
+}
+
 export interface Limit {
   name: string;
   per: number;

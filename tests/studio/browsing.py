@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from perdure import agents
 from perdure.checkpoint import connect
 from perdure.durable import Budget
+from perdure.evals import read_cases
 from perdure.types import Command
 from tests.server.servers import PROJECT, Server, until
 from tests.studio import graphs
@@ -575,3 +576,42 @@ def test_the_overview_plots_a_graph_and_leads_to_its_failures(page, studio, scri
     failures.click()
     expect(page.locator(".threads a")).to_have_count(count)
     expect(page.get_by_role("link", name=thread)).to_be_visible()
+
+
+# Experiments
+
+
+def test_experiments_are_compared_and_a_trial_is_a_click_away(page, studio, script):
+    script.experiments("page")
+    page.goto(f"{studio.url}/#/experiments")
+    page.get_by_role("link", name="page-new").click()
+    expect(page.locator(".cases td.right")).to_have_text(["1", "1", "0"])
+    page.get_by_label("Compare with").select_option("page-old")
+    expect(page.locator(".cases td.right")).to_have_text(["1 → 0", "0 → 1", "1"])
+    expect(page.locator(".figures")).to_contain_text("1 worse · 1 better")
+    page.locator(".cases tbody tr").first.get_by_role("link").last.click()
+    expect(rows(page).locator(".name")).to_contain_text(["target", "score"])
+
+
+def test_a_turn_is_saved_as_a_case_that_an_experiment_reads(page, studio, script, tmp_path):
+    thread = script.run("support", {"messages": "First"})
+    visit(page, studio, script.run("support", {"messages": "Second"}, thread))
+    button(page, "Save as test case").click()
+    page.get_by_role("combobox", name="Turn").select_option(label="1")
+    expect(page.get_by_label("The case")).to_have_value(re.compile('"turn": 0'))
+    with page.expect_download() as saved:
+        button(page, "Download").click()
+    saved.value.save_as(tmp_path / "cases.jsonl")
+    [case] = read_cases(tmp_path / "cases.jsonl")
+    assert case["inputs"]["messages"] == [{"role": "user", "content": "First"}]
+
+
+def test_a_replay_shows_its_divergence(page, studio, script):
+    with agents.Agent(
+        "Hinder.", model=graphs.Model(["No."]), name="teller", db=script.saver
+    ) as old:
+        visit(page, studio, old.run_sync("Pay.").session_id)
+    button(page, "Replay on this code").click()
+    button(page, "Replay").click()
+    expect(page.get_by_role("dialog").get_by_role("status")).to_contain_text("call of the model")
+    expect(page.locator(".diff .bad").first).to_have_text("- Hinder.")

@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from perdure.checkpoint import connect
+from perdure.evals import evaluate
 from perdure.graph import StateGraph
 from tests.server.servers import Server
 from tests.studio import graphs
@@ -33,6 +34,10 @@ class Studio(Server):
         return ["studio", *super().command()[1:]]
 
 
+def exact(outputs, reference_outputs):
+    return outputs["n"] == reference_outputs["n"]
+
+
 class Script:
     """A plain program that knows nothing of any server."""
 
@@ -52,6 +57,16 @@ class Script:
         with suppress(ConnectionError, TimeoutError):
             self.graph(name).invoke(input, config, **options)
         return thread
+
+    def experiments(self, prefix):
+        """Two, of which the second does better on the first case and worse on the last."""
+        cases = [{"inputs": {"n": 0, "until": n}, "outputs": {"n": n}} for n in (1, 2, 3)]
+        for name, wrong in (("old", 1), ("new", 3)):
+            builder = StateGraph(graphs.Count).add_edge(graphs.START, "guess")
+            builder.add_node(
+                "guess", lambda s, wrong=wrong: {"n": s["until"] * (s["until"] != wrong)}
+            )
+            evaluate(builder.compile(), cases, [exact], name=f"{prefix}-{name}", db=self.saver)
 
     def state(self, name, thread):
         return self.graph(name).get_state({"configurable": {"thread_id": thread}})

@@ -19,15 +19,15 @@ from tests.server.servers import PROJECT, Server, until
 from tests.studio.conftest import Script, Studio
 
 SECRET = "ada's own words"
-OPERATORS = dict.fromkeys(("limits", "call"), 403)
+OPERATORS = dict.fromkeys(("limits", "call", "experiments", "experiment"), 403)
 FOR_OTHERS = {"about": 200, "threads": 200, "inbox": 200, "overview": 200, **OPERATORS}
-FOR_OWNER = {"cancel": 409, "budget": 409, "edit": 404, **OPERATORS}
+FOR_OWNER = {"cancel": 409, "budget": 409, "edit": 404, "case": 403, "replay": 403, **OPERATORS}
 
 
 def every_route(script, thread):
     """Each with all the arguments that any of them takes."""
     step = script.state("waits", thread).config["configurable"]["checkpoint_id"]
-    query = {"id": thread, "question": "none", "index": 0, "number": 0}
+    query = {"id": thread, "question": "none", "index": 0, "number": 0, "name": "none"}
     query |= dict.fromkeys(("first", "second", "head", "step", "checkpoint"), step)
     for route in (*routes.router.routes, *steering.router.routes):
         [method] = route.methods
@@ -72,7 +72,7 @@ def test_a_projects_own_front_page_keeps_its_guard():
     own = FastAPI()
     own.get("/")(lambda: SECRET)
     app = guarded_app(Settings(api_key="sesame", app=own), [])
-    mount(app, InMemorySaver()._log, acts=False)
+    mount(app, InMemorySaver(), acts=False)
     with TestClient(app, base_url="http://localhost") as http:
         assert http.get("/").status_code == 401
         assert http.get("/", headers={"x-api-key": "sesame"}).json() == SECRET
@@ -98,7 +98,11 @@ def test_without_graphs_it_reads_a_scripts_database_and_writes_nothing(request, 
     with Studio(where) as studio, studio.http() as http:
         codes = {one["url"].rpartition("/")[2]: http.request(**one).status_code for one in requests}
         acting = {route.path[1:] for route in steering.router.routes}
-        assert {name for name, code in codes.items() if code != 200} == {*acting, "call"}
+        assert {name for name, code in codes.items() if code != 200} == {
+            *acting,
+            "call",
+            "experiment",
+        }
         assert http.post("/threads", json={}).status_code == 404
         assert (
             http.get("/studio/api/step", params={"id": thread}).json()["values"]["given"] == SECRET

@@ -4,8 +4,9 @@ from datetime import date
 
 import pytest
 
+from perdure.agents import Agent
 from tests.server.servers import until
-from tests.studio.graphs import Customer, Desk
+from tests.studio.graphs import Customer, Desk, Model
 from tests.studio.pages import REFUND
 
 
@@ -15,7 +16,7 @@ def http(studio):
         yield client
 
 
-def get(http, name, **query):
+def get(http, name, /, **query):
     return http.get(f"/studio/api/{name}", params=query).raise_for_status().json()
 
 
@@ -132,3 +133,23 @@ def test_a_limit_shows_its_use_and_whom_it_has_paused(http, script):
     [limit] = found["limits"]
     assert (limit["name"], limit["amounts"]) == ("quota", [{"kind": "rate", "most": 2, "used": 2}])
     assert paused in [one["thread_id"] for one in found["paused"] if one["limit"] == "quota"]
+
+
+def test_two_experiments_are_paired_with_what_got_worse_first(http, script):
+    script.experiments("api")
+    assert {"api-old", "api-new"} <= {one["name"] for one in get(http, "experiments")}
+    alone = get(http, "experiment", name="api-new", offset=1)
+    assert [case["now"]["scores"] for case in alone["cases"]] == [{"exact": 1}, {"exact": 0}]
+    paired = get(http, "experiment", name="api-new", against="api-old")
+    assert [case["number"] for case in paired["cases"]] == [2, 0, 1]
+    assert [paired["differences"]["exact"][key] for key in ("worse", "better")] == [[2], [0]]
+
+
+def test_a_thread_is_replayed_on_the_served_code(http, script):
+    same = script.run("teller", {"prompt": "Pay."})
+    with Agent("Hinder.", model=Model(["No."]), name="teller", db=script.saver) as old:
+        other = old.run_sync("Pay.").session_id
+    assert post(http, "replay", {}, id=same).json() == {"divergence": None}
+    assert "- Hinder.\n+ Help." in post(http, "replay", {}, id=other).json()["divergence"]
+    unrecorded = post(http, "replay", {}, id=script.run("counter", {"n": 0, "until": 1}))
+    assert (unrecorded.status_code, "was not recorded" in unrecorded.text) == (409, True)

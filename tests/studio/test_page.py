@@ -367,7 +367,9 @@ def test_read_only_studio_asks_for_the_key_and_offers_no_action(page, script):
         page.keyboard.press("Enter")
         expect(page.locator(".node title")).to_have_text(["__start__", "triage", "agent", "tools"])
         expect(page.locator(".call code")).to_have_text(["look_up_order", "refund"])
-        expect(page.locator("main button")).to_have_text(["Compare", "Show plain text"])
+        expect(page.locator("main button")).to_have_text(
+            ["Save as test case", "Compare", "Show plain text"]
+        )
 
         page.goto(f"{studio.url}/#/threads/{thread}?step=gone")
         expect(page.get_by_role("alert")).to_contain_text("has no step 'gone'")

@@ -38,7 +38,7 @@ def compare(a: Experiment, b: Experiment, *, confidence: float = 0.95) -> dict[s
     """
     if not (isinstance(confidence, float) and 0 < confidence < 1):
         raise ValueError(f"confidence must lie between 0 and 1, not {confidence!r:.100}.")
-    old, new = _by_case(a), _by_case(b)
+    old, new = by_case(a), by_case(b)
     if not (shared := [case for case in new if case in old]):
         raise ValueError(f"Experiments {a.name!r} and {b.name!r} have no case in common.")
     found = {}
@@ -54,7 +54,7 @@ def compare(a: Experiment, b: Experiment, *, confidence: float = 0.95) -> dict[s
     return found
 
 
-def _by_case(experiment: Experiment) -> dict[tuple[str, int], list[Trial]]:
+def by_case(experiment: Experiment) -> dict[tuple[str, int], list[Trial]]:
     """By the case's digest, and the number of like cases up to it."""
     if not isinstance(experiment, Experiment):
         raise TypeError(

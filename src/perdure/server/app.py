@@ -42,7 +42,7 @@ def api_app(settings: Settings, backend: Backend) -> FastAPI:
     others = protocols.routers(backend.project)
     app = guarded_app(settings, [*(module.router for module in modules), loop, *others])
     app.state.backend, app.state.operator_metrics = backend, Metrics(backend.log)
-    studio.mount(app, backend.log, acts=True)
+    studio.mount(app, backend.saver, acts=True)
     return app
 
 

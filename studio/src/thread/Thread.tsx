@@ -7,7 +7,8 @@ import { useAnswering } from "../forms/answering";
 import { NewRun } from "../forms/NewRun";
 import { Question, subjectOf } from "../forms/Question";
 import { Cancel, Rewrite, Signal } from "../forms/Steering";
-import { useAction, useKeys, useTitle } from "../hooks";
+import { Replay, SaveCase } from "../forms/Testing";
+import { useAbout, useAction, useKeys, useTitle } from "../hooks";
 import { useLoad } from "../load";
 import { amend, type Route, threadLink } from "../router";
 import { isLive, takesNoAnswer, TROUBLES } from "../standing";
@@ -23,7 +24,7 @@ import { useStream } from "./stream";
 import { Timeline } from "./Timeline";
 
 type Query = Route["query"];
-type DialogKind = "input" | "cancel" | "signal" | "fork" | "edit";
+type DialogKind = "input" | "cancel" | "signal" | "fork" | "edit" | "case" | "replay";
 
 export function ThreadScreen({ id, query }: { id: string; query: Query }) {
   const every = (thread?: Thread) => (thread && isLive(thread) ? 400 : 1500);
@@ -109,6 +110,8 @@ function Found({ thread, query, offline }: { thread: Thread; query: Query; offli
       </div>
       {dialog === "cancel" && <Cancel thread={thread} onClose={close} />}
       {dialog === "input" && <NewRun thread={thread} onClose={close} />}
+      {dialog === "case" && <SaveCase thread={thread} onClose={close} />}
+      {dialog === "replay" && <Replay thread={thread} onClose={close} />}
       {dialog === "signal" && <Signal thread={thread} onClose={close} />}
       {(dialog === "fork" || dialog === "edit") && selected && (
         <Rewrite
@@ -134,6 +137,7 @@ interface HeadingProps {
 function Heading({ thread, usage, open, cancel }: HeadingProps) {
   const { error, perform } = useAction();
   const live = isLive(thread);
+  const tests = useAbout().operator && !!thread.head;
   const wakes = !thread.cancelled && thread.waits.some((wait) => wait.until || takesNoAnswer(wait));
   const halted = thread.status !== "paused" || thread.cancelled || !thread.waits.length;
   const continues = !live && halted && !!thread.next?.length;
@@ -152,6 +156,16 @@ function Heading({ thread, usage, open, cancel }: HeadingProps) {
             began <Time at={thread.created_at} />
           </span>
           {usage && <span title="Up to the selected step">{spent(usage)}</span>}
+          {tests && (
+            <button class="link" onClick={open("case")}>
+              Save as test case
+            </button>
+          )}
+          {tests && thread.graph_id && (
+            <button class="link" onClick={open("replay")}>
+              Replay on this code
+            </button>
+          )}
         </p>
       </div>
       {thread.graph_id && (

@@ -40,7 +40,7 @@ def studio(
         _for_reading(db) as saver,
         closing(serving.listen(host, port)) as listener,
     ):
-        mount(app, saver._log, acts=False)
+        mount(app, saver, acts=False)
         server = serving.Server(app)
         with service.draining(server.stop, 5):
             about = (serving.url_of(listener), saver._log.tables.where)

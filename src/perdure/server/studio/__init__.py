@@ -7,16 +7,17 @@ and `steering`.
 
 from __future__ import annotations
 
+from typing import Any
+
 from fastapi import FastAPI
 
-from perdure._storage.log import RowLog
 from perdure.server.studio import page, routes, steering
 from perdure.server.studio.viewer import Studio
 
 
-def mount(app: FastAPI, log: RowLog, acts: bool) -> None:
+def mount(app: FastAPI, saver: Any, acts: bool) -> None:
     """`app` is a `guarded_app`. Unless Studio `acts`, it needs no backend and writes nothing."""
-    app.state.studio = Studio(log, acts)
+    app.state.studio = Studio(saver, acts)
     app.state.public.append(lambda scope: page.is_asked_for(scope, app.state.settings.app))
     app.router.routes += page.routes()
     for router in (routes.router, steering.router) if acts else (routes.router,):

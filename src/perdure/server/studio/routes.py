@@ -173,3 +173,32 @@ async def get_overview(view: View, period: Period = "day", zone: float = 0) -> R
         raise Refused(403, "The overview cannot follow the filter that this server gives you.")
     offset = zone * 3600 if -24 < zone < 24 else 0
     return reply(await to_thread(view.studio.overview.of, period, offset, grant.owner))
+
+
+@router.get("/experiments")
+async def list_experiments(view: View) -> Response:
+    view.check_operator("experiments")
+    return await to_thread(lambda: reply(_experiments().listed(view.studio.saver)))
+
+
+@router.get("/experiment")
+async def get_experiment(
+    view: View, name: str, against: str | None = None, offset: Offset = 0, limit: Limit = 50
+) -> Response:
+    view.check_operator("experiments")
+    asked = (view.studio.saver, name, against, slice(offset, offset + limit))
+    return await to_thread(lambda: reply(_experiments().case_by_case(*asked)))
+
+
+@router.get("/case")
+async def get_case(view: View, id: str, turn: int = -1) -> Response:
+    await view.thread(id)
+    view.check_operator("a thread as a test case")
+    return await to_thread(lambda: reply(_experiments().as_case(view.studio.saver, id, turn)))
+
+
+def _experiments() -> Any:
+    """It loads LangChain, which a server of plain graphs should not wait for as it starts."""
+    from perdure.server.studio import experiments
+
+    return experiments

@@ -28,6 +28,7 @@ from perdure.server.studio.viewer import View
 
 router = new_router("Studio")
 
+_NOT_SERVED = "This thread's graph is not served here."
 _OF_CONFIG = (CONF, "tags", "recursion_limit", "max_concurrency")
 
 
@@ -115,7 +116,7 @@ async def _state_at(api: Access, thread: ThreadEntry, step: str) -> tuple[AnyGra
     id = step.removesuffix(OPEN)
     async with api.view(thread, "threads.update") as view:
         if view.graph is None:
-            raise Refused(409, "This thread's graph is not served here.")
+            raise Refused(409, _NOT_SERVED)
         shot = await to_thread(view.state, {})  # which has the writes of finished tasks
         if shot.config[CONF].get("checkpoint_id") != id:
             shot = await to_thread(view.state, {"checkpoint_id": id})
@@ -135,6 +136,21 @@ async def edit(api: Api, id: str, given: Edit) -> Response:
     at = {"checkpoint_id": given.step.removesuffix(OPEN)}
     config = await state.edit(api, thread, at, [[StateUpdate(update, given.as_node)]])
     return reply({"checkpoint_id": config[CONF]["checkpoint_id"]})
+
+
+@router.post("/replay")
+async def replay(api: Api, view: View, id: str) -> Response:
+    def work(graph: AnyGraph) -> Response:
+        from perdure.server.studio.experiments import replayed
+
+        return reply(replayed(api.backend.saver, graph, id))
+
+    thread = await api.thread(id)
+    view.check_operator("a replay, which tells what a model was sent")
+    async with api.view(thread, "threads.update") as opened:
+        if opened.graph is None:
+            raise Refused(409, _NOT_SERVED)
+        return await to_thread(work, opened.graph)
 
 
 @router.post("/cancel", status_code=204)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from asyncio import to_thread
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request, Response
 
@@ -26,8 +26,9 @@ T = TypeVar("T")
 
 
 class Studio:
-    def __init__(self, log: RowLog, acts: bool) -> None:
-        self.log, self.acts = log, acts
+    def __init__(self, saver: Any, acts: bool) -> None:
+        log: RowLog = saver._log
+        self.saver, self.log, self.acts = saver, log, acts
         self.threads, self.summaries = ThreadRows(log), StepSummaries(log)
         self.overview = Overview(log)
 
