@@ -26,7 +26,7 @@ export function relative(moment: string): string {
 }
 
 export const dollars = (cost: number) =>
-  cost === 0 ? "$0" : cost < 0.0001 ? "<$0.0001" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
+  +cost === 0 ? "$0" : cost < 0.0001 ? "<$0.0001" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
 
 export const tokens = (usage: Usage) => `${compact.format(usage.input + usage.output)} tok`;
 
@@ -56,4 +56,4 @@ export function titleOf(row: Row): string {
 export const graphOf = (thread: Asker) => thread.graph_id ?? thread.graph;
 
 /** A UUID is known by its start. Any other id was chosen by someone, and stays whole. */
-export const shortId = (id: string) => (/^[\da-f]{8}-[\da-f-]{27}$/.test(id) ? id.slice(0, 8) : id);
+export const shortId = (id: string) => id.replace(/^([\da-f]{8})-[\da-f-]{27}(-\d+)?$/, "$1$2");

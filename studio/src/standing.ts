@@ -14,7 +14,7 @@ export const TROUBLES = {
 
 /** Whether it has a run, under way or queued. */
 export const isLive = (thread: Thread) =>
-  ["queued", "running"].includes(thread.status) || !!thread.runs?.length;
+  ["queued", "running"].includes(thread.status) || !!thread.runs?.some((run) => run.due);
 
 export const takesNoAnswer = ({ kind }: Wait) =>
   ["sleep", "signal", "children", "limit"].includes(kind);

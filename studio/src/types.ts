@@ -74,7 +74,7 @@ export interface Thread extends Asker {
   next?: string[];
   gist?: string;
   /** The server's unfinished runs, oldest first. Only for a single thread. */
-  runs?: { id: string; begun: boolean; says: string }[];
+  runs?: { id: string; begun: boolean; due: boolean; says: string }[];
   /** Why the last of its runs failed, if the thread itself does not say. */
   refused?: string | null;
 }

@@ -70,6 +70,22 @@ def test_a_losing_answer_is_told_so_and_keeps_its_text(tabs, studio, script, tmp
     assert got(script, thread) is True
 
 
+def test_a_background_runs_question_is_shown_as_paused_and_answered(page, studio, script):
+    config = {"configurable": {"thread_id": "in-the-background"}}
+    script.graph("waits").start({"kind": "question", "given": "Go?"}, config)
+    visit(page, studio, "in-the-background")
+    expect(status(page)).to_have_text("paused")
+    button(page, "Approve").click()
+    expect(page.locator(".toasts .ok")).to_contain_text("was taken")
+    expect(status(page)).to_have_text("done")
+
+
+def test_an_answer_is_seen_to_be_taken_where_no_steps_are_stored(page, studio, script):
+    visit(page, studio, script.run("support", REFUND, durability="exit"))
+    button(page, "Approve").click()
+    expect(page.locator(".toasts .ok")).to_contain_text("was taken")
+
+
 def test_whoever_is_still_typing_is_told_who_answered(page, studio, script):
     thread = script.run("waits", {"kind": "form"})
     page.goto(f"{studio.url}/#/inbox")
@@ -174,8 +190,9 @@ def test_new_input_and_a_message_warn_of_the_approval_that_they_drop(page, studi
     button(page, "New input").click()
     expect(page.get_by_role("dialog")).to_contain_text(re.compile("drops.*Approve refund"))
     page.keyboard.press("Escape")
+    button(page, "Regenerate").click()
     say(page, "Never mind")
-    expect(alert(page)).to_contain_text(re.compile("drops.*Approve refund"))
+    expect(alert(page)).to_contain_text([re.compile("drops.*Approve refund")] * 2)
     assert script.state("support", thread).interrupts
     page.keyboard.press("Enter")
     expect(status(page)).to_have_text("done")
@@ -603,7 +620,7 @@ def test_a_turn_is_saved_as_a_case_that_an_experiment_reads(page, studio, script
         button(page, "Download").click()
     saved.value.save_as(tmp_path / "cases.jsonl")
     [case] = read_cases(tmp_path / "cases.jsonl")
-    assert case["inputs"]["messages"] == [{"role": "user", "content": "First"}]
+    assert case["inputs"]["messages"] == ["First"]
 
 
 def test_a_replay_shows_its_divergence(page, studio, script):

@@ -189,11 +189,11 @@ def test_unknown_outcomes_and_spent_budgets_are_settled_in_the_inbox(page, studi
     spent = script.run("budgeted", {"n": 0, "until": 100})
     page.goto(f"{studio.url}/#/inbox")
     question(page, unknown).get_by_label("Its result").fill('{"id": 12345678901234567891}')
-    button(page, "It took place").click()
+    button(question(page, unknown), "It took place").click()
     assert got(script, unknown) == {"id": 12345678901234567891}
 
     question(page, spent).get_by_label("New limit of steps").fill("7")
-    button(page, "Raise and continue").click()
+    button(question(page, spent), "Raise and continue").click()
     expect(question(page, spent)).to_contain_text("Used so far: 7")
     assert script.state("budgeted", spent).values["n"] == 7
 

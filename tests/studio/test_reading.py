@@ -333,3 +333,15 @@ def test_a_waterfall_has_the_steps_of_subgraphs_as_far_as_there_is_room(script, 
     monkeypatch.setattr(waterfall, "MAX_STEPS", 5)
     cut = waterfall.of_run(timeline(script, thread), None)
     assert (len(cut["spans"]), cut["cut"], found["cut"], cut["recorded"]) == (5, True, False, False)
+
+
+def test_an_agents_tool_that_raised_has_failed(script):
+    def explode() -> str:
+        """Fail."""
+        raise ValueError("the fuse blew")
+
+    model = graphs.ScriptedModel([{"name": "explode"}, "Sorry."])
+    thread = agents.Agent(model=model, tools=[explode], db=script.saver).run_sync("Go").session_id
+    [row] = (row for row in rows(script, thread) if row["nodes"] == [["tools", 1]])
+    [call] = steps.step(timeline(script, thread), row["id"], TELLER)["tasks"][0]["children"]
+    assert (call["status"], "ValueError" in call["error"]["summary"]) == ("error", True)

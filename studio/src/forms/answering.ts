@@ -96,7 +96,11 @@ export function useReply({ asked, listed, held, hold }: Open, subject: string) {
       setAccepted(true);
     } while (!verdict.over && !(verdict.moved && verdict.answer));
     const { error, cancelled, open, over } = verdict;
-    if (open || !verdict.answer || error?.error === "UnknownInterruptError") {
+    if (
+      open ||
+      ((error || cancelled) && !verdict.answer) ||
+      error?.error === "UnknownInterruptError"
+    ) {
       const why = cancelled ? "The run was cancelled." : "The thread did not take it.";
       throw new Error(error ? error.message || error.error : why);
     }

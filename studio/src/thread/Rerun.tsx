@@ -2,6 +2,7 @@
 import * as actions from "../actions";
 import { get, studio } from "../api";
 import { type Doubt, Form } from "../forms/Form";
+import { lossBy } from "../forms/NewRun";
 import { amend } from "../router";
 import type { Thread, Turn } from "../types";
 import { type Message, reworded } from "./messages";
@@ -21,7 +22,10 @@ async function rerun({ message, place: { thread, step } }: Props, doubt: Doubt, 
   const { checkpoint_id, input, calls } = await get<Turn>(studio("turn", query));
   const anew = text === undefined ? null : reworded(input, message.text, text);
   if (anew === undefined) throw new Error("This message was no input. Fork from a step instead.");
-  if (calls.length) doubt(`This does not undo ${calls.join(", ")}, which may be called again.`);
+  const repeats =
+    calls.length && `This does not undo ${calls.join(", ")}, which may be called again.`;
+  const warning = [repeats, lossBy(thread)].filter(Boolean).join(" ");
+  if (warning) doubt(warning);
   await actions.run(thread, { checkpoint_id, ...(anew === null ? {} : { input: anew }) });
   amend({ step: null, tab: "chat" });
 }

@@ -170,7 +170,7 @@ function Heading({ thread, usage, open, cancel }: HeadingProps) {
       </div>
       {thread.graph_id && (
         <div class="buttons">
-          {(live || wakes || thread.status === "crashed") && (
+          {(live || wakes || !!thread.runs?.length || thread.status === "crashed") && (
             <button class="acts" onClick={cancel}>
               {live ? "Cancel run" : "Cancel"}
             </button>

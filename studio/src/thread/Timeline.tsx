@@ -128,7 +128,8 @@ function List({ page, selected, thread }: { page: Rows; selected: Place; thread:
                 {row.step}
               </span>
               <span class="name">
-                {titleOf(row)} <small>{counted(row.children)}</small>
+                {titleOf(row)}{" "}
+                <small>{counted(row.children.filter(([name]) => name !== titleOf(row)))}</small>
               </span>
               {row.retries > 0 && (
                 <span class="tag wait">{plural(row.retries, "retry", "retries")}</span>

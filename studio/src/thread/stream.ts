@@ -7,7 +7,7 @@ import { isChunk, type Message, messagesOf } from "./messages";
 /** The messages of the server's run on this thread, as far as its models have come. */
 export function useStream({ thread_id, runs }: Thread): Message[] {
   const [messages, setMessages] = useState<Message[]>([]);
-  const run = runs?.[0]?.id;
+  const run = runs?.find((run) => run.due)?.id;
   useEffect(() => {
     if (!run) {
       // They stay until the state that holds them has been read.

@@ -43,7 +43,9 @@ export function Plot({ title, summary, labels, series, format, tone = "here" }: 
         {labels.map((_, n) => (
           <div class={n === picked ? "picked" : ""} onPointerEnter={() => pick(n)}>
             {series.map(({ values }) => (
-              <i style={{ height: values[n] ? `max(${(100 * values[n]) / top}%, 2px)` : 0 }} />
+              <i
+                style={{ height: Number(values[n]) ? `max(${(100 * values[n]!) / top}%, 2px)` : 0 }}
+              />
             ))}
           </div>
         ))}

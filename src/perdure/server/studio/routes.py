@@ -9,6 +9,7 @@ from typing import Any, Literal
 from fastapi import Response
 
 from perdure import __version__
+from perdure._io.driver import now
 from perdure._model.constants import CONF, MISSING
 from perdure._model.errors import ThreadMovedError, UnknownInterruptError
 from perdure._storage.tables import Cursor
@@ -94,7 +95,8 @@ def _runs(api: Access, thread_id: str) -> Data:
     for run in table.unfinished(thread_id):
         [shown] = [None] if run.applied else table.parts(run.run_id, "shown")
         says = threads.gist_of(shown and shown["kwargs"].get("input"))
-        unfinished.append({"id": run.run_id, "begun": run.attempts > 0, "says": says})
+        stage = {"begun": run.attempts > 0, "due": run.due_at <= now()}
+        unfinished.append({"id": run.run_id, **stage, "says": says})
     last = table.of_thread(thread_id, None, 1, 0)
     record = table.parts(last[0].run_id, "error")[0] if last else None
     is_news = record and not record.get("refusal") and record["error"] not in _TOO_LATE

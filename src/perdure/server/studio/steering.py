@@ -49,7 +49,7 @@ class Shown(Body):
 
 def _check_unmoved(thread: ThreadEntry, seen: str | None) -> None:
     """`seen` is the `updated_at` that the page showed. A subgraph moves on at one checkpoint."""
-    if seen is not None and (seen != inspection.moment(thread.updated_at) or thread.is_busy):
+    if seen not in (None, inspection.moment(thread.updated_at)):
         raise Refused(
             409, "The thread has moved on since you saw it, so nothing was changed. Look again."
         )
