@@ -5,7 +5,7 @@ import { build } from "esbuild";
 
 const OUT = "../src/perdure/server/studio/bundle";
 
-const { outputFiles, metafile } = await build({
+const { outputFiles } = await build({
   entryPoints: ["src/main.tsx", "src/styles/index.css"].map((path) => ({
     in: path,
     out: "studio",
@@ -17,10 +17,8 @@ const { outputFiles, metafile } = await build({
   target: ["chrome123", "firefox128", "safari17.5"],
   legalComments: "none",
   write: false,
-  metafile: true,
   preserveSymlinks: true,
 });
-const bundled = Object.keys(metafile.inputs);
 
 const files = new Map(outputFiles.map((file) => [basename(file.path), file.text]));
 for (const name of ["index.html", "icon.svg"]) files.set(name, read(`src/${name}`));
@@ -45,9 +43,7 @@ function read(path) {
 
 function licenses() {
   return Object.entries(JSON.parse(read("package-lock.json")).packages)
-    .filter(
-      ([path, { dev }]) => path && !dev && bundled.some((file) => file.startsWith(`${path}/`)),
-    )
+    .filter(([path, { dev }]) => path && !dev)
     .map(([path, { version }]) => {
       const file = readdirSync(path).find((name) => name.startsWith("LICENSE"));
       const text = read(`${path}/${file}`).trim();
