@@ -1,7 +1,7 @@
 """Started runs, children and limits on Postgres. Run: python -m benchmarks.queues [PART ...]
 
-rate: 1,000 trivial runs, started one by one and run to their end in the same process, beside a
-DBOS queue. Each round is a fresh process that warms up first. The best rounds are compared.
+rate: 1,000 trivial runs, started one by one and run to their end, beside a DBOS queue,
+which works in the same process. Each round is a fresh process that warms up first. The best rounds are compared.
 children: one parent with 10,000 children and one with 100,000, on two workers.
 limit: three workers, of which one is killed every few seconds, against a mock that refuses excess.
 """
@@ -16,6 +16,7 @@ import threading
 import time
 from collections import deque
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -29,7 +30,7 @@ RUNS, TIMES_DBOS = 1000, 2.0
 GROWTH, MEGABYTES = 12.0, 300
 SLOTS, RATE, SHARE = 20, 50, 0.9
 CALL_SECONDS = (0.05, 0.25)
-PRELOADED = ["benchmarks.queues", "perdure.cli.commands.worker", "psycopg"]
+PRELOADED = ["perdure.durable", "perdure.worker", "perdure.cli.commands.worker", "psycopg"]
 
 
 class Job(TypedDict):
@@ -67,8 +68,13 @@ limited = graph_of(call_provider, limit=Limit("provider", concurrency=SLOTS, rat
 
 
 @contextmanager
-def perdure_queue(url):
-    with connect(url) as saver, Worker(graph := trivial.copy({"checkpointer": saver})):
+def perdure_queue(url, processes=0):
+    with connect(url) as saver, ExitStack() as stack:
+        graph = trivial.copy({"checkpointer": saver})
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        workers = [worker(url, folder / f"{n}.log", "trivial") for n in range(processes)]
+        for one in workers or [Worker(graph)]:
+            stack.enter_context(one)
 
         def run():
             handles = [graph.start({"value": n}) for n in range(RUNS)]
@@ -97,7 +103,10 @@ def dbos_queue(url):
     DBOS.destroy()
 
 
-QUEUES = {"perdure": perdure_queue, "dbos": dbos_queue}
+QUEUES = {"DBOS": dbos_queue, "a worker in the same process": perdure_queue}
+QUEUES |= {
+    f"{n} worker process{'es' * (n > 1)}": partial(perdure_queue, processes=n) for n in (1, 2)
+}
 
 
 def one_round(name, url):
@@ -115,9 +124,10 @@ def rate(url, _folder, settings):
     for name in [*QUEUES] * settings.rounds:
         command = [sys.executable, "-m", "benchmarks.queues", "--round", name, url]
         best[name] = max(best[name], float(subprocess.check_output(command, env=ENVIRONMENT)))
-    ratio = best["perdure"] / best["dbos"]
-    line = f"{best['perdure']:.0f} runs a second, and DBOS {best['dbos']:.0f}: {ratio:.2f} times"
-    yield line, ratio >= TIMES_DBOS
+    peer = best.pop("DBOS")
+    for name, ours in best.items():
+        line = f"{ours:.0f} runs a second with {name}, {ours / peer:.2f} times DBOS's {peer:.0f}"
+        yield line, ours / peer >= TIMES_DBOS
 
 
 # Children
@@ -194,7 +204,8 @@ def limit(url, folder, settings):
             workers.append(new_worker(3 + kills))
             kills += 1
         statuses = until(lambda: {one.status() for one in handles} <= {"done", "error"}, every=1)
-    share = len(handles) / (provider.served[: len(handles)][-1] - provider.served[0] + 1) / RATE
+    served = provider.served[RATE - 1 : len(handles)]  # after the first window, which is free
+    share = (len(served) - 1) / (served[-1] - served[0]) / RATE
     line = f"{provider.refused} refused, {share:.1%} of the allowed rate, {kills} workers killed"
     yield line, statuses and not provider.refused and share >= SHARE
 

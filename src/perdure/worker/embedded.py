@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from time import monotonic
 
 from perdure._io.aio import ASYNC
@@ -30,7 +31,7 @@ class EmbeddedScheduler:
         self._backlog = False  # more was due at the last look than there was room for
         self._unreachable = False
         self._advanced = 0  # threads, not counting those whose run was only put off
-        self._waiting: list[ThreadInfo] = []  # what was left of it
+        self._waiting: deque[ThreadInfo] = deque()  # what was left of it
         self._stop: asyncio.Event | None = None  # while it serves
 
     async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
@@ -44,7 +45,8 @@ class EmbeddedScheduler:
                     next_look = monotonic() + self._poll
                 if told.done():
                     told = asyncio.ensure_future(news.wait(None))
-                await self._look(runner, whole)
+                if whole or len(self._waiting) <= self._concurrency // 4:  # or it has enough to do
+                    await self._look(runner, whole)
                 waits = [stopped, told, *(self._jobs.tasks() if self._backlog else ())]
                 left = max(next_look - monotonic(), self._poll / 10)
                 await asyncio.wait(waits, timeout=left, return_when=asyncio.FIRST_COMPLETED)
@@ -83,31 +85,33 @@ class EmbeddedScheduler:
         return (runner.due if whole else runner.queued)(2 * self._concurrency + len(self._left))
 
     def _start(self, runner: Runner, found: list[ThreadInfo], whole: bool = True) -> int:
-        self._backlog, started, moment = False, 0, monotonic()
-        listed, self._waiting = {thread.thread_id for thread in found}, []
         if whole:
+            listed = {thread.thread_id for thread in found}
             self._left = {id: left for id, left in self._left.items() if id in listed}
-        for thread in found:
-            until, updated_at = self._left.get(thread.thread_id, (0.0, 0.0))
-            if thread.thread_id in self._jobs:
-                self._jobs.heed(thread)
-            elif thread.status == "running" or (moment < until and thread.updated_at == updated_at):
-                continue
-            elif len(self._jobs) >= self._concurrency or self._jobs.must_wait(
-                thread, runner.max_crashes
-            ):
-                self._backlog = True
-                self._waiting.append(thread)
-            else:
-                job = self._jobs.start(thread, self._advance(runner, thread))
-                job.add_done_callback(lambda _: self._start_next(runner))
-                started += 1
-        return started
+        taken = [self._take(runner, thread) for thread in found]
+        self._waiting = deque(one for one, was in zip(found, taken, strict=True) if was is None)
+        self._backlog = bool(self._waiting)
+        return taken.count(True)
+
+    def _take(self, runner: Runner, thread: ThreadInfo) -> bool | None:
+        """Whether it has started the thread. None if that must wait for room."""
+        until, updated_at = self._left.get(thread.thread_id, (0.0, 0.0))
+        if thread.thread_id in self._jobs:
+            self._jobs.heed(thread)
+            return False
+        if thread.status == "running" or (thread.updated_at == updated_at and monotonic() < until):
+            return False
+        if len(self._jobs) >= self._concurrency or self._jobs.must_wait(thread, runner.max_crashes):
+            return None
+        job = self._jobs.start(thread, self._advance(runner, thread))
+        job.add_done_callback(lambda _: self._start_next(runner))
+        return True
 
     def _start_next(self, runner: Runner) -> None:
         """Without a new look, which takes long when many threads have crashed."""
-        if self._waiting and self._stop is not None and not self._stop.is_set():
-            self._start(runner, self._waiting, whole=False)
+        serves = self._stop is not None and not self._stop.is_set()
+        while serves and self._waiting and len(self._jobs) < self._concurrency:
+            self._take(runner, self._waiting.popleft())
 
     async def _advance(self, runner: Runner, thread: ThreadInfo) -> None:
         outcome = await runner.advance(thread)

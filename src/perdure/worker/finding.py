@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from time import monotonic
 from uuid import uuid4
 
@@ -27,7 +28,7 @@ from perdure.worker.ports import Host, Outcome
 
 _LOOKED_AT = 100  # due threads of each graph, before a worker starts
 _CONTENDED_FOR = 5.0  # seconds after another worker has taken a run from under this one
-_SPREAD = 8  # how many more runs it then chooses among
+_FRONT = 4  # runs of any lane that it then still looks at
 
 Found = tuple[QueuedRun, Json, ThreadRow]
 
@@ -38,7 +39,7 @@ class Finder:
     def __init__(self, log: RowLog, graphs: Sequence[AnyGraph | Maker], host: Host | None) -> None:
         self._log, self._given, self._host = log, graphs, host
         self._offers: dict[str, turns.Offer] = {}  # of the last look, by thread id
-        self._contended_until = 0.0
+        self._contended_until, self._lane = 0.0, 0
         self._note_graphs()
 
     def _note_graphs(self) -> None:
@@ -70,15 +71,19 @@ class Finder:
             return []
         if self._spawned != self._log.child_graphs:
             self._note_graphs()
-        wanted = limit * (_SPREAD if monotonic() < self._contended_until else 1)
-        offers = turns.ready(self._log.queue, self._served, self.graphs.labels, wanted)
-        if wanted > limit:
-            offers = _spread(offers)[:limit]
+        ready = partial(turns.ready, self._log.queue, self._served, self.graphs.labels)
+        if monotonic() < self._contended_until:
+            self._lane += 1
+            own = ready(limit, self._lane)
+            offers = _spread(ready(max(limit - len(own), _FRONT)), own)
+        else:
+            offers = ready(limit)
         self._offers = {offer.run.thread_id: offer for offer in offers}
         return [awaiting(offer.run) for offer in offers]
 
     def note_rival(self) -> None:
         self._contended_until = monotonic() + _CONTENDED_FOR
+        self._lane = random.randrange(turns.LANES)
 
     def look_for_lookalikes(self) -> None:
         """Have `graphs` note the crashed and due threads that it cannot place."""
@@ -180,11 +185,12 @@ def _in_turn(woken: list[ThreadInfo], queued: list[ThreadInfo]) -> list[ThreadIn
     return [*paired, *woken[len(queued) :], *queued[len(woken) :]]
 
 
-def _spread(offers: list[turns.Offer]) -> list[turns.Offer]:
-    """In an order of this worker's own, but with the first of each of several users in front."""
-    firsts = {offer.run.user_id: offer for offer in reversed(offers)}
-    front = {offer.run.run_id for offer in firsts.values()} if len(firsts) > 1 else ()
-    return sorted(offers, key=lambda offer: (offer.run.run_id not in front, random.random()))
+def _spread(front: list[turns.Offer], own: list[turns.Offer]) -> list[turns.Offer]:
+    """Those of its own lane go first, but for the first of each of several users at the front."""
+    firsts = [*{offer.run.user_id: offer for offer in reversed(front)}.values()]
+    random.shuffle(front)
+    ordered = (*(firsts if len(firsts) > 1 else ()), *own, *front)
+    return [*{offer.run.run_id: offer for offer in ordered}.values()]
 
 
 def awaiting(run: QueuedRun) -> ThreadInfo:

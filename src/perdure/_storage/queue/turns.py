@@ -22,6 +22,8 @@ NEXT_TURN = (
     f"WHERE {READY} AND graph_id = ? AND coalesce(user_id, '') = ?) AS turns)"
 )
 
+LANES = 8
+
 _SMALL = 16_384  # bytes of a request that is fetched before a worker has room for its run
 _FIRST_OF_GRAPH = (
     f"SELECT * FROM (SELECT {', '.join(f'r.{column}' for column in COLUMNS)}, r.turn, "
@@ -29,7 +31,7 @@ _FIRST_OF_GRAPH = (
     "THEN r.request END AS request, t.token, t.owner, t.queue_revision, t.temporary, t.parent "
     "FROM perdure_runs r CROSS JOIN perdure_threads t WHERE t.thread_id = r.thread_id "
     "AND r.status = 'pending' AND r.due_at = 0 AND r.graph_id = ? AND r.assistant_id {} '' "
-    f"AND {IS_NEXT} ORDER BY r.turn, r.number LIMIT ?) AS first"
+    f"AND r.number % ? = ? AND {IS_NEXT} ORDER BY r.turn, r.number LIMIT ?) AS first"
 )
 _GRAPHS, _DELAYED_RUNS = 100, 1000  # in one statement, and in one transaction
 
@@ -43,15 +45,25 @@ class Offer(NamedTuple):
 
 
 def ready(
-    queue: Queue, served: Collection[str], labels: Collection[str], limit: int
+    queue: Queue,
+    served: Collection[str],
+    labels: Collection[str],
+    limit: int,
+    lane: int | None = None,
 ) -> list[Offer]:
-    """The next run of each thread that has none running, of these graphs, in their turns."""
+    """The next run of each thread that has none running, of these graphs, in their turns.
+
+    Each run is in one of `LANES`, so that workers can keep out of each other's way.
+    """
+    among = (1, 0) if lane is None else (LANES, lane % LANES)
     wanted, at = [*(("<>", id) for id in served), *(("=", label) for label in labels)], now()
     rows = []
     for start in range(0, len(wanted), _GRAPHS):
         some = wanted[start : start + _GRAPHS]
         sql = " UNION ALL ".join(_FIRST_OF_GRAPH.format(test) for test, _ in some)
-        rows += queue.rows.query(sql, *chain.from_iterable((id, at, limit) for _, id in some))
+        rows += queue.rows.query(
+            sql, *chain.from_iterable((id, *among, at, limit) for _, id in some)
+        )
     graph, turn, number = COLUMNS.index("graph_id"), len(COLUMNS), COLUMNS.index("number")
     rows.sort(key=lambda row: (row[graph], row[turn], row[number]))
     by_graph = [list(same) for _, same in groupby(rows, lambda row: row[graph])]
