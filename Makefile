@@ -19,6 +19,7 @@ bench: $(READY)
 	$(call install,dbos)
 	$(BIN)/python tests/support/postgres_programs.py
 	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks.pipeline
 	$(BIN)/python -m benchmarks.queues
 	$(BIN)/python -m benchmarks.replays
 	$(BIN)/python -m benchmarks.compare --full --chart docs/performance.svg

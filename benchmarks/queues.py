@@ -1,7 +1,8 @@
 """Started runs, children and limits on Postgres. Run: python -m benchmarks.queues [PART ...]
 
 rate: 1,000 trivial runs, started one by one and run to their end, beside a DBOS queue,
-which works in the same process. Each round is a fresh process that warms up first. The best rounds are compared.
+which works in the same process. Each round is a fresh process that warms up first. The
+best rounds are compared.
 children: one parent with 10,000 children and one with 100,000, on two workers.
 limit: three workers, of which one is killed every few seconds, against a mock that refuses excess.
 """

@@ -4,6 +4,7 @@ import asyncio
 import json
 import operator
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
@@ -253,6 +254,19 @@ def test_parallel_tasks_and_calls_may_come_in_any_order():
         builder.add_conditional_edges(START, lambda _: [Send("ask", n) for n in "123"]), {}
     )
     assert len(model.calls) == 9
+
+
+def test_calls_on_a_nodes_own_threads_are_recorded_and_not_made_again():
+    model, used = ScriptedModel([lambda said: f"{said[0].text} {time.time()}"] * 9), []
+    send = langchain_tool("send", description="Sends.")(lambda text: used.append(text))
+
+    def ask(_):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(send.invoke, {"text": "mail"}).result()
+            return {"log": [reply.text for reply in pool.map(model.invoke, "abc")]}
+
+    recorded_and_replayed(chain(Log, ask=ask), {})
+    assert (len(model.calls), used) == (3, ["mail"])
 
 
 @pytest.mark.parametrize("checkpointer", [None, True, False])

@@ -19,6 +19,7 @@ from perdure._model.deprecation import (
 from perdure._model.limits import Limits
 from perdure._model.policies import CachePolicy, RetryPolicy, Timeout, TimeoutPolicy, TracePolicy
 from perdure._plan import actions, compiler
+from perdure._plan.reach import reach_of
 from perdure._plan.specs import Blueprint, BranchSpec, StateNodeSpec
 
 if TYPE_CHECKING:
@@ -208,6 +209,7 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
         name: str | None = None,
         transformers: Any = None,
         budget: Budget | None = None,
+        eager: bool = False,
         record: bool | None = None,
         version: str | None = None,
         migrations: Mapping[Any, Callable[[dict[str, Any]], dict[str, Any]]] | None = None,
@@ -219,15 +221,16 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
         caller's saver afresh for each call, True keeps its state across calls, and False stores
         nothing. `transformers` serve only version 3 of `stream_events`, and are ignored.
 
-        With `record`, the calls of models, tools, effects and stores are kept, for replays.
+        With `eager`, each parallel branch goes on without waiting for its siblings. With
+        `record`, the calls of models, tools, effects and stores are kept, for replays.
         `version` is stored with each checkpoint. `migrations` upgrades the values of threads
         from earlier versions, and `renamed` maps the old names of nodes to their new ones.
         """
         self.validate()
+        plan = compiler.versioned(compiler.compile_plan(self, name), version, migrations, renamed)
+        plan.reach = reach_of(self, plan) if eager else None
         graph: CompiledStateGraph[StateT, ContextT, InputT, OutputT] = CompiledStateGraph(
-            plan=compiler.versioned(
-                compiler.compile_plan(self, name), version, migrations, renamed
-            ),
+            plan=plan,
             budget=budget,
             record=record,
             checkpointer=checkpointer,

@@ -137,6 +137,8 @@ def _setup(
         )
     elif saver is not None:
         log = log_of(saver, config)
+        if graph._plan.reach is not None and not hasattr(log, "tables"):
+            raise TypeError("eager=True needs one of Perdure's savers, such as connect('app.db').")
     if store is not None or cache is not None:
         lend_key(saver, store, cache)
     saves, keeps_state = own is not False, own is True
@@ -318,7 +320,7 @@ def open_stream(
     """Attach a stream to `run`. Returns what takes its waiting chunks, in the caller's shape."""
     wanted, printed = _modes(stream_mode), _modes(print_mode)
     one_of("version", version, ("v1", "v2"))
-    buffer = StreamBuffer(wanted | printed, subgraphs, run.plan.eager)
+    buffer = StreamBuffer(wanted | printed, subgraphs, run.plan.is_entrypoint)
     listen(run, buffer)
     plan, depth = run.plan, 0 if run.caller is None else None
     with_mode = isinstance(stream_mode, list)

@@ -206,7 +206,7 @@ class entrypoint(Generic[ContextT]):
             context_schema=self.context_schema,
             input_type=hints.get(first, Any),
             output_type=output,
-            eager=True,
+            is_entrypoint=True,
         )
         graph: AnyGraph = Pregel(
             plan=plan,

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from perdure._core import frontier as frontiers
 from perdure._core import state
+from perdure._core.branches import Branches
 from perdure._core.state import Values
 from perdure._model.constants import MISSING, PULL, PUSH
 from perdure._model.control import Send
@@ -53,6 +56,12 @@ class Step(Working):
     records: dict[str, TaskRecord] | None  # what earlier runs recorded; None if the step is new
     applied: Values | None = None
     stand_ins: state.StandIns | None = None
+    branches: Branches | None = None  # if it is eager, and has several tasks
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether it has one task, and will have no other."""
+        return len(self.tasks) == 1 and self.branches is None
 
     @property
     def passive(self) -> bool:
@@ -61,6 +70,8 @@ class Step(Working):
 
     def listed(self) -> list[Task]:
         """The tasks in the order in which users see them: Sends first."""
+        if self.branches is not None:
+            return self.branches.in_order()
         pulled = len(self.frontier.nodes)
         return self.tasks[pulled:] + self.tasks[:pulled] if self.frontier.sends else self.tasks
 
@@ -77,8 +88,23 @@ class Step(Working):
         """The writes of the nodes that have returned, whether or not the step can close."""
         return [write for task in self.tasks if task.record for write in task.record.writes]
 
+    def so_far(self) -> Values:
+        """The values with those writes."""
+        if self.branches is not None:
+            return self.branches.merged()
+        return state.preview(self.plan, self.values, self.finished_writes())
+
+    def as_seen_by(self, task: Task) -> Step:
+        """In an eager step, each task has a state and a step number of its own."""
+        if self.branches is None:
+            return self
+        at = replace(self.checkpoint, step=self.checkpoint.step + self.branches.depth_of(task))
+        return replace(self, checkpoint=at, values=self.branches.values_for(task), stand_ins=None)
+
     def close(self) -> tuple[Values, Frontier, Sequence[Write]]:
         """The next checkpoint's values and frontier, and the writes. Every task must be done."""
+        if self.branches is not None:
+            return self.branches.merged(), self.branches.frontier(), self.finished_writes()
         plan, old, first = self.plan, self.frontier, self.tasks[0].record
         assert first is not None
         if len(self.tasks) == 1 and not (first.handled or old.joins or old.deferred):
@@ -107,7 +133,10 @@ def open_step(
         tasks += _sent(plan, frontier.sends)
     if records or checkpoint.carried or checkpoint.former:
         _find_records(tasks, checkpoint, records or {})
-    return Step(plan, checkpoint, values, frontier, tasks, records)
+    step = Step(plan, checkpoint, values, frontier, tasks, records)
+    if plan.reach is not None and len(tasks) > 1:
+        step.branches = Branches(plan, values, frontier, tasks, records or {}, Task)
+    return step
 
 
 def _amended(

@@ -25,13 +25,18 @@ def close_step(run: Run) -> None:
     step, plan, options = run.step, run.plan, run.options
     values, frontier, writes = step.close()
     if options.interrupt_before or options.interrupt_after:
-        after = hits(options.interrupt_after, plan, step.frontier)
+        ran = step.frontier if step.branches is None else Frontier(step.branches.last_nodes())
+        after = hits(options.interrupt_after, plan, ran)
         run.state.at_breakpoint = after or hits(options.interrupt_before, plan, frontier)
+    if run.state.single_steps:
+        run.state.at_breakpoint = True
     if options.budget is not None and step.tasks[0].node.action is not None:
         run.metered().count_step()
     old, run.state.offers = step.checkpoint, None
     writers = step.frontier.nodes or old.writers
     new = Checkpoint("", run.ns, old.id, old.step + 1, "loop", values, frontier, writers)
+    if step.branches is not None:
+        new.step, new.writers = new.step + step.branches.depth, step.branches.last_nodes()
     if old.untouched and run.fanout is None and step.passive:
         new.untouched = state.leaves_intact(plan, writes)
     if run.journal is not None:

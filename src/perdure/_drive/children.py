@@ -103,7 +103,7 @@ async def gather(
 
 def _ends_step(parent: TaskScope) -> bool:
     """Whether the step closes as soon as this task's calls return, with no user code between."""
-    node, alone = parent.node, len(parent.step.tasks) == 1 and parent.parent is None
+    node, alone = parent.node, parent.step.is_lone and parent.parent is None
     is_thin = node.action is not None and "_only_makes_calls" in vars(type(node.action.source))
     return alone and is_thin and node.plain and not node.routers and parent.run.fanout is None
 
@@ -145,7 +145,9 @@ async def _run(scope: TaskScope) -> TaskRecord:
     assert parent is not None
     try:
         run.check_cancelled()
-        is_step = run.plan.eager and not scope.node.hidden  # an entrypoint's tasks are its steps
+        is_step = (
+            run.plan.is_entrypoint and not scope.node.hidden
+        )  # an entrypoint's tasks are its steps
         work = admit(scope, is_step) if run.options.budget else None
         if scope.node.cache is None or run.setup.cache is None:
             record = await retried(scope)

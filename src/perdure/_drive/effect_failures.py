@@ -40,7 +40,7 @@ class _Thrown:
 
     def was_followed(self, by_effect_of: TaskScope | None = None) -> bool:
         """Whether a question, a call or a step has come after it."""
-        return self.caller.run.step is not self.caller.step or any(
+        return self.caller.step_is_over or any(
             scope is by_effect_of or attempt.counters != counters
             for scope, attempt, counters in self._counted
         )

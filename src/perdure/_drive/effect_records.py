@@ -90,7 +90,7 @@ class EffectRecords:
 
     @property
     def is_closed(self) -> bool:
-        return self._host.run.step is not self._host.step
+        return self._host.step_is_over
 
     def next_raised(self, number: int) -> Raised | None:
         """What an earlier attempt got from the try that this attempt has come to."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from perdure._core import outcome, state
+from perdure._core import outcome
 from perdure._drive import observer, recovery
 from perdure._drive.scope import CURRENT
 from perdure._io.driver import now
@@ -138,7 +138,7 @@ def _show_pause(run: Run, asked: tuple[Interrupt[Any], ...]) -> None:
     run.state.interrupts = asked
     step = run.step
     if writes := step.finished_writes():
-        run.show_if_written(state.preview(run.plan, step.values, writes), writes)
+        run.show_if_written(step.so_far(), writes)
     elif asked:
         run.state.shown = step.values
     if not asked:

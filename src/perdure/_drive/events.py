@@ -53,7 +53,7 @@ def _checkpoint_task(task: PregelTask) -> dict[str, Any]:
 def step_begins(run: Run) -> None:
     """Announce the step's tasks, and repeat the updates of those that an earlier run finished."""
     scopes = [TaskScope(run, run.step, t, t.node, run.io, t.key) for t in run.step.listed()]
-    for scope in scopes:
+    for scope in scopes if run.step.branches is None else ():  # or each is, as it starts
         started(scope, later=True)
     for scope in scopes:
         record = (run.step.records or {}).get(scope.key)
@@ -90,10 +90,11 @@ def finished(scope: TaskScope, record: TaskRecord, cached: bool, later: bool) ->
 def stopped(scope: TaskScope, error: BaseException, later: bool) -> None:
     run = scope.run
     if isinstance(error, GraphInterrupt) and (asked := tuple(error.args[0])):
-        run.emit("updates", {INTERRUPT: asked}, later, pause=True)
+        holds = scope.step.branches is None  # a branch's question takes its answer at once
+        run.emit("updates", {INTERRUPT: asked}, later, holds)
         shown = state.read(run.plan, run.view, scope.step.values)
         shown = {**(shown if isinstance(shown, dict) else {}), INTERRUPT: asked}
-        run.emit("values", shown, later, pause=True)
+        run.emit("values", shown, later, holds)
         _result(scope, (), None, asked, later)
     elif isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
         _result(scope, (), error, (), later)
@@ -132,7 +133,7 @@ def _result(
 
 
 def _describe(run: Run, mode: str, kind: str, step: int, payload: Any, later: bool) -> None:
-    pause = bool(payload.get("interrupts"))
+    pause = bool(payload.get("interrupts")) and run.step.branches is None
     run.emit(mode, payload, later, pause)
     if "debug" in run.modes:
         at = datetime.fromtimestamp(now(), UTC).isoformat()

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -19,7 +19,7 @@ from perdure._io.sync import SYNC, ThreadGroup
 from perdure._model import ids
 from perdure._model.crossings import RecordedCall
 from perdure._model.errors import StaleRunError
-from perdure._model.ports import IO, Clock, Log, Storable, Writer
+from perdure._model.ports import IO, Clock, Log, QueueWriter, Storable, Writer
 from perdure._model.records import Checkpoint, Durability, Ending, Saved, Status, TaskRecord
 
 MAX_BACKLOG = 64  # records that may wait for the disk under durability="async"
@@ -123,6 +123,13 @@ class Journal:
     def _decoded(self, held: _Held) -> dict[str, TaskRecord]:
         decode = self.writer.decode_record
         return {key: decode(held.checkpoint, encoded) for key, encoded in [*held.records.items()]}
+
+    def records_under(self, at: Checkpoint, key: str) -> dict[str, TaskRecord]:
+        """Those of a task's children in an open step, whether or not they are stored yet."""
+        encoded, held = cast(QueueWriter, self.writer).encoded_records(at), self._held.get(at.ns)
+        encoded |= held.records if held and held.checkpoint.id == at.id else {}
+        own = (name for name in encoded if name.startswith(f"{key}|"))
+        return {name: self.writer.decode_record(at, encoded[name]) for name in own}
 
     async def newest(self, io: Driver, ns: str, before: str | None = None) -> str | None:
         held = self._held.get(ns)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from perdure._core import access, answers, frontier, outcome, results, resume, state
 from perdure._core.step import Step, open_step
-from perdure._drive import checkpoints, guests, recovery
+from perdure._drive import checkpoints, guests, plain_threads, recovery
 from perdure._drive.bridge import TRACE
 from perdure._drive.journal import Journal
 from perdure._drive.ownership import copied_state, own_writes
@@ -119,10 +119,12 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
 def _record_run(run: Run, journal: Journal) -> None:
     """What a replay must give the run, but for its secrets."""
     if run.setup.records and run.step.tasks:
+        plain_threads.watch()  # so that the calls on them are recorded too
         writer, is_withheld = journal.writer, journal.writer.withholds_context
         given: dict[str, Any] = {"config": recovery.of_another_run(writer.stored_settings())}
         given |= {"withheld": True} if is_withheld else {"context": run.options.context}
         given |= {"async": run.io.is_async, "exit": journal.defers}
+        given["stops"] = [run.options.interrupt_before, run.options.interrupt_after]
         journal.record_call(run.step.checkpoint, RecordedCall("run", "", "", now(), 0, given))
 
 
@@ -207,10 +209,21 @@ def begin(run: Run, saved: Saved | None, input: Any, rewound: bool = False) -> N
         parent, old = saved.checkpoint, step_to_write_on(run, saved)
         if run.caller is None:
             run.lineage = parent.lineage
-        values = state.apply(plan, old.values, ()) if plan.channels else old.values
+        values = old.values if rewound else flattened(old).values
+        values = state.apply(plan, values, ()) if plan.channels else values
         start = frontier.spent(plan, old.frontier)._replace(nodes=(plan.entry,), input=input)
     checkpoints.follow(run, parent, "input", values, start, rewound)
     run.state.stop = run.step.checkpoint.step + run.limit + 1
+
+
+def flattened(step: Step) -> Step:
+    """An eager step that has gone beyond its frontier, as an ordinary one of what it has left."""
+    if step.branches is None or not any(map(step.branches.depth_of, step.tasks)):
+        return step
+    values, left = step.branches.merged(strict=False), step.branches.frontier()
+    return open_step(
+        step.plan, replace(step.checkpoint, values=values, frontier=left, carried=None)
+    )
 
 
 def step_to_write_on(run: Run, saved: Saved) -> Step:

@@ -15,8 +15,8 @@ from itertools import count
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
-from perdure._drive import effect_failures
-from perdure._drive.scope import CURRENT, TaskScope
+from perdure._drive import effect_failures, plain_threads
+from perdure._drive.scope import CURRENT, TaskScope, running_scope
 from perdure._io.driver import now
 from perdure._io.sync import SYNC, drive
 from perdure._model import crossings
@@ -46,12 +46,28 @@ STAND_IN: ContextVar[StandIn | None] = ContextVar("perdure_stand_in", default=No
 _innermost: ContextVar[OpenCall | None] = ContextVar("perdure_open_call", default=None)
 
 
+def stand_in_of(scope: TaskScope) -> StandIn | None:
+    """A plain thread lacks the context variable, so the runs keep it too."""
+    if (found := STAND_IN.get()) is not None or CURRENT.get() is not None:
+        return found
+    return next(filter(None, (one.run.state.stand_in for one in scope.and_callers())), None)
+
+
 def is_watched(scope: TaskScope) -> bool:
-    return scope.run.setup.records or STAND_IN.get() is not None
+    return scope.run.setup.records or stand_in_of(scope) is not None
+
+
+def watched_scope() -> TaskScope | None:
+    """The running task, or the one that this thread works for, if its calls are watched."""
+    if (scope := running_scope()) is None and (scope := plain_threads.working_for()) is not None:
+        journal = scope.run.root.journal
+        if scope.step_is_over or (journal is not None and journal.released):
+            return None
+    return scope if scope is not None and is_watched(scope) else None
 
 
 async def cross(scope: TaskScope, io: IO, crossing: Crossing, make: Make) -> Any:
-    if (stand_in := STAND_IN.get()) is not None:
+    if (stand_in := stand_in_of(scope)) is not None:
         make = partial(stand_in.cross, scope, io, crossing, make)
     if not scope.run.setup.records:
         return await make()
@@ -67,7 +83,7 @@ async def cross(scope: TaskScope, io: IO, crossing: Crossing, make: Make) -> Any
 
 def on_another_thread(name: str, given: Any, act: Callable[[], Any]) -> Any:
     """`act()`, which blocks. If a task calls this, that is a call that leaves its graph."""
-    if (scope := CURRENT.get()) is None or not is_watched(scope):
+    if (scope := watched_scope()) is None:
         return act()
 
     async def make() -> Any:
@@ -180,8 +196,7 @@ async def _cross_store(scope: TaskScope, io: IO, ops: Sequence[Any], make: Make)
 
 
 def _store_gate() -> Any:
-    scope = CURRENT.get()
-    return partial(_cross_store, scope) if scope is not None and is_watched(scope) else None
+    return (scope := watched_scope()) and partial(_cross_store, scope)
 
 
 crossings.store_gate = _store_gate

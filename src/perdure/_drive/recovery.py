@@ -107,13 +107,13 @@ async def leave_if_idle(run: Run, record: TaskRecord) -> None:
     waits = answers.unanswered(record)
     at_breakpoint = record.breakpoints_shown and run.journal.writer.thread.status == "paused"
     for question in waits:
-        if await _is_due(run, run.journal, question):
+        if await is_due(run, run.journal, question):
             return
     if waits or (at_breakpoint and not record.questions):
         raise GraphInterrupt(tuple(question.interrupt for question in waits))
 
 
-async def _is_due(run: Run, journal: Journal, question: Question) -> bool:
+async def is_due(run: Run, journal: Journal, question: Question) -> bool:
     if question.kind == "budget" or (question.until is not None and question.until <= now()):
         return True
     if question.kind == "children":

@@ -17,6 +17,7 @@ from perdure._core.step import Step, Task
 from perdure._drive import (
     bridge,
     checkpoints,
+    eager_steps,
     ending,
     events,
     guests,
@@ -80,6 +81,8 @@ class RunState(Working):
     resumed: bool = False
     at_breakpoint: bool = False
     abandoned: bool = False
+    stand_in: outside.StandIn | None = None  # see `outside.stand_in_of`
+    single_steps: bool = False  # it stops after each step, as at a breakpoint
     group: Group | None = None  # the tasks of this step, unless one runs inline
     meter: Meter | None = None  # in a root, or a subgraph with a budget
     # In a root: the tasks, at any depth, whose sync code an async run has put on a thread.
@@ -310,11 +313,17 @@ class Run(Working):
             if io.is_async and step.checkpoint.step % _BREATH == _BREATH - 1:
                 await io.sleep(0)
             task = step.tasks[0]
-            lone = len(step.tasks) == 1 and (task.record is None or not task.done)
+            lone = (
+                len(step.tasks) == 1
+                and step.branches is None
+                and (task.record is None or not task.done)
+            )
             if lone and (unhindered or task.node.passive or steps.runs_inline(self, task)):
                 await tasks.perform(self, task, True)
-            else:
+            elif step.branches is None:
                 await steps.side_by_side(self)
+            else:
+                await eager_steps.perform(self)
             checkpoints.close_step(self)
 
     async def _announce(self, journal: Journal | None, fanout: StreamFanout | None) -> None:

@@ -240,6 +240,10 @@ class TaskScope(Working):
         return self.parent is not None and self.parent.repeats
 
     @property
+    def step_is_over(self) -> bool:
+        return self.run.step.tasks is not self.step.tasks  # which each view of a step shares
+
+    @property
     def in_tool_call(self) -> bool:
         return any(scope.role.slot for scope in self.and_callers())
 

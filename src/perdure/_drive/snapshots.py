@@ -125,19 +125,22 @@ def of_step(step: Step, thread_id: str, live: bool, as_added: bool = True) -> St
     in which they were added to the graph, and not by name.
     """
     plan, checkpoint, values, conflict = step.plan, step.checkpoint, step.values, None
-    if live and (writes := step.finished_writes()):
+    if live and step.finished_writes():
         try:
-            values = state.preview(plan, values, writes)
+            values = step.so_far()
         except Exception as error:
             conflict = repr(error)
     listed = step.listed()
-    if as_added and len(step.frontier.nodes) > 1:
+    if step.branches is not None and not live:  # the others ran in the next step
+        listed = [task for task in listed if task.record or not step.branches.depth_of(task)]
+    if as_added and len(step.frontier.nodes) > 1 and step.branches is None:
         order = {name: n for n, name in enumerate(plan.nodes)}
         listed = sorted(listed, key=lambda t: -1 if t.send else order.get(t.node.name, len(order)))
     tasks = tuple(_task(step, task, thread_id, live, conflict) for task in listed)
     # A step that cannot close, or has yet to, must not pass for a finished thread.
     over = [t for t in listed if t.done and (live or t.key in (checkpoint.carried or ()))]
-    waiting = [task for task in listed if task not in over] if over else listed
+    is_over = set(over).__contains__
+    waiting = [task for task in listed if not is_over(task)]
     return StateSnapshot(
         values=state.read(plan, plan.state, values),
         next=tuple(task.node.name for task in waiting or listed),

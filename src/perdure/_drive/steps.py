@@ -26,7 +26,7 @@ _DEPTH_PER_STACK = 16  # nested graphs, after which a new thread or task spares 
 
 def side_by_side(run: Run) -> Awaitable[None]:
     """Returns with every task done, or raises the step's error or pause."""
-    return _Parallel(run, [task for task in run.step.listed() if not task.done]).perform()
+    return Parallel(run, [task for task in run.step.listed() if not task.done]).perform()
 
 
 def runs_inline(run: Run, task: Task) -> bool:
@@ -40,11 +40,11 @@ def runs_inline(run: Run, task: Task) -> bool:
     return not (run.io.is_async and action is not None and action.afunc is None)
 
 
-class _Parallel:
+class Parallel:
     def __init__(self, run: Run, todo: list[Task]) -> None:
         self.run = run
         self.todo = todo
-        self.lone = len(run.step.tasks) == 1
+        self.lone = run.step.is_lone
         self.raised: dict[Task, BaseException] = {}  # in the order in which they happened
         self.group = run.io.group(run.config.get("max_concurrency"))
 
@@ -53,21 +53,33 @@ class _Parallel:
         run.state.group = group
         if run.fanout is not None and run.fanout.own is not None:
             run.fanout.own.group = group
-        for task in self.todo:
-            group.start(self._perform_one, task)
+        self._begin()
         deadline = run.setup.step_timeout and now() + run.setup.step_timeout
-        while group.busy:
+        while await self._goes_on():
             left = deadline - now() if deadline else None
             if left is not None and left <= 0:
                 raise TimeoutError(
                     f"A step took longer than step_timeout={run.setup.step_timeout}s."
                 )
-            await group.changed(left)
+            await self._wait(left)
             if run.fanout is not None and group.busy:
                 await run.deliver()
         run.state.group = None
         if self.raised or run.state.abandoned or not all(task.done for task in self.todo):
             raise self._outcome()
+
+    def _begin(self) -> None:
+        for task in self.todo:
+            self.group.start(self._perform_one, task)
+
+    async def _goes_on(self) -> bool:
+        return self.group.busy
+
+    def _wait(self, at_most: float | None) -> Awaitable[None]:
+        return self.group.changed(at_most)
+
+    def _perform_task(self, task: Task) -> Awaitable[None]:
+        return tasks.perform(self.run, task, self.lone)
 
     async def _perform_one(self, task: Task) -> None:
         run, journal = self.run, self.run.journal
@@ -76,7 +88,7 @@ class _Parallel:
                 journal.running.add(task)
             if not run.state.abandoned:
                 run.check_may_start(task)
-                await tasks.perform(run, task, self.lone)
+                await self._perform_task(task)
         except BaseException as error:
             self.raised[task] = error
             if not isinstance(error, GraphBubbleUp) and not is_invalid_resume(error):

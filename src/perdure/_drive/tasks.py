@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from perdure._core import outcome, state
-from perdure._core.step import Task
+from perdure._core import branches, outcome, state
+from perdure._core.step import Step, Task
 from perdure._drive import effect_failures, events, observer, recovery
 from perdure._drive.attempt import RouterFailed, attempt, input_of, is_failure, retried
 from perdure._drive.scope import Role, TaskScope
@@ -32,12 +32,13 @@ if TYPE_CHECKING:
     from perdure._drive.run import Run
 
 
-async def perform(run: Run, task: Task, lone: bool) -> None:
+async def perform(run: Run, task: Task, lone: bool, step: Step | None = None) -> None:
     """Leaves a record in `task.record`, and raises what stopped the task, a pause included.
 
     A `lone` task is the last of its step, so its record is committed with the next checkpoint.
+    `step` is the run's step as this task sees it.
     """
-    scope = TaskScope(run, run.step, task, task.node, run.io, task.key)
+    scope = TaskScope(run, step or run.step, task, task.node, run.io, task.key)
     journal, prior, cached = run.journal, task.record, False
     began = monotonic() if observer.installed else None
     if run.options.started_by_worker and prior is not None:
@@ -50,6 +51,8 @@ async def perform(run: Run, task: Task, lone: bool) -> None:
             record = await attempt(scope, final=lone)
         else:
             record, cached = await _with_policies(scope)
+        if run.plan.reach is not None and task.node.action is not None:
+            branches.check_declared(run.plan, task.node.name, record.goto)
         save(scope, record if task.record is None else outcome.with_history(record, task.record))
         if work is not None:
             run.metered().count_run(work)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from perdure._model.errors import InvalidUpdateError, unknown_checkpoint
 from perdure._model.foreign import native
 from perdure._model.ids import task_id
 from perdure._model.ports import Log
-from perdure._model.records import Checkpoint, Ending, Frontier, Saved, TaskRecord
+from perdure._model.records import Checkpoint, Ending, Frontier, Saved, TaskKey, TaskRecord
 from perdure._model.snapshots import StateUpdate
 from perdure._plan.plan import Node, Plan
 
@@ -92,6 +93,7 @@ async def _superstep(
             await _act(run, journal, Saved(run.step.checkpoint, {}), nested, False)
     elif clears:
         step = _step(run, saved, ())
+        step = step if rewound else opening.flattened(step)
         settled, finished = edits.settle(step, ())
         _follow(run, saved, edits.clear(step, settled, finished), rewound)
     else:
@@ -103,6 +105,29 @@ def _step(run: Run, saved: Saved | None, given: Any) -> Step:
         return opening.step_to_write_on(run, saved)
     blank = Checkpoint("", run.ns, None, -1, "input", state.seed(run.plan, given), Frontier())
     return open_step(run.plan, blank)
+
+
+def _to_edit(step: Step, rewound: bool) -> Step:
+    """The unfinished tasks of an eager step get new keys, and so would repeat their effects."""
+    if step.branches is None:
+        return step
+    if rewound:
+        return _as_superstep(open_step(step.plan, step.checkpoint))
+    if (flat := opening.flattened(step)) is not step:
+        begun = {TaskKey.of(key).top for key in step.records or () if TaskKey.of(key).is_child}
+        for task in (t for t in step.tasks if not t.done and (t.key in begun or t.node.subgraph)):
+            raise InvalidUpdateError(
+                f"Node {task.node.name!r} is under way in an eager branch, and an edit would "
+                "make it repeat its calls. Nothing was changed. Pass Command(update=...) to invoke."
+            )
+    return _as_superstep(flat)
+
+
+def _as_superstep(step: Step) -> Step:
+    """With a task for all of its frontier, even for a node that would wait for another."""
+    plain = copy(step.plan)
+    plain.reach = None
+    return replace(open_step(plain, step.checkpoint, step.records), plan=step.plan)
 
 
 def _follow(run: Run, saved: Saved | None, edited: edits.Edited, rewound: bool) -> None:
@@ -128,6 +153,7 @@ async def _act(
     nodes = [edits.acting_node(plan, update.as_node, writers) for update in updates]
     parsed = [results.interpret(plan, n, u.values) for n, u in zip(nodes, updates, strict=True)]
     step = _step(run, saved, {key for writes, _ in parsed for key, _ in writes})
+    step = _to_edit(step, rewound)
     values = step.values
     finished: list[Task] = []
     if not rewound:  # an old checkpoint's results belong to the branch that it already has

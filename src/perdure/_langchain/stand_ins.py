@@ -21,7 +21,8 @@ from langchain_core.tools.base import _format_output
 
 from perdure._api import hook
 from perdure._api.threads import async_driver
-from perdure._drive.outside import STAND_IN, StandIn
+from perdure._drive import plain_threads
+from perdure._drive.outside import STAND_IN, StandIn, stand_in_of, watched_scope
 from perdure._drive.scope import TaskScope, running_scope
 from perdure._io.sync import SYNC, drive
 from perdure._langchain.model_call.recording import tool_crossing
@@ -36,16 +37,21 @@ Ask = Callable[[Crossing, Make], Any]
 def standing_in(stand_in: StandIn) -> Iterator[None]:
     """For the graphs that run inside the block."""
     _wrap_methods()
-    token = STAND_IN.set(stand_in)
+    token, scope = STAND_IN.set(stand_in), running_scope()
+    if scope is not None:
+        scope.run.state.stand_in = stand_in
     try:
         yield
     finally:
         STAND_IN.reset(token)
+        if scope is not None:
+            scope.run.state.stand_in = STAND_IN.get()
 
 
 @cache
 def _wrap_methods() -> None:
     hook.langchain()
+    plain_threads.watch()
     for kind, names, answer in (
         (BaseChatModel, ("_generate_with_cache", "_agenerate_with_cache"), _chat),
         (BaseLLM, ("_generate_helper", "_agenerate_helper"), _completion),
@@ -63,18 +69,18 @@ def _asking(method: Any, answer: Any) -> Any:
             made = method(*args, **options)
             return await made if isawaitable(made) and iscoroutinefunction(method) else made
 
-        stand_in: Any = STAND_IN.get()
+        stand_in: Any = stand_in_of(scope)
         return await answer(scope, partial(stand_in.cross, scope, io), make, *args, **options)
 
     @wraps(method)
     def blocking(*args: Any, **options: Any) -> Any:
-        if STAND_IN.get() is None or (scope := running_scope()) is None:
+        if (scope := watched_scope()) is None or stand_in_of(scope) is None:
             return method(*args, **options)
         return drive(logic(scope, SYNC, args, options))
 
     @wraps(method)
     async def awaited(*args: Any, **options: Any) -> Any:
-        if STAND_IN.get() is None or (scope := running_scope()) is None:
+        if (scope := watched_scope()) is None or stand_in_of(scope) is None:
             return await method(*args, **options)
         return await logic(scope, async_driver(), args, options)
 
@@ -106,7 +112,8 @@ def _awhole(astream: Any) -> Any:
 
 
 def _answers_models() -> bool:
-    return getattr(STAND_IN.get(), "answers_models", False) and running_scope() is not None
+    scope = watched_scope()
+    return scope is not None and getattr(stand_in_of(scope), "answers_models", False)
 
 
 def _begun(scope: TaskScope, manager: Any) -> Crossing:

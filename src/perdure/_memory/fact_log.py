@@ -49,7 +49,7 @@ def _crossing(method: M) -> M:
 
 
 async def crossed(io: IO, name: str, arguments: list[Any], make: Make) -> Any:
-    if (scope := running_scope()) is None or not outside.is_watched(scope):
+    if (scope := outside.watched_scope()) is None:
         return await make()
     asked = Crossing("store", f"memory.{name}", outside.as_request(arguments))
     return await outside.cross(scope, io, asked, make)

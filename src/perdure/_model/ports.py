@@ -14,6 +14,7 @@ from perdure._model.records import (
     Checkpoint,
     Ending,
     Failure,
+    QueuedAnswer,
     QueuedStart,
     Saved,
     TaskRecord,
@@ -165,6 +166,14 @@ class QueueWriter(Writer, Protocol):
 
     def stored_failure(self) -> Failure | None:
         """Why the thread's last run failed."""
+
+    def encoded_records(self, at: Checkpoint) -> dict[str, object]:
+        """Those of an open step."""
+
+    async def queued_answers(self, io: IO) -> list[QueuedAnswer]: ...
+
+    async def note_answered(self, io: IO, answer: QueuedAnswer) -> None:
+        """The log has it, so its run must not give it again."""
 
     def stage_queued(self, start: QueuedStart) -> None:
         """Claim this queued run with the thread, and note when its input has been stored."""

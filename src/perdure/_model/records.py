@@ -303,6 +303,16 @@ class QueuedStart(NamedTuple):
     accepted_at: float | None = None  # when its answer was checked against the deadline
 
 
+class QueuedAnswer(NamedTuple):
+    """A queued run that brings answers and nothing else."""
+
+    run_id: str
+    by_id: dict[str, Any]
+    user_id: str | None
+    at: float
+    is_awaited: bool  # a client or a handle waits for the run's result
+
+
 class TaskKey(NamedTuple):
     """The parts of a key that `send_key` and `child_key` have made."""
 
@@ -321,6 +331,15 @@ class TaskKey(NamedTuple):
 def send_key(node: str, index: int) -> str:
     """The key of a Send's task. A task that an edge started has its node's name as key."""
     return f"{node}:{index}"
+
+
+def branch_key(node: str, tag: str) -> str:
+    """The key of a task that an eager step has started beyond its frontier."""
+    return f"{node}:b{tag}"
+
+
+def is_branch_key(key: str) -> bool:
+    return "|" not in key and key.partition(":")[2].startswith("b")
 
 
 def child_key(parent: str, position: int, name: str) -> str:

@@ -113,7 +113,8 @@ class Plan:
     input_type: Any = Any
     output_type: Any = Any
     schemas: tuple[Any, ...] = ()
-    eager: bool = False  # its tasks stream while the node that called them runs
+    is_entrypoint: bool = False  # its tasks stream while the node that called them runs
+    reach: Mapping[str, frozenset[str]] | None = None  # if it is eager: what can follow each node
     version: str | None = None
     migrations: Mapping[str | None, Callable[[Any], Any]] = field(default_factory=dict)
     renamed: Mapping[str, str] = field(default_factory=dict)  # from old names to nodes

@@ -15,6 +15,7 @@ from perdure._model.records import (
     Checkpoint,
     Ending,
     Failure,
+    QueuedAnswer,
     QueuedStart,
     Saved,
     TaskRecord,
@@ -74,7 +75,7 @@ class RowWriter(RowReader):
         self.background = self._tables.blocks
         self.run = self._tables.new_run()
         self.freezer = Freezer(graph.classes, log.serde)
-        self._holder = holder
+        self._holder, self._classes = holder, graph.classes
         self._found = row
         self._label = graph.label or (row.graph if row else "")
         self._context: bytes | None = None
@@ -158,6 +159,20 @@ class RowWriter(RowReader):
 
     async def awaits_children(self, io: IO, spawn_id: str) -> bool:
         return await self._do(io, lambda: self._log.queue.spawns.is_under_way(spawn_id))
+
+    def encoded_records(self, at: Checkpoint) -> dict[str, object]:
+        with self._staging:
+            return dict(step.records) if (step := self._steps.get(at.id)) else {}
+
+    async def queued_answers(self, io: IO) -> list[QueuedAnswer]:
+        from perdure._storage.queue import answers
+
+        return await self._do(io, answers.waiting, self._log, self.thread_id, self._classes)
+
+    async def note_answered(self, io: IO, answer: QueuedAnswer) -> None:
+        from perdure._storage.queue import answers
+
+        await self._do(io, answers.note_given, self._log, answer)
 
     async def cancel_children(self, io: IO) -> None:
         await self._do(io, self._log.cancel_children, self.thread_id)

@@ -17,8 +17,10 @@ from perdure._model.records import (
     Failure,
     Question,
     Saved,
+    TaskKey,
     TaskRecord,
     ThreadInfo,
+    is_branch_key,
     task_keys,
 )
 from perdure._storage.log import RowLog
@@ -128,7 +130,13 @@ def tasks_due(saved: Saved) -> list[tuple[str, str]]:
         nodes = sorted({*frontier.nodes, *(t for t in patch.goto if isinstance(t, str))})
         sends = [*frontier.sends, *(t for t in patch.goto if not isinstance(t, str))]
         frontier = frontier._replace(nodes=tuple(nodes), sends=sends)
-    return task_keys(frontier)
+    beyond = [(key, TaskKey.of(key).node) for key in saved.records if is_branch_key(key)]
+    if not beyond:
+        return task_keys(frontier)
+    # In an eager step, a node of the frontier may have waited, and then run under another key.
+    later = {node for _, node in beyond}
+    first = [one for one in task_keys(frontier) if one[0] in saved.records or one[0] not in later]
+    return [*first, *beyond]
 
 
 def next_nodes(saved: Saved) -> list[str]:

@@ -258,7 +258,7 @@ def _read_state(step: Step) -> None:
         values, ahead, _ = step.close()
         waiting = [plan.nodes[name] for name in ahead.nodes]
     else:
-        state.preview(plan, values, step.finished_writes())
+        step.so_far()
     progress = Progress(at := step.checkpoint.step + 1, at + DEFAULT_RECURSION_LIMIT)
     for node in waiting:
         state.completed(node.view, state.read(plan, node.view, values), progress)

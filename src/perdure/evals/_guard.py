@@ -15,7 +15,6 @@ from perdure._langchain.stand_ins import standing_in
 from perdure._model.crossings import Crossing, Make
 from perdure._model.errors import GraphBubbleUp
 from perdure._model.hints import signature_of
-from perdure.evals import _stray_tools
 from perdure.evals._store import IN_TRIAL_STORE, TrialStore
 
 _STUB_OR_ALLOW = "Give it a stand-in in `stubs`, or name it in `allow` to let it run."
@@ -55,7 +54,7 @@ class Guard:
     def in_force(self) -> Iterator[None]:
         """The block fails if a call was refused, whoever caught that."""
         try:
-            with standing_in(self), _stray_tools.checked_by(self._trial, self._check_stray):
+            with standing_in(self):
                 yield
         except Exception:
             if self._refused is None:
@@ -86,10 +85,6 @@ class Guard:
         name = run.setup.name or run.plan.label
         advice = f"Call it without a thread or session id, or name {name!r} in `allow`."
         self._check(scope, name, f"ran {name!r} on a thread of its own", advice)
-
-    def _check_stray(self, scope: TaskScope, tool: str) -> None:
-        did = f"called the destructive tool {tool!r} on a thread where no stub can stand in"
-        self._check(scope, tool, did, "Call it in a @task, or name it in `allow` to let it run.")
 
     def _stub_call(self, scope: TaskScope, crossing: Crossing) -> Callable[[], Any]:
         """A stub gets those of the arguments that it names."""

@@ -161,7 +161,7 @@ class _Launch:
             "names": [one.name for one in design.evaluators],
             "target": plan.target
             or plan.name
-            or (plan.entry if plan.eager else design.target.name),
+            or (plan.entry if plan.is_entrypoint else design.target.name),
             "code": plan.identity.digest,
         }
         log.queue.catalog.create(ThreadEntry(self._thread_id, None, {TERMS: terms}))

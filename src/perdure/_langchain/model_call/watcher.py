@@ -31,7 +31,8 @@ class WatcherHook:
     """
 
     def get(self) -> Watcher | None:
-        return None if (scope := CURRENT.get()) is None else watcher_of(scope)
+        scope = CURRENT.get() or outside.watched_scope()
+        return None if scope is None else watcher_of(scope)
 
 
 def watcher_of(scope: TaskScope) -> Watcher:

@@ -11,6 +11,7 @@ from perdure._api import calls
 from perdure._api.graph import AnyGraph
 from perdure._drive.config_merging import merge
 from perdure._drive.options import RunOptions
+from perdure._drive.outside import STAND_IN
 from perdure._drive.run import Run
 from perdure._io.driver import Driver
 from perdure._model.constants import CONF
@@ -53,7 +54,9 @@ async def run_at(
         context = WITHHELD_CONTEXT if scene.given.get("withheld") else scene.given.get("context")
     config = merge(scene.given.get("config"), {CONF: {"thread_id": script.thread_id}})
     run = calls.new_run(graph.copy({"checkpointer": saver, **own}), io, config, RunOptions(context))
-    run.adopt(interrupt_before=(), interrupt_after=tuple(run.plan.nodes))
+    before, after = scene.given.get("stops", ((), ()))  # which end an eager step sooner
+    run.adopt(interrupt_before=before, interrupt_after=after)
+    run.state.single_steps, run.state.stand_in = True, STAND_IN.get()
     try:
         await run._open(None)
         yield run
