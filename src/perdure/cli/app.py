@@ -23,6 +23,7 @@ from perdure.cli.commands import (
     export,
     fork,
     import_,
+    new,
     prune,
     python,
     reencrypt,
@@ -46,6 +47,7 @@ app = typer.Typer(
 )
 
 for command in (
+    new.new,
     run.run,
     threads.threads,
     threads.show,
