@@ -143,6 +143,31 @@ def test_no_pinned_name_or_keyword_has_gone():
     assert gone == []
 
 
+# A state's docstring would become the description in the JSON Schema of every graph that has it.
+# `ToolCallWithContext` has a key that class syntax cannot spell, and so no place for one.
+WITHOUT_DOCSTRING = ("*.MessagesState", "*.AgentState*", "*.ToolCallWithContext")
+
+
+def has_docstring(path):
+    """A method may inherit one from a class of ours. A generated one does not count."""
+    value = pkgutil.resolve_name(path)
+    origin = getattr(getattr(value, "fget", value), "__module__", None) or ""
+    if not is_code(value) or not origin.startswith("perdure"):
+        return True
+    if inspect.isclass(value):
+        return bool(value.__doc__) and not value.__doc__.startswith(f"{value.__name__}(")
+    owner, _, name = path.rpartition(".")
+    bases = getattr(pkgutil.resolve_name(owner), "__mro__", ())
+    inherited = [getattr(c, name) for c in bases if name in vars(c) and "perdure" in c.__module__]
+    return any(one.__doc__ for one in [value, *inherited])
+
+
+def test_every_class_function_and_method_has_a_docstring():
+    paths = [name for name in our_names() if "(" not in name]
+    wanted = [path for path in paths if not any(fnmatchcase(path, p) for p in WITHOUT_DOCSTRING)]
+    assert [path for path in wanted if not has_docstring(path)] == []
+
+
 def test_every_export_is_pinned():
     pinned = {line.split()[0] for line in PINNED.read_text().splitlines()}
     assert sorted(name for name in our_names() if "(" not in name and name not in pinned) == []

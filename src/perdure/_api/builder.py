@@ -182,17 +182,21 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
         return self
 
     def set_entry_point(self, key: str) -> Self:
+        """Makes this node run first, as `add_edge(START, key)` does."""
         return self.add_edge(START, key)
 
     def set_conditional_entry_point(
         self, path: Any, path_map: Mapping[Any, str] | Sequence[str] | None = None
     ) -> Self:
+        """Lets a router choose the first nodes: `add_conditional_edges(START, ...)`."""
         return self.add_conditional_edges(START, path, path_map)
 
     def set_finish_point(self, key: str) -> Self:
+        """Ends a branch after this node, as `add_edge(key, END)` does."""
         return self.add_edge(key, END)
 
     def validate(self, interrupt: Sequence[str] | None = None) -> Self:
+        """Checks the nodes, edges and breakpoints as `compile` does, and raises on a fault."""
         compiler.validate(self, interrupt or ())
         self.compiled = True
         return self

@@ -42,6 +42,7 @@ DURABILITIES = ("sync", "async", "exit")
 
 
 def checked_saver(checkpointer: Any) -> Any:
+    """Returns a saver, a bool or None as it is, and raises `TypeError` for anything else."""
     is_saver = not isinstance(checkpointer, type) and hasattr(checkpointer, "get_tuple")
     if checkpointer is None or isinstance(checkpointer, bool) or is_saver:
         return checkpointer

@@ -44,6 +44,7 @@ class Describing:
     async def aget_graph(
         self, config: Config | None = None, *, xray: int | bool = False
     ) -> Drawing:
+        """The nodes and edges, to draw. The async form of `get_graph`."""
         return self.get_graph(config, xray=xray)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
@@ -51,6 +52,7 @@ class Describing:
 
     @property
     def InputType(self) -> Any:
+        """The type of the graph's input."""
         return self._plan.input_type
 
     @property
@@ -61,16 +63,20 @@ class Describing:
 
     @property
     def input_schema(self) -> Model:
+        """A pydantic model of the graph's input."""
         return self.get_input_schema()
 
     @property
     def output_schema(self) -> Model:
+        """A pydantic model of what `invoke` returns."""
         return self.get_output_schema()
 
     def get_input_schema(self, config: Config | None = None) -> Model:
+        """Returns a pydantic model of the graph's input."""
         return schemas.model_of(f"{self.name}Input", self.InputType)
 
     def get_output_schema(self, config: Config | None = None) -> Model:
+        """Returns a pydantic model of what `invoke` returns."""
         name, output = f"{self.name}Output", self._plan.output
         if output.bare:
             return schemas.model_of(name, self.OutputType)
@@ -78,24 +84,29 @@ class Describing:
         return schemas.model_with(name, fields)
 
     def get_input_jsonschema(self, config: Config | None = None) -> JsonSchema:
+        """Returns the JSON Schema of the graph's input."""
         if self._plan.entry != START:
             return schemas.json_of(self.get_input_schema(config))
         return schemas.state_json(f"{self.name}Input", self._plan.input_type, self.channels)
 
     def get_output_jsonschema(self, config: Config | None = None) -> JsonSchema:
+        """Returns the JSON Schema of what `invoke` returns."""
         if self._plan.entry != START:
             return schemas.json_of(self.get_output_schema(config))
         return schemas.state_json(f"{self.name}Output", self._plan.output_type, self.channels)
 
     def get_context_jsonschema(self) -> JsonSchema | None:
+        """Returns the JSON Schema of `context_schema`, or None if the graph has none."""
         schema = self.context_schema
         return None if schema is None else schemas.context_json(schema)
 
     def config_schema(self, *, include: Sequence[str] | None = None) -> Model:
+        """Returns a pydantic model of the config. Deprecated: use `get_context_jsonschema`."""
         deprecated("config_schema", "get_context_jsonschema")
         return self._config_model(include)
 
     def get_config_jsonschema(self, *, include: Sequence[str] | None = None) -> JsonSchema:
+        """Returns the config's JSON Schema. Deprecated: use `get_context_jsonschema`."""
         deprecated("get_config_jsonschema", "get_context_jsonschema")
         return schemas.json_of(self._config_model(include))
 

@@ -147,6 +147,7 @@ class Pregel(
         version: Literal["v1", "v2"] = "v1",
         **kwargs: Any,
     ) -> Any:
+        """Run to the end or to a pause, and return the output. The async form of `invoke`."""
         from perdure._io import aio
 
         options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
@@ -212,6 +213,7 @@ class Pregel(
         version: Literal["v1", "v2"] = "v1",
         **kwargs: Any,
     ) -> AsyncIterator[Any]:
+        """Runs the graph, and yields chunks as it goes. The async form of `stream`."""
         from perdure._io import aio
 
         options = (context, interrupt_before, interrupt_after, durability, control, budget, user_id)
@@ -255,7 +257,7 @@ class Pregel(
         key: str | None = None,
         if_busy: IfBusy = "enqueue",
     ) -> RunHandle[Any]:
-        """`start`, off the event loop."""
+        """Commits a run for a worker, and returns its handle. The async form of `start`."""
         from perdure._io.aio import ASYNC
         from perdure._threads import starting
 
@@ -312,6 +314,7 @@ class Pregel(
         return self._streamer(run, modes, printed, subgraphs, kwargs.get("debug"), version)
 
     def copy(self, update: dict[str, Any] | None = None) -> Self:
+        """Returns a shallow copy of the graph, with the attributes in `update` replaced."""
         twin = copy(self)
         twin.__dict__.update(update or {})
         return twin
@@ -322,26 +325,32 @@ class Pregel(
         return self.copy({"config": config_merging.merge(self.config, config, kwargs)})
 
     def get_name(self, suffix: str | None = None, *, name: str | None = None) -> str:
+        """The graph's name, as tracers and `add_node(graph)` use it."""
         return (name or self.name) + (suffix or "")
 
     @property
     def nodes(self) -> dict[str, PregelNode]:
+        """The graph's nodes by name. `nodes[name].invoke(state)` runs one alone, for a test."""
         return {name: PregelNode(node, self) for name, node in self._plan.nodes.items()}
 
     @property
     def input_channels(self) -> str:
+        """The name of the channel that takes a call's input."""
         return START
 
     @property
     def output_channels(self) -> str | list[str]:
+        """The state keys that `invoke` returns."""
         return _keys(self._plan.output)
 
     @property
     def stream_channels(self) -> str | list[str]:
+        """The state keys that a stream shows."""
         return _keys(self._plan.state)
 
     @property
     def stream_channels_list(self) -> list[str]:
+        """The state keys that a stream shows, always as a list."""
         return list(self._plan.state.keys)
 
     stream_channels_asis = stream_channels
@@ -352,6 +361,7 @@ class Pregel(
         self.cache.clear(namespaces)
 
     async def aclear_cache(self, nodes: Sequence[str] | None = None) -> None:
+        """Forget the cached results of these nodes, or of all. The async form of `clear_cache`."""
         namespaces = self._cached(nodes)
         await self.cache.aclear(namespaces)
 
@@ -382,6 +392,10 @@ class Pregel(
     async def aget_subgraphs(
         self, *, namespace: str | None = None, recurse: bool = False
     ) -> AsyncIterator[tuple[str, AnyGraph]]:
+        """The subgraphs that are nodes or that nodes name, by their path of node names.
+
+        The async form of `get_subgraphs`.
+        """
         for found in self.get_subgraphs(namespace=namespace, recurse=recurse):
             yield found
 
@@ -394,6 +408,8 @@ def _keys(view: View) -> str | list[str]:
 
 
 class CompiledStateGraph(Pregel[StateT, ContextT, InputT, OutputT]):
+    """The graph that `StateGraph.compile` returns. Run it with `invoke`, `stream` or `start`."""
+
     builder: StateGraph[StateT, ContextT, InputT, OutputT]
 
 

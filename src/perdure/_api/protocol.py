@@ -7,13 +7,19 @@ from typing import Any, NoReturn, Protocol, runtime_checkable
 
 @runtime_checkable
 class PregelProtocol(Protocol):
-    def invoke(self, input: Any, config: Any = None) -> Any: ...
+    """What compiled and remote graphs have in common. It serves `isinstance` only."""
 
-    def stream(self, input: Any, config: Any = None) -> Any: ...
+    def invoke(self, input: Any, config: Any = None) -> Any:
+        """Runs the graph until it ends or pauses, and returns its output."""
 
-    def get_state(self, config: Any) -> Any: ...
+    def stream(self, input: Any, config: Any = None) -> Any:
+        """Runs the graph, and yields chunks as it goes."""
 
-    def update_state(self, config: Any, values: Any) -> Any: ...
+    def get_state(self, config: Any) -> Any:
+        """Returns a snapshot of the thread that `config` names."""
+
+    def update_state(self, config: Any, values: Any) -> Any:
+        """Edits the thread's state, as if a node had returned `values`."""
 
     def __class_getitem__(cls, _: Any) -> Any:
         return cls
@@ -27,5 +33,7 @@ def refuse_building_by_hand() -> NoReturn:
 
 
 class NodeBuilder:
+    """Exists so that imports work. Build a graph with `StateGraph` or `@entrypoint`."""
+
     def __init__(self) -> None:
         refuse_building_by_hand()

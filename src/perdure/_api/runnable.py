@@ -62,6 +62,7 @@ class RunnableMethods(_Placeholder):
         return events(self, input, config, version=version, **kwargs)
 
     def stream_events(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises an error that points to `astream_events(version="v2")`."""
         raise NotImplementedError(
             "Perdure does not offer stream_events, or version 3 of astream_events. "
             "Use stream(..., version='v2'), or astream_events(..., version='v2')."

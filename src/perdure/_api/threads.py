@@ -40,6 +40,10 @@ class ThreadMethods:
         return drive(self._get_state(SYNC, config, subgraphs))
 
     async def aget_state(self, config: Config, *, subgraphs: bool = False) -> StateSnapshot:
+        """The thread as it is now or, if `config` names a checkpoint, as it was there.
+
+        The async form of `get_state`.
+        """
         return await self._get_state(async_driver(), config, subgraphs)
 
     def get_state_history(
@@ -63,6 +67,10 @@ class ThreadMethods:
         before: Config | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[StateSnapshot]:
+        """The thread's checkpoints on all branches, newest first.
+
+        The async form of `get_state_history`.
+        """
         history = self._history(config, filter, before, limit)
         while (page := await history.page(async_driver())) is not None:
             for snapshot in page:
@@ -80,6 +88,10 @@ class ThreadMethods:
     async def aupdate_state(
         self, config: Config, values: Any, as_node: str | None = None, task_id: str | None = None
     ) -> dict[str, Any]:
+        """Write a checkpoint as if `as_node`, by default the last to run, had returned `values`.
+
+        The async form of `update_state`.
+        """
         return await self.abulk_update_state(config, [[StateUpdate(values, as_node, task_id)]])
 
     def bulk_update_state(
@@ -91,6 +103,10 @@ class ThreadMethods:
     async def abulk_update_state(
         self, config: Config, supersteps: Sequence[Sequence[StateUpdate]]
     ) -> dict[str, Any]:
+        """`update_state` for several steps of several updates each: all of them, or none.
+
+        The async form of `bulk_update_state`.
+        """
         return await self._update(async_driver(), config, supersteps)
 
     def signal(
@@ -109,6 +125,10 @@ class ThreadMethods:
     async def asignal(
         self, config: Config, name: str, payload: Any = None, *, key: str | None = None
     ) -> None:
+        """Queue `payload` for the thread's `wait_for(name)`, whether or not it waits yet.
+
+        The async form of `signal`.
+        """
         await async_driver().blocking(lambda: self.signal(config, name, payload, key=key))
 
     def cancel(self, config: Config) -> bool:
@@ -122,6 +142,10 @@ class ThreadMethods:
         return bool(outside.on_another_thread("cancel", place.thread_id, cancel))
 
     async def acancel(self, config: Config) -> bool:
+        """Stop the thread's run, in whatever process, or keep workers from waking the thread.
+
+        The async form of `cancel`.
+        """
         return await async_driver().blocking(self.cancel, config)
 
     def get_answers(self, config: Config) -> list[Answer]:
@@ -129,6 +153,10 @@ class ThreadMethods:
         return drive(self._answers(SYNC, config))
 
     async def aget_answers(self, config: Config) -> list[Answer]:
+        """Who answered which of the thread's questions, and when, on all branches, oldest first.
+
+        The async form of `get_answers`.
+        """
         return await self._answers(async_driver(), config)
 
     async def _answers(self, io: Driver, given: Config) -> list[Answer]:

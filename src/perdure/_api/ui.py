@@ -10,6 +10,8 @@ from perdure._drive.scope import current_scope
 
 
 class UIMessage(TypedDict):
+    """A component for a client to show: its name and its props."""
+
     type: Literal["ui"]
     id: str
     name: str
@@ -18,6 +20,8 @@ class UIMessage(TypedDict):
 
 
 class RemoveUIMessage(TypedDict):
+    """An update that takes the UI message with this id out of the state."""
+
     type: Literal["remove-ui"]
     id: str
 
@@ -47,6 +51,7 @@ def push_ui_message(
 
 
 def delete_ui_message(id: str, *, state_key: str = "ui") -> RemoveUIMessage:
+    """Removes the UI message with this id from the state, and tells the stream."""
     removal = RemoveUIMessage(type="remove-ui", id=id)
     _publish(removal, state_key)
     return removal

@@ -7,6 +7,7 @@ from typing import Literal
 from perdure._model.records import Status
 
 ThreadStatus = Literal["new", "queued", "running", "paused", "done", "error", "crashed"]
+"""Where a thread stands, as `Threads`, the command line and Studio show it."""
 # Of the thread's unfinished queued runs: a worker is on one, one is due, or all are put off.
 InQueue = Literal["held", "due", "later"]
 

@@ -29,12 +29,15 @@ class FakeClock:
         self._ns += span // timedelta(microseconds=1) * 1000
 
     def now(self) -> datetime:
+        """Returns the time that the clock stands at, in UTC."""
         return datetime.fromtimestamp(self._ns / 1e9, UTC)
 
     def time_ns(self) -> int:
+        """Returns the time that the clock stands at, in nanoseconds since 1970."""
         return self._ns
 
     def random(self) -> float:
+        """Returns a random number from 0 up to 1. Only the time is faked."""
         return random.SystemRandom().random()
 
     def __enter__(self) -> Self:

@@ -17,6 +17,8 @@ GraphLifecycleStatus = Literal[
 
 @dataclass(frozen=True)
 class GraphResumeEvent:
+    """What `on_resume` is told when a run goes on: from which checkpoint."""
+
     run_id: UUID | None
     status: GraphLifecycleStatus
     checkpoint_id: str
@@ -25,6 +27,8 @@ class GraphResumeEvent:
 
 @dataclass(frozen=True)
 class GraphInterruptEvent:
+    """What `on_interrupt` is told when a run pauses: where, and with which questions."""
+
     run_id: UUID | None
     status: GraphLifecycleStatus
     checkpoint_id: str

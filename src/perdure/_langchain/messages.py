@@ -29,6 +29,7 @@ Messages = list[MessageLikeRepresentation] | MessageLikeRepresentation
 Format = Literal["langchain-openai"] | None
 
 REMOVE_ALL_MESSAGES = "__remove_all__"
+"""As the id of a `RemoveMessage`, it makes `add_messages` drop all earlier messages."""
 
 _id_of = attrgetter("id")
 
@@ -120,6 +121,7 @@ _marked(add_messages)
 
 class MessagesState(TypedDict):
     messages: Annotated[list[AnyMessage], add_messages]
+    """The conversation. An update adds its messages, or replaces those with the same ids."""
 
 
 class TranscriptChannel(BinaryOperatorAggregate[list[Any]]):

@@ -76,6 +76,7 @@ class FunctionPair(Runnable[Any, Any]):
         return f"{type(self).__name__}(name={self.name!r})"
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        """Runs this node on one input, inside a graph or by itself, and returns its update."""
         if self.func is None:
             raise TypeError(
                 f'No synchronous function provided to "{self.name}": it is async. '
@@ -91,6 +92,7 @@ class FunctionPair(Runnable[Any, Any]):
         return call(input, config)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        """Runs this node on one input and returns its update. The async form of `invoke`."""
         if self.afunc is None:
             return await super().ainvoke(input, self._config(config), **kwargs)
         call, config = partial(self._call, async_driver(), kwargs), self._config(config)

@@ -73,6 +73,7 @@ class Memory:
 
     @property
     def user_id(self) -> str | None:
+        """The user whom `for_user` bound this memory to."""
         return self._user
 
     def for_user(self, user_id: str) -> Self:
@@ -122,6 +123,10 @@ class Memory:
         user_id: str | None = None,
         **fields: Any,
     ) -> Fact:
+        """Record a `Fact`, or one made of these arguments, and return it as it was stored.
+
+        The async form of `remember`.
+        """
         fact = _fact(subject, predicate, object, fields)
         return await self._ledger(async_driver(), user_id).remember(fact, replace)
 
@@ -149,6 +154,10 @@ class Memory:
         limit: int | None = 10,
         user_id: str | None = None,
     ) -> list[Fact]:
+        """The facts that held at `valid_at`, as believed at `known_at`, the best match first.
+
+        The async form of `recall_facts`.
+        """
         return await self._ledger(async_driver(), user_id).recall(query, valid_at, known_at, limit)
 
     def history(
@@ -170,6 +179,7 @@ class Memory:
         known_at: Moment | None = None,
         user_id: str | None = None,
     ) -> list[Fact]:
+        """Past, present and future facts, in order of `valid_from`. The async form of `history`."""
         return await self._ledger(async_driver(), user_id).history(subject, predicate, known_at)
 
     def retract(
@@ -181,6 +191,10 @@ class Memory:
     async def aretract(
         self, fact: Fact | str, *, valid_until: Moment | None = None, user_id: str | None = None
     ) -> None:
+        """Record that a fact, or the one with this id, never held, or only until `valid_until`.
+
+        The async form of `retract`.
+        """
         await self._ledger(async_driver(), user_id).retract(fact, valid_until)
 
     def export(self, *, sessions: bool = True, user_id: str | None = None) -> MemoryExport:
@@ -188,6 +202,10 @@ class Memory:
         return drive(self._export(self._ledger(SYNC, user_id), sessions))
 
     async def aexport(self, *, sessions: bool = True, user_id: str | None = None) -> MemoryExport:
+        """The user's facts, the newest state of each session, and what a server keeps for them.
+
+        The async form of `export`.
+        """
         return await self._export(self._ledger(async_driver(), user_id), sessions)
 
     async def _export(self, ledger: FactLog, sessions: bool) -> MemoryExport:
@@ -211,6 +229,10 @@ class Memory:
         return drive(self._forget(self._ledger(SYNC, user_id), sessions))
 
     async def aforget(self, *, sessions: bool = True, user_id: str | None = None) -> Forgotten:
+        """Delete the user's facts and sessions, their history, and what a server keeps for them.
+
+        The async form of `forget`.
+        """
         return await self._forget(self._ledger(async_driver(), user_id), sessions)
 
     async def _forget(self, ledger: FactLog, sessions: bool) -> Forgotten:

@@ -42,6 +42,7 @@ class Budget:
                 )
 
     def limits(self) -> dict[str, Any]:
+        """The limits that are set, by name, such as `{"steps": 3}`."""
         named = ((f.name, getattr(self, f.name)) for f in fields(self) if f.name != "prices")
         return {name: limit for name, limit in named if limit is not None}
 

@@ -80,10 +80,12 @@ class BaseChannel(ABC, Generic[Value, Update, Stored]):
 
     @property
     def ValueType(self) -> Any:
+        """The type of what a node reads from this channel."""
         return self.typ
 
     @property
     def UpdateType(self) -> Any:
+        """The type of what a node may write to this channel."""
         return self.typ
 
     @abstractmethod
@@ -99,12 +101,15 @@ class BaseChannel(ABC, Generic[Value, Update, Stored]):
         """Take one step's writes, which may be none. Returns whether anything changed."""
 
     def checkpoint(self) -> Any:
+        """Returns what to store, from which `from_checkpoint` makes the channel again."""
         return self.get() if self.is_available() else MISSING
 
     def copy(self) -> Self:
+        """Returns a channel that is made from this one's checkpoint."""
         return self.from_checkpoint(self.checkpoint())
 
     def is_available(self) -> bool:
+        """Whether the channel has a value, so that `get` does not raise."""
         try:
             self.get()
         except EmptyChannelError:

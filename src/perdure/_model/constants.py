@@ -4,7 +4,9 @@ from enum import Enum
 from typing import Final
 
 START: Final = "__start__"
+"""Where a run begins. An edge from it names a first node."""
 END: Final = "__end__"
+"""Where a branch stops. An edge to it, or a router that returns it, runs nothing more."""
 INTERRUPT: Final = "__interrupt__"
 OVERWRITE: Final = "__overwrite__"
 ROOT: Final = "__root__"  # the one key of a state that has no fields
@@ -18,9 +20,12 @@ VERSION: Final = "graph_version"  # in a checkpoint's metadata
 MODELS: Final = "models"  # likewise
 
 ANONYMOUS: Final = "<anonymous>"  # in `perdure.agents`, the user of a call that names none
+"""The user of every call to an agent or a workflow that names none."""
 
 TAG_HIDDEN: Final = "langsmith:hidden"
+"""The tag of a run that streams and tracers should not show."""
 TAG_NOSTREAM: Final = "nostream"
+"""The tag that keeps a model's tokens out of the stream mode `messages`."""
 
 CONF: Final = "configurable"
 CONFIG_KEY_CHECKPOINTER: Final = "__pregel_checkpointer"

@@ -158,6 +158,7 @@ class Interrupt(Generic[ResponseT]):
     def from_ns(
         cls, value: Any, ns: str, *, response_schema: dict[str, Any] | None = None
     ) -> Interrupt[Any]:
+        """Makes an interrupt whose id is a digest of the namespace `ns`."""
         return cls(value, digest(ns), response_schema=response_schema)
 
 

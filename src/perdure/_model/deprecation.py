@@ -28,18 +28,26 @@ class _Since(LangGraphDeprecationWarning):
 
 
 class LangGraphDeprecatedSinceV05(_Since):
+    """Warns of something that LangGraph has deprecated since its version 0.5."""
+
     _since = (0, 5)
 
 
 class LangGraphDeprecatedSinceV10(_Since):
+    """Warns of something that LangGraph has deprecated since its version 1.0."""
+
     _since = (1, 0)
 
 
 class LangGraphDeprecatedSinceV11(_Since):
+    """Warns of something that LangGraph has deprecated since its version 1.1."""
+
     _since = (1, 1)
 
 
 class LangGraphDeprecatedSinceV13(_Since):
+    """Warns of something that LangGraph has deprecated since its version 1.3."""
+
     _since = (1, 3)
 
 

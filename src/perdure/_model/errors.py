@@ -41,6 +41,7 @@ class ErrorCode(Enum):
 
 
 def create_error_message(*, message: str, error_code: ErrorCode) -> str:
+    """Returns the message with the error's code after it."""
     return f"{message} [{error_code.value}]"
 
 

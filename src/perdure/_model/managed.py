@@ -16,7 +16,8 @@ class ManagedValue(ABC, Generic[V]):
 
     @staticmethod
     @abstractmethod
-    def get(scratchpad: Progress) -> V: ...
+    def get(scratchpad: Progress) -> V:
+        """Computes the value that a node reads, from the run's position."""
 
 
 ManagedValueSpec = type[ManagedValue[Any]]
@@ -24,20 +25,29 @@ ManagedValueMapping = dict[str, ManagedValueSpec]
 
 
 def is_managed_value(value: object) -> TypeGuard[ManagedValueSpec]:
+    """Whether this is a subclass of `ManagedValue`."""
     return isinstance(value, type) and issubclass(value, ManagedValue)
 
 
 class IsLastStepManager(ManagedValue[bool]):
+    """Computes the value of a state key of type `IsLastStep`."""
+
     @staticmethod
     def get(scratchpad: Progress) -> bool:
+        """Whether this step is the last that the recursion limit allows."""
         return scratchpad.step == scratchpad.stop - 1
 
 
 class RemainingStepsManager(ManagedValue[int]):
+    """Computes the value of a state key of type `RemainingSteps`."""
+
     @staticmethod
     def get(scratchpad: Progress) -> int:
+        """How many steps the recursion limit still allows."""
         return scratchpad.stop - scratchpad.step
 
 
 IsLastStep = Annotated[bool, IsLastStepManager]
+"""The type of a state key that is true in the last step that the recursion limit allows."""
 RemainingSteps = Annotated[int, RemainingStepsManager]
+"""The type of a state key that holds how many steps the recursion limit still allows."""

@@ -17,6 +17,7 @@ Write = tuple[str, Any]
 Target = str | Send
 Source = Literal["input", "loop", "update", "fork"]
 Durability = Literal["sync", "async", "exit"]
+"""When a step is committed: before the next, in the background, or as the run ends."""
 
 # How the last run left its thread. Users see these through `_core/status.py`.
 # "new" has had no run. "stopped" was cancelled, drained or abandoned between questions.
@@ -233,6 +234,8 @@ class GraphIdentity(NamedTuple):
 
 
 class ThreadInfo(NamedTuple):
+    """What is known of a thread without its state, such as its status, graph and owner."""
+
     thread_id: str
     status: Status
     graph: str

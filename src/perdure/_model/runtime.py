@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 ContextT = TypeVar("ContextT", default=None)
 StreamWriter = Callable[[Any], None]
+"""The type of a node's `writer`, which sends a value to the stream mode `custom`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class ExecutionInfo:
     node_first_attempt_time: float | None = None
 
     def patch(self, **overrides: Any) -> ExecutionInfo:
+        """Returns a copy with these fields replaced."""
         return replace(self, **overrides)
 
 
@@ -35,7 +37,8 @@ class BaseUser(Protocol):
     """The caller, as a server's authentication describes them."""
 
     @property
-    def identity(self) -> str: ...
+    def identity(self) -> str:
+        """The user's id, as the server's authentication gave it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,14 +59,17 @@ class RunControl:
         self._reason: str | None = None
 
     def request_drain(self, reason: str = "shutdown") -> None:
+        """Asks the run to stop between two steps. Its call then raises `GraphDrained`."""
         self._reason = reason
 
     @property
     def drain_requested(self) -> bool:
+        """Whether the run has been asked to stop."""
         return self.drain_reason is not None
 
     @property
     def drain_reason(self) -> str | None:
+        """The reason that `request_drain` was given, or None before it is called."""
         return self._reason
 
 
@@ -98,19 +104,23 @@ class Runtime(Generic[ContextT]):
         return replace(self, **{f.name: value for f, value in given if value is not f.default})
 
     def override(self, **overrides: Any) -> Runtime[ContextT]:
+        """Returns a copy with these fields replaced."""
         return replace(self, **overrides)
 
     def patch_execution_info(self, **overrides: Any) -> Runtime[ContextT]:
+        """Returns a copy in whose `execution_info` these fields are replaced."""
         if self.execution_info is None:
             raise RuntimeError("Cannot patch execution_info before it has been set by a run.")
         return replace(self, execution_info=self.execution_info.patch(**overrides))
 
     @property
     def drain_requested(self) -> bool:
+        """Whether the run has been asked to stop, so that a long node can end early."""
         return self.drain_reason is not None
 
     @property
     def drain_reason(self) -> str | None:
+        """Why the run has been asked to stop, or None if it has not."""
         return self.control.drain_reason if self.control else None
 
 

@@ -14,9 +14,12 @@ Checkpointer = Any
 StreamMode = Literal[
     "values", "updates", "checkpoints", "tasks", "debug", "messages", "custom", "tools"
 ]
+"""What the chunks of `stream` hold."""
 
 
 class TaskPayload(TypedDict):
+    """The chunk of the stream mode `tasks` that says that a task has started."""
+
     id: str
     name: str
     input: Any
@@ -25,6 +28,8 @@ class TaskPayload(TypedDict):
 
 
 class TaskResultPayload(TypedDict):
+    """The chunk of the stream mode `tasks` that says how a task has ended."""
+
     id: str
     name: str
     error: Any
@@ -33,6 +38,8 @@ class TaskResultPayload(TypedDict):
 
 
 class CheckpointTask(TypedDict):
+    """A task of a streamed checkpoint, with its result, error or questions."""
+
     id: str
     name: str
     error: NotRequired[str]
@@ -42,6 +49,8 @@ class CheckpointTask(TypedDict):
 
 
 class CheckpointPayload(TypedDict, Generic[StateT]):
+    """A chunk of the stream mode `checkpoints`: the state, and what runs next."""
+
     config: dict[str, Any]
     parent_config: dict[str, Any] | None
     metadata: dict[str, Any]
@@ -51,6 +60,8 @@ class CheckpointPayload(TypedDict, Generic[StateT]):
 
 
 class DebugPayload(TypedDict, Generic[StateT]):
+    """A chunk of the stream mode `debug`: a checkpoint or a task, with its step and time."""
+
     step: int
     timestamp: str
     type: Literal["checkpoint", "task", "task_result"]
@@ -58,6 +69,8 @@ class DebugPayload(TypedDict, Generic[StateT]):
 
 
 class ToolsPayload(TypedDict):
+    """A chunk of the stream mode `tools`: a call's start, output, end or error."""
+
     event: Literal["tool-started", "tool-output-delta", "tool-finished", "tool-error"]
     tool_call_id: str
     tool_name: NotRequired[str]
@@ -72,42 +85,58 @@ class _Part(TypedDict):
 
 
 class ValuesStreamPart(_Part, Generic[OutputT]):
+    """What `stream(version="v2")` yields for the whole state after a step."""
+
     type: Literal["values"]
     data: OutputT
     interrupts: tuple[Interrupt[Any], ...]
 
 
 class UpdatesStreamPart(_Part):
+    """What `stream(version="v2")` yields for a node's update, under the node's name."""
+
     type: Literal["updates"]
     data: dict[str, Any]
 
 
 class MessagesStreamPart(_Part):
+    """What `stream(version="v2")` yields for a message or a token, with its metadata."""
+
     type: Literal["messages"]
     data: tuple[Any, dict[str, Any]]
 
 
 class CustomStreamPart(_Part):
+    """What `stream(version="v2")` yields for a value that a node gave to its writer."""
+
     type: Literal["custom"]
     data: Any
 
 
 class CheckpointStreamPart(_Part, Generic[StateT]):
+    """What `stream(version="v2")` yields for the mode `checkpoints`."""
+
     type: Literal["checkpoints"]
     data: CheckpointPayload[StateT]
 
 
 class TasksStreamPart(_Part):
+    """What `stream(version="v2")` yields for the mode `tasks`."""
+
     type: Literal["tasks"]
     data: TaskPayload | TaskResultPayload
 
 
 class DebugStreamPart(_Part, Generic[StateT]):
+    """What `stream(version="v2")` yields for the mode `debug`."""
+
     type: Literal["debug"]
     data: DebugPayload[StateT]
 
 
 class ToolsStreamPart(_Part):
+    """What `stream(version="v2")` yields for the mode `tools`."""
+
     type: Literal["tools"]
     data: ToolsPayload
 
@@ -124,3 +153,4 @@ StreamPart = TypeAliasType(
     | ToolsStreamPart,
     type_params=(StateT, OutputT),
 )
+"""A chunk of `stream(version="v2")`, whose `type` names its mode."""

@@ -36,21 +36,30 @@ class BaseCache(ABC, Generic[ValueT]):
         """The values of those keys that are present and have not expired."""
 
     @abstractmethod
-    async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, ValueT]: ...
+    async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, ValueT]:
+        """The values of those keys that are present and have not expired.
+
+        The async form of `get`.
+        """
 
     @abstractmethod
     def set(self, pairs: Mapping[FullKey, tuple[ValueT, int | None]]) -> None:
         """Keep each value for so many seconds or, with None, until it is cleared."""
 
     @abstractmethod
-    async def aset(self, pairs: Mapping[FullKey, tuple[ValueT, int | None]]) -> None: ...
+    async def aset(self, pairs: Mapping[FullKey, tuple[ValueT, int | None]]) -> None:
+        """Keep each value for so many seconds or, with None, until it is cleared.
+
+        The async form of `set`.
+        """
 
     @abstractmethod
     def clear(self, namespaces: Sequence[Namespace] | None = None) -> None:
         """Empty these namespaces, or all."""
 
     @abstractmethod
-    async def aclear(self, namespaces: Sequence[Namespace] | None = None) -> None: ...
+    async def aclear(self, namespaces: Sequence[Namespace] | None = None) -> None:
+        """Empty these namespaces, or all. The async form of `clear`."""
 
 
 class _Entry(NamedTuple):
@@ -97,12 +106,21 @@ class _Cache(BaseCache[ValueT]):
         self._write(entries, now)
 
     async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, ValueT]:
+        """The values of those keys that are present and have not expired.
+
+        The async form of `get`.
+        """
         return await self._off_loop(self.get, keys)  # type: ignore[no-any-return]
 
     async def aset(self, pairs: Mapping[FullKey, tuple[ValueT, int | None]]) -> None:
+        """Keep each value for so many seconds or, with None, until it is cleared.
+
+        The async form of `set`.
+        """
         await self._off_loop(self.set, pairs)
 
     async def aclear(self, namespaces: Sequence[Namespace] | None = None) -> None:
+        """Empty these namespaces, or all. The async form of `clear`."""
         await self._off_loop(self.clear, namespaces)
 
     async def _off_loop(self, method: Any, argument: Any) -> Any:
@@ -196,4 +214,5 @@ class SqliteCache(_Cache[ValueT]):
         self._db.erase_deleted()
 
     def close(self) -> None:
+        """Closes the connection to the cache's file."""
         self._db.close()

@@ -48,9 +48,11 @@ class Encryption(EncryptedSerializer):
 
     @staticmethod
     def new_key() -> str:
+        """Returns a new random key, as base64 text."""
         return b64encode(os.urandom(_KEY)).decode()
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        """Returns the value, and decrypts it first if its tag names the cipher."""
         kind, suffix = data[0], f"+{CIPHER}"
         if kind.endswith(suffix):
             plain = self.cipher.decrypt(CIPHER, data[1])

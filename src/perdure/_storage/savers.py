@@ -52,6 +52,7 @@ class _OnSqlite(Saver):
 
     @property
     def conn(self) -> Any:
+        """The SQLite connection that was given, or else the one that Perdure opened."""
         return self._given or self._database.open()
 
 
@@ -61,6 +62,7 @@ class SqliteSaver(_OnSqlite):
     @classmethod
     @contextmanager
     def from_conn_string(cls, conn_string: str) -> Iterator[Self]:
+        """Opens a saver on an SQLite file, for the length of a `with` block."""
         with cls(conn_string) as saver:
             yield saver
 
@@ -75,10 +77,12 @@ class AsyncSqliteSaver(_OnSqlite):
     @classmethod
     @asynccontextmanager
     async def from_conn_string(cls, conn_string: str) -> AsyncIterator[Self]:
+        """Opens a saver on an SQLite file, for the length of an `async with` block."""
         async with cls(conn_string) as saver:
             yield saver
 
     async def setup(self) -> None:
+        """Opens the database and makes its tables now, as the first use would."""
         await self._off_loop(self._database.open)
 
 
@@ -129,6 +133,7 @@ class PostgresSaver(_OnPostgres):
         serde: SerializerProtocol | None = None,
         **options: Unpack[PostgresOptions],
     ) -> Iterator[Self]:
+        """Opens a saver on a Postgres URL, for the length of a `with` block."""
         with cls(conn_string, serde=serde, **options) as saver:
             yield saver
 
@@ -150,10 +155,12 @@ class AsyncPostgresSaver(_OnPostgres):
         serde: SerializerProtocol | None = None,
         **options: Unpack[PostgresOptions],
     ) -> AsyncIterator[Self]:
+        """Opens a saver on a Postgres URL, for the length of an `async with` block."""
         async with cls(conn_string, serde=serde, **options) as saver:
             yield saver
 
     async def setup(self) -> None:
+        """Opens the database and makes its tables now, as the first use would."""
         await self._off_loop(self._database.open)
 
 

@@ -103,21 +103,21 @@ class RunHandle(Generic[T]):
         return background.iterated(self.aevents(after))
 
     async def astatus(self) -> RunStatus:
-        """`status`, off the event loop."""
+        """Returns where the run stands. The async form of `status`."""
         return await ASYNC.blocking(self.status)
 
     async def aresult(self, timeout: float | None = None) -> T:
-        """`result`, on the event loop."""
+        """Waits for the run, and returns its output. The async form of `result`."""
         while (found := await ASYNC.blocking(self._outcome)) is None:
             await self._until_over(timeout)
         return found[0]
 
     async def acancel(self) -> bool:
-        """`cancel`, off the event loop."""
+        """Stops the run and its children. The async form of `cancel`."""
         return await ASYNC.blocking(self.cancel)
 
     async def aevents(self, after: int = 0) -> AsyncGenerator[RunEvent]:
-        """`events`, for `async for`."""
+        """Yields the stored events as they come. The async form of `events`."""
         if self._is_guest:
             raise PermissionError(f"The events of thread {self.thread_id!r} are its owner's.")
         after, run = checked_after(after), await ASYNC.blocking(self._run)

@@ -159,7 +159,7 @@ class Threads:
     async def aevents(
         self, thread_id: str, after: int = 0, *, user_id: str | None = None
     ) -> AsyncGenerator[RunEvent]:
-        """`events`, for `async for`."""
+        """Yields the stored events as they come. The async form of `events`."""
         after, io = handles.checked_after(after), async_driver()
         thread = await io.blocking(self._known, thread_id, user_id)
         async with aclosing(

@@ -171,9 +171,11 @@ class Agent(Sessions):
         return drive(self._as_node(SYNC, input))
 
     async def ainvoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
+        """Runs the agent as a node, on a graph's state. To ask it something, use `run`."""
         return await self._as_node(async_driver(), input)
 
     def get_name(self) -> str:
+        """The agent's name, which `add_node(agent)` gives to its node."""
         return self.name
 
     async def _as_node(self, io: Driver, state: Any) -> dict[str, Any]:

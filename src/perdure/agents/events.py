@@ -17,6 +17,8 @@ LISTENING = "__perdure_agent_events"  # in `configurable`: put events in the "cu
 
 
 class EventKind(StrEnum):
+    """What an agent's `Event` reports. Each member equals its text, such as `"model_chunk"`."""
+
     STARTED = "started"
     MODEL_CHUNK = "model_chunk"
     MODEL_RETRY = "model_retry"

@@ -52,6 +52,8 @@ class AgentStep(FunctionPair):
 
 
 class Flow:
+    """The steps of an architecture, which its `build` adds with `step`."""
+
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
         self._steps = 0

@@ -28,6 +28,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
+        """The input tokens and the output tokens together."""
         return self.input_tokens + self.output_tokens
 
 

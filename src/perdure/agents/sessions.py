@@ -113,7 +113,7 @@ class Sessions:
         )
 
     async def astart(self, prompt: Prompt, **options: Any) -> RunHandle[RunResult]:
-        """`start`, off the event loop."""
+        """Commits a run for a worker, and returns its handle. The async form of `start`."""
         return await aio.ASYNC.blocking(lambda: self.start(prompt, **options))
 
     async def resume(
@@ -138,6 +138,10 @@ class Sessions:
         user_id: str | None = None,
         budget: Budget | None = None,
     ) -> RunResult:
+        """Answers a session's question, or goes on without an answer.
+
+        The blocking form of `resume`.
+        """
         return drive(self._resume(SYNC, session_id, answer, user_id, budget))
 
     async def stream(
@@ -245,7 +249,7 @@ class Sessions:
         user_id: str | None = None,
         key: str | None = None,
     ) -> None:
-        """`signal`, blocking."""
+        """Queues a payload for a session's `wait_for`. The blocking form of `signal`."""
         drive(self._signal(SYNC, session_id, name, payload, user_id, key))
 
     async def messages(self, session_id: str, *, user_id: str | None = None) -> list[BaseMessage]:
@@ -253,7 +257,7 @@ class Sessions:
         return await self._messages(aio.ASYNC, session_id, user_id)
 
     def messages_sync(self, session_id: str, *, user_id: str | None = None) -> list[BaseMessage]:
-        """`messages`, blocking."""
+        """Returns a session's conversation. The blocking form of `messages`."""
         return drive(self._messages(SYNC, session_id, user_id))
 
     async def pending(
@@ -265,7 +269,7 @@ class Sessions:
     def pending_sync(
         self, session_id: str, *, user_id: str | None = None
     ) -> tuple[Interrupt[Any], ...]:
-        """`pending`, blocking."""
+        """Returns a session's open questions. The blocking form of `pending`."""
         return drive(self._pending(SYNC, session_id, user_id))
 
     async def _signal(

@@ -46,11 +46,13 @@ def _is_block(part: Any) -> bool:
 class AgentInput(TypedDict, total=False):
     prompt: Any  # added after `messages`
     messages: Annotated[list[AnyMessage], add_messages]
+    """The conversation. An update adds its messages, or replaces those with the same ids."""
     run_options: dict[str, Any] | None
 
 
 class AgentOutput(TypedDict, total=False):
     messages: Annotated[list[AnyMessage], add_messages]
+    """The conversation. An update adds its messages, or replaces those with the same ids."""
     output: str
     parsed: Any  # as JSON data
     stop_reason: str | None

@@ -54,6 +54,7 @@ class Turn:
 
     @property
     def messages(self) -> list[BaseMessage]:
+        """The session's conversation, with the messages that this step has added so far."""
         return [*self.state["messages"], *self.update["messages"]]
 
     @property
@@ -63,6 +64,7 @@ class Turn:
 
     @property
     def schema(self) -> OutputSchema | None:
+        """The schema of the result: the run's own, or else the agent's, if there is one."""
         stored = self.state[RUN_KEY].get("output_schema")
         return OutputSchema.restored(stored) if stored else self.agent.output_schema
 
@@ -164,6 +166,7 @@ class Turn:
         return context_window.summary_note(self.kept.get("summary"))
 
     async def tools(self) -> list[BaseTool]:
+        """Lists the agent's tools, with those that its MCP servers offer now."""
         return list((await self.agent.toolbox.node(self.io)).tools_by_name.values())
 
     @one_at_a_time

@@ -94,6 +94,7 @@ class Workflow:
         return f"Workflow({self.name!r})"
 
     def add_node(self, name: str, node: Any) -> Self:
+        """Adds a step, such as a function or an agent, under a name that edges refer to."""
         if not isinstance(name, str):
             raise TypeError(f"A node's name comes first, and is text, not {name!r:.100}.")
         if name in self._design.nodes or name == GATHER:
@@ -186,6 +187,10 @@ class Workflow:
         return result  # type: ignore[no-any-return]
 
     def resume_sync(self, session_id: str, answer: Any = MISSING, **options: Any) -> WorkflowResult:
+        """Answers a session's question, or goes on without an answer.
+
+        The blocking form of `resume`.
+        """
         return background.block_on(self.resume(session_id, answer, **options))
 
     async def stream(
@@ -223,7 +228,7 @@ class Workflow:
         await _Runs(self).signal(session_id, name, payload, user_id=user_id)
 
     def signal_sync(self, session_id: str, name: str, payload: Any = None, **options: Any) -> None:
-        """`signal`, blocking."""
+        """Queues a payload for a session's `wait_for`. The blocking form of `signal`."""
         _Runs(self).signal_sync(session_id, name, payload, **options)
 
     async def pending(
@@ -233,7 +238,7 @@ class Workflow:
         return await _Runs(self).pending(session_id, user_id=user_id)
 
     def pending_sync(self, session_id: str, **options: Any) -> tuple[Interrupt[Any], ...]:
-        """`pending`, blocking."""
+        """Returns a session's open questions. The blocking form of `pending`."""
         return _Runs(self).pending_sync(session_id, **options)
 
     def invoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
@@ -241,9 +246,11 @@ class Workflow:
         return self.graph.invoke(input, config, **kwargs)
 
     async def ainvoke(self, input: Any, config: Config | None = None, **kwargs: Any) -> Any:
+        """Calls the workflow's graph, as a Runnable. To get a `WorkflowResult`, use `run`."""
         return await self.graph.ainvoke(input, config, **kwargs)
 
     def get_name(self) -> str:
+        """The workflow's name, by which workers know its sessions."""
         return self.name
 
     def close(self) -> None:

@@ -35,6 +35,7 @@ class EmbeddedScheduler:
         self._stop: asyncio.Event | None = None  # while it serves
 
     async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
+        """Finds due work in the database and gives it to `runner`, until `stop` is set."""
         news = Alarm()
         stopped, told = asyncio.ensure_future(stop.wait()), asyncio.ensure_future(news.wait(None))
         runner.on_queued = news.ring

@@ -18,6 +18,8 @@ Outcome = Literal["ran", "put off", "taken", "refused", "unreachable"]
 
 
 class Scheduler(Protocol):
+    """What tells a worker which threads to run: the database itself, or Temporal."""
+
     async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
         """Call `runner.advance` for each thread that is due, until `stop` is set.
 

@@ -79,6 +79,7 @@ class Runner:
 
     @property
     def graphs(self) -> KnownGraphs:
+        """The graphs whose threads this runner takes."""
         return self._finder.graphs
 
     @property
@@ -88,6 +89,7 @@ class Runner:
 
     @property
     def timetable(self) -> Timetable | None:
+        """The server's crons, or None if this runner does no work for a server."""
         return self._host.timetable if self._host else None
 
     def due(self, limit: int) -> list[ThreadInfo]:

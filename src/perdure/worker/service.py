@@ -150,6 +150,7 @@ class Worker:
         return count
 
     def run_once(self) -> int:
+        """Goes on with threads until none is due, and returns how many runs that took."""
         return _result(_on_own_loop(self.arun_once()))
 
     def run_until_stopped(self) -> None:

@@ -66,11 +66,13 @@ class RemoteGraph(Runnable[Any, Any]):
         self.distributed_tracing = distributed_tracing
 
     def copy(self, update: dict[str, Any] | None = None) -> Self:
+        """Returns a shallow copy, with the attributes in `update` replaced."""
         twin = copy(self)
         twin.__dict__.update(update or {})
         return twin
 
     def with_config(self, config: Any = None, **kwargs: Any) -> Self:
+        """Returns a copy that adds this config to each of its calls."""
         return self.copy({"config": config_merging.merge(self.config, config, kwargs)})
 
     def _sdk(self, io: IO) -> Any:
@@ -126,7 +128,10 @@ class RemoteGraph(Runnable[Any, Any]):
         version: str = "v1",
         **kwargs: Any,
     ) -> Iterator[Any]:
-        """Other keywords go to the SDK's `runs.stream`."""
+        """Yields the chunks of a run on the server.
+
+        Other keywords go to the SDK's `runs.stream`.
+        """
         call = Call(running_scope(), stream_mode or "updates", subgraphs, version)
         options = _options(context, interrupt_before, interrupt_after, headers, params, kwargs)
         for part in self._sdk(SYNC).runs.stream(**self._request(input, config, call, options)):
@@ -147,6 +152,7 @@ class RemoteGraph(Runnable[Any, Any]):
         version: str = "v1",
         **kwargs: Any,
     ) -> AsyncIterator[Any]:
+        """Yields the chunks of a run on the server. The async form of `stream`."""
         call = Call(running_scope(), stream_mode or "updates", subgraphs, version)
         options = _options(context, interrupt_before, interrupt_after, headers, params, kwargs)
         request = self._request(input, config, call, options)
@@ -167,6 +173,7 @@ class RemoteGraph(Runnable[Any, Any]):
         version: str = "v1",
         **kwargs: Any,
     ) -> Any:
+        """Runs the graph on the server until it ends or pauses, and returns its output."""
         options = _options(context, interrupt_before, interrupt_after, headers, params, kwargs)
         return drive(self._invoke(SYNC, input, config, options, version))
 
@@ -183,6 +190,7 @@ class RemoteGraph(Runnable[Any, Any]):
         version: str = "v1",
         **kwargs: Any,
     ) -> Any:
+        """Runs the graph on the server, and returns its output. The async form of `invoke`."""
         options = _options(context, interrupt_before, interrupt_after, headers, params, kwargs)
         return await self._invoke(async_driver(), input, config, options, version)
 
@@ -240,6 +248,7 @@ class RemoteGraph(Runnable[Any, Any]):
         )
 
     def stream_events(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises an error, since the server's events come through `stream`."""
         raise NotImplementedError("Use stream(..., stream_mode='events') for a remote's events.")
 
     # Describing
@@ -247,11 +256,13 @@ class RemoteGraph(Runnable[Any, Any]):
     def get_graph(
         self, config: Any = None, *, xray: Any = False, headers: Headers = None, params: Any = None
     ) -> Drawing:
+        """Fetches the graph's nodes and edges from the server, for drawing."""
         return drive(self._graph(SYNC, xray=xray, headers=headers, params=params))
 
     async def aget_graph(
         self, config: Any = None, *, xray: Any = False, headers: Headers = None, params: Any = None
     ) -> Drawing:
+        """Fetches the graph's nodes and edges from the server, for drawing."""
         return await self._graph(async_driver(), xray=xray, headers=headers, params=params)
 
     async def _graph(self, io: IO, **options: Any) -> Drawing:
@@ -272,6 +283,7 @@ class RemoteGraph(Runnable[Any, Any]):
         headers: Headers = None,
         params: Any = None,
     ) -> StateSnapshot:
+        """Fetches a snapshot of the thread that `config` names from the server."""
         return drive(self._state(SYNC, config, subgraphs=subgraphs, headers=headers, params=params))
 
     async def aget_state(
@@ -282,6 +294,10 @@ class RemoteGraph(Runnable[Any, Any]):
         headers: Headers = None,
         params: Any = None,
     ) -> StateSnapshot:
+        """Fetches a snapshot of the thread that `config` names from the server.
+
+        The async form of `get_state`.
+        """
         io = async_driver()
         return await self._state(io, config, subgraphs=subgraphs, headers=headers, params=params)
 
@@ -299,6 +315,7 @@ class RemoteGraph(Runnable[Any, Any]):
         headers: Headers = None,
         params: Any = None,
     ) -> Iterator[StateSnapshot]:
+        """Yields the thread's snapshots from the server, newest first."""
         options = {"metadata": filter, "headers": headers, "params": params}
         yield from drive(self._history(SYNC, config, before, limit, options))
 
@@ -312,6 +329,10 @@ class RemoteGraph(Runnable[Any, Any]):
         headers: Headers = None,
         params: Any = None,
     ) -> AsyncIterator[StateSnapshot]:
+        """Yields the thread's snapshots from the server, newest first.
+
+        The async form of `get_state_history`.
+        """
         options = {"metadata": filter, "headers": headers, "params": params}
         for found in await self._history(async_driver(), config, before, limit, options):
             yield found
@@ -339,6 +360,7 @@ class RemoteGraph(Runnable[Any, Any]):
         headers: Headers = None,
         params: Any = None,
     ) -> Any:
+        """Edits the thread's state on the server, and returns the new checkpoint's config."""
         options = {"as_node": as_node, "headers": headers, "params": params}
         return drive(self._update(SYNC, config, values, options))
 
@@ -351,6 +373,10 @@ class RemoteGraph(Runnable[Any, Any]):
         headers: Headers = None,
         params: Any = None,
     ) -> Any:
+        """Edits the thread's state on the server, and returns the new checkpoint's config.
+
+        The async form of `update_state`.
+        """
         options = {"as_node": as_node, "headers": headers, "params": params}
         return await self._update(async_driver(), config, values, options)
 
@@ -360,9 +386,14 @@ class RemoteGraph(Runnable[Any, Any]):
         return translation.config_at(done["checkpoint"])
 
     def bulk_update_state(self, config: Config, updates: Any) -> NoReturn:
+        """Raises `NotImplementedError`, since the HTTP API has no route for it."""
         raise NotImplementedError("The API has no route for that. Call update_state for each.")
 
     async def abulk_update_state(self, config: Config, updates: Any) -> NoReturn:
+        """Raises `NotImplementedError`, since the HTTP API has no route for it.
+
+        The async form of `bulk_update_state`.
+        """
         self.bulk_update_state(config, updates)
 
 

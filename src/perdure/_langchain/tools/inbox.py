@@ -15,6 +15,8 @@ class HumanInterruptConfig(TypedDict):
 
 
 class ActionRequest(TypedDict):
+    """The action that a person is asked about, with its arguments."""
+
     action: str
     args: dict[str, Any]
 

@@ -74,6 +74,7 @@ class ToolNode(pair.FunctionPair):
 
     @property
     def tools_by_name(self) -> dict[str, BaseTool]:
+        """The node's tools, by the names that a model calls them."""
         return self._tools_by_name
 
     def _admit(self, tool: BaseTool) -> None:

@@ -32,6 +32,8 @@ PendingWrite = tuple[str, str, Any]  # task id, channel, value
 
 
 class CheckpointMetadata(TypedDict, total=False):
+    """What made a checkpoint: its source, its step and its run."""
+
     source: Literal["input", "loop", "update", "fork"]
     step: int
     parents: dict[str, str]
@@ -39,6 +41,8 @@ class CheckpointMetadata(TypedDict, total=False):
 
 
 class Checkpoint(TypedDict):
+    """A thread's state between two steps, in the form that LangGraph's savers use."""
+
     v: int
     id: str
     ts: str
@@ -56,6 +60,8 @@ class DeltaChannelHistory(TypedDict):
 
 
 class CheckpointTuple(NamedTuple):
+    """A checkpoint with its config, its metadata, its parent and its tasks' writes."""
+
     config: dict[str, Any]
     checkpoint: Checkpoint
     metadata: Any
@@ -87,6 +93,7 @@ def create_checkpoint(
 
 
 def empty_checkpoint() -> Checkpoint:
+    """Returns a checkpoint with a new id and no values."""
     id = str(uuid6())
     return Checkpoint(
         v=LATEST_VERSION,
@@ -100,6 +107,7 @@ def empty_checkpoint() -> Checkpoint:
 
 
 def copy_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns a copy of a checkpoint that shares the channels' values with it."""
     return {
         **checkpoint,
         "channel_values": dict(checkpoint["channel_values"]),
@@ -109,6 +117,7 @@ def copy_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def get_checkpoint_id(config: Config) -> str | None:
+    """Returns the id of the checkpoint that a config names, or None."""
     return config[CONF].get("checkpoint_id")  # type: ignore[no-any-return]
 
 
@@ -120,6 +129,7 @@ def get_checkpoint_metadata(config: Config, metadata: Mapping[str, Any]) -> dict
 def get_serializable_checkpoint_metadata(
     config: Config, metadata: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Returns the result of `get_checkpoint_metadata` without `writes`."""
     return {k: v for k, v in get_checkpoint_metadata(config, metadata).items() if k != "writes"}
 
 
@@ -140,23 +150,34 @@ class BaseCheckpointSaver(Generic[V]):
 
     @property
     def config_specs(self) -> Sequence[Any]:
+        """The config fields that the saver declares to LangChain: none by default."""
         return []
 
     def _missing(self, method: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} does not implement {method}().")
 
     def get(self, config: Config) -> Checkpoint | None:
+        """Returns the checkpoint of `get_tuple` alone, or None if there is none."""
         found = self.get_tuple(config)
         return found.checkpoint if found else None
 
     async def aget(self, config: Config) -> Checkpoint | None:
+        """Returns the checkpoint of `get_tuple` alone, or None if there is none.
+
+        The async form of `get`.
+        """
         found = await self.aget_tuple(config)
         return found.checkpoint if found else None
 
     def get_tuple(self, config: Config) -> CheckpointTuple | None:
+        """Returns the checkpoint that `config` names, or its thread's newest, or None."""
         raise self._missing("get_tuple")
 
     async def aget_tuple(self, config: Config) -> CheckpointTuple | None:
+        """Returns the checkpoint that `config` names, or its thread's newest, or None.
+
+        The async form of `get_tuple`.
+        """
         raise self._missing("aget_tuple")
 
     def list(
@@ -167,6 +188,7 @@ class BaseCheckpointSaver(Generic[V]):
         before: Config | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
+        """Yields checkpoints, newest first. `filter` is matched against their metadata."""
         raise self._missing("list")
 
     def alist(
@@ -177,50 +199,75 @@ class BaseCheckpointSaver(Generic[V]):
         before: Config | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
+        """Yields checkpoints, newest first. The async form of `list`."""
         raise self._missing("alist")
 
     def put(
         self, config: Config, checkpoint: Checkpoint, metadata: Any, new_versions: ChannelVersions
     ) -> dict[str, Any]:
+        """Stores a checkpoint as the child of the one in `config`, and returns its config."""
         raise self._missing("put")
 
     async def aput(
         self, config: Config, checkpoint: Checkpoint, metadata: Any, new_versions: ChannelVersions
     ) -> dict[str, Any]:
+        """Stores a checkpoint as the child of the one in `config`, and returns its config.
+
+        The async form of `put`.
+        """
         raise self._missing("aput")
 
     def put_writes(
         self, config: Config, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        """Stores one task's writes with the checkpoint that `config` names."""
         raise self._missing("put_writes")
 
     async def aput_writes(
         self, config: Config, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        """Stores one task's writes with the checkpoint that `config` names.
+
+        The async form of `put_writes`.
+        """
         raise self._missing("aput_writes")
 
     def delete_thread(self, thread_id: str) -> None:
+        """Deletes a thread's checkpoints and writes."""
         raise self._missing("delete_thread")
 
     async def adelete_thread(self, thread_id: str) -> None:
+        """Deletes a thread's checkpoints and writes. The async form of `delete_thread`."""
         raise self._missing("adelete_thread")
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Deletes the checkpoints and writes that these runs made."""
         raise self._missing("delete_for_runs")
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Deletes the checkpoints and writes that these runs made.
+
+        The async form of `delete_for_runs`.
+        """
         raise self._missing("adelete_for_runs")
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copies a thread's checkpoints and writes to another thread id."""
         raise self._missing("copy_thread")
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copies a thread's checkpoints and writes to another thread id.
+
+        The async form of `copy_thread`.
+        """
         raise self._missing("acopy_thread")
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Drops the history of these threads, as `strategy` says."""
         raise self._missing("prune")
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Drops the history of these threads, as `strategy` says. The async form of `prune`."""
         raise self._missing("aprune")
 
     def with_allowlist(self, extra_allowlist: Any) -> Self:
@@ -228,4 +275,5 @@ class BaseCheckpointSaver(Generic[V]):
         return self
 
     def get_next_version(self, current: Any, channel: None) -> Any:
+        """Returns the version of a channel that follows `current`."""
         return 1 if current is None else current + 1

@@ -10,16 +10,20 @@ from perdure._storage.interop.serde import CipherProtocol, JsonPlusSerializer, S
 
 
 class EncryptedSerializer:
+    """A serializer that encrypts the bytes of another one with `cipher`."""
+
     def __init__(self, cipher: CipherProtocol, serde: SerializerProtocol | None = None) -> None:
         self.cipher = cipher
         self.serde = serde or JsonPlusSerializer()
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        """Returns a tag that names the cipher, and the value's encrypted bytes."""
         kind, plain = self.serde.dumps_typed(obj)
         cipher, secret = self.cipher.encrypt(plain)
         return f"{kind}+{cipher}", secret
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        """Returns the value, and decrypts it first if its tag names a cipher."""
         kind, _, cipher = data[0].partition("+")
         plain = self.cipher.decrypt(cipher, data[1]) if cipher else data[1]
         return self.serde.loads_typed((kind, plain))

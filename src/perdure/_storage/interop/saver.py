@@ -53,6 +53,7 @@ class Saver(BaseCheckpointSaver):
         return None if self._overridden or not _SEEN_BY_RUNS.isdisjoint(vars(self)) else self._log
 
     def get_tuple(self, config: Config) -> CheckpointTuple | None:
+        """Returns the checkpoint that `config` names, or its thread's newest, or None."""
         return methods.get_tuple(self._log, config)
 
     def list(
@@ -63,6 +64,7 @@ class Saver(BaseCheckpointSaver):
         before: Config | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
+        """Yields checkpoints, newest first. `filter` is matched against their metadata."""
         return islice(methods.listed(self._log, config, filter, before, limit), limit)
 
     def put(
@@ -72,15 +74,20 @@ class Saver(BaseCheckpointSaver):
         metadata: Any,
         new_versions: ChannelVersions | None = None,
     ) -> dict[str, Any]:
+        """Stores a checkpoint as the child of the one in `config`, and returns its config."""
         return methods.put(self._log, config, checkpoint, metadata)
 
     def put_writes(
         self, config: Config, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        """Stores one task's writes with the checkpoint that `config` names."""
         methods.put_writes(self._log, config, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
-        """With what a server keeps of it. Raises `ThreadBusyError` if it has a live run."""
+        """Deletes a thread, with what a server keeps of it.
+
+        Raises `ThreadBusyError` if it has a live run.
+        """
         self._log.delete(str(thread_id))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
@@ -147,6 +154,10 @@ class Saver(BaseCheckpointSaver):
         return await ASYNC.blocking(method, *args)
 
     async def aget_tuple(self, config: Config) -> CheckpointTuple | None:
+        """Returns the checkpoint that `config` names, or its thread's newest, or None.
+
+        The async form of `get_tuple`.
+        """
         return await self._off_loop(self.get_tuple, config)
 
     async def alist(
@@ -157,6 +168,7 @@ class Saver(BaseCheckpointSaver):
         before: Config | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
+        """Yields checkpoints, newest first. The async form of `list`."""
         listing = partial(self.list, config, filter=filter, before=before, limit=limit)
         found = iter(await self._off_loop(listing))
         while (one := await self._off_loop(next, found, None)) is not None:
@@ -169,24 +181,42 @@ class Saver(BaseCheckpointSaver):
         metadata: Any,
         new_versions: ChannelVersions | None = None,
     ) -> dict[str, Any]:
+        """Stores a checkpoint as the child of the one in `config`, and returns its config.
+
+        The async form of `put`.
+        """
         return await self._off_loop(self.put, config, checkpoint, metadata, new_versions)
 
     async def aput_writes(
         self, config: Config, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        """Stores one task's writes with the checkpoint that `config` names.
+
+        The async form of `put_writes`.
+        """
         path = (task_path,) if task_path else ()  # older subclasses take none
         await self._off_loop(self.put_writes, config, writes, task_id, *path)
 
     async def adelete_thread(self, thread_id: str) -> None:
+        """Deletes a thread, with what a server keeps of it. The async form of `delete_thread`."""
         await self._off_loop(self.delete_thread, thread_id)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copy all of a thread but its waiting signals. The async form of `copy_thread`."""
         await self._off_loop(self.copy_thread, source_thread_id, target_thread_id)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Keep only what each thread needs to go on or, with "delete", nothing.
+
+        The async form of `prune`.
+        """
         await self._off_loop(partial(self.prune, thread_ids, strategy=strategy))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Remove the checkpoints whose metadata has one of these as `run_id`, in every thread.
+
+        The async form of `delete_for_runs`.
+        """
         await self._off_loop(self.delete_for_runs, run_ids)
 
     async def aapply_retention(
@@ -197,12 +227,17 @@ class Saver(BaseCheckpointSaver):
         stop: Stop | None = None,
         graphs: Iterable[str] | Callable[[ThreadInfo], bool] | None = None,
     ) -> RetentionReport:
+        """Remove what `policy` does not keep. The async form of `apply_retention`."""
         apply = partial(self.apply_retention, policy, dry_run=dry_run, graphs=graphs)
         return await self._stoppable(apply, stop)
 
     async def areencrypt(
         self, *, stop: Stop | None = None, plain_items: bool = True
     ) -> ReencryptionReport:
+        """Bring all that is stored under the newest key of this saver's `Encryption`.
+
+        The async form of `reencrypt`.
+        """
         return await self._stoppable(partial(self.reencrypt, plain_items=plain_items), stop)
 
     async def _stoppable(self, method: Callable[..., T], stop: Stop | None) -> T:
@@ -218,6 +253,7 @@ class Saver(BaseCheckpointSaver):
             left.set()
 
     def close(self) -> None:
+        """Closes the saver's connections. Leaving its `with` block does the same."""
         self._log.tables.close()
 
     def __enter__(self) -> Self:

@@ -15,22 +15,33 @@ OUR_CODEC = 80  # as a MessagePack extension, well clear of LangGraph's
 
 @runtime_checkable
 class SerializerProtocol(Protocol):
-    def dumps_typed(self, obj: Any) -> tuple[str, bytes]: ...
+    """What a saver takes as `serde`: it turns values into tagged bytes, and back."""
 
-    def loads_typed(self, data: tuple[str, bytes]) -> Any: ...
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        """Returns the name of an encoding, and the value's bytes in it."""
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        """Returns the value that `dumps_typed` made this pair from."""
 
 
 class UntypedSerializerProtocol(Protocol):
-    def dumps(self, obj: Any) -> bytes: ...
+    """A serializer whose bytes carry no tag, as with `pickle`."""
 
-    def loads(self, data: bytes) -> Any: ...
+    def dumps(self, obj: Any) -> bytes:
+        """Returns the value as bytes."""
+
+    def loads(self, data: bytes) -> Any:
+        """Returns the value that `dumps` made these bytes from."""
 
 
 class CipherProtocol(Protocol):
+    """What `EncryptedSerializer` encrypts and decrypts bytes with."""
+
     def encrypt(self, plaintext: bytes) -> tuple[str, bytes]:
         """The cipher's name, and the ciphertext."""
 
-    def decrypt(self, ciphername: str, ciphertext: bytes) -> bytes: ...
+    def decrypt(self, ciphername: str, ciphertext: bytes) -> bytes:
+        """Returns the plain bytes, given the name and the bytes that `encrypt` returned."""
 
 
 class SerializerCompat:
@@ -40,13 +51,16 @@ class SerializerCompat:
         self.serde = serde
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        """Returns the name of the value's type, and the wrapped serializer's bytes."""
         return type(obj).__name__, self.serde.dumps(obj)
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        """Reads the bytes with the wrapped serializer, and ignores the type's name."""
         return self.serde.loads(data[1])
 
 
 def maybe_add_typed_methods(serde: Any) -> SerializerProtocol:
+    """Returns a serializer that has `dumps_typed`: this one, or a wrapper of it."""
     return serde if isinstance(serde, SerializerProtocol) else SerializerCompat(serde)
 
 
@@ -66,6 +80,7 @@ class JsonPlusSerializer:
             )
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        """Returns a tag and the value's bytes, or raises if it cannot be stored."""
         try:
             packed = pack(Freezer({}).freeze(obj))
         except Unstorable as error:

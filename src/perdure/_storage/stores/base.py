@@ -52,16 +52,19 @@ class BaseStore(ABC):
         """One result for each operation, in their order."""
 
     @abstractmethod
-    async def abatch(self, ops: Iterable[Op]) -> list[Result]: ...
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        """One result for each operation, in their order. The async form of `batch`."""
 
     def get(
         self, namespace: Namespace, key: str, *, refresh_ttl: bool | None = None
     ) -> Item | None:
+        """Returns the item with this namespace and key, or None."""
         return cast(Item | None, self.batch([_get(self, namespace, key, refresh_ttl)])[0])
 
     async def aget(
         self, namespace: Namespace, key: str, *, refresh_ttl: bool | None = None
     ) -> Item | None:
+        """Returns the item with this namespace and key, or None. The async form of `get`."""
         return cast(Item | None, (await self.abatch([_get(self, namespace, key, refresh_ttl)]))[0])
 
     def search(
@@ -90,6 +93,10 @@ class BaseStore(ABC):
         offset: int = 0,
         refresh_ttl: bool | None = None,
     ) -> list[SearchItem]:
+        """Items in or under a namespace that pass `filter`, those nearest to `query` first.
+
+        The async form of `search`.
+        """
         op = _search(self, namespace_prefix, refresh_ttl, filter, limit, offset, query)
         return cast(list[SearchItem], (await self.abatch([op]))[0])
 
@@ -114,12 +121,18 @@ class BaseStore(ABC):
         *,
         ttl: float | NotProvided | None = NOT_PROVIDED,
     ) -> None:
+        """Add or replace an item. The async form of `put`."""
         await self.abatch([_put(self, namespace, key, value, index, ttl)])
 
     def delete(self, namespace: Namespace, key: str) -> None:
+        """Deletes the item with this namespace and key, if there is one."""
         self.batch([PutOp(_labels(self, namespace), str(key), None)])
 
     async def adelete(self, namespace: Namespace, key: str) -> None:
+        """Deletes the item with this namespace and key, if there is one.
+
+        The async form of `delete`.
+        """
         await self.abatch([PutOp(_labels(self, namespace), str(key), None)])
 
     def list_namespaces(
@@ -146,6 +159,10 @@ class BaseStore(ABC):
         limit: int = 100,
         offset: int = 0,
     ) -> list[Namespace]:
+        """The namespaces that hold items, cut to `max_depth` labels.
+
+        The async form of `list_namespaces`.
+        """
         return cast(
             list[Namespace],
             (await self.abatch([_listing(self, prefix, suffix, max_depth, limit, offset)]))[0],

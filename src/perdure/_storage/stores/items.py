@@ -19,10 +19,12 @@ AEmbeddingsFunc = Callable[[Sequence[str]], Awaitable[list[list[float]]]]
 
 
 class InvalidNamespaceError(PerdureError, ValueError):
-    pass
+    """A store was given a namespace that it cannot hold. The message says why."""
 
 
 class NotProvided:
+    """The type of the default that tells an omitted argument from None."""
+
     def __bool__(self) -> Literal[False]:
         return False
 
@@ -51,6 +53,7 @@ class Item:
         self.created_at, self.updated_at = _moment(created_at), _moment(updated_at)
 
     def dict(self) -> builtins.dict[str, Any]:
+        """Returns the item as a dict, with its times as ISO 8601 text."""
         address = {"namespace": list(self.namespace), "key": self.key, "value": self.value}
         return address | {t: getattr(self, t).isoformat() for t in ("created_at", "updated_at")}
 
@@ -86,6 +89,7 @@ class SearchItem(Item):
         self.score = score
 
     def dict(self) -> builtins.dict[str, Any]:
+        """Returns the item as a dict, with its `score`."""
         return super().dict() | {"score": self.score}
 
 
@@ -98,12 +102,16 @@ def _moment(given: datetime | str) -> datetime:
 
 
 class GetOp(NamedTuple):
+    """An operation for `batch` that reads one item, as `get` does."""
+
     namespace: Namespace
     key: str
     refresh_ttl: bool = True
 
 
 class SearchOp(NamedTuple):
+    """An operation for `batch` that finds items, as `search` does."""
+
     namespace_prefix: Namespace
     filter: dict[str, Any] | None = None
     limit: int = 10
@@ -113,11 +121,15 @@ class SearchOp(NamedTuple):
 
 
 class MatchCondition(NamedTuple):
+    """A prefix or a suffix that the namespaces of a `ListNamespacesOp` must have."""
+
     match_type: NamespaceMatchType
     path: NamespacePath
 
 
 class ListNamespacesOp(NamedTuple):
+    """An operation for `batch` that lists namespaces, as `list_namespaces` does."""
+
     match_conditions: tuple[MatchCondition, ...] | None = None
     max_depth: int | None = None
     limit: int = 100
@@ -125,6 +137,8 @@ class ListNamespacesOp(NamedTuple):
 
 
 class PutOp(NamedTuple):
+    """An operation for `batch` that stores an item, or deletes it if `value` is None."""
+
     namespace: Namespace
     key: str
     value: Mapping[str, Any] | None  # None deletes
@@ -137,6 +151,8 @@ Result = Item | list[Item] | list[SearchItem] | list[Namespace] | None
 
 
 class TTLConfig(TypedDict, total=False):
+    """When a store's items expire, and how often they are swept. Times are in minutes."""
+
     default_ttl: float | None  # minutes
     refresh_on_read: bool
     omit_expired: bool
@@ -144,6 +160,8 @@ class TTLConfig(TypedDict, total=False):
 
 
 class IndexConfig(TypedDict, total=False):
+    """How a store embeds items for semantic search: the embedder, its size and the fields."""
+
     dims: int
     embed: Any  # a LangChain `Embeddings`, a function of a list of texts, or "provider:model"
     fields: list[str] | None

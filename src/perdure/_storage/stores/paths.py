@@ -12,6 +12,7 @@ _TOKEN = re.compile(r"\[[^\]]*\]?|\{(?:[^{}]|\{[^{}]*\})*\}?|[^.\[{]+")
 
 
 def tokenize_path(path: str) -> list[str]:
+    """Splits the path of an indexed field, such as `"parts[*].text"`, into its parts."""
     return _TOKEN.findall(path)
 
 

@@ -15,26 +15,36 @@ from perdure._storage.stores.store import AsyncUpkeep, Store, SyncUpkeep, off_lo
 
 
 class PoolConfig(TypedDict, total=False):
+    """The size of a Postgres store's pool, and keywords for its connections."""
+
     min_size: int  # has no effect: connections open on demand
     max_size: int | None
     kwargs: dict[str, Any]  # libpq's options
 
 
 class ANNIndexConfig(TypedDict, total=False):
+    """Which kind of pgvector index a Postgres store asks for."""
+
     kind: Literal["hnsw", "ivfflat", "flat"]
     vector_type: Literal["vector", "halfvec"]
 
 
 class HNSWConfig(ANNIndexConfig, total=False):
+    """The settings of an HNSW index of pgvector."""
+
     m: int
     ef_construction: int
 
 
 class IVFFlatConfig(ANNIndexConfig, total=False):
+    """The settings of an IVFFlat index of pgvector."""
+
     nlist: int
 
 
 class PostgresIndexConfig(IndexConfig, total=False):
+    """An `IndexConfig` with the settings of a Postgres store's vector index."""
+
     ann_index_config: ANNIndexConfig  # without it, a search is exact
     distance_type: Literal["l2", "inner_product", "cosine"]
 
@@ -68,6 +78,7 @@ class _OnPostgres(Store):
 
     @property
     def conn(self) -> Any:
+        """A connection or a pool for queries of your own."""
         return self._database.users_connection(self._given)
 
 
@@ -79,6 +90,7 @@ class PostgresStore(_OnPostgres, SyncUpkeep):
     def from_conn_string(
         cls, conn_string: str, *, pipeline: bool = False, **options: Any
     ) -> Iterator[Self]:
+        """Opens a store on a Postgres URL, for the length of a `with` block."""
         with cls(conn_string, **options) as store:
             yield store
 
@@ -95,8 +107,10 @@ class AsyncPostgresStore(_OnPostgres, AsyncUpkeep):
     async def from_conn_string(
         cls, conn_string: str, *, pipeline: bool = False, **options: Any
     ) -> AsyncIterator[Self]:
+        """Opens a store on a Postgres URL, for the length of an `async with` block."""
         async with cls(conn_string, **options) as store:
             yield store
 
     async def setup(self) -> None:
+        """Opens the database and makes its tables now, as the first use would."""
         await off_loop(self._rows.open)

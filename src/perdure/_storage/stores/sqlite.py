@@ -17,6 +17,8 @@ from perdure._storage.stores.store import AsyncUpkeep, Store, SyncUpkeep, off_lo
 
 
 class SqliteIndexConfig(IndexConfig, total=False):
+    """An `IndexConfig` that also takes its fields as `text_fields`."""
+
     text_fields: list[str] | str | None  # another name for `fields`
 
 
@@ -41,6 +43,7 @@ class _OnSqlite(Store):
 
     @property
     def conn(self) -> Any:
+        """The SQLite connection that was given, or else the one that Perdure opened."""
         return self._given or self._database.open()
 
 
@@ -57,6 +60,7 @@ class SqliteStore(_OnSqlite, SyncUpkeep):
         ttl: TTLConfig | None = None,
         serde: SerializerProtocol | None = None,
     ) -> Iterator[Self]:
+        """Opens a store on an SQLite file, for the length of a `with` block."""
         with cls(conn_string, index=index, ttl=ttl, serde=serde) as store:
             yield store
 
@@ -78,8 +82,10 @@ class AsyncSqliteStore(_OnSqlite, AsyncUpkeep):
         ttl: TTLConfig | None = None,
         serde: SerializerProtocol | None = None,
     ) -> AsyncIterator[Self]:
+        """Opens a store on an SQLite file, for the length of an `async with` block."""
         async with cls(conn_string, index=index, ttl=ttl, serde=serde) as store:
             yield store
 
     async def setup(self) -> None:
+        """Opens the database and makes its tables now, as the first use would."""
         await off_loop(self._database.open)

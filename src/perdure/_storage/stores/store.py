@@ -64,6 +64,10 @@ class Store(BaseStore):
         return drive(self._batch(SYNC, ops))
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        """Reads see the store as it was before the batch, whose writes are all made or none.
+
+        The async form of `batch`.
+        """
         from perdure._io.aio import ASYNC
 
         return await self._batch(ASYNC, ops)
@@ -154,6 +158,7 @@ class Store(BaseStore):
         return self._sweeper.start(self._sweep, minutes)
 
     def close(self) -> None:
+        """Stops the sweeper of expired items, and closes the store's connections."""
         self._sweeper.stop(None)
         self._backend.close()
 
@@ -191,16 +196,19 @@ class AsyncUpkeep(Store):
     """The async spellings of `SyncUpkeep`."""
 
     async def sweep_ttl(self) -> int:
+        """Deletes the expired items now, and returns how many there were."""
         return await off_loop(self._sweep)  # type: ignore[no-any-return]
 
     async def start_ttl_sweeper(
         self, sweep_interval_minutes: float | None = None
     ) -> asyncio.Future[None]:
+        """Starts deleting expired items in the background, at this interval."""
         import asyncio
 
         return asyncio.wrap_future(self._start_sweeper(sweep_interval_minutes))
 
     async def stop_ttl_sweeper(self, timeout: float | None = None) -> bool:
+        """Stops the sweeper, and returns whether it stopped within `timeout` seconds."""
         return bool(await off_loop(partial(self._sweeper.stop, timeout)))
 
 

@@ -30,6 +30,7 @@ class EmbeddingsLambda:
         self.func = func
 
     def embed_documents(self, texts: list[str]) -> Any:
+        """Returns one vector for each text, from the wrapped function."""
         if not is_async(self.func):
             return self.func(texts)
         import asyncio
@@ -37,6 +38,10 @@ class EmbeddingsLambda:
         return pool().submit(asyncio.run, self.func(texts)).result()  # this thread may have a loop
 
     async def aembed_documents(self, texts: list[str]) -> Any:
+        """Returns one vector for each text, from the wrapped function.
+
+        The async form of `embed_documents`.
+        """
         import asyncio
 
         return await (
@@ -44,9 +49,11 @@ class EmbeddingsLambda:
         )
 
     def embed_query(self, text: str) -> Any:
+        """Returns the vector of one text."""
         return self.embed_documents([text])[0]
 
     async def aembed_query(self, text: str) -> Any:
+        """Returns the vector of one text. The async form of `embed_query`."""
         return (await self.aembed_documents([text]))[0]
 
 

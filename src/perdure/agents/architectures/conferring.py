@@ -52,6 +52,7 @@ class Debate:
         count("rounds", self.rounds)
 
     def build(self, flow: Flow) -> None:
+        """Adds the debate's rounds and the judge's step to `flow`."""
         flow.step("debate", self._debate, to=["debate", "judge", FINISH])
         flow.step("judge", self._judge, to=[FINISH])
 
@@ -106,6 +107,7 @@ class Blackboard:
         )
 
     def build(self, flow: Flow) -> None:
+        """Adds the coordinator's step, one step for each writer, and the decision to `flow`."""
         flow.step("coordinate", self._coordinate, to=[*map(node_of, self._writers), "decide"])
         for role in self._writers:
             flow.step(node_of(role), partial(self._write, role), to=["coordinate", "decide"])

@@ -47,6 +47,7 @@ class Router:
         self._choice = create_model("Route", route=(one_of(self.members), ...))
 
     def build(self, flow: Flow) -> None:
+        """Adds the step that chooses a member, and one step for each member, to `flow`."""
         flow.step("route", self._route, to=[*map(node_of, self.members)])
         for role in self.members:
             flow.step(node_of(role), partial(self._answer, role), to=[FINISH])
@@ -132,6 +133,7 @@ class Swarm:
         return agent._variant(toolbox=toolbox, output_schema=None)
 
     def build(self, flow: Flow) -> None:
+        """Adds one step for each member to `flow`. Each can hand over to any other."""
         flow.step("enter", self._enter, to=[*map(node_of, self.members)])
         for role in self.members:
             others = [node_of(other) for other in self.members if other != role]

@@ -28,6 +28,7 @@ class PlanAndExecute:
     name = "plan-and-execute"
 
     def build(self, flow: Flow) -> None:
+        """Adds the steps that plan, execute and answer to `flow`."""
         count("max_steps", self.max_steps)
         flow.step("plan", self._plan, to=["execute", "answer"])
         flow.step("execute", self._execute, to=["execute", "answer"])
@@ -89,6 +90,7 @@ class ReWOO:
     name = "rewoo"
 
     def build(self, flow: Flow) -> None:
+        """Adds the steps that plan, call the planned tools and answer to `flow`."""
         count("max_steps", self.max_steps)
         flow.step("plan", self._plan, to=["tools", "answer"])
         flow.step("tools", self._call, to=["tools", "answer"])

@@ -21,6 +21,7 @@ class ReAct:
     name = "react"
 
     def build(self, flow: Flow) -> None:
+        """Adds the model's step and the tools' step to `flow`, as a loop."""
         if self.max_turns is not None:
             count("max_turns", self.max_turns)
         flow.step("model", self._think, to=["tools", FINISH])

@@ -64,6 +64,7 @@ class Reflexion:
     name = "reflexion"
 
     def build(self, flow: Flow) -> None:
+        """Adds the steps that attempt, evaluate and reflect to `flow`."""
         count("max_attempts", self.max_attempts)
         check_fraction("threshold", self.threshold)
         flow.step("attempt", self._attempt, to=["evaluate"])
@@ -100,6 +101,7 @@ class SelfRefine:
     name = "self-refine"
 
     def build(self, flow: Flow) -> None:
+        """Adds the steps that draft and critique to `flow`."""
         count("max_rounds", self.max_rounds)
         flow.step("draft", self._draft, to=["critique", FINISH])
         flow.step("critique", self._critique, to=["draft", FINISH])
@@ -133,9 +135,11 @@ class ActorCritic:
 
     @property
     def members(self) -> dict[str, Agent]:
+        """The actor and the critic, by their roles."""
         return checked_members({"actor": self.actor, "critic": self.critic})
 
     def build(self, flow: Flow) -> None:
+        """Adds the actor's step and the critic's step to `flow`."""
         count("max_rounds", self.max_rounds)
         check_fraction("approval_threshold", self.approval_threshold)
         flow.step("actor", self._act, to=["critic"])

@@ -33,6 +33,7 @@ class TreeOfThoughts:
     name = "tree-of-thoughts"
 
     def build(self, flow: Flow) -> None:
+        """Adds the steps of the search to `flow`."""
         for bound in ("branch_factor", "max_depth", "beam_width"):
             count(bound, getattr(self, bound))
         check_fraction("solved_threshold", self.solved_threshold)

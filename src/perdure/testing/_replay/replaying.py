@@ -82,7 +82,7 @@ def replay(
 async def areplay(
     graph: Any, source: Any, thread_id: str | None = None, **options: Any
 ) -> ReplayResult:
-    """`replay`, off the event loop."""
+    """Runs a recorded thread through today's code. The async form of `replay`."""
     return await asyncio.to_thread(replay, graph, source, thread_id, **options)
 
 
