@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import sys
 from array import array as floats
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from perdure._model.errors import StorageError
@@ -16,8 +15,6 @@ from perdure._storage.keys import Key
 from perdure._storage.postgres.address import quoted
 from perdure._storage.postgres.connection import array
 from perdure._storage.postgres.database import SETUP_LOCK, PostgresDatabase
-from perdure._storage.stores.backend import Row
-from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.sql import Deserializer, SqlBackend
 from perdure._storage.stores.vectors import Vector, other_dimensions
 
@@ -28,7 +25,7 @@ _METRICS = {
     "inner_product": ("<#>", "ip", "-({})"),
 }
 _TUNING = {"hnsw": {"m": "m", "ef_construction": "ef_construction"}, "ivfflat": {"nlist": "lists"}}
-_FEW, _FIRST_PAGE = 20, 220  # most searches look no further
+_FIRST_PAGE = 220  # most searches look no further
 _PAIRS = "FROM perdure_items JOIN perdure_vectors ON item = id"
 _EXTENSION = (
     "SELECT nspname FROM pg_extension JOIN pg_namespace n ON n.oid = extnamespace "
@@ -89,14 +86,6 @@ class PostgresBackend(SqlBackend):
 
     def _create(self, sql: str) -> None:
         self._db.atomically(lambda execute: (execute(SETUP_LOCK, ()), execute(sql, ())))
-
-    def _fetch(
-        self, scored: Iterable[tuple[int, float | None]], prefix: Namespace
-    ) -> Iterator[tuple[Row, float | None]]:
-        # A few first, since a full page would run past what an index has found.
-        rest = iter(scored)
-        yield from super()._fetch(list(islice(rest, _FEW)), prefix)
-        yield from super()._fetch(rest, prefix)
 
     def pack(self, vector: Vector) -> str:
         return array(floats("f", vector))

@@ -67,7 +67,8 @@ class SqliteBackend(SqlBackend):
                 found = self._db.query(f"{_READ} IN ({marks(len(page))})", (len(point), *page))
             if found:
                 owners, bodies = zip(*found, strict=True)
-                ceilings[items.searchsorted(owners)] = _best_cases(numpy, bodies, point, metric)
+                places = items.searchsorted(numpy.array(owners, "i8"))
+                ceilings[places] = _best_cases(numpy, bodies, point, metric)
         return ceilings
 
 
@@ -93,5 +94,7 @@ def _best_cases(numpy: Any, bodies: Sequence[bytes], point: Any, metric: str) ->
         best = -numpy.sqrt(squares.clip(0))
     else:
         best = own * along
+    if len(best) == len(bodies):
+        return best
     counts = numpy.fromiter(map(len, bodies), int) // layout.itemsize
     return numpy.maximum.reduceat(best, counts.cumsum() - counts)

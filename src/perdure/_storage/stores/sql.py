@@ -8,7 +8,7 @@ prefix is a range.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -41,7 +41,7 @@ _PUT = (
     "THEN excluded.created_at ELSE perdure_items.created_at END"
 )
 _RENEW = f"UPDATE perdure_items SET expires_at = ? + lifetime WHERE {ONE}"
-_PAGE = 200  # rows held at a time
+_FEW, _PAGE = 20, 200  # rows held at a time
 
 
 class StoredVector(NamedTuple):
@@ -121,8 +121,9 @@ class SqlBackend:
     def _fetch(
         self, scored: Iterable[tuple[int, float | None]], prefix: Namespace
     ) -> Iterator[tuple[Row, float | None]]:
-        start = _text(prefix)
-        for page in pages(scored):
+        start, rest = _text(prefix), iter(scored)
+        # A few first, since each that is ranked has a cost, and most searches need no more.
+        for page in chain(pages(islice(rest, _FEW)), pages(rest)):
             sql = f"{_ROWS} WHERE id IN ({marks(len(page))})"
             rows = {row[0]: row[1:] for row in self._db.query(sql, [id for id, _ in page])}
             for id, score in page:
