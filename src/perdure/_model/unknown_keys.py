@@ -26,6 +26,9 @@ _OTHERS = ("additionalProperties", "unevaluatedProperties")
 
 def unknown_keys(schema: Schema, data: dict[str, Any]) -> list[str]:
     """One line for each, at any depth, with the nearest known name."""
+    is_flat = not any(isinstance(value, dict | list) for value in data.values())
+    if is_flat and data.keys() <= _dict(schema, "properties").keys():  # as most calls are
+        return []
     return _Search(schema).within([schema], data, "")
 
 

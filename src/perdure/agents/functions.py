@@ -1,7 +1,6 @@
 """`@tool`: a function as a LangChain tool, whatever its parameters are called."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here, since LangChain would evaluate those of `_run` on each call.
 import inspect
 from collections.abc import Callable
 from functools import partial, wraps

@@ -5,6 +5,7 @@ import gc
 import threading
 import time
 import urllib.error
+from contextlib import nullcontext
 from email.message import Message
 from email.utils import formatdate
 
@@ -15,7 +16,7 @@ from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables import RunnableLambda
 from langchain_google_genai import ChatGoogleGenerativeAI
-from langchain_openai import AzureChatOpenAI
+from langchain_openai import AzureChatOpenAI, ChatOpenAI
 
 from perdure._langchain.model_call import call
 from perdure._langchain.model_call.clients import set_up
@@ -80,6 +81,25 @@ def test_a_models_own_timeout_holds(provider):
     way = Way(provider, "anthropic", False)
     with pytest.raises(Exception, match="timed out"):
         way.invoke(create_react_agent(way.chat(SILENCE, timeout=0.2, max_retries=0), []))
+
+
+@pytest.mark.parametrize(("allowed", "ends_whole"), [(5, True), (0.05, False)])
+def test_an_openai_stream_may_be_silent_for_as_long_as_is_allowed(provider, allowed, ends_whole):
+    class Slow(ChatOpenAI):
+        stream_chunk_timeout: float = 0.01  # LangChain's default, of two minutes
+
+        async def _astream(self, *args, **kwargs):
+            await asyncio.wait_for(asyncio.sleep(0.3), self.stream_chunk_timeout)
+            ending = {"finish_reason": "stop"}
+            yield ChatGenerationChunk(message=AIMessageChunk("Here."), generation_info=ending)
+
+    async def heard():
+        agent = Agent(model=model, model_timeout=allowed, model_retries=0)
+        return text_in([event async for event in agent.stream("Go")])
+
+    model = Slow(api_key="none", base_url=provider.url)
+    with nullcontext() if ends_whole else pytest.raises(TimeoutError, match="sent nothing"):
+        assert asyncio.run(heard()) == ["Here."]
 
 
 def test_any_silent_model_times_out_in_an_async_run():

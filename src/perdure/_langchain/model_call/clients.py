@@ -6,6 +6,7 @@ OpenAI's reports no usage in a stream from another server.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +16,10 @@ from langchain_core.runnables import RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.retry import RunnableRetry
 
+from perdure._langchain.model_call import silence
 from perdure._langchain.model_call.tool_calls import is_broken
+
+_CHUNK_VARIABLE = "LANGCHAIN_OPENAI_STREAM_CHUNK_TIMEOUT_S"
 
 
 @dataclass
@@ -75,9 +79,14 @@ def _chat(chat: Any, setup: Setup) -> Any:
     )  # which retries by default
     setup.retries_itself |= bool(retries) or (is_boto and retries is None)
     if "ChatGoogleGenerativeAI" in kinds:
-        return chat.model_copy(update={"timeout": chat.timeout or setup.timeout})
+        return _copied(chat, {"timeout": chat.timeout or setup.timeout})
     setup.may_hang |= not (fields.get("timeout") or fields.get("request_timeout"))
     return chat
+
+
+def _copied(chat: Any, update: dict[str, Any]) -> Any:
+    getattr(chat, "_serialized", None)  # slow to make, and cached, so that each copy inherits it
+    return chat.model_copy(update=update)
 
 
 def _openai(chat: Any, setup: Setup) -> Any:
@@ -88,9 +97,21 @@ def _openai(chat: Any, setup: Setup) -> Any:
     if root is not None and getattr(chat, part) is root.chat.completions:
         root = _client(root, setup)
         update |= {f"root_{part}": root, part: root.chat.completions}
-    copy = chat.model_copy(update=update)
+    copy = _copied(chat, update)
     vars(copy)["_create_chat_result"] = partial(_with_broken_arguments, chat._create_chat_result)
+    is_chosen = "stream_chunk_timeout" in chat.model_fields_set or _CHUNK_VARIABLE in os.environ
+    if setup.is_async and not is_chosen:
+        vars(copy)["_astream"] = _patient_stream(copy, setup)
     return copy
+
+
+def _patient_stream(chat: Any, setup: Setup) -> Callable[..., Any]:
+    """LangChain's default ends a stream sooner than we allow, and makes a task for each chunk."""
+    allowed = own if isinstance(own := chat.request_timeout, int | float) else setup.timeout
+    # A little after the client's own timeout, whose error a fallback may be waiting for.
+    seconds = max(1.1 * allowed, getattr(chat, "stream_chunk_timeout", None) or 0)
+    untimed = chat.model_copy(update={"stream_chunk_timeout": None})
+    return partial(silence.between_chunks, seconds, untimed._astream)
 
 
 def _with_broken_arguments(convert: Callable[..., Any], response: Any, *more: Any) -> Any:
@@ -110,7 +131,7 @@ def _with_broken_arguments(convert: Callable[..., Any], response: Any, *more: An
 
 def _anthropic(chat: Any, setup: Setup) -> Any:
     part = "_async_client" if setup.is_async else "_client"
-    client, copy = _client(getattr(chat, part), setup), chat.model_copy()
+    client, copy = _client(getattr(chat, part), setup), _copied(chat, {})
     vars(copy)[part] = client  # a cached property
     return copy
 

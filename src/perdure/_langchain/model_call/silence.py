@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
 from contextvars import copy_context
 from typing import Any
 
@@ -39,6 +40,24 @@ async def awaited(call: Call, watcher: Watcher, seconds: float) -> Any:
         raise
     finally:
         timer.cancel()
+
+
+async def between_chunks(
+    seconds: float, stream: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> AsyncGenerator[Any, None]:
+    """A client's own timeout does not end a stream that sends only comments to keep it open."""
+    async with aclosing(stream(*args, **kwargs)) as chunks:
+        while True:
+            try:
+                async with asyncio.timeout(seconds) as limit:
+                    chunk = await anext(chunks)
+            except StopAsyncIteration:
+                return
+            except TimeoutError:
+                if limit.expired():
+                    raise SilentModelError(seconds) from None
+                raise
+            yield chunk
 
 
 def blocking(call: Call, watcher: Watcher, seconds: float) -> Any:

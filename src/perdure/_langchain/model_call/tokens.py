@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from perdure._langchain.model_call.attachments import is_attachment
@@ -98,6 +100,12 @@ def price(call: ModelCall, prices: Prices) -> float | None:
     """In dollars, by `prices` or else by the public list. None if neither has the model."""
     if given := prices.get(call.model):
         return (call.read * given[0] + call.written * given[1]) / 1e6
+    return _listed_price(call, int(time.time()))
+
+
+@lru_cache(maxsize=64)
+def _listed_price(call: ModelCall, _second: int) -> float | None:
+    """Slow, and asked for twice of an agent's call. Kept only briefly, since prices change."""
     from genai_prices import Usage, calc_price
 
     used = Usage(
