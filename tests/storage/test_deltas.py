@@ -244,6 +244,18 @@ def test_the_snapshots_of_a_long_chats_history_are_right_and_share_nothing():
     assert gc.isenabled()
 
 
+def test_the_pages_of_a_history_do_not_each_read_it_from_its_start(monkeypatch):
+    saver, read = connect(":memory:"), []
+    graph = chain(MessagesState, reply=lambda _: {"messages": [LONG]}).compile(saver)
+    for n in range(300):
+        graph.invoke({"messages": [f"{n} {LONG}"]}, THREAD)
+    span = saver._log.tables.span
+    monkeypatch.setattr(saver._log.tables, "span", lambda *a: read.extend(span(*a)) or span(*a))
+    lengths = [len(shot.values["messages"]) for shot in graph.get_state_history(THREAD)]
+    assert lengths[::-1] == [2 * (n // 3) + n % 3 for n in range(900)]
+    assert len(read) < 1100
+
+
 @seeded(100)
 @given(st.lists(st.lists(TREES, min_size=1, max_size=3), min_size=2, max_size=5))
 def test_a_list_that_grows_in_place_is_never_one_that_was_given(additions):

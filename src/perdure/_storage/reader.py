@@ -37,6 +37,7 @@ T = TypeVar("T")
 ROW_COST = 128  # what fetching one more row costs, in bytes of state
 _COSTLY = 2**16  # a chain that even a process that only reads had better keep
 
+_STRIDE = 100  # rows
 _DAMAGE = (Damaged, *MALFORMED)
 
 _Path = list[tuple[Row, Body]]
@@ -70,6 +71,7 @@ class RowReader:
         self.thread_id = thread_id
         self.thawer = Thawer(graph.classes if graph else None, log.serde)
         self.expansion = Expansion()
+        self._passed: dict[str, list[Kept]] = {}  # states on the way to the last one rebuilt, by ns
 
     async def _do(self, io: IO, function: Callable[..., T], *args: Any) -> T:
         return await io.blocking(function, *args) if self._tables.blocks else function(*args)
@@ -169,7 +171,7 @@ class RowReader:
             known[row.id] = (
                 self._chain(row, body, known)
                 if known
-                else self._latest_chain(row, body, self._peek(ns))
+                else self._latest_chain(row, body, self._last_passed(row) or self._peek(ns))
             )
             page.append(Stored(row, body, known[row.id], records))
         return page[::-1]
@@ -209,7 +211,12 @@ class RowReader:
         span = self._span(row.base, row)
 
         def rebuild() -> Chain:
-            return self._patched(Chain({}), self._path(row, body, span, None))
+            chain, path, passed = Chain({}), self._path(row, body, span, None), []
+            for start in range(0, len(path), _STRIDE):
+                chain = self._patched(chain, part := path[start : start + _STRIDE])
+                passed.append(Kept.of(part[-1][0], chain.bare()))
+            self._passed[row.ns] = passed
+            return chain
 
         return uncollected(rebuild) if len(span) * ROW_COST > _COSTLY else rebuild()
 
@@ -255,6 +262,10 @@ class RowReader:
                 raise self._damaged(row, error) from error
             chain = Chain(document, row.base, chain.cost + cost, chain.limit, size + cost)
         return chain
+
+    def _last_passed(self, row: Row) -> Kept | None:
+        """So that each page of a history does not begin at the snapshot again."""
+        return next((one for one in self._passed.get(row.ns, [])[::-1] if one.id <= row.id), None)
 
     def _peek(self, ns: str) -> Kept | None:
         return self._log.recent.peek(self.thread_id, ns)

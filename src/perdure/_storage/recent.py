@@ -20,6 +20,10 @@ class Kept(NamedTuple):
     checksum: bytes
     chain: Chain
 
+    @classmethod
+    def of(cls, row: Row, chain: Chain) -> Kept:
+        return cls(row.id, row.body[:5], chain)
+
     def is_for(self, row: Row | None) -> bool:
         return row is not None and (row.id, row.body[:5]) == (self.id, self.checksum)
 
@@ -33,7 +37,7 @@ class Recent:
     def keep(self, thread_id: str, row: Row, chain: Chain) -> None:
         with self._lock:
             self.take(thread_id, row.ns)
-            self._kept[thread_id, row.ns] = Kept(row.id, row.body[:5], worth_keeping(chain))
+            self._kept[thread_id, row.ns] = Kept.of(row, worth_keeping(chain))
             self._bytes += chain.cost
             while len(self._kept) > _MOST_STATES or (
                 self._bytes > _MOST_BYTES and len(self._kept) > 1

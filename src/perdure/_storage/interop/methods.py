@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import merge
+from itertools import islice
 from typing import Any
 
 from perdure._model.config import thread_id_of
@@ -54,7 +55,7 @@ def listed(
     older_than = before[CONF].get("checkpoint_id") if before else None
     named, only = located.get("thread_id"), located.get("checkpoint_id")
     size = _PAGE if wanted or limit is None else min(limit, _PAGE)
-    for thread_id in [t.thread_id for t in log.threads()] if named is None else [str(named)]:
+    for thread_id in _thread_ids(log) if named is None else [str(named)]:
         reader, ns = log.reader(thread_id, NO_GRAPH), located.get("checkpoint_ns")
         spaces = log.tables.namespaces(thread_id) if ns is None else [ns]
         each = (_rows(reader, ns, only, older_than, size) for ns in spaces)
@@ -62,6 +63,13 @@ def listed(
         for stored in merge(*each, key=lambda stored: stored.row.id, reverse=True):
             if not wanted or matches(_metadata(reader, stored), wanted):
                 yield _tuple(log, reader, stored, series)
+
+
+def _thread_ids(log: RowLog) -> Iterator[str]:
+    """A few first. The rest are listed in one go, since a thread that is used changes its place."""
+    first = dict.fromkeys(thread.thread_id for thread in islice(log.threads(), _PAGE))
+    yield from first
+    yield from [thread.thread_id for thread in log.threads() if thread.thread_id not in first]
 
 
 def _rows(
