@@ -5,7 +5,7 @@ READY := .venv/.ready
 # uv is many times quicker, but only pip knows of a mirror or a proxy that is set up for pip.
 install = $(BIN)/uv pip install -q -p $(BIN)/python --compile-bytecode $(1) || $(BIN)/pip install -q $(1)
 
-.PHONY: bench demo fuzz soak test test-clients test-ecosystem test-lowest test-model test-newest test-studio test-upgrade lint lock studio
+.PHONY: bench bench-peers demo fuzz soak test test-clients test-ecosystem test-lowest test-model test-newest test-studio test-upgrade lint lock studio
 
 demo: $(BASE)
 	$(BIN)/perdure demo
@@ -23,6 +23,12 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.queues
 	$(BIN)/python -m benchmarks.replays
 	$(BIN)/python -m benchmarks.compare --full --chart docs/performance.svg
+
+bench-peers: $(BIN)/uv
+	$(BIN)/uv venv -q --clear -p $(BIN)/python .venvs/peers
+	$(BIN)/uv pip install -q -p .venvs/peers -e '.[openai,server]' -r benchmarks/peers.txt
+	.venvs/peers/bin/python -m benchmarks.peers
+	.venvs/peers/bin/python -m benchmarks.serve_compare
 
 soak: $(READY)
 	$(BIN)/python tests/support/postgres_programs.py
