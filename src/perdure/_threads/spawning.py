@@ -65,7 +65,7 @@ async def aspawn(
     concurrency: int | None = None,
     on_error: OnError = "raise",
 ) -> list[Any]:
-    """`spawn`, without holding the event loop while the children are stored or read."""
+    """Runs a child thread for each input, and returns their outputs. The async form of `spawn`."""
     return await _Spawning(graph, inputs, concurrency, on_error).perform(async_driver())
 
 

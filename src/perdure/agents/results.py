@@ -52,7 +52,7 @@ class RunResult:
 
     @property
     def interrupts(self) -> tuple[Interrupt[Any], ...]:
-        """`pending`, by the name that graphs use."""
+        """The open questions: the same as `pending`, under the name that graphs use."""
         return self.pending
 
     @property

@@ -180,7 +180,7 @@ class Sessions:
         output_retries: int | None = None,
         budget: Budget | None = None,
     ) -> Iterator[Event]:
-        """`stream`, for a plain `for` loop."""
+        """Yields the events of a run or a resume. The blocking form of `stream`."""
         options = (metadata, output_schema, output_retries)
         session_id = drive(self._asking(SYNC, session_id, answer, user_id))
         input = drive(self._streamed_input(SYNC, prompt, session_id, answer, options))

@@ -58,7 +58,7 @@ class WorkflowResult:
 
     @property
     def interrupts(self) -> tuple[Interrupt[Any], ...]:
-        """`pending`, by the name that graphs use."""
+        """The open questions: the same as `pending`, under the name that graphs use."""
         return self.pending
 
 
@@ -218,7 +218,7 @@ class Workflow:
                 yield event
 
     def stream_sync(self, value: Any = MISSING, **options: Any) -> Iterator[Event]:
-        """`stream`, for a plain `for` loop."""
+        """Yields the events of a run or a resume. The blocking form of `stream`."""
         return background.iterated(self.stream(value, **options))
 
     async def signal(

@@ -154,7 +154,7 @@ class Worker:
         return _result(_on_own_loop(self.arun_once()))
 
     def run_until_stopped(self) -> None:
-        """`run`, for a caller without an event loop."""
+        """Does the work that is due until `stop` is called. The blocking form of `run`."""
         _result(_on_own_loop(self.run()))
 
     def _check_due_threads(self) -> None:

@@ -39,7 +39,6 @@ END = (
     "UPDATE perdure_runs SET status = ?, updated_at = ?, forget_at = ?, "
     "hook_at = CASE WHEN hook IS NOT NULL THEN updated_at END"
 )
-"""Where a branch stops. An edge to it, or a router that returns it, runs nothing more."""
 # A child keeps its request until it has succeeded, since its parent may retry it.
 FORGET_REQUEST = (
     f"UPDATE perdure_runs SET request = NULL WHERE {KEEPS_REQUEST} AND spawn_id IS NULL"
