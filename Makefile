@@ -5,7 +5,7 @@ READY := .venv/.ready
 # uv is many times quicker, but only pip knows of a mirror or a proxy that is set up for pip.
 install = $(BIN)/uv pip install -q -p $(BIN)/python --compile-bytecode $(1) || $(BIN)/pip install -q $(1)
 
-.PHONY: bench bench-peers demo fuzz soak test test-clients test-ecosystem test-lowest test-model test-newest test-studio test-upgrade lint lock studio
+.PHONY: bench bench-peers demo docs fuzz soak test test-clients test-ecosystem test-lowest test-model test-newest test-studio test-upgrade lint lock studio
 
 demo: $(BASE)
 	$(BIN)/perdure demo
@@ -106,6 +106,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A warning fails the build, and a link to a missing page or heading is a warning.
+docs: $(READY)
+	$(BIN)/sphinx-build -q --fail-on-warning --fresh-env -c docs -d build/doctrees . build/site
+	@echo "Open build/site/README.html"
 
 # Studio's bundle is committed, so only those who change studio/ need Node.js.
 studio:

@@ -45,6 +45,14 @@ def test_the_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_fastapi_guide_quotes_its_tested_example():
+    guide = (ROOT / "docs" / "fastapi.md").read_text(encoding="utf-8")
+    example = (ROOT / "examples" / "support.py").read_text(encoding="utf-8")
+    quoted = re.findall(r"(?ms)^```py\n(.*?)^```$", guide)
+    assert quoted
+    assert [block for block in quoted if block not in example] == []
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
