@@ -92,13 +92,16 @@ class TaskFunction(Generic[P, T]):
         await cache.aclear([caching.namespace(self._node)])
 
 
-@overload
-def task(func: Callable[P, Awaitable[T]], /) -> TaskFunction[P, T]: ...
-@overload
-def task(func: Callable[P, T], /) -> TaskFunction[P, T]: ...
+class _TaskDecorator(Protocol):
+    @overload
+    def __call__(self, func: Callable[P, Awaitable[T]], /) -> TaskFunction[P, T]: ...
+    @overload
+    def __call__(self, func: Callable[P, T], /) -> TaskFunction[P, T]: ...
+
+
 @overload
 def task(
-    func: Callable[..., Any] | None = None,
+    func: Callable[P, Awaitable[T]],
     /,
     *,
     name: str | None = None,
@@ -106,7 +109,27 @@ def task(
     cache_policy: CachePolicy | None = None,
     timeout: Timeout = None,
     limit: Limits = None,
-) -> Any: ...
+) -> TaskFunction[P, T]: ...
+@overload
+def task(
+    func: Callable[P, T],
+    /,
+    *,
+    name: str | None = None,
+    retry_policy: Retries = None,
+    cache_policy: CachePolicy | None = None,
+    timeout: Timeout = None,
+    limit: Limits = None,
+) -> TaskFunction[P, T]: ...
+@overload
+def task(
+    *,
+    name: str | None = None,
+    retry_policy: Retries = None,
+    cache_policy: CachePolicy | None = None,
+    timeout: Timeout = None,
+    limit: Limits = None,
+) -> _TaskDecorator: ...
 def task(
     func: Callable[..., Any] | None = None,
     /,
