@@ -7,6 +7,8 @@ A worker takes the queued runs, and `hosting` gives it the project. Only `app`, 
 
 from typing import TYPE_CHECKING, Any
 
+from perdure._model.extras import install_command
+
 if TYPE_CHECKING:
     from perdure.server.embedding import create_app
 
@@ -16,6 +18,10 @@ __all__ = ["create_app"]
 def __getattr__(name: str) -> Any:
     if name != "create_app":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from perdure.server.embedding import create_app
-
+    try:
+        from perdure.server.embedding import create_app
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"create_app() needs the extra `server`: {install_command('server')}"
+        ) from error
     return create_app
