@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from perdure.agents import Agent
+from perdure.agents import Agent, Workflow
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.config import get_stream_writer
@@ -22,7 +22,7 @@ from perdure.func import entrypoint
 from perdure.graph import START, StateGraph
 from perdure.testing import FakeClock, ScriptedModel
 from perdure.threads import Threads, UnknownThreadError
-from perdure.types import Command, RetryPolicy
+from perdure.types import Command, RetryPolicy, interrupt
 from perdure.worker import Worker
 from tests.support.graphs import Log, chain, say
 from tests.threads.conftest import BUILDER, at
@@ -302,6 +302,17 @@ def test_an_agent_starts_too(stored):
     assert [one.result(0).output for one in handles] == ["Hello there.", "Again."]
     tokens = [e.data[0]["content"] for e in handles[0].events() if e.mode == "messages"]
     assert "".join(tokens) == "Hello there."
+
+
+def test_a_workflow_starts_too(stored):
+    flow = Workflow("sums", db=stored).add_node("double", lambda n: n * 2).add_edge(START, "double")
+    flow.add_node("ask", lambda n: n if n < 10 else interrupt("So many?")).add_edge("double", "ask")
+    small, large = flow.start(2, key="k"), asyncio.run(flow.astart(7, user_id="ann"))
+    assert flow.start(2, key="k").run_id == small.run_id
+    work(flow)
+    assert (small.result(0).output, small.result(0).visited) == (4, ["double", "ask"])
+    assert [one.value for one in large.result(0).pending] == ["So many?"]
+    assert flow.resume_sync(large.thread_id, 9, user_id="ann").output == 9
 
 
 def test_a_signal_with_a_key_counts_once(stored):

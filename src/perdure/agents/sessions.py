@@ -105,12 +105,9 @@ class Sessions:
         if_busy: IfBusy = "enqueue",
     ) -> RunHandle[RunResult]:
         """Commit a run for any worker to perform. The last four options are `graph.start`'s."""
-        order = Order(user_or_anonymous(user_id), context, delay, key_in_task(key), if_busy, budget)
-        config = None if session_id is None else _config(session_id)
+        order = Order(user_id, context, delay, key_in_task(key), if_busy, budget, self._result_of)
         input = _input(prompt, metadata, output_schema, output_retries)
-        return starting.start(
-            self.graph, input, config, order._replace(shape=self._result_of, whole=True)
-        )
+        return self._start(input, session_id, order)
 
     async def astart(self, prompt: Prompt, **options: Any) -> RunHandle[RunResult]:
         """Commits a run for a worker, and returns its handle. The async form of `start`."""
@@ -364,6 +361,11 @@ class Sessions:
     async def _check_owner(self, io: Driver, session_id: str, user_id: str | None) -> None:
         if not await self._is_theirs(io, session_id, user := user_or_anonymous(user_id)):
             raise PermissionError(not_theirs(session_id, user))
+
+    def _start(self, input: Any, session_id: str | None, order: Order) -> RunHandle[Any]:
+        config = None if session_id is None else _config(session_id)
+        order = order._replace(user_id=user_or_anonymous(order.user_id), whole=True)
+        return starting.start(self.graph, input, config, order)
 
     def _new_run(
         self, io: Driver, session_id: str | None, user_id: str | None, budget: Budget | None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from perdure._api.builder import StateGraph
 from perdure._api.graph import AnyGraph
+from perdure._drive.questions import When
 from perdure._drive.run import Run
 from perdure._io import background
 from perdure._io.aio import ASYNC
@@ -26,6 +27,8 @@ from perdure._model.constants import CONF, END, MISSING, START
 from perdure._model.control import Interrupt
 from perdure._model.snapshots import Config
 from perdure._plan.actions import Action, action_of, name_of
+from perdure._threads.handles import RunHandle
+from perdure._threads.starting import IfBusy, Order, key_in_task
 from perdure.agents.agent import Agent
 from perdure.agents.context import RUN_KEY, checked_metadata
 from perdure.agents.events import Event
@@ -174,6 +177,26 @@ class Workflow:
         """`run`, blocking. It works where an event loop is running too."""
         return background.block_on(self.run(value, **options))
 
+    def start(
+        self,
+        value: Any = None,
+        *,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        budget: Budget | None = None,
+        delay: When | None = None,
+        key: str | None = None,
+        if_busy: IfBusy = "enqueue",
+    ) -> RunHandle[WorkflowResult]:
+        """Commit a run for any worker to perform. The last three options are `graph.start`'s."""
+        order = Order(user_id, None, delay, key_in_task(key), if_busy, budget, _result_of)
+        return _Runs(self)._start(_input(value, metadata), session_id, order)
+
+    async def astart(self, value: Any = None, **options: Any) -> RunHandle[WorkflowResult]:
+        """Commits a run for a worker, and returns its handle. The async form of `start`."""
+        return await ASYNC.blocking(lambda: self.start(value, **options))
+
     async def resume(
         self,
         session_id: str,
@@ -279,19 +302,25 @@ class _Runs(Sessions):
         return result  # type: ignore[no-any-return]
 
     def _result(self, run: Run) -> Any:
-        values, waits = run.output() or {}, bool(run.questions())
+        values = run.output() or {}
         if run.caller is not None:
             charge(values.get(USAGE_KEY, {}))
-        return WorkflowResult(
-            output=None if waits else values.get("output"),
-            visited=list(values.get("visited", ())),
-            per_step=dict(values.get("per_step", {})),
-            interrupted=waits,
-            pending=run.questions(),
-            usage=Usage(**values.get(USAGE_KEY, {})),
-            session_id=run.config[CONF].get("thread_id"),
-            run_id=values.get(RUN_KEY, {}).get("run_id"),
-        )
+        return _result_of(values, run.questions(), run.config[CONF].get("thread_id"))
+
+
+def _result_of(
+    values: Any, asked: Sequence[Interrupt[Any]], session_id: str | None
+) -> WorkflowResult:
+    return WorkflowResult(
+        output=None if asked else values.get("output"),
+        visited=list(values.get("visited", ())),
+        per_step=dict(values.get("per_step", {})),
+        interrupted=bool(asked),
+        pending=tuple(asked),
+        usage=Usage(**values.get(USAGE_KEY, {})),
+        session_id=session_id,
+        run_id=values.get(RUN_KEY, {}).get("run_id"),
+    )
 
 
 def _input(value: Any, metadata: Any) -> dict[str, Any]:
