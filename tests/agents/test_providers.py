@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from perdure._langchain.model_call import call as model_call
 from perdure.agents import Agent, ModelConfigError
+from perdure.testing import replay
 from tests.agents.provider_mock import Cut, Provider
 from tests.agents.scripts import Bank, add, call, events_of, text_in
 
@@ -131,6 +132,21 @@ def test_a_missing_key_says_what_to_set_and_drawing_needs_none(name, monkeypatch
     assert "tools" in agent.graph.get_graph().nodes
     with pytest.raises(ModelConfigError, match=f"Set the environment variable {key}"):
         agent.run_sync("Hi")
+
+
+def test_a_replay_needs_no_key(name, provider, monkeypatch):
+    provider.script = [call("add", a=3, b=4), "Seven."]
+    recorded = Agent(model=name, tools=[add])
+    recorded.run_sync("Hi", session_id="s")
+    monkeypatch.delenv("OPENAI_API_KEY" if "gpt" in name else "ANTHROPIC_API_KEY")
+    agent, saver = Agent(model=name, tools=[add]), recorded.graph.checkpointer
+    replay(agent, saver, "s").check()
+    assert replay(Agent(model=name), saver, "s").divergence.kind == "model"
+    with pytest.raises(ModelConfigError, match="needs a key"):
+        agent.run_sync("Hi")
+    with pytest.raises(ModelConfigError, match="needs a key"):
+        replay(agent, saver, "s", live=["model"])
+    assert len(provider.requests) == 2
 
 
 def test_a_missing_package_says_what_to_install(name, monkeypatch):

@@ -66,6 +66,12 @@ def watched_scope() -> TaskScope | None:
     return scope if scope is not None and is_watched(scope) else None
 
 
+def answers_models() -> bool:
+    """Whether the running task's model calls get their replies from a stand-in."""
+    scope = watched_scope()
+    return scope is not None and getattr(stand_in_of(scope), "answers_models", False)
+
+
 async def cross(scope: TaskScope, io: IO, crossing: Crossing, make: Make) -> Any:
     if (stand_in := stand_in_of(scope)) is not None:
         make = partial(stand_in.cross, scope, io, crossing, make)

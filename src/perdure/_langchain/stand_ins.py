@@ -22,7 +22,7 @@ from langchain_core.tools.base import _format_output
 from perdure._api import hook
 from perdure._api.threads import async_driver
 from perdure._drive import plain_threads
-from perdure._drive.outside import STAND_IN, StandIn, stand_in_of, watched_scope
+from perdure._drive.outside import STAND_IN, StandIn, answers_models, stand_in_of, watched_scope
 from perdure._drive.scope import TaskScope, running_scope
 from perdure._io.sync import SYNC, drive
 from perdure._langchain.model_call.recording import tool_crossing
@@ -92,7 +92,7 @@ def _whole(stream: Any) -> Any:
 
     @wraps(stream)
     def maybe_whole(model: Any, *args: Any, **options: Any) -> Iterator[Any]:
-        if _answers_models():
+        if answers_models():
             yield model.invoke(*args, **options)
         else:
             yield from stream(model, *args, **options)
@@ -106,14 +106,9 @@ def _awhole(astream: Any) -> Any:
 
     @wraps(astream)
     def maybe_whole(*args: Any, **options: Any) -> Any:
-        return (whole if _answers_models() else astream)(*args, **options)
+        return (whole if answers_models() else astream)(*args, **options)
 
     return maybe_whole
-
-
-def _answers_models() -> bool:
-    scope = watched_scope()
-    return scope is not None and getattr(stand_in_of(scope), "answers_models", False)
 
 
 def _begun(scope: TaskScope, manager: Any) -> Crossing:
@@ -130,7 +125,7 @@ async def _chat(scope: TaskScope, ask: Ask, make: Make, *_: Any, **options: Any)
 
 
 async def _completion(scope: TaskScope, ask: Ask, make: Make, *args: Any, **_: Any) -> Any:
-    if not _answers_models():
+    if not answers_models():
         return await make()
     found = [await ask(_begun(scope, manager), make) for manager in args[3]]
     return LLMResult(generations=[[Generation(text=text) for text in texts] for texts in found])

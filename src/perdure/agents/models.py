@@ -10,6 +10,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 
 from perdure._api.effects import own_effect
+from perdure._drive import outside
 from perdure._drive.scope import current_scope
 from perdure._io.background import Logic
 from perdure._io.driver import Driver
@@ -44,9 +45,20 @@ class Model:
             raise ValueError(f"model_timeout must be seconds above 0, not {timeout!r:.100}.")
         self.given, self.retries, self.timeout, self.limits = given, retries, timeout, limits
 
-    @cached_property
+    @property
     def chat(self) -> Any:
-        return providers.load(self.given) if isinstance(self.given, str) else self.given
+        if not isinstance(self.given, str):
+            return self.given
+        return self._never_called if outside.answers_models() else self._loaded
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return providers.load(self.given)
+
+    @cached_property
+    def _never_called(self) -> Any:
+        """A replay compares what it would be asked, and needs no key for that."""
+        return providers.load(self.given, api_key="not-needed")
 
     @property
     def window(self) -> int | None:

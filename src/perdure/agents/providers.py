@@ -41,18 +41,19 @@ def split(name: str) -> tuple[str, str]:
     return provider, model
 
 
-def load(name: str) -> Any:
+def load(name: str, **options: Any) -> Any:
+    """`options` go only to the providers that are known here, since others take different ones."""
     provider, model = split(name)
     if provider not in _PROVIDERS:
         return _through_langchain(provider, model)
     known = _PROVIDERS[provider]
     module = _imported(f"langchain_{provider}", name, install_command(provider))
-    if not os.environ.get(known.key):
+    if not (os.environ.get(known.key) or "api_key" in options):
         raise ModelConfigError(
             f"The model {name!r} needs a key. Set the environment variable {known.key}, or pass "
             f"model={known.model_class}(model={model!r}, api_key=...)."
         )
-    return getattr(module, known.model_class)(model=model)
+    return getattr(module, known.model_class)(model=model, **options)
 
 
 def _through_langchain(provider: str, model: str) -> Any:

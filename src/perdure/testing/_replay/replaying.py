@@ -23,7 +23,7 @@ from perdure._io.driver import Driver
 from perdure._io.sync import SYNC, drive
 from perdure._langchain.stand_ins import standing_in
 from perdure._model.constants import START
-from perdure._model.errors import ContextWithheldError, GraphChangedError
+from perdure._model.errors import ContextWithheldError, GraphChangedError, SetupError
 from perdure._model.records import Failure, Frontier
 from perdure._storage.log import RowLog
 from perdure._storage.reader import Stored
@@ -163,6 +163,10 @@ class _Replay:
                 f"The context of thread {self._script.thread_id!r} held a secret or an object, so "
                 "it was not recorded. Pass replay(..., context=...)."
             ) from None
+        except SetupError as raised:
+            if not self._failure(scene):  # it is about this process, and not the code
+                raise
+            error = raised
         except Exception as raised:
             error = raised
         if stand_in.divergences:
