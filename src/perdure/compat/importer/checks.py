@@ -5,6 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from perdure._model.budgets import Spending
+from perdure._model.records import Failure
 from perdure._storage import copies
 from perdure._storage.blobs import unseal
 from perdure._storage.codec.freeze import Serializer
@@ -20,7 +21,7 @@ from perdure._storage.tables import Row, TaskRow
 # A checkpoint expands to at most this much, so that a small file cannot fill the memory.
 _ANY_SIZE, _MOST_RATIO = 32 * 2**20, 1000
 _PAGE = 100
-_SHAPES = {"error": tuple[str, str], "settings": dict, "spending": Spending}
+_SHAPES = {"error": Failure, "settings": dict, "spending": Spending}
 
 
 def check_copy(copy: Copy, serde: Serializer | None) -> None:
