@@ -24,6 +24,7 @@ from perdure.graph import START, MessagesState, StateGraph
 from perdure.prebuilt import create_react_agent
 from perdure.store.memory import InMemoryStore
 from perdure.testing import FakeClock, NotRecordedError, ScriptedModel, areplay, replay
+from perdure.threads import Threads
 from perdure.types import CachePolicy, Command, RetryPolicy, Send, interrupt
 from perdure.worker import Worker
 from tests.agents.scripts import call
@@ -356,6 +357,64 @@ def test_dropped_approvals_memory_and_approval_by_others(saver):
     agent.resume_sync("t", True, user_id="boss")
     (result := replay(today := build(), saver, "t")).check()
     assert result.values["output"] == "Wired." and today.memory.history(user_id="ann") == []
+
+
+@tool(approval=Approval(allowed="boss"))
+def transfer(amount: int) -> str:
+    """Transfer."""
+    return "sent"
+
+
+def test_an_approval_that_is_asked_in_place(saver):
+    def build(script):
+        agent = Agent(model=ScriptedModel(script), tools=[transfer], name="bank")
+        return StateGraph(MessagesState).add_node("bank", agent).add_edge(START, "bank")
+
+    script = [call("transfer", amount=5), "Sent."]
+    graph = build(script).compile(saver, record=True)
+    graph.invoke({"messages": ["Send it"]}, THREAD, user_id="ann")
+    replay(build([]), saver).check()
+    graph.invoke(Command(resume=True), THREAD, user_id="boss")
+    replay(build([]), saver).check()
+    replay(build(script), saver, live=["model"]).check()
+
+
+def test_a_live_model_that_asks_approval_for_another_amount_diverges(saver):
+    def build(amount, db=None):
+        script = [call("transfer", amount=amount), "Asked."]
+        return Agent(model=ScriptedModel(script), tools=[transfer], db=db)
+
+    build(5, saver).run_sync("Send it", **ANN)
+    replay(build(5), saver, "t", live=["model"]).check()
+    assert "+ 500" in replay(build(500), saver, "t", live=["model"]).divergence.diff
+    [waiting] = Threads(saver).list(parent_id="t")
+    with pytest.raises(NotRecordedError, match="Replay its session, 't'"):
+        replay(build(5), saver, waiting.thread_id)
+
+
+def test_a_stream_that_was_left_early(saver):
+    def build(script):
+        def begin(_):
+            heard = ""
+            for chunk in ScriptedModel(script).stream("Count"):
+                if "two" in (heard := heard + chunk.text):
+                    return {"log": [heard]}
+            raise AssertionError(heard)
+
+        return chain(Log, begin=begin)
+
+    build(["one two three"]).compile(saver, record=True).invoke({}, THREAD)
+    (result := replay(build([]), saver)).check()
+    assert result.values["log"] == ["one two "]
+
+
+def test_the_export_of_a_failed_thread(saver):
+    builder = chain(Log, divide=lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        builder.compile(saver, record=True).invoke({}, THREAD)
+    exported = json.loads(json.dumps(export_thread(saver, THREAD["configurable"]["thread_id"])))
+    replay(builder, exported).check()
+    assert "ZeroDivisionError" in replay(chain(Log, divide=say("a")), exported).divergence.diff
 
 
 def test_no_other_thread_is_written_to(tmp_path):

@@ -15,7 +15,7 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
 from langchain_core.messages.ai import add_ai_message_chunks
-from langchain_core.outputs import LLMResult
+from langchain_core.outputs import ChatGeneration, LLMResult
 
 from perdure._drive import limits, observer, outside
 from perdure._drive.scope import CURRENT, TaskScope
@@ -108,7 +108,11 @@ class Watcher(BaseCallbackHandler):
         if reply is None and call.chunks:  # what was streamed is paid for
             reply = AIMessage("".join(chunk.text for chunk in call.chunks))
         used = None if reply is None else self._used(call, reply, reply.response_metadata)
-        self._failed(run_id, error, used)
+        if isinstance(error, GeneratorExit) and call.chunks:  # its reader has heard enough
+            heard = ChatGeneration(message=add_ai_message_chunks(*call.chunks))
+            self._replied(run_id, LLMResult(generations=[[heard]]), used)
+        else:
+            self._failed(run_id, error, used)
         self._count(used)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **given: Any) -> None:

@@ -94,11 +94,10 @@ def _of_file(replayer: Replayer, file: Path) -> ReplayResult:
 
 
 def _newest(log: RowLog, labels: set[str], most: int) -> list[str]:
-    """An approval's thread is left out, since only its session can run it."""
+    from perdure.testing._replay.script import is_approval
+
     found = listing.listed(log, ["paused", "done", "error"])
-    ours = (
-        one for one in found if one.graph in labels and not one.thread_id.startswith("approval-")
-    )
+    ours = (one for one in found if one.graph in labels and not is_approval(one))
     if not (ids := [one.thread_id for one in islice(ours, most)]):
         raise UsageError(
             f"{log.tables.where} has no thread of this graph. If they go by another name, give "

@@ -163,11 +163,9 @@ class _Replay:
                 f"The context of thread {self._script.thread_id!r} held a secret or an object, so "
                 "it was not recorded. Pass replay(..., context=...)."
             ) from None
-        except SetupError as raised:
-            if not self._failure(scene):  # it is about this process, and not the code
-                raise
-            error = raised
         except Exception as raised:
+            if isinstance(raised, SetupError) and not self._failure(scene):
+                raise  # this process lacks something, which says nothing about the code
             error = raised
         if stand_in.divergences:
             self._divergence = min(stand_in.divergences, key=lambda one: one.node)

@@ -9,14 +9,20 @@ from typing import Any
 
 from perdure._model.crossings import RecordedCall
 from perdure._model.errors import NotRecordedError
-from perdure._model.records import PATCH, Saved
+from perdure._model.records import PATCH, Saved, ThreadInfo
 from perdure._plan.plan import Plan
 from perdure._storage import copies
 from perdure._storage.dedup import SENT
 from perdure._storage.log import RowLog
 from perdure._storage.memory import MemoryTables
 from perdure._storage.reader import Stored
+from perdure._storage.tables import ThreadRow
 from perdure._threads import recordings
+
+
+def is_approval(thread: ThreadRow | ThreadInfo) -> bool:
+    """Only its session can run such a thread."""
+    return thread.parent is not None and thread.thread_id.startswith("approval-")
 
 
 @dataclass
@@ -36,6 +42,11 @@ class Scene:
 class Script:
     def __init__(self, copy: copies.Copy, serde: Any, plan: Plan) -> None:
         self.copy, self.serde, self.thread_id = copy, serde, copy.thread.thread_id
+        if is_approval(copy.thread):
+            raise NotRecordedError(
+                f"Thread {self.thread_id!r} holds one approval, and cannot be replayed alone. "
+                f"Replay its session, {copy.thread.parent!r}."
+            )
         copies.write(log := RowLog(MemoryTables(), serde), copy)
         self.failure = log.failure(copy.thread.error)
         self._reader = log.reader(self.thread_id, plan)

@@ -45,6 +45,8 @@ class FromRecord:
         if (call := self._chosen(crossing, candidates)) is None:
             if crossing.kind == "cache":
                 return None
+            if _hands_over(crossing) and not any(map(_hands_over, candidates)):
+                return None  # the recorded run asked in place, and that question is compared
             self._stop(scope, crossing, candidates)
         assert call is not None
         if call.is_lost:
@@ -125,15 +127,20 @@ class WithLiveModel(FromRecord):
         return self._pool
 
     def _chosen(self, crossing: Crossing, candidates: list[RecordedCall]) -> RecordedCall | None:
-        """A question or a search may be put in other words."""
+        """A question or a search may be put in other words, but a tool's arguments may not."""
         call = super()._chosen(crossing, candidates)
-        if call is None and crossing.kind in ("question", "store"):
+        if call is None and crossing.kind in ("question", "store") and not _hands_over(crossing):
             return _furthest(one for one in candidates if one.name == crossing.name)
         return call
 
     def _stop(self, scope: TaskScope, crossing: Crossing, candidates: list[RecordedCall]) -> None:
         named = [call for call in candidates if call.name == crossing.name]
         self._diverge(scope, crossing, named[0] if named else None)
+
+
+def _hands_over(call: Crossing | RecordedCall) -> bool:
+    """Whether it gives a tool's call to a thread of its own, to wait for approval there."""
+    return (call.kind, call.name) == ("question", "hand over")
 
 
 def _furthest(tries: Iterable[RecordedCall]) -> RecordedCall | None:
@@ -154,7 +161,7 @@ def _outcome(scope: TaskScope, call: RecordedCall) -> Any:
         scope.note_raised()
         raise GraphInterrupt(tuple(Interrupt(value) for value in call.asked))
     scope.send(call.writes)
-    if call.kind == "question" and call.name != "hand over":
+    if call.kind == "question" and not _hands_over(call):
         answer, by, source = call.result
         return Answer("", call.request["value"], deepcopy(answer), by, call.at, source)
     return call.result
