@@ -53,7 +53,9 @@ def write_api_pages(app):
     pages = defaultdict(list)  # one for each module directly under `perdure`, with its submodules
     for module, names in sorted(modules.items()):
         parts = pages[".".join(module.split(".")[:2])]
-        parts += [f"{module}\n{('-' if parts else '=') * len(module)}", f".. module:: {module}"]
+        if module.count(".") > 1:
+            parts.append(f"{module}\n{'-' * len(module)}")
+        parts.append(f".. module:: {module}")
         for name in names:
             value = pkgutil.resolve_name(f"{module}:{name}")
             key = (name, id(value))
@@ -62,7 +64,7 @@ def write_api_pages(app):
             else:
                 parts.append(f"``{name}`` is :py:obj:`{homes[key]}.{name}`.")
     for page, parts in pages.items():
-        (API / f"{page}.rst").write_text("\n\n".join(parts) + "\n")
+        (API / f"{page}.rst").write_text("\n\n".join([f"{page}\n{'=' * len(page)}", *parts, ""]))
 
 
 def is_ours(value):

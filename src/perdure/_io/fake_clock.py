@@ -12,7 +12,9 @@ from perdure._io.driver import CLOCK
 
 
 class FakeClock:
-    """Inside `with FakeClock() as clock`, runs and workers that start there read this clock.
+    """A clock for tests, which stands still until `advance` moves it.
+
+    Inside `with FakeClock() as clock`, runs and workers that start there read this clock.
 
     It decides sleeps, deadlines, budgets and ages. It does not shorten `time.sleep` or retries.
     """

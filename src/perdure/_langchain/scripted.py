@@ -24,7 +24,9 @@ _lock = threading.Lock()
 
 
 class ScriptedModel(BaseChatModel):
-    """Gives `replies` in order, word by word when streamed.
+    """A chat model for tests, which needs no key.
+
+    It gives `replies` in order, word by word when streamed.
 
     A reply is text, an `AIMessage`, a tool call as `{"name": ..., "args": ...}` or a list of
     those, an exception to raise, or a function from the messages to any of these. A task that

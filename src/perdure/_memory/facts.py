@@ -20,7 +20,10 @@ _TIMES = ("valid_from", "valid_until", "recorded_at")
 
 @dataclass(frozen=True, slots=True)
 class Fact:
-    """Holds from `valid_from` until just before `valid_until`; known since `recorded_at`.
+    """One thing that a `Memory` knows of a user, as a subject, a predicate and an object.
+
+    It holds from `valid_from` until just before `valid_until`, and has been known since
+    `recorded_at`.
 
     The memory fills in `id`, `user_id`, `recorded_at` and, if it is not given, `valid_from`.
     """

@@ -37,7 +37,10 @@ class Encryption(EncryptedSerializer):
 
     @classmethod
     def from_env(cls, *, require_encrypted: bool = False) -> Self:
-        """With the keys in PERDURE_ENCRYPTION_KEY: separated by commas, the newest first."""
+        """Makes an `Encryption` from the environment.
+
+        PERDURE_ENCRYPTION_KEY holds the keys, separated by commas and with the newest first.
+        """
         keys = os.environ.get(VARIABLE, "").replace(",", " ").split()
         if not keys:
             raise ValueError(f"{VARIABLE} holds no key. Make one with `openssl rand -base64 32`.")

@@ -29,7 +29,10 @@ _BATCH = 100  # rows that one transaction encrypts anew
 
 @dataclass
 class ReencryptionReport:
-    """Old keys may be dropped once a pass is `complete` and has changed no record."""
+    """What a pass of `reencrypt` changed, and what it had to leave.
+
+    Old keys may be dropped once a pass is `complete` and has changed no record.
+    """
 
     records: int = 0  # that were encrypted anew
     left: dict[str, str] = field(default_factory=dict)  # why, by the id of each unfinished thread

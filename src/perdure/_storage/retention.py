@@ -28,7 +28,7 @@ _FULL_PASS = 3600.0  # seconds between looks at every thread; an import can add 
 
 @dataclass(frozen=True)
 class Retention:
-    """How much is kept.
+    """How much of each thread `apply_retention` or a worker keeps.
 
     `keep_last` is the number of checkpoints that a thread keeps. `max_age`, a timedelta or
     seconds, is how long an idle thread lives. Paused, sleeping, crashed and running threads are

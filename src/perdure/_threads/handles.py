@@ -32,7 +32,9 @@ _END = 2**62  # beyond every event
 
 @dataclass(frozen=True)
 class RunEvent:
-    """Pass `id` as `after` to go on from here.
+    """One stored event of a background run, with its `id`, `mode` and `data`.
+
+    Pass `id` as `after` to go on from here.
 
     `mode` is "updates", "custom", "messages" or "end", and `data` is JSON data. A "gap" stands for
     events that are no longer kept.
@@ -53,7 +55,10 @@ def as_output(values: Any, asked: Sequence[Interrupt[Any]], _thread_id: str) -> 
 
 
 class RunHandle(Generic[T]):
-    """Each method has an async form, such as `aresult`. Dropping a handle does not stop its run."""
+    """What `start` returns. It follows, waits for or cancels one background run.
+
+    Each method has an async form, such as `aresult`. Dropping a handle does not stop its run.
+    """
 
     def __init__(
         self,
@@ -73,7 +78,10 @@ class RunHandle(Generic[T]):
         return f"RunHandle(thread_id={self.thread_id!r}, run_id={self.run_id!r})"
 
     def status(self) -> RunStatus:
-        """ "paused" while it waits for children, a limit or time, and if it ended at a question."""
+        """Returns where the run stands, such as "queued", "running" or "done".
+
+        It is "paused" while it waits for children, a limit or time, and if it ended at a question.
+        """
         run = self._run()
         if run.status == "success":
             return "paused" if self._is_unfinished(run) else "done"

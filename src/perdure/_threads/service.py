@@ -71,7 +71,10 @@ class Threads:
         limit: int | None = None,
         after: ThreadView | str | None = None,
     ) -> builtins.list[ThreadView]:
-        """The most recently updated first. The next page is `after` the last, or its `cursor`."""
+        """Lists the threads that match these filters.
+
+        The most recently updated come first. The next page is `after` the last, or its `cursor`.
+        """
         if limit is not None and (type(limit) is not int or limit < 0):
             raise ValueError(f"limit must be a whole number from 0, not {limit!r:.100}.")
         statuses = (
@@ -88,7 +91,7 @@ class Threads:
         return [views.view_of(self._log, info) for info in islice(fitting, limit)]
 
     def get(self, thread_id: str, *, user_id: str | None = None) -> ThreadView:
-        """Where one thread stands."""
+        """Returns one thread, with its status, or raises `UnknownThreadError`."""
         return views.view_of(self._log, self._known(thread_id, user_id))
 
     def questions(
@@ -192,7 +195,10 @@ class Threads:
         return self.get(new_id)
 
     def delete(self, thread_id: str, *, user_id: str | None = None) -> None:
-        """With all that it has, children included. A live run raises `ThreadBusyError`."""
+        """Deletes a thread.
+
+        All that it has goes with it, children included. A live run raises `ThreadBusyError`.
+        """
         self._log.delete(self._known(thread_id, user_id).thread_id)
 
     alist, aget, aquestions = _async_form(list), _async_form(get), _async_form(questions)

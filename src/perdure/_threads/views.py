@@ -33,7 +33,7 @@ class OpenQuestion:
 
 @dataclass(frozen=True)
 class ThreadView:
-    """Where a thread stands."""
+    """A thread as `Threads` shows it: its status, owner, next nodes, questions and error."""
 
     thread_id: str
     status: ThreadStatus

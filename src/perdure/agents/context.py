@@ -17,7 +17,10 @@ APPROVAL = "approval"  # there too, in the thread of a call that waits for someo
 
 @dataclass(frozen=True)
 class RunContext:
-    """`user_id` is None for the anonymous user. `run_id` lasts across a run's pauses."""
+    """The user, session, run and metadata that `get_run_context` returns.
+
+    `user_id` is None for the anonymous user. `run_id` lasts across a run's pauses.
+    """
 
     user_id: str | None = None
     session_id: str | None = None

@@ -38,7 +38,10 @@ class EventKind(StrEnum):
 
 @dataclass(frozen=True)
 class Event:
-    """`agent` names the agent that it comes from, which in a team may be a member."""
+    """One thing that happened in an agent's run, with its `kind` and its `payload`.
+
+    `agent` names the agent that it comes from, which in a team may be a member.
+    """
 
     kind: EventKind
     payload: dict[str, Any]

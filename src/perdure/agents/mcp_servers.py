@@ -37,7 +37,9 @@ _MOST_PAGES = 1000  # of a list of tools
 
 
 class MCPServer:
-    """Put it in an agent's `tools`. It connects on first use, and again after a lost connection.
+    """The tools of an MCP server. Make one with `MCPServer.stdio` or `MCPServer.http`.
+
+    Put it in an agent's `tools`. It connects on first use, and again after a lost connection.
 
     `server` is anything that the SDK's `Client` takes. `prefix` goes before each tool's name.
     A tool needs approval unless the server marks it as read-only or as not destructive. `safe`

@@ -34,7 +34,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class RunResult:
-    """`stop_reason` is "completed", "interrupted", a bound, or why the reply is not whole."""
+    """What an agent's run returns: its `output`, or the questions that it has paused on.
+
+    `stop_reason` is "completed", "interrupted", a bound, or why the reply is not whole.
+    """
 
     output: str
     parsed: Any

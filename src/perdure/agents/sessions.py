@@ -85,7 +85,10 @@ class Sessions:
         output_retries: int | None = None,
         budget: Budget | None = None,
     ) -> RunResult:
-        """`run`, blocking. It works where an event loop is running too."""
+        """Answers `prompt`, or pauses, in code that is not async.
+
+        This is the blocking form of `run`. It works where an event loop is running too.
+        """
         input = _input(prompt, metadata, output_schema, output_retries)
         return drive(self._execute(self._new_run(SYNC, session_id, user_id, budget), input))
 

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 class Team:
-    """Each method returns an `Agent`, and takes its options too.
+    """Makes one agent out of several, as in `Team.supervisor(workers)`.
+
+    Each method returns an `Agent`, and takes its options too.
 
     `model` defaults to the first member's. The team's database, budget, permissions and approval
     handler cover its members.

@@ -43,7 +43,10 @@ _UNFINISHED = "perdure_unfinished"  # the key of a job's result if it got no ans
 
 
 class Turn:
-    """`notes` lasts for the run and `kept` for the session. Both are saved after each step."""
+    """What a step of an architecture uses to call the model, the tools and other agents.
+
+    `notes` lasts for the run and `kept` for the session. Both are saved after each step.
+    """
 
     def __init__(self, agent: Agent, io: Driver, state: Mapping[str, Any]) -> None:
         self.agent, self.io, self.state = agent, io, state

@@ -48,7 +48,10 @@ from perdure.agents.workflow_graph import (
 
 @dataclass(frozen=True)
 class WorkflowResult:
-    """`output` is None while the run waits for what `pending` lists."""
+    """What a workflow's run returns: its `output`, and the nodes that it visited.
+
+    `output` is None while the run waits for what `pending` lists.
+    """
 
     output: Any
     visited: list[str]  # the nodes that have run, in order

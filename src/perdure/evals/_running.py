@@ -104,7 +104,10 @@ async def aevaluate(
     stubs: Stubs | None = None,
     on_progress: OnProgress | None = None,
 ) -> Experiment:
-    """`evaluate`, with async targets and evaluators on the caller's event loop."""
+    """Runs `target` on each case, and scores its outputs.
+
+    This is `evaluate`, with async targets and evaluators on the caller's event loop.
+    """
     design = Design.of(target, evaluators, name, allow, stubs)
     return await _Launch(design, cases, repeats, concurrency).perform(db, on_progress)
 

@@ -20,7 +20,10 @@ _TICKS = 500  # in one look
 
 
 class EmbeddedScheduler:
-    """Any number of workers on one machine may share a database."""
+    """The default scheduler, which finds due work in the database itself.
+
+    Any number of workers on one machine may share a database.
+    """
 
     def __init__(self, concurrency: int = 32, poll: float = 0.25) -> None:
         if concurrency < 1 or not poll > 0:

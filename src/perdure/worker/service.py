@@ -30,7 +30,9 @@ _HEED_SIGNALS_EVERY = 0.2
 
 
 class Worker:
-    """Goes on with the crashed and the due threads of `graphs`, and with no others.
+    """Performs queued runs, finishes crashed ones, and wakes threads that are due.
+
+    It takes the threads of `graphs`, and no others.
 
     Use it as `with Worker(graph):` for a thread of its own, as `async with` on the current event
     loop, or by `await worker.run()`. Leaving the block, or `stop`, drains it: runs stop at their

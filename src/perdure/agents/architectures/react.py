@@ -15,7 +15,10 @@ from perdure.agents.turn import FINISH, Turn
 
 @dataclass(kw_only=True)
 class ReAct:
-    """`max_turns` bounds the model calls of one run. It defaults to the agent's."""
+    """The default architecture, in which the model calls tools until it has an answer.
+
+    `max_turns` bounds the model calls of one run. It defaults to the agent's.
+    """
 
     max_turns: int | None = None
     name = "react"

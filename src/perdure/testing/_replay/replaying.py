@@ -38,7 +38,10 @@ Names = str | Iterable[str]
 
 @dataclass(frozen=True)
 class ReplayResult:
-    """`values` is the state in which the replay ended, or in which it diverged."""
+    """What `replay` returns. Call its `check` in a test, or read its `divergence`.
+
+    `values` is the state in which the replay ended, or in which it diverged.
+    """
 
     thread_id: str
     values: Any
