@@ -17,6 +17,7 @@ from perdure.durable import Budget, Limit
 from perdure.graph import START, StateGraph
 from perdure.server import create_app
 from perdure.testing import FakeClock, ScriptedModel
+from perdure.types import Command, interrupt
 from tests.support.graphs import Log, chain
 from tests.threads.conftest import BUILDER, at
 
@@ -71,6 +72,20 @@ def test_it_serves_under_a_prefix_for_the_applications_users(made, application):
         assert script.path.startswith("/agents/") and client.get(script).status_code == 200
         assert path[9:] in client.get("/studio/api/threads", **ann).text
         assert path[9:] not in client.get("/studio/api/threads", **bob).text
+
+
+def test_a_client_joins_a_run_that_the_application_started(made, tmp_path):
+    builder = chain(Log, ask=lambda _: {"log": [interrupt("Pay?")]})
+    with connect(tmp_path / "own") as saver:
+        graph = builder.compile(saver, name="ask")
+        with TestClient(made(graph, db=None)) as client:
+
+            def joined(input):
+                handle = graph.start(input, at("t"))
+                return client.get(f"/threads/t/runs/{handle.run_id}/join").json()
+
+            assert joined({})["__interrupt__"][0]["value"] == "Pay?"
+            assert joined(Command(resume="yes")) == {"log": ["yes"]}
 
 
 def test_without_any_auth_only_this_machine_gets_in(made):

@@ -26,7 +26,7 @@ from perdure._model.users import User
 from perdure._storage.queue.adding import Draft
 from perdure._storage.queue.runs import Queue, QueuedRun
 from perdure._storage.rows import Json
-from perdure._threads.plain_json import plain
+from perdure._threads.plain_json import plain, with_interrupts
 
 _OPTIONS = ("tags", "recursion_limit", "max_concurrency", "run_name")
 REPEATED = ("interrupt_before", "interrupt_after", "durability")  # or a breakpoint would lapse
@@ -112,6 +112,11 @@ def shown_of_started(has_input: bool) -> Json:
     """The input itself is in the log, and would double the run's size."""
     modes = ["updates", "custom", "messages-tuple"]
     return {"metadata": {}, "kwargs": {"input": {} if has_input else None, "stream_mode": modes}}
+
+
+def output_for_clients(run: QueuedRun, output: Any) -> Any:
+    """That of a run that was started from Python is stored as its values and its questions."""
+    return output if run.assistant_id or output is None else with_interrupts(*output)
 
 
 def like(queue: Queue, run: QueuedRun | None) -> Json:

@@ -25,6 +25,7 @@ from perdure._storage.queue.events import Event
 from perdure._storage.queue.runs import Patience, QueuedRun
 from perdure._threads import inspection
 from perdure._threads.plain_json import plain
+from perdure._threads.run_requests import output_for_clients
 from perdure._threads.views import open_questions
 from perdure.server.errors import Refused, not_found
 from perdure.server.failures import ErrorMask
@@ -134,7 +135,7 @@ class Job:
         if standing.checkpoint == run.checkpoint:
             (output,) = await to_thread(queue.parts, run.run_id, "output")
             if output is not None:
-                return output
+                return output_for_clients(run, output)
         async with self.api.view(await self.api.thread(self.thread_id)) as view:
             shot = await to_thread(view.state, {"checkpoint_id": standing.checkpoint or ""})
         if view.graph is None:  # the rest of its state may be private

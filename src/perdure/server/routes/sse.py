@@ -21,6 +21,7 @@ from perdure._storage.queue.events import Event
 from perdure._storage.queue.runs import QueuedRun
 from perdure._threads.following import BEYOND, HEARTBEAT
 from perdure._threads.plain_json import dumps, with_interrupts
+from perdure._threads.run_requests import output_for_clients
 from perdure.server import frames
 from perdure.server.failures import ErrorMask
 from perdure.server.routes.common import Access, path_of
@@ -158,7 +159,8 @@ def result(api: Access, run: QueuedRun, cancels: bool = False, withheld: bool = 
             async for beat in beats:
                 yield beat
         error, output = await to_thread(api.backend.queue.parts, run.run_id, "error", "output")
-        error, output = _told(api, run, error, withheld), {} if withheld else output
+        error = _told(api, run, error, withheld)
+        output = {} if withheld else output_for_clients(run, output)
         if error is None and output is None:
             output = await _values(api, run.thread_id)
         yield dumps({"__error__": error} if error else output)

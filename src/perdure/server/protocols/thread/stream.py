@@ -19,6 +19,7 @@ from perdure._storage.queue.runs import QueuedRun
 from perdure._threads import inspection
 from perdure._threads.following import HEARTBEAT
 from perdure._threads.plain_json import plain
+from perdure._threads.run_requests import output_for_clients
 from perdure.server.auth import Grant, as_uuid
 from perdure.server.backend import Backend
 from perdure.server.bounds import Items
@@ -145,4 +146,5 @@ def _ending(backend: Backend, run: QueuedRun) -> tuple[QueuedRun | None, Any, li
     if ended is not None and ended.forget_at is None:  # a question may wait for days
         pending = inspection.pending(inspection.newest(backend.log, run.thread_id))
         return ended, error, [plain(question.interrupt) for question in pending]
+    output = output_for_clients(run, output)
     return ended, error, output.get(INTERRUPT, []) if isinstance(output, dict) else []
