@@ -408,6 +408,29 @@ def test_a_stream_that_was_left_early(saver):
     assert result.values["log"] == ["one two "]
 
 
+def test_async_calls_that_a_node_gave_up(saver):
+    class Silent(ScriptedModel):
+        async def _agenerate(self, *_, **options):
+            await asyncio.Event().wait()
+
+    def build(script):
+        async def hurry(_):
+            async for chunk in ScriptedModel(script).astream("Count"):
+                first = chunk.text
+                break
+            try:
+                return {"log": [await asyncio.wait_for(Silent().ainvoke("Well?"), patience)]}
+            except TimeoutError:
+                return {"log": [first, "too slow"]}
+
+        patience = 0.2 if script else None
+        return chain(Log, hurry=hurry)
+
+    asyncio.run(build(["one two"]).compile(saver, record=True).ainvoke({}, THREAD))
+    (result := replay(build([]), saver)).check()
+    assert result.values["log"] == ["one ", "too slow"]
+
+
 def test_the_export_of_a_failed_thread(saver):
     builder = chain(Log, divide=lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):

@@ -69,6 +69,8 @@ async def attempt(scope: TaskScope, final: bool = False, arg: Any = MISSING) -> 
                 returned = scope.context().run(node.function, arg)
         except BaseException as error:
             returned = await _after_error(scope, error)
+        if scope.model_watcher is not None:
+            scope.model_watcher.note_given_up()
         if returned is SLEPT:
             returned = None
         elif node.writes_of is None:
@@ -138,6 +140,8 @@ async def _after_error(scope: TaskScope, error: BaseException) -> Any:
             group.cancel()
         if isinstance(error, Exception) or not scope.run.root.state.offloaded:
             await group.join(scope.io)
+    if isinstance(error, GraphInterrupt) and scope.model_watcher is not None:
+        scope.model_watcher.note_given_up()
     if isinstance(error, GraphInterrupt) and scope.attempt.fatal is not None:
         raise scope.attempt.fatal
     if isinstance(error, GraphInterrupt) and scope.attempt.pauses:

@@ -20,7 +20,7 @@ from perdure._drive.scope import CURRENT, TaskScope, running_scope
 from perdure._io.driver import now
 from perdure._io.sync import SYNC, drive
 from perdure._model import crossings
-from perdure._model.crossings import CallError, Crossing, Make, RecordedCall
+from perdure._model.crossings import CallError, Crossing, GivenUp, Make, RecordedCall
 from perdure._model.errors import GraphBubbleUp, GraphInterrupt, ParentCommand, StaleRunError
 from perdure._model.fingerprints import plain
 from perdure._model.ports import IO
@@ -144,6 +144,9 @@ class OpenCall:
             told = CallError(type(error).__name__, message if is_clean else HIDDEN, raised)
             self._record(error=told, usage=usage)
         self.is_over = True
+
+    def give_up(self, heard: Sequence[Any], usage: ModelCall | None) -> None:
+        self._record(error=CallError(GivenUp.__name__, str(GivenUp())), result=heard, usage=usage)
 
     def _record(self, **outcome: Any) -> None:
         scope, crossing, self.is_over = self.scope, self.crossing, True

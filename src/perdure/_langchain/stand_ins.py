@@ -27,7 +27,7 @@ from perdure._drive.scope import TaskScope, running_scope
 from perdure._io.sync import SYNC, drive
 from perdure._langchain.model_call.recording import tool_crossing
 from perdure._model.control import Command
-from perdure._model.crossings import Crossing, Make
+from perdure._model.crossings import Crossing, GivenUp, Make
 
 # Asks the stand-in. Its second argument makes the real call, with the wrapped method's arguments.
 Ask = Callable[[Crossing, Make], Any]
@@ -92,17 +92,26 @@ def _whole(stream: Any) -> Any:
 
     @wraps(stream)
     def maybe_whole(model: Any, *args: Any, **options: Any) -> Iterator[Any]:
-        if answers_models():
-            yield model.invoke(*args, **options)
-        else:
-            yield from stream(model, *args, **options)
+        try:
+            if answers_models():
+                yield model.invoke(*args, **options)
+            else:
+                yield from stream(model, *args, **options)
+        except GivenUp as rest:
+            yield from rest.heard
+            raise
 
     return maybe_whole
 
 
 def _awhole(astream: Any) -> Any:
     async def whole(model: Any, *args: Any, **options: Any) -> AsyncIterator[Any]:
-        yield await model.ainvoke(*args, **options)
+        try:
+            yield await model.ainvoke(*args, **options)
+        except GivenUp as rest:
+            for chunk in rest.heard:
+                yield chunk
+            raise
 
     @wraps(astream)
     def maybe_whole(*args: Any, **options: Any) -> Any:

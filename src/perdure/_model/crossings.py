@@ -35,6 +35,14 @@ class CallError(NamedTuple):
     raised: Any = None  # the exception, if it can be stored
 
 
+class GivenUp(TimeoutError):
+    """Stands for the rest of a model's reply, which the recorded task did not wait for."""
+
+    def __init__(self, heard: Sequence[Any] = ()) -> None:
+        super().__init__("The task stopped waiting for this reply.")
+        self.heard = heard  # what was streamed until then
+
+
 class RecordedCall(NamedTuple):
     """One call as a recorded thread keeps it. A model's `result` lists the choices of its reply."""
 

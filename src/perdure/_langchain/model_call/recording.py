@@ -7,11 +7,12 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
+from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import LLMResult
 
 from perdure._drive import outside
 from perdure._drive.scope import TaskScope
-from perdure._langchain.model_call.watcher import Watcher
+from perdure._langchain.model_call.watcher import Chunks, Watcher
 from perdure._model.crossings import TEAMWORK, Crossing
 from perdure._model.fingerprints import plain
 from perdure._model.records import ModelCall
@@ -70,6 +71,7 @@ class RecordingWatcher(Watcher):
     def __init__(self, scope: TaskScope) -> None:
         super().__init__(scope)
         self.open: dict[UUID, outside.OpenCall] = {}
+        self._cut_off: dict[UUID, tuple[Chunks, ModelCall | None]] = {}
 
     def _ended(self, run_id: UUID) -> outside.OpenCall | None:
         call = self.open.pop(run_id, None)
@@ -86,9 +88,21 @@ class RecordingWatcher(Watcher):
             choices = (one for choices in response.generations for one in choices)
             call.end([_without_headers(getattr(one, "message", one.text)) for one in choices], used)
 
-    def _failed(self, run_id: UUID, error: BaseException, used: ModelCall | None) -> None:
-        if call := self._ended(run_id):
+    def _failed(
+        self, run_id: UUID, error: BaseException, used: ModelCall | None, chunks: Chunks
+    ) -> None:
+        if not isinstance(error, Exception):  # by the task's code, or with the whole task
+            self._cut_off[run_id] = (chunks, used)
+        elif call := self._ended(run_id):
             call.fail(error, used)
+
+    def note_given_up(self) -> None:
+        for run_id, call in list(self.open.items()):
+            streaming = self._calls.get(run_id)
+            chunks, used = self._cut_off.pop(run_id, (streaming.chunks if streaming else (), None))
+            if call.crossing.kind == "model" and self._ended(run_id):
+                heard = [add_ai_message_chunks(*chunks)] if chunks else []
+                call.give_up([*map(_without_headers, heard)], used)
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **given: Any) -> None:
         inputs = input_str if given.get("inputs") is None else given["inputs"]
@@ -101,7 +115,8 @@ class RecordingWatcher(Watcher):
             call.end(output)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **given: Any) -> None:
-        self._failed(run_id, error, None)
+        if call := self._ended(run_id):
+            call.fail(error)
 
 
 def _without_headers(reply: Any) -> Any:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -15,13 +15,15 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
 from langchain_core.messages.ai import add_ai_message_chunks
-from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.outputs import LLMResult
 
 from perdure._drive import limits, observer, outside
 from perdure._drive.scope import CURRENT, TaskScope
 from perdure._langchain.model_call import endings, failures, tokens, tool_calls
 from perdure._model.errors import GraphInterrupt
 from perdure._model.records import ModelCall
+
+Chunks = Sequence[AIMessageChunk]
 
 
 class WatcherHook:
@@ -108,11 +110,7 @@ class Watcher(BaseCallbackHandler):
         if reply is None and call.chunks:  # what was streamed is paid for
             reply = AIMessage("".join(chunk.text for chunk in call.chunks))
         used = None if reply is None else self._used(call, reply, reply.response_metadata)
-        if isinstance(error, GeneratorExit) and call.chunks:  # its reader has heard enough
-            heard = ChatGeneration(message=add_ai_message_chunks(*call.chunks))
-            self._replied(run_id, LLMResult(generations=[[heard]]), used)
-        else:
-            self._failed(run_id, error, used)
+        self._failed(run_id, error, used, call.chunks)
         self._count(used)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **given: Any) -> None:
@@ -129,8 +127,13 @@ class Watcher(BaseCallbackHandler):
     def _replied(self, run_id: UUID, response: LLMResult, used: ModelCall | None) -> None:
         """For a watcher that records."""
 
-    def _failed(self, run_id: UUID, error: BaseException, used: ModelCall | None) -> None:
+    def _failed(
+        self, run_id: UUID, error: BaseException, used: ModelCall | None, chunks: Chunks
+    ) -> None:
         """For a watcher that records."""
+
+    def note_given_up(self) -> None:
+        """The task's code has returned or paused, and waits for none of its calls any more."""
 
     def _used(self, call: _Call, reply: BaseMessage, about: dict[str, Any]) -> ModelCall | None:
         """An estimate has no cost."""

@@ -11,7 +11,7 @@ from perdure._drive.run import Run
 from perdure._drive.scope import TaskScope
 from perdure._model.constants import CONF
 from perdure._model.control import Interrupt
-from perdure._model.crossings import Crossing, Make, RecordedCall
+from perdure._model.crossings import Crossing, GivenUp, Make, RecordedCall
 from perdure._model.errors import GraphInterrupt
 from perdure._model.ports import IO
 from perdure._model.records import Answer
@@ -154,6 +154,8 @@ def _furthest(tries: Iterable[RecordedCall]) -> RecordedCall | None:
 
 def _outcome(scope: TaskScope, call: RecordedCall) -> Any:
     if call.error is not None:
+        if call.error.type == GivenUp.__name__:
+            raise GivenUp(call.result or ())
         if isinstance(call.error.raised, Exception):
             raise call.error.raised
         raise type(call.error.type, (Exception,), {})(call.error.message)
