@@ -5,6 +5,7 @@ import json
 import operator
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
@@ -18,7 +19,7 @@ from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.compat.importer import export_thread
 from perdure.durable import Limit, effect, effect_key, sleep, spawn, wait_for
-from perdure.errors import ContextWithheldError
+from perdure.errors import ContextWithheldError, NodeTimeoutError
 from perdure.func import entrypoint, task
 from perdure.graph import START, MessagesState, StateGraph
 from perdure.prebuilt import create_react_agent
@@ -429,6 +430,34 @@ def test_async_calls_that_a_node_gave_up(saver):
     asyncio.run(build(["one two"]).compile(saver, record=True).ainvoke({}, THREAD))
     (result := replay(build([]), saver)).check()
     assert result.values["log"] == ["one ", "too slow"]
+
+
+@pytest.mark.parametrize("kind", ["tool", "effect"])
+@pytest.mark.parametrize("by", ["its code", "its timeout", "its timeout, for good"])
+def test_a_tool_or_an_effect_that_a_node_gave_up(saver, kind, by):
+    begun = []
+
+    async def hang(text: str):
+        """Never return."""
+        begun.append(text)
+        await asyncio.Event().wait()
+
+    slow = langchain_tool(hang).ainvoke if kind == "tool" else effect(hang)
+
+    async def hurry(_):
+        try:
+            await asyncio.wait_for(slow("x"), 0.15 if by == "its code" else None)
+        except TimeoutError:
+            return {"log": ["too slow"]}
+
+    options = {} if by == "its code" else {"timeout": 0.15}
+    options |= {"error_handler": say("too slow")} if by == "its timeout" else {}
+    builder = StateGraph(Log).add_node(hurry, **options).add_edge(START, "hurry")
+    with suppress(NodeTimeoutError):
+        asyncio.run(builder.compile(saver, record=True).ainvoke({}, THREAD))
+    begun.clear()
+    (result := replay(builder, saver)).check()
+    assert result.values["log"] == ["too slow"] * ("for good" not in by) and not begun
 
 
 def test_the_export_of_a_failed_thread(saver):

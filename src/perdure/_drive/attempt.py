@@ -140,7 +140,7 @@ async def _after_error(scope: TaskScope, error: BaseException) -> Any:
             group.cancel()
         if isinstance(error, Exception) or not scope.run.root.state.offloaded:
             await group.join(scope.io)
-    if isinstance(error, GraphInterrupt) and scope.model_watcher is not None:
+    if isinstance(error, Exception) and scope.model_watcher is not None:
         scope.model_watcher.note_given_up()
     if isinstance(error, GraphInterrupt) and scope.attempt.fatal is not None:
         raise scope.attempt.fatal

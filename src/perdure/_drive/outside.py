@@ -6,6 +6,7 @@ LangChain's models and tools are recorded through its callbacks. They ask a stan
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -21,7 +22,13 @@ from perdure._io.driver import now
 from perdure._io.sync import SYNC, drive
 from perdure._model import crossings
 from perdure._model.crossings import CallError, Crossing, GivenUp, Make, RecordedCall
-from perdure._model.errors import GraphBubbleUp, GraphInterrupt, ParentCommand, StaleRunError
+from perdure._model.errors import (
+    GraphBubbleUp,
+    GraphInterrupt,
+    ParentCommand,
+    StaleRunError,
+    StorageError,
+)
 from perdure._model.fingerprints import plain
 from perdure._model.ports import IO
 from perdure._model.records import ModelCall
@@ -133,9 +140,11 @@ class OpenCall:
         self._record(result=result, usage=usage)
 
     def fail(self, error: BaseException, usage: ModelCall | None = None) -> None:
-        """One that was cancelled leaves nothing."""
+        """One that was stopped with its process leaves nothing."""
         if isinstance(error, GraphInterrupt):
             self._record(asked=[one.value for one in error.args[0]])
+        elif (asyncio := sys.modules.get("asyncio")) and isinstance(error, asyncio.CancelledError):
+            self.give_up((), usage)
         elif isinstance(error, ParentCommand) or (
             isinstance(error, Exception) and not isinstance(error, GraphBubbleUp)
         ):
@@ -146,7 +155,10 @@ class OpenCall:
         self.is_over = True
 
     def give_up(self, heard: Sequence[Any], usage: ModelCall | None) -> None:
-        self._record(error=CallError(GivenUp.__name__, str(GivenUp())), result=heard, usage=usage)
+        with suppress(StorageError):  # it must not take the place of a cancellation
+            self._record(
+                error=CallError(GivenUp.__name__, str(GivenUp())), result=heard, usage=usage
+            )
 
     def _record(self, **outcome: Any) -> None:
         scope, crossing, self.is_over = self.scope, self.crossing, True

@@ -36,10 +36,10 @@ class CallError(NamedTuple):
 
 
 class GivenUp(TimeoutError):
-    """Stands for the rest of a model's reply, which the recorded task did not wait for."""
+    """Stands for the rest of a call, which the recorded task did not wait for."""
 
     def __init__(self, heard: Sequence[Any] = ()) -> None:
-        super().__init__("The task stopped waiting for this reply.")
+        super().__init__("The task stopped waiting for this call.")
         self.heard = heard  # what was streamed until then
 
 

@@ -100,7 +100,7 @@ class RecordingWatcher(Watcher):
         for run_id, call in list(self.open.items()):
             streaming = self._calls.get(run_id)
             chunks, used = self._cut_off.pop(run_id, (streaming.chunks if streaming else (), None))
-            if call.crossing.kind == "model" and self._ended(run_id):
+            if self._ended(run_id):
                 heard = [add_ai_message_chunks(*chunks)] if chunks else []
                 call.give_up([*map(_without_headers, heard)], used)
 

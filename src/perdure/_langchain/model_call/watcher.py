@@ -133,7 +133,7 @@ class Watcher(BaseCallbackHandler):
         """For a watcher that records."""
 
     def note_given_up(self) -> None:
-        """The task's code has returned or paused, and waits for none of its calls any more."""
+        """The task's code has ended, and waits for none of its calls any more."""
 
     def _used(self, call: _Call, reply: BaseMessage, about: dict[str, Any]) -> ModelCall | None:
         """An estimate has no cost."""

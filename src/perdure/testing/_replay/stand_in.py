@@ -51,6 +51,8 @@ class FromRecord:
         assert call is not None
         if call.is_lost:
             self._diverge(scope, crossing, call)
+        if _was_given_up(call) and self._scene.end is None and not self._was_done(scope):
+            raise Stop  # the recorded run got no further
         self._made.add(id(call))
         if call.error is None:  # a failure stands for each try
             left[:] = (other for other in left if other is not call)
@@ -143,6 +145,10 @@ def _hands_over(call: Crossing | RecordedCall) -> bool:
     return (call.kind, call.name) == ("question", "hand over")
 
 
+def _was_given_up(call: RecordedCall) -> bool:
+    return call.error is not None and call.error.type == GivenUp.__name__
+
+
 def _furthest(tries: Iterable[RecordedCall]) -> RecordedCall | None:
     """One that failed or paused counts only if no later try got further."""
     last = None
@@ -154,7 +160,7 @@ def _furthest(tries: Iterable[RecordedCall]) -> RecordedCall | None:
 
 def _outcome(scope: TaskScope, call: RecordedCall) -> Any:
     if call.error is not None:
-        if call.error.type == GivenUp.__name__:
+        if _was_given_up(call):
             raise GivenUp(call.result or ())
         if isinstance(call.error.raised, Exception):
             raise call.error.raised
