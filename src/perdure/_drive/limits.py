@@ -144,10 +144,6 @@ def is_limited() -> bool:
     return bool(_enclosing.get())
 
 
-def limits_cost() -> bool:
-    return any(limit.cost for held in _enclosing.get() for limit in held.call.limits.values())
-
-
 def count_model_call(model: str, tokens: int, cost: float | None) -> None:
     for limiter, limits in _limits_in_force():
         limiter.count(limits, tokens, cost or 0.0)
