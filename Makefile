@@ -5,7 +5,7 @@ READY := .venv/.ready
 # uv is many times quicker, but only pip knows of a mirror or a proxy that is set up for pip.
 install = $(BIN)/uv pip install -q -p $(BIN)/python --compile-bytecode $(1) || $(BIN)/pip install -q $(1)
 
-.PHONY: bench bench-peers demo docs fuzz soak test test-clients test-ecosystem test-lowest test-model test-newest test-studio test-upgrade lint lock studio
+.PHONY: bench bench-peers demo docs fuzz soak test test-clients test-ecosystem test-lowest test-model test-newest test-slow test-studio test-upgrade lint lock studio
 
 demo: $(BASE)
 	$(BIN)/perdure demo
@@ -13,7 +13,12 @@ demo: $(BASE)
 test: $(READY)
 	$(BIN)/python tests/support/postgres_programs.py
 	$(BIN)/python tests/support/temporal_programs.py
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -m 'not slow'
+
+test-slow: $(READY)
+	$(BIN)/python tests/support/postgres_programs.py
+	$(BIN)/python tests/support/temporal_programs.py
+	$(BIN)/pytest -q -n auto -m slow
 
 bench: $(READY)
 	$(call install,dbos)

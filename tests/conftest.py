@@ -25,6 +25,15 @@ needs_dot = pytest.mark.skipif(
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`slow("postgres")` marks only the cases with that word in their id."""
+    for item in items:
+        slow = item.get_closest_marker("slow")
+        if slow and slow.args and not any(word in item.callspec.id for word in slow.args):
+            item.own_markers.remove(slow)
+
+
 @pytest.fixture
 def anyio_backend():
     return "asyncio"

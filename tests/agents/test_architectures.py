@@ -369,6 +369,7 @@ def test_it_replays_and_notices_other_instructions(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow("supervisor", "reflexion", "self-refine", "debate")
 def test_it_survives_a_crash_at_every_write(name):
     bank = Bank()
     agent = scenario(name, bank, [PAY] if name in PAYING else [])

@@ -2,6 +2,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -104,6 +105,14 @@ class Terminal:
 
     def type(self, text):
         os.write(self._own, text.encode())
+
+    def press_ctrl_c(self):
+        """Again if nothing happens: Python misses a signal that comes just before a read."""
+        while select.select([self._own], [], [], 0.1)[0]:
+            self._read()
+        self.process.send_signal(signal.SIGINT)
+        if not select.select([self._own], [], [], 10)[0]:
+            self.process.send_signal(signal.SIGINT)
 
     def wait(self):
         while self._read():

@@ -1,5 +1,3 @@
-import signal
-
 import pytest
 
 from tests.cli.conftest import REFUND, Terminal
@@ -81,7 +79,7 @@ def test_questions_can_be_left_open_one_by_one(start, here):
 def test_ctrl_c_at_the_prompt_leaves_the_question_open(start, here):
     terminal = Terminal(start, "run", "app:hostile", *NEW, "{}")
     terminal.expect("> ")
-    terminal.process.send_signal(signal.SIGINT)
+    terminal.press_ctrl_c()
     assert terminal.wait() == 130
     assert len(here("show", "t", "--json").json["interrupts"]) == 1
     assert b"\x1b[2J" not in terminal.shown

@@ -64,6 +64,7 @@ CALLS = {
         ("ainvoke", "memory", "sync", KeyboardInterrupt),
     ],
 )
+@pytest.mark.slow("invoke-sqlite-async")
 def test_the_thread_is_free_and_whole_wherever_it_lands(tmp_path, how, where, durability, error):
     ledger = {}
     with InMemorySaver() if where == "memory" else connect(tmp_path / "t.db") as saver:

@@ -73,6 +73,7 @@ def test_every_fault_is_survived_under_every_durability(name, durability):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.parametrize("open_tables", SHARED, indirect=True)
+@pytest.mark.slow("postgres-signals", "postgres-a breakpoint", "postgres-lasting", "postgres-edits")
 def test_every_fault_is_survived_on_every_database(name, open_tables):  # noqa: F811
     scenario = varied(name, DURABILITIES[list(SCENARIOS).index(name) % 3])
     survives(scenario, open_tables, thoroughly=False)
@@ -80,6 +81,7 @@ def test_every_fault_is_survived_on_every_database(name, open_tables):  # noqa: 
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("seed", range(SEEDS) or [4, 8, 21])
+@pytest.mark.slow("postgres")
 def test_a_random_graph_survives_every_fault(seed, open_tables):  # noqa: F811
     survives(random_scenario(seed, DURABILITIES[seed % 3]), open_tables)
 
@@ -87,6 +89,7 @@ def test_a_random_graph_survives_every_fault(seed, open_tables):  # noqa: F811
 @pytest.mark.timeout(0 if SEEDS else 120)
 @pytest.mark.parametrize("seed", range(SEEDS or 2))
 @pytest.mark.parametrize("open_tables", SHARED, indirect=True)
+@pytest.mark.slow("-1")
 def test_children_and_limits_outlive_their_workers(seed, open_tables):  # noqa: F811
     assert FamilySimulation(seed, open_tables).run() >= 2
 

@@ -35,6 +35,7 @@ def script(tmp_path_factory):
     return folder / "flows.js"
 
 
+@pytest.mark.slow("temporal", "postgres")
 def test_the_npm_client_goes_through_the_main_flows(server, script):
     ran = subprocess.run(["node", script, server.url], capture_output=True, text=True)
     assert (ran.returncode, ran.stdout) == (0, "done\n"), ran.stderr

@@ -12,6 +12,7 @@ def finished(client, thread):
     return client.threads.get(thread)["values"]["log"]
 
 
+@pytest.mark.slow("sqlite", "temporal")
 def test_after_kill_9_every_accepted_run_finishes_once_and_in_order(db, tmp_path):
     gates = {name: Gate(tmp_path / name) for name in ("sync", "async", "exit", "answer", "user")}
     with Server(db, "--config", "bare.json", env=for_secrets(db)) as server:
@@ -70,6 +71,7 @@ def test_a_replica_without_a_worker_streams_and_cancels_the_runs_of_a_worker(db,
             assert finished(client, thread) == ["first"]
 
 
+@pytest.mark.slow("sqlite", "temporal")
 def test_a_cron_fires_once_per_tick_with_two_servers_and_a_crash(server, client, thread):
     with Server(server.db, env=for_secrets(server.db)) as other:
         cron = client.crons.create_for_thread(thread, "steps", schedule="* * * * * *", input={})

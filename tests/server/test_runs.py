@@ -292,6 +292,7 @@ def test_wrong_requests_say_what_is_wrong(client, thread, hooks):
         client.runs.create(thread, "steps", webhook=f"{hooks.url}/other")
 
 
+@pytest.mark.slow("temporal", "postgres")
 def test_a_run_ends_at_the_time_limit_which_counts_no_waiting(db, gate):
     with Server(db, env={"BG_JOB_TIMEOUT_SECS": "2"}) as server, server.sdk() as client:
         held, asleep = (client.threads.create()["thread_id"] for _ in range(2))

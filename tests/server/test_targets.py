@@ -58,6 +58,7 @@ def statuses(backend):
 
 
 @pytest.mark.parametrize("db", ["temporal"], indirect=True)
+@pytest.mark.slow
 def test_a_worker_takes_the_runs_and_crons_of_a_server_that_starts_later(db):
     targets = ("shop=agents.py:steps", "agents.py:made")
     with Process("worker", *targets, "--db", db), Server(db, *targets, "--no-worker") as api:

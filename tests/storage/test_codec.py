@@ -134,6 +134,7 @@ def test_value_at_the_depth_limit_is_stored_edited_and_read(tmp_path, kind):
         store(tmp_path / "t.db", nested(wrap, levels + 3))
 
 
+@pytest.mark.slow
 def test_value_of_256_megabytes_is_stored_and_read(tmp_path):
     value = bytes(256 * 2**20)
     store(tmp_path / "t.db", value)

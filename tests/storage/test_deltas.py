@@ -186,6 +186,7 @@ CHAT_TURNS = {
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow("1", "2", "3")
 def test_processes_that_take_turns_at_a_long_chat_all_see_it_whole(tmp_path, seed):
     rng, path, seen = random.Random(seed), tmp_path / "t.db", []
 

@@ -121,6 +121,7 @@ def kinds(events):
 
 
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+@pytest.mark.slow("postgres-sync", "sqlite-async")
 def test_a_run_killed_in_each_of_its_tasks_does_each_of_them_once(cast, is_async):
     for number, place in enumerate(PIPELINE):
         given = None if number else START

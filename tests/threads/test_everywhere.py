@@ -58,7 +58,7 @@ def test_each_shows_a_queued_run_and_can_cancel_it(doors):
         lambda id, run: doors.command("cancel", id)["cancelled"],
         lambda id, run: client.runs.cancel(id, run) is None,
         lambda id, run: (
-            client.http.post("/studio/api/cancel", json=None, params={"id": id}) is None
+            client.http.post("/studio/api/cancel", json={"runs": [run]}, params={"id": id}) is None
         ),
     ]
     ids = [client.threads.create()["thread_id"] for _ in cancels]

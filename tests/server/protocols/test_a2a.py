@@ -124,6 +124,7 @@ async def test_a_message_that_is_sent_again_does_nothing_more(served, ledger):
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_a_task_survives_a_kill_and_is_subscribed_to_again(served, ledger, gate):
     async with peer(served, "refund") as refund, peer(served, "refund", streaming=True) as live:
         task = await refund.send({"asks": ["Sure?"], "ledger": str(ledger), "gate": gate.path})
