@@ -378,7 +378,7 @@ def test_it_survives_a_crash_at_every_write(name):
         """New scripts and an empty bank. Compiling again would take as long as the trial."""
         bank.by_key.clear()
         for one in (agent, *getattr(agent.architecture, "members", {}).values()):
-            one.model.chat = model(*one.model.given.replies)
+            one.model.given = model(*one.model.given.replies)
         return agent
 
     assert crash_everywhere(afresh, {"prompt": "Go"}, [True], observe=bank.paid) > 10

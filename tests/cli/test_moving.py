@@ -130,7 +130,7 @@ def test_an_import_is_encrypted_with_the_targets_key(here, exported, monkeypatch
         lambda d: d.update(signals=[{"name": "", "payload": 1}]),
         lambda d: d.update(signals=[{"name": "paid", "payload": [{"$tag": "model"}]}]),
         lambda d: d.update(settings=7),
-        lambda d: d.update(error=["a", "b", "c"]),
+        lambda d: d.update(error=["a", 7]),
         lambda d: d.update(spending={"steps": "many"}),
         lambda d: d["checkpoints"].pop(0),
         lambda d: d["checkpoints"][1].update(body={"check": {"$tag": "unknown"}}),

@@ -108,3 +108,12 @@ def test_python_answers_a_servers_thread_in_a_run_that_clients_see(doors):
         client.runs.create(id, "steps", command={"resume": "no"})
     doors.work()
     assert client.runs.join(id, client.runs.list(id)[0]["run_id"])["log"] == ["first", "yes"]
+
+
+def test_who_follows_a_thread_hears_how_a_clients_run_ends(doors):
+    id = doors.client.threads.create()["thread_id"]
+    for input in ({}, ["no", "state"]):
+        doors.client.runs.create(id, "steps", input=input)
+    doors.work()
+    ends = [event.data for event in doors.threads.events(id) if event.mode == "end"]
+    assert ends == [{"status": "done"}, {"status": "error"}]

@@ -75,7 +75,7 @@ async def settle(
         )
         if outcome is not None and queued.spawn_id and attempt.request.get("budgeted"):
             outcome = await ASYNC.blocking(children.with_use, log, queued, outcome)
-        if outcome is not None and outcome.status != "pending" and not queued.assistant_id:
+        if outcome is not None and outcome.status != "pending":
             status = {"success": attempt.status, "interrupted": "cancelled"}.get(outcome.status)
             await attempt.publish("end", {"status": status or "error"})
         if not await _shares_commit(attempt, outcome):
