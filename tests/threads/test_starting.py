@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
 
+from perdure._storage.queue.settling import settle
 from perdure.agents import Agent, Workflow
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
@@ -251,8 +253,34 @@ def test_a_reader_that_reconnects_anywhere_misses_and_repeats_nothing(stored, db
     assert list(handle.events(after=60)) == seen[60:]
 
 
+@pytest.fixture
+def late_events(monkeypatch):
+    """Followers look several times between a run's last commit and that of its events."""
+
+    def late(*arguments):
+        time.sleep(0.3)
+        return settle(*arguments)
+
+    monkeypatch.setattr("perdure.worker.recording.settle", late)
+
+
+@pytest.mark.parametrize("how", ["error", "cancelled"])
+def test_a_thread_tells_how_a_woken_run_was_cut_short(stored, late_events, how):
+    def cut_short(_):
+        if how == "error":
+            raise ValueError("no")
+        Threads(stored).cancel("t")
+
+    graph = chain(Log, wait=lambda _: wait_for("go"), cut=cut_short, last=lambda _: None)
+    graph = graph.compile(stored, name="cut")
+    graph.invoke({}, at("t"))
+    graph.signal(at("t"), "go")
+    with Worker(graph):
+        assert list(Threads(stored).events("t"))[-1].data == {"status": how}
+
+
 @pytest.mark.parametrize("left", ["asleep", "crashed"])
-def test_a_thread_has_the_tokens_of_a_run_that_a_worker_takes_up(stored, left):
+def test_a_thread_has_the_tokens_of_a_run_that_a_worker_takes_up(stored, late_events, left):
     model = ScriptedModel(["one two"])
     first = dies_once(stored, lambda *_: None) if left == "crashed" else lambda _: wait_for("go")
     graph = chain(Log, first=first, speak=lambda _: {"log": [model.invoke("hi").text]})
@@ -267,6 +295,7 @@ def test_a_thread_has_the_tokens_of_a_run_that_a_worker_takes_up(stored, left):
         events = list(Threads(stored).events("t"))
     assert "".join(e.data[0]["content"] for e in events if e.mode == "messages") == "one two"
     assert events[-1].data == {"status": "done"}
+    assert not stored._log.rows.query("SELECT 1 FROM perdure_threads WHERE events_owed_since > 0")
 
 
 def test_another_user_can_neither_start_on_a_thread_nor_hear_it(jobs):

@@ -58,7 +58,8 @@ def _ending(run: Run, status: Status, error: BaseException | None) -> Ending:
         if status == "paused" and run.step
         else None
     )
-    return Ending(status, failure, wake_at, asked_at)
+    owes_events = run.options.started_by_worker and run.options.queued is None
+    return Ending(status, failure, wake_at, asked_at, owes_events)
 
 
 async def end_early(run: Run, error: BaseException) -> bool:

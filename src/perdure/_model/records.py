@@ -263,6 +263,7 @@ class Ending(NamedTuple):
     error: Failure | None = None
     wake_at: float | None = None  # when a worker should go on with it
     asked_at: float | None = None  # since when it waits for a person
+    owes_events: bool = False  # a worker stores its last ones after this, with no queued run
 
 
 class ThreadState(Struct):

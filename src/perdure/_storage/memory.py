@@ -53,7 +53,7 @@ def _updated(row: ThreadRow, batch: Batch) -> ThreadRow:
         row = row._replace(crashes=0)
     if batch.release is None:
         return row
-    status, error, at, wake_at, asked_at = batch.release
+    status, error, at, wake_at, asked_at, _ = batch.release
     if wake_at is not None and (row.cancelling or row.wake_at is not None):
         wake_at = None if row.cancelling else row.wake_at
     return row._replace(

@@ -67,7 +67,8 @@ _DECLARED = (
         queued_for {real}, queue_revision BIGINT NOT NULL DEFAULT 0, start_error {blob},
         served_as TEXT, metadata {blob}, revision BIGINT NOT NULL DEFAULT 0, touched_at {real},
         temporary INTEGER NOT NULL DEFAULT 0, ttl {real}, expiry TEXT, expires_at {real},
-        parent {text}, asked_at {real}, events BIGINT NOT NULL DEFAULT 0""",
+        parent {text}, asked_at {real}, events BIGINT NOT NULL DEFAULT 0,
+        events_owed_since {real}""",
         {
             "recent": "(status, updated_at, thread_id)",
             "children": "(parent, thread_id) WHERE parent IS NOT NULL",

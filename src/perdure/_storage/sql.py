@@ -159,6 +159,7 @@ _EMPTY = (
 )
 _SPEND = f"UPDATE perdure_threads SET spending = ? WHERE {_HELD}"
 _PROGRESS = f"UPDATE perdure_threads SET crashes = 0 WHERE {_HELD}"
+_OWE_EVENTS = f"UPDATE perdure_threads SET events_owed_since = ? WHERE {_HELD}"
 _RELEASE = (
     "UPDATE perdure_threads SET status = ?, error = ?, updated_at = ?, asked_at = ?, wake_at = {} "
     "WHERE "
@@ -451,7 +452,9 @@ def statements(batch: Batch) -> Iterator[Statement]:
     if batch.progressed:
         yield _PROGRESS, held, stale
     if batch.release is not None:
-        status, error, at, wake_at, asked_at = batch.release
+        status, error, at, wake_at, asked_at, owes_events = batch.release
+        if owes_events:
+            yield _OWE_EVENTS, (at, *held), stale
         if wake_at is None:
             yield _RELEASE_IDLE, (status, error, at, asked_at, *held), stale
         else:

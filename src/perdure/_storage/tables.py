@@ -114,6 +114,7 @@ class Release(NamedTuple):
     at: float
     wake_at: float | None = None  # if it is set, a signal since the claim brings it forward
     asked_at: float | None = None
+    owes_events: bool = False
 
 
 class Batch(Struct):

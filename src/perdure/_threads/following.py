@@ -57,10 +57,10 @@ class Followers:
                 self._loop.call_soon_threadsafe(self._deliver, chunks)
 
     def _deliver(self, chunks: Sequence[Chunk]) -> None:
-        for run_id, *_, events in chunks:
-            for follower in self._followers.get(run_id, ()):
-                if events:
-                    follower.mail.append(events)
+        for chunk in chunks:
+            for follower in self._followers.get(chunk.run_id, ()):
+                if chunk.events:
+                    follower.mail.append(chunk.events)
                 else:
                     follower.over = follower.behind = True
                 follower.news.set()

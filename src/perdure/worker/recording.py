@@ -56,7 +56,8 @@ class Recorder:
             batch, endings, began = self._unsent, self._endings, loop.time()
             self._unsent, self._endings = {}, []
             chunks = [
-                Chunk(one.run_id, one.thread_id, one.attempt, sent) for one, sent in batch.items()
+                Chunk(one.run_id, one.thread_id, one.attempt, sent, one.closes)
+                for one, sent in batch.items()
             ]
             try:
                 ended = await ASYNC.blocking(settle, self.log, chunks, [one[:2] for one in endings])
@@ -99,6 +100,7 @@ class Publisher:
         resumes: bool = False,
     ) -> None:
         self.run_id, self.thread_id, self.attempt = run_id, thread_id, attempt
+        self.closes: int | None = None  # see `Chunk`
         self._recorder = recorder
         self._last: int | None = None if resumes else 0  # the id of the run's last event
         self._early: list[tuple[str, bytes, Sequence[str]]] = []
@@ -126,6 +128,12 @@ class Publisher:
         self._early.append((mode, dumps(payload), ns))
         while self._early and run and run.journal and run.journal.claimed:
             await self._send(*self._early.pop(0))
+
+    async def close(self, run: Run, token: int | None, status: str) -> None:
+        """End the events of a run that is not in the queue."""
+        await self.publish_of(run, "end", {"status": status})
+        self.closes = token
+        await self.drain()
 
     async def publish(self, mode: str, payload: Any) -> None:
         await self._send(mode, dumps(payload), ())

@@ -14,7 +14,6 @@ from perdure._api.graph import AnyGraph
 from perdure._drive.config_merging import merge
 from perdure._drive.options import RunOptions
 from perdure._drive.recovery import ConfigWithheld, NotDue
-from perdure._drive.run import Run
 from perdure._io.aio import ASYNC
 from perdure._io.periodic import Alarm, every
 from perdure._model.budgets import Budget
@@ -278,34 +277,31 @@ class Runner:
         def token() -> int | None:
             return getattr(run.journal and run.journal.writer, "run", None)
 
+        publisher = Publisher(self._recorder, str(uuid4()), thread.thread_id, None)
+        modes, deep = run_requests.streamed(None) if self.log.tables.database else ([], False)
+        following = publisher.follow(run, lambda: run.execute(None), modes, deep)
         try:
-            await self._watched(self._publishing(run, thread.thread_id), token, None)
+            await self._watched(following, token, None)
         except EmptyInputError:
-            await self._park(thread, _NOTHING_STORED)
+            return await self._park(thread, _NOTHING_STORED)
         except GraphDrained as drained:
             logger.info("Thread %r stopped: %s.", thread.thread_id, drained.reason)
+            if self.control.drain_requested and not isinstance(drained, outcomes.Cancelled):
+                return None
+            status = "cancelled"
         except Exception as error:
             if not (run.journal and run.journal.claimed) or isinstance(error, StaleRunError):
                 raise
             logger.error("Thread %r failed.", thread.thread_id, exc_info=error)
+            if isinstance(error, StorageError):
+                return None
+            status = "error"
         else:
-            how = "paused" if run.step.tasks else "is done"
-            logger.info("Thread %r %s.", thread.thread_id, how)
-
-    async def _publishing(self, run: Run, thread_id: str) -> None:
-        """Execute a run that is not in the queue, for those who follow its thread to hear."""
-        if self.log.tables.database is None:
-            return await run.execute(None)
-        publisher = Publisher(self._recorder, str(uuid4()), thread_id, None)
-        try:
-            await publisher.follow(run, lambda: run.execute(None), *run_requests.streamed(None))
-        except Exception as error:
-            if not isinstance(error, GraphDrained | StorageError):
-                await publisher.publish_of(run, "end", {"status": "error"})
-                await publisher.drain()
-            raise
-        await publisher.publish_of(run, "end", {"status": "paused" if run.step.tasks else "done"})
-        return await publisher.drain()
+            status = "paused" if run.step.tasks else "done"
+            logger.info(
+                "Thread %r %s.", thread.thread_id, "paused" if run.step.tasks else "is done"
+            )
+        return await publisher.close(run, token(), status) if modes else None
 
     async def _park(self, thread: ThreadInfo, reason: str) -> None:
         await ASYNC.blocking(self.log.park, thread.thread_id, reason)

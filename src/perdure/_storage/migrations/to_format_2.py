@@ -20,6 +20,7 @@ _OF_THREADS = (
     *("served_as TEXT", "metadata {blob}", "revision BIGINT NOT NULL DEFAULT 0"),
     *("touched_at {real}", "temporary INTEGER NOT NULL DEFAULT 0", "ttl {real}", "expiry TEXT"),
     *("expires_at {real}", "parent {text}", "asked_at {real}", "events BIGINT NOT NULL DEFAULT 0"),
+    "events_owed_since {real}",
 )
 _OF_RUNS = (
     *("user_id TEXT", "applied INTEGER", "bound_to TEXT", "patience INTEGER NOT NULL DEFAULT 0"),

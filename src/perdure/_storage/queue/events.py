@@ -1,7 +1,8 @@
 """The recent events of runs, as the engine streams them, stored a chunk at a time.
 
 Each has a number in its run and one in its thread. A run that a worker wakes or recovers without a
-queued run has events too.
+queued run has events too. It lets its thread go before the last of them are stored, and so leaves a
+mark there that keeps followers waiting.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from perdure._storage.schema import UNFINISHED
 from perdure._storage.sql import OPEN
 
 KEEP_EVENTS = 600.0  # seconds after a run's end
+_OWED_FOR = 10.0  # seconds after which a worker that owes events counts as dead
 GAP = "gap"  # the mode of an event that stands for those that are no longer kept
 
 COUNT_EVENTS = (
@@ -31,14 +33,16 @@ _APPEND_ALONE = _APPEND.format("")
 _APPEND_OF_QUEUED = _APPEND.format(
     f"AND EXISTS (SELECT 1 FROM perdure_runs WHERE run_id = ? AND attempts = ? AND {UNFINISHED})"
 )
+_PAID = "UPDATE perdure_threads SET events_owed_since = NULL WHERE thread_id = ? AND token = ?"
 _OF_OPEN_RUNS = (
     "SELECT run_id, (SELECT coalesce(max(last), 0) FROM perdure_events WHERE run_id = r.run_id) "
     f"FROM perdure_runs r WHERE run_id IN ({{}}) AND {UNFINISHED}"
 )
 _OF_OPEN_THREADS = (
-    "SELECT thread_id, events FROM perdure_threads t WHERE thread_id IN ({}) "
-    "AND (status = 'running' OR coalesce(queued_for, wake_at, asked_at) IS NOT NULL "
-    f"OR EXISTS (SELECT 1 FROM perdure_threads c WHERE c.parent = t.thread_id AND {OPEN}))"
+    "SELECT thread_id, events FROM perdure_threads t WHERE (events_owed_since > ? "
+    "OR status = 'running' OR coalesce(queued_for, wake_at, asked_at) IS NOT NULL "
+    f"OR EXISTS (SELECT 1 FROM perdure_threads c WHERE c.parent = t.thread_id AND {OPEN})) "
+    "AND thread_id IN ({})"
 )
 _PAGE = 8  # chunks
 
@@ -56,6 +60,7 @@ class Chunk(NamedTuple):
     thread_id: str
     attempt: int | None  # of its queued run, if it has one
     events: Sequence[Event]  # none, for a listener, if the run has ended
+    closes: int | None = None  # the token of a run that is not queued, if these are its last
 
 
 class Events:
@@ -70,7 +75,7 @@ class Events:
         """One for each, to run before `COUNT_EVENTS` while the threads are locked."""
         added: Counter[str] = Counter()
         statements: list[Statement] = []
-        for run_id, thread_id, attempt, events in chunks:
+        for run_id, thread_id, attempt, events, _ in chunks:
             added[thread_id] += len(events)
             body = self.rows.pack([(e.id, e.mode, e.data.decode(), e.ns) for e in events])
             row = (run_id, events[-1].id, body, added[thread_id])
@@ -79,6 +84,9 @@ class Events:
             else:
                 statements.append((_APPEND_OF_QUEUED, *row, None, thread_id, run_id, attempt))
         return statements
+
+    def closing(self, chunks: Sequence[Chunk]) -> list[Statement]:
+        return [(_PAID, one.thread_id, one.closes) for one in chunks if one.closes is not None]
 
     def tell(self, chunks: Sequence[Chunk]) -> None:
         for listener in list(self.listeners):
@@ -99,10 +107,10 @@ class Events:
 
     def progress(self, run_ids: Sequence[str]) -> dict[str, int]:
         """The id of the last event of each of these that is not over."""
-        return self._last_ids(_OF_OPEN_RUNS, run_ids)
+        return self._last_ids(in_lists(_OF_OPEN_RUNS, run_ids))
 
-    def _last_ids(self, sql: str, ids: Sequence[str]) -> dict[str, int]:
-        return {id: last for query in in_lists(sql, ids) for id, last in self.rows.query(*query)}
+    def _last_ids(self, queries: Sequence[Statement]) -> dict[str, int]:
+        return {id: last for query in queries for id, last in self.rows.query(*query)}
 
     def forget_old(self) -> None:
         """Those that have no queued run."""
@@ -129,7 +137,7 @@ class ThreadEvents(Events):
         return found or [gap(last) for (last,) in count if last > id]
 
     def progress(self, thread_ids: Sequence[str]) -> dict[str, int]:
-        return self._last_ids(_OF_OPEN_THREADS, thread_ids)
+        return self._last_ids(in_lists(_OF_OPEN_THREADS, thread_ids, now() - _OWED_FOR))
 
 
 def gap(upto: int) -> Event:

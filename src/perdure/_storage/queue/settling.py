@@ -53,7 +53,7 @@ def settle(
     ended = sorted({run.thread_id for run, _ in endings})
     others = sorted({chunk.thread_id for chunk in chunks}.difference(ended))
     locks, appends = in_lists(_LOCK, sorted([*ended, *others])), log.events.appending(chunks)
-    statements, places, at = [*locks, *appends], [], now()
+    statements, places, at = [*locks, *appends, *log.events.closing(chunks)], [], now()
     for run, outcome in endings:
         if run.spawn_id is not None and outcome.spent is not None:
             statements += spawns.counting(run.spawn_id, run.run_id, run.spent, outcome.spent)
