@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -32,6 +33,10 @@ def pytest_collection_modifyitems(items):
         slow = item.get_closest_marker("slow")
         if slow and slow.args and not any(word in item.callspec.id for word in slow.args):
             item.own_markers.remove(slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every library and test
 
 
 @pytest.fixture

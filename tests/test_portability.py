@@ -44,6 +44,7 @@ for platform in sys.argv[1:]:
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there, every other test shows it")
+@pytest.mark.slow
 def test_no_module_needs_unix_to_be_imported(tmp_path):
     platforms = ["emscripten", "win32"]
     command = [sys.executable, "-c", PROGRAM, *platforms]

@@ -73,7 +73,14 @@ def test_every_fault_is_survived_under_every_durability(name, durability):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.parametrize("open_tables", SHARED, indirect=True)
-@pytest.mark.slow("postgres-signals", "postgres-a breakpoint", "postgres-lasting", "postgres-edits")
+@pytest.mark.slow(
+    "postgres-signals",
+    "postgres-a breakpoint",
+    "postgres-lasting",
+    "postgres-edits",
+    "postgres-fan",
+    "postgres-subgraph",
+)
 def test_every_fault_is_survived_on_every_database(name, open_tables):  # noqa: F811
     scenario = varied(name, DURABILITIES[list(SCENARIOS).index(name) % 3])
     survives(scenario, open_tables, thoroughly=False)

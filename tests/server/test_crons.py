@@ -165,6 +165,7 @@ def test_schedules_catch_up_with_changes_that_no_worker_saw(backend, via, monkey
     passes(later, agree)
 
 
+@pytest.mark.slow
 def test_runs_and_crons_wait_for_a_temporal_that_is_down_or_has_forgotten(backend, caplog):
     temporal.require()
     with temporal.Server() as server:

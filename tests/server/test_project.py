@@ -172,6 +172,7 @@ def test_a_factory_gets_the_config_under_any_name_and_keeps_its_other_defaults(t
     assert what_each_says(tmp_path, {"app.py": source}, graphs) == list(cases.values())
 
 
+@pytest.mark.slow
 def test_a_project_is_served_as_it_is_and_reloaded_when_it_changes(folder):
     more = {
         "store": {"index": {"embed": "./my agent.py:embed", "dims": 2, "fields": ["text"]}},

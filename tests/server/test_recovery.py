@@ -51,6 +51,7 @@ def test_after_kill_9_every_accepted_run_finishes_once_and_in_order(db, tmp_path
 
 
 @pytest.mark.parametrize("db", ["postgres", "temporal"], indirect=True)
+@pytest.mark.slow("temporal")
 def test_a_replica_without_a_worker_streams_and_cancels_the_runs_of_a_worker(db, gate):
     with Server(db, "--no-worker") as api, api.sdk() as client:
         thread = client.threads.create()["thread_id"]
@@ -87,6 +88,7 @@ def test_a_cron_fires_once_per_tick_with_two_servers_and_a_crash(server, client,
     assert {run["metadata"]["cron_id"] for run in runs} == {cron["cron_id"]}
 
 
+@pytest.mark.slow("temporal")
 def test_a_webhook_is_retried_and_follows_no_redirect(server, client, hooks):
     hooks.got.clear()
     run = client.runs.create(None, "steps", input={}, webhook=f"{hooks.url}/hooks/a?t=hush")

@@ -113,6 +113,7 @@ def test_a_subgraphs_state_shows_in_its_task(client, thread):
     assert client.threads.get_state(thread, task["checkpoint"])["values"]["log"] == ["first"]
 
 
+@pytest.mark.slow("temporal", "postgres")
 def test_a_thread_goes_when_its_time_is_up(client):
     id = client.threads.create(ttl=0.001)["thread_id"]
     until(lambda: not client.threads.search(ids=[id]))

@@ -26,7 +26,7 @@ def studios_schema():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.slow("sqlite")
+@pytest.mark.slow
 def test_no_request_is_a_server_error(server, client, http):
     operations = operations_of(http.get("/openapi.json").json()) + operations_of(studios_schema())
     assert len(operations) > 60

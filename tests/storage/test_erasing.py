@@ -102,6 +102,7 @@ def crowd(tables):
 
 
 @pytest.mark.parametrize("large", [False, True])
+@pytest.mark.slow("False")
 def test_copies_in_the_unused_parts_of_pages_go_too(db, monkeypatch, large):
     monkeypatch.setattr(erasing, "_MOST", 0 if large else 2**30)
     with connect(db) as saver:

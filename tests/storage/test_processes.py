@@ -121,7 +121,7 @@ def kinds(events):
 
 
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
-@pytest.mark.slow("postgres-sync", "sqlite-async")
+@pytest.mark.slow("postgres", "sqlite-async")
 def test_a_run_killed_in_each_of_its_tasks_does_each_of_them_once(cast, is_async):
     for number, place in enumerate(PIPELINE):
         given = None if number else START
@@ -211,6 +211,7 @@ def test_one_of_many_runs_gets_the_thread_and_the_others_change_nothing(cast):
     assert cast.work() == expected[1::2]
 
 
+@pytest.mark.slow("postgres-exit", "postgres-async")
 def test_every_turn_that_succeeds_is_kept_and_no_other(cast, durability):
     racers, accepted = cast.crowd(), []
     for turn in range(15):

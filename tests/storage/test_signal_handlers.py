@@ -174,6 +174,7 @@ def test_a_transaction_of_the_user_goes_on(elsewhere):
 
 
 @pytest.mark.parametrize("kind", ["memory", "sqlite", "postgres"])
+@pytest.mark.slow("postgres")
 def test_a_stores_batch_is_whole_or_absent(kind, request, tmp_path, elsewhere):
     if kind == "memory":
         store = other = InMemoryStore()

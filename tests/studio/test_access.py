@@ -89,6 +89,7 @@ def contents(where):
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+@pytest.mark.slow("postgres")
 def test_without_graphs_it_reads_a_scripts_database_and_writes_nothing(request, tmp_path, kind):
     where = tmp_path / "t.db" if kind == "sqlite" else request.getfixturevalue("postgres_url")
     with connect(where) as saver:

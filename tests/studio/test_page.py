@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from perdure.checkpoint import connect
@@ -38,6 +39,7 @@ def test_a_run_starts_from_a_form_and_its_reply_streams(page, studio, tmp_path):
     expect(page.locator(".figures")).to_contain_text(re.compile(r"\d+ in · \d+ out.*\$0\.000\d"))
 
 
+@pytest.mark.slow
 def test_it_works_under_a_prefix(page, script, tmp_path):
     project = {"graphs": {"support": "graphs:support"}, "http": {"mount_prefix": "/my/api"}}
     (tmp_path / "langgraph.json").write_text(json.dumps(project))
@@ -205,6 +207,7 @@ def test_an_answer_keeps_the_config_of_the_run_that_asked(page, studio, script):
     assert got(script, thread) == [False, "eu"]
 
 
+@pytest.mark.slow
 def test_a_fork_from_an_earlier_step_is_a_branch_to_compare(page, studio, script):
     thread = script.run("research", {"topic": "tides"})
     page.goto(f"{studio.url}/#/threads/{thread}")
@@ -333,6 +336,7 @@ def test_html_stays_text_wherever_it_is_shown(page, studio, script):
     shows_text(".change ins")
 
 
+@pytest.mark.slow
 def test_a_long_thread_is_fetched_and_drawn_a_page_at_a_time(page, studio, script):
     config = {"recursion_limit": 20_000}
     thread = script.run("counter", {"n": 0, "until": 10_000}, config=config, durability="async")
@@ -356,6 +360,7 @@ def test_a_long_thread_is_fetched_and_drawn_a_page_at_a_time(page, studio, scrip
     expect(selected).to_be_in_viewport()
 
 
+@pytest.mark.slow
 def test_read_only_studio_asks_for_the_key_and_offers_no_action(page, script):
     thread = script.run("support", REFUND)
     with Studio(script.saver._log.tables.where, env={"PERDURE_API_KEY": "sesame"}) as studio:

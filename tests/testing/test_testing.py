@@ -52,6 +52,7 @@ def test_a_graph_that_never_ends_the_same_way_is_told_apart():
 
 
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.slow("async")
 def test_answers_signals_sleeps_and_deadlines_survive_every_crash(durability):
     def patient(_):
         first = interrupt("first?")

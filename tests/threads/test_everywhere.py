@@ -51,6 +51,7 @@ def saver(api):
         yield opened
 
 
+@pytest.mark.slow("postgres")
 def test_each_shows_a_queued_run_and_can_cancel_it(doors):
     client = doors.client
     cancels = [
@@ -76,6 +77,7 @@ def test_each_shows_a_queued_run_and_can_cancel_it(doors):
     assert "never" not in str([client.threads.get(id)["values"] for id in ids])
 
 
+@pytest.mark.slow("postgres")
 def test_each_shows_a_run_that_failed_before_its_first_step(doors):
     client = doors.client
     new, used = (client.threads.create()["thread_id"] for _ in range(2))
@@ -95,6 +97,7 @@ def test_each_shows_a_run_that_failed_before_its_first_step(doors):
     assert [run["status"] for run in client.runs.list(new)] == ["error", "error"]
 
 
+@pytest.mark.slow("postgres")
 def test_python_answers_a_servers_thread_in_a_run_that_clients_see(doors):
     client = doors.client
     id = client.threads.create(metadata={"shop": "eu"})["thread_id"]

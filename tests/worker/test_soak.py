@@ -19,6 +19,7 @@ def test_every_order_is_charged_once_despite_kills_stops_and_a_restart(run):
     assert (report["kills"], report["stops"]) == (5, 5)
 
 
+@pytest.mark.slow
 def test_without_the_key_some_are_charged_twice(run):
     code, report = run("--db sqlite --threads 6 --kills 5 --stops 0 --workers 1 --no-key")
     assert (code, report["faults"]["unfinished"]) == (1, [])

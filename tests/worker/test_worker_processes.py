@@ -142,6 +142,7 @@ def test_a_budget_and_its_count_survive_a_kill(served):
     assert (len(state.values["log"]), thread.marks("count")) == (5, 6)
 
 
+@pytest.mark.slow("postgres")
 def test_another_process_signals_a_thread_and_then_cancels_it(served):
     thread = Thread(served, "woken_async").begin(go=False)
     served.command("signal", thread.id, "go", '{"a": 1}')
@@ -158,6 +159,7 @@ def test_a_node_that_calls_exit_fails_its_thread_and_not_the_worker(served, name
     assert "SystemExit" in thread.info.error.traceback
 
 
+@pytest.mark.slow("postgres")
 def test_a_thread_that_kills_workers_is_parked_and_its_neighbours_finish(world):
     deadly = Thread(world, "killing").begin()
     neighbours = [Thread(world, "standing_by").begin() for _ in range(2)]
@@ -169,6 +171,7 @@ def test_a_thread_that_kills_workers_is_parked_and_its_neighbours_finish(world):
     assert [neighbour.info.status for neighbour in neighbours] == ["done", "done"]
 
 
+@pytest.mark.slow("postgres")
 def test_sigterm_drains_and_the_next_worker_goes_on_and_prunes(world):
     thread, worker = Thread(world, "woken").begin(), world.worker("woken")
     thread.reaches("hold")

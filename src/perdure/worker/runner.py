@@ -298,9 +298,7 @@ class Runner:
             status = "error"
         else:
             status = "paused" if run.step.tasks else "done"
-            logger.info(
-                "Thread %r %s.", thread.thread_id, "paused" if run.step.tasks else "is done"
-            )
+            logger.info("Thread %r is %s.", thread.thread_id, status)
         return await publisher.close(run, token(), status) if modes else None
 
     async def _park(self, thread: ThreadInfo, reason: str) -> None:
