@@ -11,6 +11,7 @@ from types import MethodType
 from typing import (
     TYPE_CHECKING,
     Any,
+    ClassVar,
     Generic,
     ParamSpec,
     Protocol,
@@ -19,6 +20,7 @@ from typing import (
     get_origin,
     overload,
 )
+from weakref import WeakSet
 
 from perdure._api.calls import checked_limits
 from perdure._api.graph import AnyGraph, ContextT, Pregel
@@ -63,11 +65,14 @@ class TaskFuture(Protocol[T_co]):
 
 
 class TaskFunction(Generic[P, T]):
+    in_this_process: ClassVar[WeakSet[TaskFunction[Any, Any]]] = WeakSet()
+
     def __init__(self, func: Callable[P, Any], node: Node) -> None:
         functools.update_wrapper(self, func)
         self.func = func
         self.__name__ = node.name
         self._node = node
+        self.in_this_process.add(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]:
         caller = current_scope(f"the task {self._node.name!r}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -194,4 +193,4 @@ class Transfer:
 
 def _task_names() -> Sequence[str]:
     """Every @task in this process. Nothing else lists those that a graph's code may call."""
-    return [found.__name__ for found in gc.get_objects() if type(found) is TaskFunction]
+    return [found.__name__ for found in TaskFunction.in_this_process]
