@@ -11,6 +11,7 @@ from perdure._io.driver import now
 from perdure._io.periodic import Alarm
 from perdure._model.errors import StorageError
 from perdure._model.records import ThreadInfo
+from perdure.worker.finding import is_awaiting
 from perdure.worker.graphs import logger
 from perdure.worker.jobs import Jobs
 from perdure.worker.runner import Runner
@@ -31,10 +32,10 @@ class EmbeddedScheduler:
         self._concurrency, self._poll = concurrency, poll
         self._jobs = Jobs()
         self._left: dict[str, tuple[float, float]] = {}  # until when, unless updated after when
-        self._backlog = False  # more was due at the last look than there was room for
+        self._backlog = False  # the last look left threads that only a whole look finds
         self._unreachable = False
         self._advanced = 0  # threads, not counting those whose run was only put off
-        self._waiting: deque[ThreadInfo] = deque()  # what was left of it
+        self._waiting: deque[ThreadInfo] = deque()  # those that it had no room for
         self._stop: asyncio.Event | None = None  # while it serves
 
     async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
@@ -94,7 +95,7 @@ class EmbeddedScheduler:
             self._left = {id: left for id, left in self._left.items() if id in listed}
         taken = [self._take(runner, thread) for thread in found]
         self._waiting = deque(one for one, was in zip(found, taken, strict=True) if was is None)
-        self._backlog = bool(self._waiting)
+        self._backlog = not all(map(is_awaiting, self._waiting))  # a queued run's end is news
         return taken.count(True)
 
     def _take(self, runner: Runner, thread: ThreadInfo) -> bool | None:

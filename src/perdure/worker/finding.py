@@ -197,3 +197,8 @@ def awaiting(run: QueuedRun) -> ThreadInfo:
     """As much of a queued run's thread as a scheduler needs."""
     times = (run.created_at, run.updated_at)
     return ThreadInfo(run.thread_id, "stopped", run.graph_id, *times, uses_queue=True)
+
+
+def is_awaiting(thread: ThreadInfo) -> bool:
+    """Whether all that it waits for is a worker for its queued run."""
+    return thread.uses_queue and thread.status == "stopped" and thread.wake_at is None
