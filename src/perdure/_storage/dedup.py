@@ -21,7 +21,7 @@ INPUT = "\x00input"
 GAPS = "\x00gaps"
 SENT = "\x00sent"  # see recorded_calls.py
 
-_WORTHWHILE = 400  # bytes
+WORTHWHILE = 400  # bytes
 _LARGE = 4096  # bytes from which a tree is looked for inside the state's values too
 _FEW = 4  # writes and targets, which may be packed together
 _LONG = 16  # items
@@ -41,7 +41,7 @@ class _Source(NamedTuple):
 
 
 def share(tree: Tree, state: Document | None) -> Tree:
-    if not state or len(packed := pack(tree)) < _WORTHWHILE:
+    if not state or len(packed := pack(tree)) < WORTHWHILE:
         return tree
     return _shared_if_like(tree, packed, _sources(state, len(packed) > _LARGE), _DEPTH)
 
@@ -65,7 +65,7 @@ def _share_each(trees: list[Tree], state: Document | None, room: int) -> list[Tr
     sources = cache(lambda: _sources(state or {}, inner_too=True))
 
     def shared(tree: Tree) -> Tree:
-        if len(packed := pack(tree)) < _WORTHWHILE:
+        if len(packed := pack(tree)) < WORTHWHILE:
             return tree
         return _shared_if_like(tree, packed, sources(), room - 1)
 
@@ -108,8 +108,8 @@ def _big_parts(path: list[str | int], tree: Tree, room: int) -> list[_Part]:
 
 def _is_big(tree: Tree) -> bool:
     if type(tree) in (str, bytes):
-        return len(tree) >= _WORTHWHILE
-    return type(tree) in (list, dict) and (len(tree) >= _LONG or len(pack(tree)) >= _WORTHWHILE)
+        return len(tree) >= WORTHWHILE
+    return type(tree) in (list, dict) and (len(tree) >= _LONG or len(pack(tree)) >= WORTHWHILE)
 
 
 def _shared(tree: Tree, sources: dict[type, list[_Source]], room: int) -> Tree:

@@ -184,7 +184,7 @@ class RowReader:
     def _body(self, row: Row, decode: Callable[[bytes], Tree] = unpack) -> Body:
         try:
             body: Body = unseal(row.body, self._log.serde, decode)
-            if body["check"] != link_check(row):
+            if body["check"] != link_check(*row[1:5]):
                 raise Damaged("its columns do not belong to its body")
         except _DAMAGE as error:
             raise self._damaged(row, error) from error
@@ -317,6 +317,6 @@ def _steadily(read: Callable[..., T], *arguments: Any) -> T:
             seen.add(str(error))
 
 
-def link_check(row: Row) -> int:
+def link_check(id: str, parent: str | None, base: str, source: str) -> int:
     """Ties a body to the columns that say where it belongs."""
-    return crc32(f"{row.id} {row.parent} {row.base} {row.source}".encode("utf-8", "replace"))
+    return crc32(f"{id} {parent} {base} {source}".encode("utf-8", "replace"))

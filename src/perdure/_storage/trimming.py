@@ -145,7 +145,7 @@ class Trimmer(RowReader):
         if orphaned:
             row, dropped = row._replace(parent=None), {*dropped, "results"}
         body = {key: tree for key, tree in stored.body.items() if key not in dropped}
-        body |= {"state": [SET, stored.chain.document], "check": link_check(row)}
+        body |= {"state": [SET, stored.chain.document], "check": link_check(*row[1:5])}
         return row._replace(body=seal(body, self._log.serde))
 
     def _results_of(self, place: Place) -> list[TaskRow]:

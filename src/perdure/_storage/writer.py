@@ -28,7 +28,7 @@ from perdure._storage.bodies import Body
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.trees import Tree, pack
-from perdure._storage.dedup import INPUT, SENT, expand, share, share_record, share_sends
+from perdure._storage.dedup import INPUT, SENT, WORTHWHILE, expand, share, share_record, share_sends
 from perdure._storage.delta import DICT, SET, diff
 from perdure._storage.reader import ROW_COST, RowReader, link_check
 from perdure._storage.recent import Kept
@@ -282,11 +282,9 @@ class RowWriter(RowReader):
             body["results"] = parent.records
             if len(parent.records) > 1:
                 within_one_record(parent.records.values())
-        row = Row(
-            checkpoint.ns, checkpoint.id, checkpoint.parent, chain.base, checkpoint.source, b""
-        )
-        body["check"] = link_check(row)
-        row = Row(*row[:5], seal(body | extra if extra else body, self._log.serde))
+        link = (checkpoint.id, checkpoint.parent, chain.base, checkpoint.source)
+        body["check"] = link_check(*link)
+        row = Row(checkpoint.ns, *link, seal(body | extra if extra else body, self._log.serde))
         with self._staging:
             self._staged.checkpoints.append(row)
             self._steps[row.id] = _OpenStep(row, chain, {})
@@ -314,12 +312,12 @@ class RowWriter(RowReader):
         referred, origin = old.document, None if parent else self._caller(checkpoint)
         if origin is not None:
             referred = origin.chain.document
-        body["state"] = share(delta, referred)
-        if body["state"] is not delta and body["state"] != delta:
-            body["refers"] = True
+        body["state"], size = delta, len(pack(delta))
+        if size >= WORTHWHILE and (shared := share(delta, referred)) != delta:
+            body["state"], body["refers"], size = shared, True, len(pack(shared))
             if origin is not None:
                 body["origin"] = [origin.row.ns, origin.row.id]
-        cost = old.cost + len(pack(body["state"])) + ROW_COST
+        cost = old.cost + size + ROW_COST
         if parent is None:
             return Chain(document, checkpoint.id, cost, 0, seen=seen)
         if cost <= old.limit:

@@ -100,6 +100,11 @@ class Freezing:
         self._frozen: dict[int, tuple[Tree, int, int, Any]] = {}
 
     def freeze(self, value: Any, watch: Watch | None = None, limit: int = trees.MAX_VALUE) -> Tree:
+        kind = type(value)
+        if (kind is str and len(value) < limit and value.isascii()) or (
+            kind is int and -(2**63) <= value < 2**64
+        ):
+            return value
         self._left = limit
         try:
             tree = self._tree(value, watch, trees.MAX_DEPTH)

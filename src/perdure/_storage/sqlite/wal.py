@@ -22,10 +22,15 @@ _ONE_COMMIT = "REPLACE INTO perdure_meta SELECT * FROM perdure_meta WHERE key = 
 
 
 def size(path: str) -> int:
+    """Without `stat`, which `open` calls too. After one, Linux makes the next commit slower."""
     try:
-        return os.stat(f"{path}-wal").st_size
+        log = os.open(f"{path}-wal", os.O_RDONLY)
     except FileNotFoundError:
         return 0
+    try:
+        return os.lseek(log, 0, os.SEEK_END)
+    finally:
+        os.close(log)
 
 
 def checkpoint(writer: sqlite3.Connection, connect: Connect) -> None:
