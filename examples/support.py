@@ -16,7 +16,7 @@ from typing import Annotated, Any
 from fastapi import Body, Depends, FastAPI, HTTPException, Request
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from perdure.agents import Agent, Approval, tool
+from perdure.agents import Agent, Approval, UnknownSessionError, tool
 from perdure.durable import effect_key
 from perdure.errors import UnknownInterruptError
 from perdure.server import create_app
@@ -65,18 +65,23 @@ async def say(user: User, text: Annotated[str, Body(embed=True)]) -> AsyncIterat
     async for event in handle.aevents():
         if event.mode == "messages" and event.data[0]["type"] == "AIMessageChunk":
             yield ServerSentEvent(data=event.data[0]["content"], id=str(event.id))
+        elif event.mode == "end":  # its status is "error" if the run has failed
+            yield ServerSentEvent(event="end", data=event.data)
 
 
 @app.get("/chat")
 async def replies(user: User) -> list[str]:
-    messages = await agent.messages(f"chat-{user}", user_id=user)
+    try:
+        messages = await agent.messages(f"chat-{user}", user_id=user)
+    except UnknownSessionError:
+        return []
     return [message.text for message in messages if message.type == "ai" and message.text]
 
 
 @app.get("/approvals")
 async def approvals(user: User) -> list[dict[str, Any]]:
     questions = await threads.aquestions(user_id=user)
-    return [{"thread_id": one.thread_id, **one.value} for one in questions]
+    return [{"thread_id": q.thread_id, "refusal": q.refusal, **q.value} for q in questions]
 
 
 @app.post("/approvals/{thread_id}")

@@ -46,8 +46,11 @@ def test_a_manager_approves_a_refund_while_the_customer_chats():
     support = runpy.run_path(str(EXAMPLES / "support.py"))
     ann, maria = ({"headers": {"x-user": name}} for name in ("ann", "maria"))
     with support["agent"], TestClient(support["app"]) as client:
+        assert client.get("/chat", **ann).json() == []
         for text in ("Please refund A-1042", "Any news?"):
-            assert "data: " in client.post("/chat", json={"text": text}, **ann).text
+            streamed = client.post("/chat", json={"text": text}, **ann).text
+            assert streamed.count("data: ") > 1
+            assert 'event: end\ndata: {"status": "done"}' in streamed
         assert client.get("/approvals", **ann).json() == []
         [approval] = client.get("/approvals", **maria).json()
         path, yes = f"/approvals/{approval['thread_id']}", {"json": {"approved": True}}

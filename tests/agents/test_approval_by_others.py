@@ -115,6 +115,19 @@ def test_approvers_depend_on_the_call_and_an_edit_cannot_get_round_them(saver):
     assert [*shop.paid.values()] == [30]
 
 
+@pytest.mark.parametrize(("args", "why"), [({"amount": 900}, "someone else"), ({}, "amount")])
+def test_an_approver_learns_why_a_queued_answer_was_refused(stored, args, why):
+    def approvers(call, context):
+        return {"boss", "ann"} - {context.user_id} if call.args["amount"] < 100 else "chief"
+
+    (shop := Shop(stored, Approval(allowed=approvers))).agent.run_sync("40", **ANN)
+    asked = shop.question()
+    assert asked.refusal is None and asked.approvers == ("boss",)
+    shop.threads.answer(asked.thread_id, {"approved": True, "args": args}, user_id="boss")
+    shop.work()
+    assert why in shop.question().refusal and shop.paid == {}
+
+
 def test_a_handler_cannot_approve_in_their_place(saver):
     (shop := Shop(saver, approval_handler=lambda _: True)).agent.run_sync("40", **ANN)
     assert shop.paid == {} and shop.question()

@@ -10,6 +10,7 @@ import pytest
 from perdure.checkpoint import connect
 from perdure.durable import Retention
 from perdure.testing import FakeClock
+from perdure.types import RetryPolicy
 from perdure.worker import Worker
 from tests.cli import durable_samples
 from tests.cli.conftest import Terminal
@@ -181,9 +182,19 @@ def test_retry_queues_the_failed_threads_of_a_graph(here):
         here("run", target("child"), "--thread", id, "--input", '{"value": 0}')
     here("run", target("parent"), "--thread", "other", "--input", '{"value": 0}')
     assert here("retry").code == here("retry", "a", "--status", "error").code == 2
+    assert "other graphs: child" in here("retry", "--status", "error", "--graph", "chil").out
     retried = here("retry", "--status", "error", "--graph", "child", "--json").json["retried"]
     assert sorted(retried) == ["a", "b"]
     assert "Took up 2 runs." in here("worker", target("child"), target("parent"), "--once").err
+
+
+def test_show_says_when_a_failed_run_is_tried_again(here):
+    with connect("t.db") as saver:
+        graph = durable_samples.child.copy({"checkpointer": saver})
+        graph.start({"value": 0}, THREAD)
+        policy = RetryPolicy(initial_interval=60, retry_on=ZeroDivisionError)
+        Worker(graph, retry_errors=policy).run_once()
+    assert "It has failed, and is tried again at" in here("show", "t", "--db", "t.db").out
 
 
 def test_a_worker_serves_metrics(here, start, monkeypatch):

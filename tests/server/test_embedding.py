@@ -136,6 +136,7 @@ def test_the_metrics_tell_of_threads_runs_models_and_limits(made, tmp_path):
     kinds = ("queued_run", "overdue_thread", "open_question")
     assert [round(found[f"oldest_{kind}_age_seconds",]) for kind in kinds] == [30, 130, 230]
     assert found["run_duration_seconds_count", "done", "metered"] == 1
+    assert found["run_duration_seconds_count", "error", "metered"] == 0
     assert found["node_duration_seconds_count", "metered", "speak"] == 1
     assert found["limit_wait_seconds_count", "metered"] == 1
     assert found["tokens_total", "metered", "output", "scripted"] > 0

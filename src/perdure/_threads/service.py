@@ -103,7 +103,8 @@ class Threads:
     def answer(self, thread_id: str, answer: Any, *, user_id: str | None = None) -> None:
         """Queue the answer to the thread's question, or several as `{id: answer}`, for a worker.
 
-        A question that has expired or has an answer raises `UnknownInterruptError` at once.
+        A question that has expired or has an answer raises `UnknownInterruptError` at once. If the
+        node finds that the answer does not fit, the question is open again, with a `refusal`.
         """
         continuing.answer(self._log, self._known(thread_id, None), answer, user_id)
 
@@ -228,7 +229,7 @@ class Threads:
                     log, info, inspection.newest(log, info.thread_id)
                 ):
                     if user_id is None or access.may_answer(question, user_id, is_guest):
-                        yield views.shown(info, question)
+                        yield views.shown(self._log, info, question)
 
 
 def _cursor(after: ThreadView | str | None) -> Cursor | None:

@@ -29,6 +29,7 @@ class OpenQuestion:
     approvers: tuple[str, ...] | None  # None if the thread's owner may answer
     response_schema: Any
     kind: Literal["answer", "unknown_outcome"]
+    refusal: str | None  # why the last queued answer did not fit, if it did not
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def view_of(log: RowLog, info: ThreadInfo) -> ThreadView:
         graph=info.graph,
         user_id=info.owner,
         next=tuple(inspection.next_nodes(head)) if head else (),
-        questions=tuple(shown(info, one) for one in open_questions(log, info, head)),
+        questions=tuple(shown(log, info, one) for one in open_questions(log, info, head)),
         error=failure.summary if failure else None,
         traceback=failure.traceback if failure else None,
         metadata=metadata,
@@ -95,7 +96,7 @@ def open_questions(log: RowLog, info: ThreadInfo, head: Saved | None) -> list[Qu
     return [q for q in asked if q.interrupt.id not in taken and not (q.until and q.until <= now())]
 
 
-def shown(info: ThreadInfo, question: Question) -> OpenQuestion:
+def shown(log: RowLog, info: ThreadInfo, question: Question) -> OpenQuestion:
     asked = question.interrupt
     return OpenQuestion(
         thread_id=info.thread_id,
@@ -105,7 +106,16 @@ def shown(info: ThreadInfo, question: Question) -> OpenQuestion:
         approvers=None if question.allowed is None else tuple(question.allowed),
         response_schema=asked.response_schema,
         kind="unknown_outcome" if question.about_effect else "answer",
+        refusal=_refusal(log, info, asked.id),
     )
+
+
+def _refusal(log: RowLog, info: ThreadInfo, question_id: str) -> str | None:
+    for run in log.queue.of_thread(info.thread_id, "error", 1, 0) if info.uses_queue else ():
+        if question_id in (run.bound_to or "").split():
+            (error,) = log.queue.parts(run.run_id, "error")
+            return error["for_users"] if error and error.get("refusal") else None
+    return None
 
 
 def _moment(seconds: float) -> datetime:

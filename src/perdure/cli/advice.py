@@ -84,6 +84,8 @@ def remarks(thread: Data) -> Iterator[Line]:
     if thread["cancelled"] and status != "queued":
         running = "It has been cancelled, and stops when its running tasks let it."
         yield [running if status == "running" else "It was cancelled, so no worker takes it up."]
+    elif status == "queued" and thread["error"] and thread["wake_at"] and not thread["due"]:
+        yield [f"It has failed, and is tried again at {render.local_time(thread['wake_at'])}."]
     elif status == "queued":
         yield ["A run is queued, and starts when it is due and a worker takes it up."]
     elif status == "crashed":

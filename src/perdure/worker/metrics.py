@@ -50,6 +50,7 @@ class _Measures:
 
     def run_ended(self, graph: str, status: str, seconds: float) -> None:
         self._runs.labels(graph, status).observe(seconds)
+        self._runs.labels(graph, "error")  # from 0, or `rate` would miss the first failures
 
     def node_ended(self, graph: str, node: str, seconds: float) -> None:
         self._nodes.labels(graph, node).observe(seconds)

@@ -29,10 +29,12 @@ def retry(
     """Have a worker go on with threads that failed or were cancelled, from their last steps."""
     if bool(thread_ids) == bool(status) or (graph and not status):
         raise UsageError("Give the ids of threads, or --status error and perhaps --graph.")
+    others: list[str] = []
     with options.threads_with(db, *thread_ids or ()) as threads:
         if status is not None:
             wanted: Any = [status.value]
-            found = listing.listed(threads._log, wanted)
+            found = [*listing.listed(threads._log, wanted)]
+            others = sorted({one.graph for one in found}.difference(graph)) if graph else []
             thread_ids = [one.thread_id for one in found if not graph or one.graph in graph]
         retried = {thread_id: threads.retry(thread_id) for thread_id in thread_ids or ()}
     done, left = ([id for id in retried if retried[id] is was] for was in (True, False))
@@ -40,6 +42,8 @@ def retry(
         stdout().json(to_data({"retried": done, "left": left}))
         return
     stdout().say(f"Queued {counted(len(done), 'thread')} for a worker to go on with.")
+    if others and not done:
+        stdout().say(f"The threads with this status are of other graphs: {', '.join(others)}.")
     for thread_id in () if status else left:
         stdout().say(
             f"Thread {thread_id} has neither failed nor been stopped, and is left as it is."
