@@ -8,14 +8,13 @@ import asyncio
 import json
 import operator
 import os
-import re
 import statistics
 import tempfile
 import time
 from pathlib import Path
 from typing import Annotated, TypedDict
 
-from benchmarks.processes import database
+from benchmarks.processes import database, usage
 from perdure.config import get_stream_writer
 from perdure.graph import START, StateGraph
 
@@ -72,13 +71,6 @@ async def first_events(port):
     return seen[:2]
 
 
-def usage(pid):
-    """Megabytes in memory, and seconds of CPU."""
-    resident = int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return resident / 1024, sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
-
-
 async def hold_streams(port, pid, streams, tokens):
     flowing, memory = set(), []
 
@@ -97,7 +89,7 @@ async def hold_streams(port, pid, streams, tokens):
     while not outcomes.done():
         await asyncio.sleep(0.5)
         if len(flowing) == streams:
-            memory.append(usage(pid)[0])
+            memory.append(usage(pid).megabytes)
     print(f"streams whole and in order: {sum(await outcomes)} of {streams}, {tokens} events each")
     assert memory, "The streams were never all open at once."
     quarters = [memory[(len(memory) - 1) * n // 4] for n in range(5)]
@@ -110,9 +102,9 @@ async def measure(port, pid, streams):
     timed = [await first_events(port) for _ in range(50)]
     accepted, first = (statistics.median(column) for column in zip(*timed, strict=True))
     print(f"median ms to metadata: {accepted:.1f}, to the graph's first event: {first:.1f}")
-    before = usage(pid)[1]
+    before = usage(pid).seconds
     rate = await runs_per_second(port)
-    cost = 1000 * (usage(pid)[1] - before) / RUNS
+    cost = 1000 * (usage(pid).seconds - before) / RUNS
     print(f"runs a second from {CLIENTS} clients: {rate:.0f}, at {cost:.1f} ms of server CPU each")
     await hold_streams(port, pid, streams, tokens=80)
 

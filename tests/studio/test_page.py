@@ -196,7 +196,7 @@ def test_unknown_outcomes_and_spent_budgets_are_settled_in_the_inbox(page, studi
 
     question(page, spent).get_by_label("New limit of steps").fill("7")
     button(question(page, spent), "Raise and continue").click()
-    expect(question(page, spent)).to_contain_text("Used so far: 7")
+    expect(question(page, spent).filter(has_text="Used so far: 7")).to_be_visible()
     assert script.state("budgeted", spent).values["n"] == 7
 
 
