@@ -160,7 +160,7 @@ class Broker:
         if self._lines and (reclaims or is_tested):
             round.reclaim(partial(live.is_alive, self._tables), at_once=is_tested)
         round.admit(self._lines.values())
-        self._rows.write(reading, now)
+        self._rows.write(reading, now, may_repeat=not self._reports)  # those would count twice
         return round, now
 
     def _look_after_waiting(self) -> None:

@@ -61,8 +61,8 @@ class LimitRows:
                 f"A row of perdure_limits is damaged: {error}. Empty that table to count afresh."
             ) from None
 
-    def write(self, reading: Reading, now: float) -> None:
-        """Raises `Changed`, with nothing written."""
+    def write(self, reading: Reading, now: float, may_repeat: bool) -> None:
+        """Raises `Changed`, with nothing written or, if the round `may_repeat`, perhaps all."""
         bodies: dict[str, tuple[bytes, float | None]] = {
             key: (body, None) for key, body in reading.newer_settings.items()
         }
@@ -76,7 +76,9 @@ class LimitRows:
                 if not execute(_UPDATE if old else _CREATE, new_token(), *bodies[key], key, *old):
                     raise Changed
 
-        if bodies:
+        if may_repeat and len(bodies) == 1:  # one round trip, so that others seldom wait or lose
+            work(self._rows.execute)
+        elif bodies:
             self._rows.atomically(work)
 
     def forget_old(self, before: float) -> None:
