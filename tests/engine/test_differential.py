@@ -28,6 +28,7 @@ both_drivers = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "
     suppress_health_check=list(HealthCheck),
 )
 @given(st.randoms(use_true_random=False).map(random_case))
+@pytest.mark.slow("async")
 def test_a_random_graph_behaves_as_on_langgraph(is_async, case):
     compare(case, is_async)
 

@@ -66,6 +66,7 @@ def varied(name, durability):
 
 @pytest.mark.timeout(0 if STRIDE else 120)
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.slow("async-")
 def test_every_fault_is_survived_under_every_durability(name, durability):
     tables = MemoryTables()
     survives(varied(name, durability), lambda: tables)

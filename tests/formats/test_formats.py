@@ -152,6 +152,7 @@ def test_an_encrypted_thread_and_item_open_with_their_key(where):
         assert store.get(("secrets",), "order").value == {"order": ORDER}
 
 
+@pytest.mark.slow("-2")
 def test_a_server_keeps_its_assistants_threads_crons_and_queue(where):
     with serve(where) as server:
         client = server.sdk()

@@ -100,6 +100,7 @@ def test_a_webhook_is_retried_and_follows_no_redirect(server, client, hooks):
     assert body["values"] == {"log": ["first", "act"]}
 
 
+@pytest.mark.slow
 def test_a_run_that_kills_its_workers_is_given_up(tmp_path):
     db = tmp_path / "p.db"
     with Server(db, "--no-worker") as api, api.sdk() as client:
