@@ -9,9 +9,9 @@ import pytest
 from perdure.checkpoint import connect
 from perdure.durable import Encryption
 from perdure.threads import Threads
-from tests.server.conftest import new_database
 from tests.server.servers import Gate, Server, until
 from tests.storage.kit import on_disk
+from tests.support.databases import new_database
 
 RELEASE, ROOT = "1bb3db9", Path(__file__).parents[2]
 HUSH = "hunter2"

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.server.servers import Gate, Server, for_secrets
-from tests.support import temporal
+from tests.support.databases import new_database
 
 DATABASES = ["sqlite", "postgres", "temporal"]  # the last is Postgres, with the other scheduler
 UNSCHEDULED = {"test_guard.py", "test_loop.py", "test_schema_fuzzing.py"}  # they await no run
@@ -20,15 +20,6 @@ def pytest_collection_modifyitems(items):
         return item.path.name in UNSCHEDULED and given and given.params.get("server") == "temporal"
 
     items[:] = [item for item in items if not is_needless(item)]
-
-
-@contextmanager
-def new_database(request, kind):
-    if kind == "sqlite":
-        yield request.getfixturevalue("tmp_path_factory").mktemp("server") / "perdure.db"
-    else:
-        with request.getfixturevalue("postgres_server").schema() as url:
-            yield temporal.Scheduled(url) if kind == "temporal" else url
 
 
 @pytest.fixture(params=DATABASES)

@@ -11,8 +11,8 @@ from langgraph_sdk.errors import (
     PermissionDeniedError,
 )
 
-from tests.server.conftest import new_database
 from tests.server.servers import Server, for_secrets
+from tests.support.databases import new_database
 
 KEY = "the-operators-key"
 MARK = "only-for-ada"

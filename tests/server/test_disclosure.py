@@ -9,8 +9,9 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from perdure.server.routes.accepting import Mode
-from tests.server.conftest import new_database, receiving_hooks
+from tests.server.conftest import receiving_hooks
 from tests.server.servers import PROJECT, Server, until
+from tests.support.databases import new_database
 
 KEY, SECRET = "the-operators-key", "pw-55502"
 

@@ -30,9 +30,9 @@ from perdure.server.tables.assistants import id_of_graph
 from perdure.server.tables.crons import Cron
 from perdure.testing import FakeClock
 from tests.cli.conftest import folder, here  # noqa: F401
-from tests.server.conftest import new_database
 from tests.server.test_crash_points import work
 from tests.storage.kit import on_disk
+from tests.support.databases import new_database
 from tests.support.graphs import chain
 
 

@@ -9,7 +9,7 @@ from perdure.durable import sleep, wait_for
 from perdure.graph import START, StateGraph
 from perdure.threads import Threads
 from perdure.types import interrupt
-from tests.server.conftest import new_database
+from tests.support.databases import new_database
 
 
 class Job(TypedDict, total=False):

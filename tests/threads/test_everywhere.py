@@ -7,8 +7,8 @@ import pytest
 from perdure.checkpoint import connect
 from perdure.threads import Threads
 from tests.cli.conftest import folder, here  # noqa: F401
-from tests.server.conftest import new_database
 from tests.server.servers import Process, Server
+from tests.support.databases import new_database
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
