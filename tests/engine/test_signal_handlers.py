@@ -1,9 +1,12 @@
 """Ctrl-C, or any exception from a signal handler, at each moment of a run."""
 
 import asyncio
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 from itertools import count
 
 import pytest
@@ -12,6 +15,7 @@ from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import effect, effect_key, wait_for
 from perdure.func import task
+from perdure.graph import StateGraph
 from perdure.types import Command, Send, interrupt
 from tests.support.graphs import Log, chain, say
 from tests.support.interrupting import STRIDE, interrupted_at
@@ -157,3 +161,21 @@ def test_a_stream_that_nobody_reads_any_more_lets_the_program_exit(tmp_path):
         print(next(stream))
     """
     assert printed_by(code, tmp_path / "t.db") == "0"
+
+
+def test_a_handler_runs_although_its_signal_does_not_end_the_wait_for_tasks():
+    """As when Ctrl-C comes just before the wait begins. Here it goes to another thread."""
+    handled = threading.Event()
+
+    def signals(_):
+        time.sleep(0.05)
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+        return {"log": [handled.wait(20)]}
+
+    builder = StateGraph(Log).add_node(signals).add_node("other", lambda _: None)
+    graph = builder.set_entry_point("signals").set_entry_point("other").compile()
+    before = signal.signal(signal.SIGUSR1, lambda *_: handled.set())
+    try:
+        assert graph.invoke({}) == {"log": [True]}
+    finally:
+        signal.signal(signal.SIGUSR1, before)

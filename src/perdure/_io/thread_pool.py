@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 Work = Callable[[], None]
 
 _IDLE_FOR = 10.0  # seconds, after which a thread without work ends
+_HEED_SIGNALS_EVERY, _LONGEST_WAIT = 0.2, 86_400.0  # seconds
 
 _idle: list[SimpleQueue[Work]] = []
 _busy: set[SimpleQueue[Work]] = set()
@@ -42,7 +44,7 @@ class Condition(_thread.RLock):  # type: ignore[misc]
         self._waiters.append(waiter)
         try:
             self.release()
-            return waiter.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+            return _acquired(waiter, inf if timeout is None else timeout)
         finally:
             self.acquire()
             if waiter in self._waiters:
@@ -52,6 +54,18 @@ class Condition(_thread.RLock):  # type: ignore[misc]
         for waiter in self._waiters:
             if waiter.locked():
                 waiter.release()
+
+
+def _acquired(lock: _thread.LockType, timeout: float) -> bool:
+    """A signal that comes just as a wait begins does not end it, so the main thread looks up."""
+    is_main = _thread.get_ident() == threading.main_thread().ident
+    longest = _HEED_SIGNALS_EVERY if is_main else _LONGEST_WAIT
+    end = time.monotonic() + timeout
+    while timeout > longest:
+        if lock.acquire(timeout=longest):
+            return True
+        timeout = end - time.monotonic()
+    return lock.acquire(timeout=max(timeout, 0))
 
 
 def new_future() -> Future[Any]:

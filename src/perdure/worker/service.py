@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Coroutine, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 from perdure._api.graph import AnyGraph, Pregel
 from perdure._api.wrappers import unwrapped
+from perdure._io import thread_pool
 from perdure._io.aio import ASYNC, cleaned_up
 from perdure._model.errors import StorageError
 from perdure._model.policies import RetryPolicy, retry_policies
@@ -26,7 +27,6 @@ from perdure.worker.runner import Factory, Runner
 T = TypeVar("T")
 
 _RETENTION_EVERY = 60.0  # seconds
-_HEED_SIGNALS_EVERY = 0.2
 
 
 class Worker:
@@ -153,11 +153,11 @@ class Worker:
 
     def run_once(self) -> int:
         """Goes on with threads until none is due, and returns how many runs that took."""
-        return _result(_on_own_loop(self.arun_once()))
+        return _on_own_loop(self.arun_once()).result()
 
     def run_until_stopped(self) -> None:
         """Does the work that is due until `stop` is called. The blocking form of `run`."""
-        _result(_on_own_loop(self.run()))
+        _on_own_loop(self.run()).result()
 
     def _check_due_threads(self) -> None:
         """Refuse to start beside threads that only a name could tell from ours."""
@@ -189,7 +189,7 @@ class Worker:
 
 def _on_own_loop(work: Coroutine[Any, Any, T]) -> Future[T]:
     """The future is done when `work` is, even if a sync node still holds a thread."""
-    done: Future[T] = Future()
+    done: Future[T] = thread_pool.new_future()
 
     async def main() -> None:
         # Sync nodes run on the loop's default executor, whose usual size would hold runs back.
@@ -203,13 +203,6 @@ def _on_own_loop(work: Coroutine[Any, Any, T]) -> Future[T]:
 
     threading.Thread(target=copy_context().run, args=(asyncio.run, main()), daemon=True).start()
     return done
-
-
-def _result(future: Future[T]) -> T:
-    """A signal that comes just as a wait begins, or to another thread, does not end the wait."""
-    while not future.done():
-        wait([future], _HEED_SIGNALS_EVERY)
-    return future.result()
 
 
 def _each(given: Any) -> Iterable[Any]:
