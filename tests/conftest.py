@@ -28,11 +28,16 @@ needs_dot = pytest.mark.skipif(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`slow("postgres")` marks only the cases with that word in their id."""
+    """`slow("postgres")` marks only the cases with that word in their id.
+
+    The server's repeats under Temporal are all slow. CI tests that scheduler in tests/worker.
+    """
     for item in items:
         slow = item.get_closest_marker("slow")
         if slow and slow.args and not any(word in item.callspec.id for word in slow.args):
             item.own_markers.remove(slow)
+        if item.nodeid.startswith("tests/server/") and "temporal" in item.name.partition("[")[2]:
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -33,6 +33,7 @@ def test_a_random_graph_behaves_as_on_langgraph(is_async, case):
     compare(case, is_async)
 
 
+@pytest.mark.slow
 def test_a_seeded_sample_agrees_and_compares_every_kind_of_call():
     """Hypothesis favours small cases. These are larger, and show that steering leaves enough."""
     cases = [random_case(random.Random(seed)) for seed in range(30, 70)]

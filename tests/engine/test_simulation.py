@@ -66,7 +66,7 @@ def varied(name, durability):
 
 @pytest.mark.timeout(0 if STRIDE else 120)
 @pytest.mark.parametrize("name", SCENARIOS)
-@pytest.mark.slow("async-")
+@pytest.mark.slow("async-", "exit-signals", "exit-lasting", "exit-a breakpoint")
 def test_every_fault_is_survived_under_every_durability(name, durability):
     tables = MemoryTables()
     survives(varied(name, durability), lambda: tables)
@@ -74,14 +74,7 @@ def test_every_fault_is_survived_under_every_durability(name, durability):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.parametrize("open_tables", SHARED, indirect=True)
-@pytest.mark.slow(
-    "postgres-signals",
-    "postgres-a breakpoint",
-    "postgres-lasting",
-    "postgres-edits",
-    "postgres-fan",
-    "postgres-subgraph",
-)
+@pytest.mark.slow("postgres")
 def test_every_fault_is_survived_on_every_database(name, open_tables):  # noqa: F811
     scenario = varied(name, DURABILITIES[list(SCENARIOS).index(name) % 3])
     survives(scenario, open_tables, thoroughly=False)

@@ -81,6 +81,7 @@ def bodies(path, ids):
 
 
 @pytest.mark.parametrize("rules", ["bare", "ruled"])
+@pytest.mark.slow("ruled")
 def test_no_route_shows_or_changes_what_is_another_users(request, rules):
     server = request.getfixturevalue(rules)
     ada, eve, nobody = server.sdk("ada"), server.http("eve"), server.http()

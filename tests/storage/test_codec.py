@@ -194,7 +194,7 @@ VAST = {
 
 
 @pytest.mark.parametrize("case", VAST)
-@pytest.mark.slow("that double")
+@pytest.mark.slow("that double", "one list", "many depths")
 def test_value_that_repeats_an_object_is_refused_without_being_encoded(case, little_memory):
     value = VAST[case]()
     graph = chain(Slot, load=lambda _: {"value": value}).compile(InMemorySaver())

@@ -256,6 +256,7 @@ def test_one_of_many_recoveries_finishes_a_killed_run(cast):
     assert cast.work() == ["re:0", "re:1", "re:2", "re:3"]
 
 
+@pytest.mark.slow("postgres")
 def test_many_processes_create_the_database_at_once(cast, request, tmp_path):
     racers = cast.crowd(6)
     threads = [str(n) for n in range(len(racers))]

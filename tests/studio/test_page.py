@@ -156,6 +156,7 @@ def test_a_review_offers_only_what_is_allowed_and_an_edit_keeps_floats(page, stu
     assert repr(decision["edited_action"]["args"]) == "{'amount': 2.0}"
 
 
+@pytest.mark.slow
 def test_a_guest_answers_the_question_that_names_them(page, tmp_path):
     served = {"waits": f"{graphs.__file__}:waits"}
     config = {"graphs": served, "auth": {"path": f"{PROJECT / 'security.py'}:bare"}}

@@ -113,6 +113,7 @@ def test_python_answers_a_servers_thread_in_a_run_that_clients_see(doors):
     assert client.runs.join(id, client.runs.list(id)[0]["run_id"])["log"] == ["first", "yes"]
 
 
+@pytest.mark.slow("postgres")
 def test_who_follows_a_thread_hears_how_a_clients_run_ends(doors):
     id = doors.client.threads.create()["thread_id"]
     for input in ({}, ["no", "state"]):

@@ -12,6 +12,7 @@ def run(capsys, tmp_path, monkeypatch):
     return lambda flags: (soak.main(flags.split()), json.loads(capsys.readouterr().out))
 
 
+@pytest.mark.slow
 def test_every_order_is_charged_once_despite_kills_stops_and_a_restart(run):
     code, report = run("--threads 10 --kills 5 --stops 5 --restarts 1")
     assert not any(report["faults"].values()), report
