@@ -45,6 +45,11 @@ class Cancelled(GraphDrained):
     """As opposed to a run that its worker hands back."""
 
 
+def is_handed_back(drained: GraphDrained, worker: RunControl) -> bool:
+    """Whether the run is left for another worker, and is not cancelled."""
+    return worker.drain_requested and not isinstance(drained, Cancelled)
+
+
 async def in_time(task: asyncio.Task[Any], limit: float | None) -> Any:
     """Unlike `asyncio.timeout`, it does not wait for good for a node that will not stop."""
     try:
@@ -122,7 +127,7 @@ async def _outcome(
             raise busy(attempt.queued.thread_id) from None
         return None
     except GraphDrained as drained:
-        if worker.drain_requested and not isinstance(drained, Cancelled):
+        if is_handed_back(drained, worker):
             raise
     except Exception as error:
         is_left = isinstance(error, ConfigWithheld) and not attempt.queued.assistant_id

@@ -286,7 +286,7 @@ class Runner:
             return await self._park(thread, _NOTHING_STORED)
         except GraphDrained as drained:
             logger.info("Thread %r stopped: %s.", thread.thread_id, drained.reason)
-            if self.control.drain_requested and not isinstance(drained, outcomes.Cancelled):
+            if outcomes.is_handed_back(drained, self.control):
                 return None
             status = "cancelled"
         except Exception as error:
