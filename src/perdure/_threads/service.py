@@ -225,11 +225,10 @@ class Threads:
         for info in map(log.info, log.listed(("paused", "stopped", "error", "running"))):
             is_guest = not access.is_theirs(user_id, info.owner)
             with suppress(DamagedRecordError):
-                for question in views.open_questions(
-                    log, info, inspection.newest(log, info.thread_id)
-                ):
-                    if user_id is None or access.may_answer(question, user_id, is_guest):
-                        yield views.shown(self._log, info, question)
+                asked = views.open_questions(log, info, inspection.newest(log, info.thread_id))
+                if user_id is not None:
+                    asked = [one for one in asked if access.may_answer(one, user_id, is_guest)]
+                yield from views.shown(log, info, asked)
 
 
 def _cursor(after: ThreadView | str | None) -> Cursor | None:

@@ -66,7 +66,7 @@ def view_of(log: RowLog, info: ThreadInfo) -> ThreadView:
         graph=info.graph,
         user_id=info.owner,
         next=tuple(inspection.next_nodes(head)) if head else (),
-        questions=tuple(shown(log, info, one) for one in open_questions(log, info, head)),
+        questions=shown(log, info, open_questions(log, info, head)),
         error=failure.summary if failure else None,
         traceback=failure.traceback if failure else None,
         metadata=metadata,
@@ -96,7 +96,12 @@ def open_questions(log: RowLog, info: ThreadInfo, head: Saved | None) -> list[Qu
     return [q for q in asked if q.interrupt.id not in taken and not (q.until and q.until <= now())]
 
 
-def shown(log: RowLog, info: ThreadInfo, question: Question) -> OpenQuestion:
+def shown(log: RowLog, info: ThreadInfo, questions: list[Question]) -> tuple[OpenQuestion, ...]:
+    refusals = _refusals(log, info) if questions else {}
+    return tuple(_shown(info, one, refusals.get(one.interrupt.id)) for one in questions)
+
+
+def _shown(info: ThreadInfo, question: Question, refusal: str | None) -> OpenQuestion:
     asked = question.interrupt
     return OpenQuestion(
         thread_id=info.thread_id,
@@ -106,16 +111,17 @@ def shown(log: RowLog, info: ThreadInfo, question: Question) -> OpenQuestion:
         approvers=None if question.allowed is None else tuple(question.allowed),
         response_schema=asked.response_schema,
         kind="unknown_outcome" if question.about_effect else "answer",
-        refusal=_refusal(log, info, asked.id),
+        refusal=refusal,
     )
 
 
-def _refusal(log: RowLog, info: ThreadInfo, question_id: str) -> str | None:
+def _refusals(log: RowLog, info: ThreadInfo) -> dict[str, str | None]:
+    """Why the answers of the thread's last failed run did not fit, by the ids of the questions."""
     for run in log.queue.of_thread(info.thread_id, "error", 1, 0) if info.uses_queue else ():
-        if question_id in (run.bound_to or "").split():
-            (error,) = log.queue.parts(run.run_id, "error")
-            return error["for_users"] if error and error.get("refusal") else None
-    return None
+        (error,) = log.queue.parts(run.run_id, "error")
+        if run.bound_to and error and error.get("refusal"):
+            return dict.fromkeys(run.bound_to.split(), error["for_users"])
+    return {}
 
 
 def _moment(seconds: float) -> datetime:
