@@ -3,12 +3,16 @@
 The README's tables are the site's navigation, and the pinned public names are its API reference.
 """
 
+import ast
 import inspect
 import pkgutil
 import re
 import shutil
+import textwrap
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parent.parent
 API = ROOT / "build" / "api"
@@ -60,7 +64,7 @@ def write_api_pages(app):
             value = pkgutil.resolve_name(f"{module}:{name}")
             key = (name, id(value))
             if homes[key] == module:
-                parts.append(entry(name, value, members[key]))
+                parts.append(entry(module, name, value, members[key]))
             else:
                 parts.append(f"``{name}`` is :py:obj:`{homes[key]}.{name}`.")
     for page, parts in pages.items():
@@ -72,13 +76,29 @@ def is_ours(value):
     return str(getattr(getattr(value, "fget", value), "__module__", "")).startswith("perdure")
 
 
-def entry(name, value, methods):
+def attribute_docstring(module, name):
+    """The string under the assignment of a constant or an alias, which only its source has."""
+    body = ast.parse(inspect.getsource(pkgutil.resolve_name(module))).body
+    for statement, following in pairwise([*body, None]):
+        match statement:
+            case ast.ImportFrom() if name in (alias.name for alias in statement.names):
+                return attribute_docstring(statement.module, name)
+            case ast.Assign([ast.Name(found)]) | ast.AnnAssign(ast.Name(found)) if found == name:
+                return following.value.value if isinstance(following, ast.Expr) else None
+    return None
+
+
+def entry(module, name, value, methods):
     if is_ours(value) and inspect.isclass(value):
         own = sorted(method for method in methods if is_ours(getattr(value, method)))
         return f".. autoclass:: {name}" + (f"\n   :members: {', '.join(own)}" if own else "")
     if is_ours(value) and inspect.isroutine(value):
         return f".. autofunction:: {name}"
-    return f".. py:data:: {name}"
+    if inspect.isclass(value) and value is not Any:
+        return f"``{name}`` is ``{value.__module__}.{value.__name__}``."
+    text = as_rst(attribute_docstring(module, name))
+    shown = f"\n   :value: {value!r}" if isinstance(value, str | int) else ""
+    return f".. py:data:: {name}{shown}\n\n{textwrap.indent(text, '   ')}"
 
 
 def add_navigation(app, page, source):
@@ -90,9 +110,13 @@ def add_navigation(app, page, source):
         source[0] += "\n## All modules\n```{toctree}\n:glob:\n/build/api/*\n```\n"
 
 
+def as_rst(docstring):
+    """Docstrings mark code as Markdown does, and Sphinx reads reStructuredText."""
+    return re.sub(r"`([^`]+)`", r"\\ ``\1``\\ ", docstring)
+
+
 def mark_code(app, kind, name, value, options, lines):
-    """Docstrings mark code as Markdown does, and autodoc reads reStructuredText."""
-    lines[:] = re.sub(r"`([^`]+)`", r"\\ ``\1``\\ ", "\n".join(lines)).split("\n")
+    lines[:] = as_rst("\n".join(lines)).split("\n")
 
 
 def setup(app):

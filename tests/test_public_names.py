@@ -3,11 +3,13 @@
 import inspect
 import pkgutil
 import re
+import runpy
 import warnings
 from enum import EnumType
 from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import langgraph
 import pytest
@@ -166,6 +168,14 @@ def test_every_class_function_and_method_has_a_docstring():
     paths = [name for name in our_names() if "(" not in name]
     wanted = [path for path in paths if not any(fnmatchcase(path, p) for p in WITHOUT_DOCSTRING)]
     assert [path for path in wanted if not has_docstring(path)] == []
+
+
+def test_every_constant_and_alias_has_a_docstring():
+    docstring = runpy.run_path(str(PAGE.with_name("conf.py")))["attribute_docstring"]
+    values = {name: pkgutil.resolve_name(name) for name in our_names() if "(" not in name}
+    paths = [path for path, value in values.items() if value is Any or not is_code(value)]
+    assert {"perdure.graph.START", "perdure.types.Checkpointer"} <= set(paths)
+    assert [path for path in paths if not docstring(*path.rsplit(".", 1))] == []
 
 
 def test_every_export_is_pinned():

@@ -35,9 +35,13 @@ if TYPE_CHECKING:
     from perdure._threads.starting import IfBusy
 
 StateT = TypeVar("StateT", default=Any)
+"""The type of a graph's state."""
 ContextT = TypeVar("ContextT", default=None)
+"""The type of a graph's `context`, which its nodes read as `runtime.context`."""
 InputT = TypeVar("InputT", default=StateT)
+"""The type of a graph's input, which is that of its state by default."""
 OutputT = TypeVar("OutputT", default=StateT)
+"""The type of a graph's output, which is that of its state by default."""
 
 Breakpoints = Literal["*"] | Sequence[str]
 

@@ -27,6 +27,7 @@ class RemoveUIMessage(TypedDict):
 
 
 AnyUIMessage = UIMessage | RemoveUIMessage
+"""What `ui_message_reducer` takes: a component to show, or the removal of one."""
 
 
 def push_ui_message(

@@ -13,6 +13,7 @@ from perdure._model.control import Interrupt
 GraphLifecycleStatus = Literal[
     "input", "pending", "done", "interrupt_before", "interrupt_after", "out_of_steps"
 ]
+"""Where a run stood when it paused or went on, as the `status` of an event gives it."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class GraphInterruptEvent:
 
 
 GraphLifecycleEvent = GraphInterruptEvent | GraphResumeEvent
+"""What a `GraphCallbackHandler` is told: that a run has paused, or that it goes on."""
 
 
 class GraphCallbackHandler(BaseCallbackHandler):

@@ -26,6 +26,7 @@ from perdure._model.control import overwritten
 from perdure._model.deprecation import deprecated
 
 Messages = list[MessageLikeRepresentation] | MessageLikeRepresentation
+"""What `add_messages` takes: a message or a list, as objects, dicts, (role, text) pairs or text."""
 Format = Literal["langchain-openai"] | None
 
 REMOVE_ALL_MESSAGES = "__remove_all__"

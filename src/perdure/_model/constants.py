@@ -8,18 +8,20 @@ START: Final = "__start__"
 END: Final = "__end__"
 """Where a branch stops. An edge to it, or a router that returns it, runs nothing more."""
 INTERRUPT: Final = "__interrupt__"
+"""The key of a paused run's questions, in its result and in its stream."""
 OVERWRITE: Final = "__overwrite__"
 ROOT: Final = "__root__"  # the one key of a state that has no fields
 PREVIOUS: Final = "__previous__"  # what an entrypoint keeps for its next call
 RETURN: Final = "__return__"  # the write that holds a child task's return value
-TASKS: Final = "__pregel_tasks"  # where savers see pending Sends
+TASKS: Final = "__pregel_tasks"
+"""The channel in which a saver sees the Sends of the next step."""
 PULL: Final = "__pregel_pull"  # a task started by an edge
 PUSH: Final = "__pregel_push"  # a task started by a Send or a call
 
 VERSION: Final = "graph_version"  # in a checkpoint's metadata
 MODELS: Final = "models"  # likewise
 
-ANONYMOUS: Final = "<anonymous>"  # in `perdure.agents`, the user of a call that names none
+ANONYMOUS: Final = "<anonymous>"
 """The user of every call to an agent or a workflow that names none."""
 
 TAG_HIDDEN: Final = "langsmith:hidden"
@@ -28,7 +30,9 @@ TAG_NOSTREAM: Final = "nostream"
 """The tag that keeps a model's tokens out of the stream mode `messages`."""
 
 CONF: Final = "configurable"
+"""The key of a config under which `thread_id` and your own settings go."""
 CONFIG_KEY_CHECKPOINTER: Final = "__pregel_checkpointer"
+"""The key in `config["configurable"]` of a saver that the call uses in place of the graph's."""
 CONFIG_KEY_READ: Final = "__pregel_read"
 CONFIG_KEY_RUNTIME: Final = "__pregel_runtime"
 CONFIG_KEY_SEND: Final = "__pregel_send"

@@ -5,7 +5,12 @@ from typing import Any
 from typing_extensions import TypeVar
 
 StateT_co = TypeVar("StateT_co", covariant=True, default=Any)
+"""The type of a state, for a protocol that only returns one."""
 StateT_contra = TypeVar("StateT_contra", contravariant=True, default=Any)
+"""The type of a state, for a protocol that only takes one."""
 ContextT_contra = TypeVar("ContextT_contra", contravariant=True, default=None)
+"""The type of a context, for a protocol that only takes one."""
 NodeInputT = TypeVar("NodeInputT", default=Any)
+"""The type of what a node is given: the state, or its own `input_schema`."""
 NodeInputT_contra = TypeVar("NodeInputT_contra", contravariant=True, default=Any)
+"""The type of what a node is given, for a protocol that only takes it."""

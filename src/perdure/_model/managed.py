@@ -21,7 +21,9 @@ class ManagedValue(ABC, Generic[V]):
 
 
 ManagedValueSpec = type[ManagedValue[Any]]
+"""A subclass of `ManagedValue`, as it stands in the annotation of a state key."""
 ManagedValueMapping = dict[str, ManagedValueSpec]
+"""The computed keys of a state, each with the class that computes it."""
 
 
 def is_managed_value(value: object) -> TypeGuard[ManagedValueSpec]:

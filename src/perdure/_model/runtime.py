@@ -125,3 +125,4 @@ class Runtime(Generic[ContextT]):
 
 
 DEFAULT_RUNTIME: Runtime[Any] = Runtime()
+"""The runtime of code that no graph runs: it has no context or store, and its writer discards."""

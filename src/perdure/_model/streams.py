@@ -10,7 +10,10 @@ StateT = TypeVar("StateT", default=Any)
 OutputT = TypeVar("OutputT", default=Any)
 
 All = Literal["*"]
+"""Every node, as the value of `interrupt_before` or `interrupt_after`."""
 Checkpointer = Any
+"""The `checkpointer` of `compile`: a saver, or None. In a subgraph, None uses the parent's saver
+for each call, True also keeps the state between calls, and False stores nothing."""
 StreamMode = Literal[
     "values", "updates", "checkpoints", "tasks", "debug", "messages", "custom", "tools"
 ]

@@ -18,8 +18,11 @@ from perdure._storage.sql import Database, Execute, escape
 from perdure._storage.sqlite import SqliteDatabase
 
 ValueT = TypeVar("ValueT")
+"""The type of the values that a cache holds."""
 Namespace = tuple[str, ...]
+"""The group that a cache entry is in. Each node or task has its own, and `clear` empties it."""
 FullKey = tuple[Namespace, str]
+"""The address of a cache entry: its namespace, and its key there."""
 
 
 class BaseCache(ABC, Generic[ValueT]):

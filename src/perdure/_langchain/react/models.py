@@ -17,7 +17,10 @@ from perdure._langchain.tools.injection import value_in
 from perdure._plan.actions import is_async
 
 Prompt = SystemMessage | str | Callable[..., Any] | Runnable[Any, Any]
+"""The `prompt` of `create_react_agent`: a system message or its text, or a function or
+`Runnable` that makes the model's input from the state."""
 PROMPT_RUNNABLE_NAME = "Prompt"
+"""The name under which tracers see an agent's prompt being applied."""
 
 
 def prompt_runnable(prompt: Prompt | None) -> Runnable[Any, Any]:

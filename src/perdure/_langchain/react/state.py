@@ -14,7 +14,9 @@ from perdure._model.managed import RemainingSteps
 from perdure._plan.schema import annotations_of
 
 StructuredResponse = dict[str, Any] | BaseModel
+"""What an agent with a `response_format` returns under `structured_response`."""
 StructuredResponseSchema = dict[str, Any] | type[BaseModel]
+"""The `response_format` of `create_react_agent`: a JSON Schema, or a pydantic class."""
 
 MODEL_INPUT = "llm_input_messages"  # what a pre-model hook wants the model to see instead
 
@@ -38,7 +40,9 @@ class AgentStateWithStructuredResponsePydantic(AgentStatePydantic):
 
 
 StateSchema = TypeVar("StateSchema", bound=AgentState | AgentStatePydantic)
+"""The type of an agent's state, which has at least `messages` and `remaining_steps`."""
 StateSchemaType = type[StateSchema]
+"""The `state_schema` of `create_react_agent`: the class of the agent's state."""
 
 
 def checked_schema(schema: Any, structured: bool) -> Any:

@@ -17,13 +17,17 @@ from perdure._plan.actions import hints_of
 INVALID_TOOL_NAME_ERROR_TEMPLATE = (
     "Error: {requested_tool} is not a valid tool, try one of [{available_tools}]."
 )
+"""What the model is told when it calls a tool that does not exist."""
 TOOL_CALL_ERROR_TEMPLATE = "Error: {error}\n Please fix your mistakes."
+"""What the model is told of an error that `handle_tool_errors` catches and does not word."""
 _DETAILS = (
     " tool '{tool_name}' with kwargs {tool_kwargs} with error:\n"
     " {error}\n Please fix the error and try again."
 )
 TOOL_EXECUTION_ERROR_TEMPLATE = "Error executing" + _DETAILS
+"""Words for a tool that failed as it ran, for your own handlers. `ToolNode` does not use them."""
 TOOL_INVOCATION_ERROR_TEMPLATE = "Error invoking" + _DETAILS
+"""What the model is told when its arguments do not fit the tool's schema."""
 
 Handling = bool | str | Callable[..., Any] | type[Exception] | tuple[type[Exception], ...]
 

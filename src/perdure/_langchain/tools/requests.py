@@ -87,6 +87,9 @@ ToolCallWithContext = TypedDict(
 
 Result = ToolMessage | Command[Any]
 ToolCallWrapper = Callable[[ToolCallRequest, Callable[[ToolCallRequest], Result]], Result]
+"""A `wrap_tool_call`. It is given a request and a function that runs one, which it may call
+any number of times, and it returns the call's result."""
 AsyncToolCallWrapper = Callable[
     [ToolCallRequest, Callable[[ToolCallRequest], Awaitable[Result]]], Awaitable[Result]
 ]
+"""An `awrap_tool_call`: the async form of `ToolCallWrapper`."""

@@ -22,13 +22,22 @@ from perdure._storage.interop.serde import (
 
 V = TypeVar("V", int, float, str, default=int)
 
-ERROR, SCHEDULED, RESUME = "__error__", "__scheduled__", "__resume__"
-# Writes to these channels replace earlier ones of the same task; other writes are kept once.
+ERROR = "__error__"
+"""The channel of the pending write that holds a failed task's error."""
+SCHEDULED = "__scheduled__"
+"""The channel of the pending write in which a saver keeps Perdure's own record of a task."""
+RESUME = "__resume__"
+"""The channel of the pending write that holds the answers to interrupts."""
 WRITES_IDX_MAP = {ERROR: -1, SCHEDULED: -2, INTERRUPT: -3, RESUME: -4}
+"""The fixed index of each special channel. A write to one of them replaces the task's earlier
+write there, while a saver keeps any other write once."""
 LATEST_VERSION = 4
+"""The `v` of the checkpoints that a saver is given."""
 
 ChannelVersions = dict[str, Any]
-PendingWrite = tuple[str, str, Any]  # task id, channel, value
+"""Each channel's version by its name. A version grows when the channel's value changes."""
+PendingWrite = tuple[str, str, Any]
+"""A write of a step that is still open: the id of its task, its channel and its value."""
 
 
 class CheckpointMetadata(TypedDict, total=False):

@@ -11,11 +11,15 @@ from perdure._model.errors import PerdureError
 from perdure._storage.codec.classes import register
 
 Namespace = tuple[str, ...]
-NamespacePath = tuple[str, ...]  # in which "*" stands for any one label
+NamespacePath = tuple[str, ...]
+"""A prefix or a suffix for `list_namespaces`, in which "*" stands for any one label."""
 NamespaceMatchType = Literal["prefix", "suffix"]
+"""The end of a namespace at which a `MatchCondition` applies."""
 Fields = Literal[False] | list[str] | None
 EmbeddingsFunc = Callable[[Sequence[str]], list[list[float]]]
+"""A function for an index's `embed`, which returns one vector for each text."""
 AEmbeddingsFunc = Callable[[Sequence[str]], Awaitable[list[list[float]]]]
+"""An async function for an index's `embed`, which returns one vector for each text."""
 
 
 class InvalidNamespaceError(PerdureError, ValueError):
@@ -33,6 +37,7 @@ class NotProvided:
 
 
 NOT_PROVIDED = NotProvided()
+"""The default of `ttl`, which means the store's `default_ttl`. None means that there is no end."""
 
 
 class Item:
@@ -147,7 +152,9 @@ class PutOp(NamedTuple):
 
 
 Op = GetOp | SearchOp | PutOp | ListNamespacesOp
+"""Any operation that a store's `batch` takes."""
 Result = Item | list[Item] | list[SearchItem] | list[Namespace] | None
+"""What `batch` returns for one operation: an item, a list of items or of namespaces, or None."""
 
 
 class TTLConfig(TypedDict, total=False):
