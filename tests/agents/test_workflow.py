@@ -232,11 +232,12 @@ async def test_a_new_run_of_a_session_sees_nothing_of_an_abandoned_one():
     assert (result.output, result.visited) == ("z(new)", ["z"])
 
 
-async def test_a_signal_wakes_a_node():
-    flow = wired("^a", nodes={"a": lambda _: wait_for("paid")})
+async def test_a_signal_wakes_a_node_once_for_each_key():
+    flow = wired("^a", nodes={"a": lambda _: [wait_for("paid"), wait_for("paid")]})
     await flow.run(session_id="s")
-    await flow.signal("s", "paid", 5)
-    assert (await flow.resume("s")).output == 5
+    for amount, key in [(5, "first"), (5, "first"), (7, "second")]:
+        await flow.signal("s", "paid", amount, key=key)
+    assert (await flow.resume("s")).output == [5, 7]
 
 
 @pytest.mark.parametrize("case", ["a branch that only one lap takes", "a join behind a join"])

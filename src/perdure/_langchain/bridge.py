@@ -9,6 +9,7 @@ from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler, base, manager
 from langchain_core.globals import get_debug
+from langchain_core.messages import convert_to_messages
 from langchain_core.runnables.base import Runnable, coerce_to_runnable
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import (
@@ -105,6 +106,4 @@ bridge.installed = _Bridge()
 
 
 def as_message(spelled_out: dict[str, Any]) -> Any:
-    from langchain_core.messages import convert_to_messages
-
     return convert_to_messages([spelled_out])[0]

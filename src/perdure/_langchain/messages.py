@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Annotated, Any, Literal, overload
-from uuid import uuid4
 
 from langchain_core.messages import (
     AnyMessage,
@@ -18,6 +17,7 @@ from langchain_core.messages import (
 from typing_extensions import TypedDict
 
 from perdure._api.builder import StateGraph
+from perdure._api.hook import with_message_ids
 from perdure._drive.scope import current_scope
 from perdure._langchain.model_call.tool_calls import from_chunks
 from perdure._model.channels import BinaryOperatorAggregate
@@ -64,7 +64,7 @@ def _identified(given: Any) -> tuple[list[BaseMessage], list[str]]:
     if not all(map(_is_whole, set(map(type, messages)))):
         messages = [from_chunks(m) for m in convert_to_messages(messages)]
     if not all(ids := list(map(_id_of, messages))):
-        _give_ids(messages)
+        with_message_ids(messages, convert=False)
         ids = list(map(_id_of, messages))
     return messages, ids
 
@@ -72,12 +72,6 @@ def _identified(given: Any) -> tuple[list[BaseMessage], list[str]]:
 @lru_cache(maxsize=256)
 def _is_whole(kind: type) -> bool:
     return issubclass(kind, BaseMessage) and not issubclass(kind, BaseMessageChunk)
-
-
-def _give_ids(messages: list[Any]) -> None:
-    for message in messages:
-        if isinstance(message, BaseMessage) and message.id is None:
-            message.id = str(uuid4())
 
 
 def _merge(
@@ -105,10 +99,9 @@ def _merge(
 
 def _stamp(write: Any, convert: bool) -> Any:
     """Give ids before a write is stored, so that every replay of it has the same ones."""
-    if convert and write is not None and overwritten(write) is MISSING:
+    if (imposed := overwritten(write)) is MISSING and convert and write is not None:
         return list(_identified(write)[0])
-    given = write if (imposed := overwritten(write)) is MISSING else imposed
-    _give_ids(given if isinstance(given, list) else [given])
+    with_message_ids(write if imposed is MISSING else imposed, convert=False)
     return write
 
 

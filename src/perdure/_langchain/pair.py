@@ -130,5 +130,14 @@ class FunctionPair(Runnable[Any, Any]):
         return injected
 
 
+def both_forms(logic: Callable[..., Coroutine[Any, Any, Any]]) -> tuple[Any, Any]:
+    """A sync and an async function from one coroutine, whose first parameter is the driver."""
+
+    async def afunc(*args: Any, **kwargs: Any) -> Any:
+        return await logic(async_driver(), *args, **kwargs)
+
+    return lambda *args, **kwargs: drive(logic(SYNC, *args, **kwargs)), afunc
+
+
 async def run(io: Driver, runnable: Runnable[Any, Any], input: Any, config: Any) -> Any:
     return await runnable.ainvoke(input, config) if io.is_async else runnable.invoke(input, config)

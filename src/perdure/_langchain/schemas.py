@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
-from types import GenericAlias, NoneType, UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from langchain_core.runnables import RunnableConfig
@@ -35,11 +35,7 @@ def json_of(model: type[BaseModel]) -> dict[str, Any]:
 
 def model_of(name: str, kind: Any) -> type[BaseModel]:
     """`kind` if it is a model, or else a model whose root it is."""
-    if (
-        isinstance(kind, type)
-        and not isinstance(kind, GenericAlias)
-        and issubclass(kind, BaseModel)
-    ):
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
         return kind
     return create_model_v2(name, root=readable(kind) or NoneType)
 

@@ -74,10 +74,8 @@ class ScriptedModel(BaseChatModel):
 
     def _reply(self, messages: list[BaseMessage]) -> AIMessage:
         script, scope = fingerprint(plain(self.replies))[:8], running_scope()
-        call = scope and (
-            scope.id,
-            next(scope.per_attempt(f"script {id(self)}", lambda *_: count())),
-        )
+        calls = scope and scope.per_attempt(f"script {id(self)}", lambda *_: count())
+        call = (scope.id, next(calls)) if scope and calls else None
         position = self._position(messages, script, call)
         if position >= len(self.replies):
             raise IndexError(f"The script has {len(self.replies)} replies, and all are used up.")

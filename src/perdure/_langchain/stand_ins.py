@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, partial, wraps
-from inspect import isawaitable, iscoroutinefunction
+from inspect import iscoroutinefunction
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, BaseLLM
@@ -26,6 +25,7 @@ from perdure._drive.outside import STAND_IN, StandIn, answers_models, stand_in_o
 from perdure._drive.scope import TaskScope, running_scope
 from perdure._io.sync import SYNC, drive
 from perdure._langchain.model_call.recording import tool_crossing
+from perdure._langchain.tools.results import with_update
 from perdure._model.control import Command
 from perdure._model.crossings import Crossing, GivenUp, Make
 
@@ -67,10 +67,10 @@ def _asking(method: Any, answer: Any) -> Any:
     async def logic(scope: TaskScope, io: Any, args: Any, options: Any) -> Any:
         async def make() -> Any:
             made = method(*args, **options)
-            return await made if isawaitable(made) and iscoroutinefunction(method) else made
+            return await made if iscoroutinefunction(method) else made
 
         stand_in: Any = stand_in_of(scope)
-        return await answer(scope, partial(stand_in.cross, scope, io), make, *args, **options)
+        return await answer(partial(stand_in.cross, scope, io), make, *args, **options)
 
     @wraps(method)
     def blocking(*args: Any, **options: Any) -> Any:
@@ -120,28 +120,28 @@ def _awhole(astream: Any) -> Any:
     return maybe_whole
 
 
-def _begun(scope: TaskScope, manager: Any) -> Crossing:
+def _begun(manager: Any) -> Crossing:
     """As the task's watcher has just seen it."""
     watcher = next(one for one in manager.handlers if manager.run_id in getattr(one, "open", ()))
     return watcher.open[manager.run_id].crossing  # type: ignore[no-any-return]
 
 
-async def _chat(scope: TaskScope, ask: Ask, make: Make, *_: Any, **options: Any) -> Any:
-    found = await ask(_begun(scope, options["run_manager"]), make)
+async def _chat(ask: Ask, make: Make, *_: Any, **options: Any) -> Any:
+    found = await ask(_begun(options["run_manager"]), make)
     if isinstance(found, ChatResult):
         return found
     return ChatResult(generations=[ChatGeneration(message=choice) for choice in found])
 
 
-async def _completion(scope: TaskScope, ask: Ask, make: Make, *args: Any, **_: Any) -> Any:
+async def _completion(ask: Ask, make: Make, *args: Any, **_: Any) -> Any:
     if not answers_models():
         return await make()
-    found = [await ask(_begun(scope, manager), make) for manager in args[3]]
+    found = [await ask(_begun(manager), make) for manager in args[3]]
     return LLMResult(generations=[[Generation(text=text) for text in texts] for texts in found])
 
 
 async def _tool(
-    _: TaskScope, ask: Ask, make: Make, tool: BaseTool, tool_input: Any, *__: Any, **options: Any
+    ask: Ask, make: Make, tool: BaseTool, tool_input: Any, *_: Any, **options: Any
 ) -> Any:
     given = tool._filter_injected_args(tool_input) if isinstance(tool_input, dict) else tool_input
     call_id = options.get("tool_call_id")
@@ -166,12 +166,9 @@ def _for_call(result: Any, call_id: str | None) -> Any:
     """A live model gives its calls other ids than the record has."""
     if isinstance(result, ToolMessage) and call_id not in (None, result.tool_call_id):
         return result.model_copy(update={"tool_call_id": call_id})
-    if isinstance(result, Command) and isinstance(result.update, dict):
-        *earlier, last = (
-            messages
-            if isinstance(messages := result.update.get("messages"), list) and messages
-            else [None]
+    update = result.update if isinstance(result, Command) else None
+    if isinstance(update, dict) and isinstance(said := update.get("messages"), list) and said:
+        return with_update(
+            result, update | {"messages": [*said[:-1], _for_call(said[-1], call_id)]}
         )
-        if (own := _for_call(last, call_id)) is not last:
-            return replace(result, update={**result.update, "messages": [*earlier, own]})
     return result

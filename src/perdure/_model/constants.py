@@ -21,6 +21,8 @@ PUSH: Final = "__pregel_push"  # a task started by a Send or a call
 VERSION: Final = "graph_version"  # in a checkpoint's metadata
 MODELS: Final = "models"  # likewise
 
+APPROVAL_PREFIX: Final = "approval-"  # of the id of a thread on which an agent's call waits
+
 ANONYMOUS: Final = "<anonymous>"
 """The user of every call to an agent or a workflow that names none."""
 

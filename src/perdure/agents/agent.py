@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 from langchain_core.tools import BaseTool, StructuredTool
 
 from perdure._api import calls
-from perdure._api.graph import AnyGraph
 from perdure._api.threads import async_driver
 from perdure._drive.scope import running_scope
 from perdure._io.driver import Driver
@@ -100,9 +99,8 @@ class Agent(Sessions):
         self._compile()
 
     def _compile(self) -> None:
-        # By this name the engine finds the graph that a node wraps, for drawings and get_state.
         builder = Flow(self)._built()
-        self.bound: AnyGraph = builder.compile(
+        self.bound = builder.compile(
             self._persistence.saver,
             store=self._persistence.store,
             name=self.name if self.is_named else None,
@@ -127,11 +125,6 @@ class Agent(Sessions):
 
     def __repr__(self) -> str:
         return f"Agent(name={self.name!r})"
-
-    @property
-    def graph(self) -> AnyGraph:
-        """The compiled graph. Its input is `{"prompt": ...}` or `{"messages": [...]}`."""
-        return self.bound
 
     @property
     def _window(self) -> int:

@@ -26,7 +26,7 @@ from perdure._drive.timers_and_signals import sleep
 from perdure._io import background
 from perdure._io.driver import Driver
 from perdure._langchain.tools.node import needs_approval
-from perdure._model.constants import CONF, END
+from perdure._model.constants import APPROVAL_PREFIX, CONF, END
 from perdure._model.errors import ThreadBusyError
 from perdure._model.records import Question, ThreadInfo
 from perdure._storage.log import RowLog
@@ -40,7 +40,6 @@ if TYPE_CHECKING:
 
 ASK, REPORT = "await_approval", "report_outcome"  # the nodes
 
-_PREFIX = "approval-"
 _NOTICE = (
     "[This is a notice from the system, and not from the user.] The call {tool}({args}) no longer "
     "waits for approval. Its outcome follows. Tell the user, and do not make the call again."
@@ -97,7 +96,7 @@ async def hand_over(io: Driver, scope: TaskScope, call: ToolCall) -> str | None:
         return None
     if (path := _path_to(found[0], name, call.tool)) is None or path[-1].name != name:
         return None
-    session_id, thread_id = str(root.config[CONF]["thread_id"]), _PREFIX + effect_key()
+    session_id, thread_id = str(root.config[CONF]["thread_id"]), APPROVAL_PREFIX + effect_key()
     waiting = {"agent": name, "call": {"name": call.tool, "args": call.args, "id": call.id}}
     thread = await io.blocking(_same_call, log, session_id, thread_id, waiting)
     if thread is None or (
@@ -116,19 +115,19 @@ async def hand_over(io: Driver, scope: TaskScope, call: ToolCall) -> str | None:
 
 def _same_call(log: RowLog, session_id: str, thread_id: str, waiting: Any) -> ThreadInfo | None:
     """The call's own thread, or one on which the model has asked for the same before."""
-    wanted = {**waiting["call"], "id": None}
-    for row in () if (own := log.thread(thread_id)) else _open_threads(log, session_id):
+    if own := log.thread(thread_id):
+        return own
+    for row in _open_threads(log, session_id):
         head = inspection.newest(log, row.thread_id)
-        if (other := head and _waiting_call(head.checkpoint.values)) and {
-            **other["call"],
-            "id": None,
-        } == wanted:
+        other = head and _waiting_call(head.checkpoint.values)
+        if other and {**other["call"], "id": waiting["call"]["id"]} == waiting["call"]:
             return log.info(row)
-    return own
+    return None
 
 
 def _open_threads(log: RowLog, session_id: str) -> Iterator[Any]:
-    return (row for row in log.children(session_id, open=True) if row.thread_id.startswith(_PREFIX))
+    rows = log.children(session_id, open=True)
+    return (row for row in rows if row.thread_id.startswith(APPROVAL_PREFIX))
 
 
 def _questions(log: RowLog, thread_id: str) -> list[Question]:
@@ -190,8 +189,7 @@ async def tell_session(run: Run) -> None:
     log, session_id = run.setup.log, run.journal and run.journal.writer.thread.parent
     if run.step.tasks or not (session_id and isinstance(log, RowLog) and (found := _graph_of(run))):
         return
-    if (
-        session := await run.io.blocking(log.thread, session_id)
-    ) and session.queued_for is not None:
+    session = await run.io.blocking(log.thread, session_id)
+    if session and session.queued_for is not None:
         work = Runner(log, [found[1]], None, None, max_crashes=5).advance(session)
         await background.call(run.io, lambda: work)

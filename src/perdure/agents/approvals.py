@@ -16,7 +16,7 @@ from perdure._drive.scope import TaskScope, current_scope
 from perdure._io import background
 from perdure._io.driver import Driver
 from perdure._model.crossings import Crossing
-from perdure.agents import approval_threads
+from perdure.agents.approval_threads import asking_agent, hand_over
 from perdure.agents.context import get_run_context
 from perdure.agents.events import EventKind, emit
 from perdure.agents.models import recorded
@@ -62,14 +62,7 @@ async def decide(io: Driver, call: ToolCall, check: Check, approval: Approval | 
     if ruling == "deny":
         decision = Decision(False, "The permissions do not allow it.")
     elif approval is not None:
-        crossing = Crossing(
-            "question", "hand over", {"value": {"tool": call.tool, "args": call.args}}
-        )
-        hand_over = partial(approval_threads.hand_over, io, scope, call)
-        if (
-            not was_asked
-            and (asked := await outside.cross(scope, io, crossing, hand_over)) is not None
-        ):
+        if not was_asked and (asked := await _handed_over(io, scope, call)) is not None:
             await emit(io, EventKind.PERMISSION_ASK, call=shown(call), interrupt_id=asked or None)
             return PENDING
         decision = await _from_approvers(io, scope, call, check, approval)
@@ -84,6 +77,11 @@ async def decide(io: Driver, call: ToolCall, check: Check, approval: Approval | 
             decision = Decision(False, "The permissions do not allow the edited arguments.")
     await emit(io, EventKind.PERMISSION_DECISION, call=shown(call), **asdict(decision))
     return decision
+
+
+async def _handed_over(io: Driver, scope: TaskScope, call: ToolCall) -> Any:
+    asking = Crossing("question", "hand over", {"value": {"tool": call.tool, "args": call.args}})
+    return await outside.cross(scope, io, asking, partial(hand_over, io, scope, call))
 
 
 def shown(call: ToolCall) -> dict[str, Any]:
@@ -134,7 +132,7 @@ def _from_person(scope: TaskScope, call: ToolCall, check: Check) -> Decision:
 async def _from_approvers(
     io: Driver, scope: TaskScope, call: ToolCall, check: Check, approval: Approval
 ) -> Decision:
-    agent, user_id = approval_threads.asking_agent(scope), get_run_context().user_id
+    agent, user_id = asking_agent(scope), get_run_context().user_id
     asking = {"kind": "approval", "agent": agent, **shown(call), "user_id": user_id}
     wait = approval.expires_in
     for position, given in ((_POSITION, approval.allowed), (_ESCALATED, approval.escalate_to)):

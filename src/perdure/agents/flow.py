@@ -56,7 +56,6 @@ class Flow:
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
-        self._steps = 0
         self._builder: StateGraph[Any, Any, Any, Any] = StateGraph(
             AgentState, input_schema=AgentInput, output_schema=AgentOutput
         )
@@ -65,9 +64,8 @@ class Flow:
         """Add a node. `await step(turn)` returns a name from `to`, or `turn.finish(...)`."""
         if not is_async(step):
             raise TypeError(f"Step {name!r} must be an `async def` that takes the turn.")
-        if not self._steps:
+        if not self._builder.nodes:
             self._add_beginning(name)
-        self._steps += 1
         self._add(name, step, [to] if isinstance(to, str) else to)
 
     def _add_beginning(self, first: str) -> None:
@@ -83,7 +81,7 @@ class Flow:
 
     def _built(self) -> StateGraph[Any, Any, Any, Any]:
         self.agent.architecture.build(self)
-        if not self._steps:
+        if not self._builder.nodes:
             raise ValueError(f"Architecture {self.agent.architecture.name!r} declared no step.")
         self._add(FINISH, _finish, [END])
         return self._builder

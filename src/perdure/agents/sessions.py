@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 from langchain_core.messages import BaseMessage
@@ -25,6 +25,7 @@ from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command, Interrupt
 from perdure._model.errors import UnknownThreadError
+from perdure._model.records import ThreadInfo
 from perdure._storage.log import RowLog
 from perdure._threads import continuing, starting
 from perdure._threads.handles import RunHandle
@@ -50,10 +51,12 @@ class Sessions:
 
     name: str
     output_schema: OutputSchema | None
+    bound: AnyGraph  # by this name the engine finds the graph that a node wraps
 
     @property
     def graph(self) -> AnyGraph:
-        raise NotImplementedError
+        """The compiled graph. Its input is `{"prompt": ...}` or `{"messages": [...]}`."""
+        return self.bound
 
     async def run(
         self,
@@ -160,10 +163,8 @@ class Sessions:
 
         The last is "completed", with the result, or "error", after which the error is raised.
         """
-        options = (metadata, output_schema, output_retries)
-        session_id = await self._asking(aio.ASYNC, session_id, answer, user_id)
-        input = await self._streamed_input(aio.ASYNC, prompt, session_id, answer, options)
-        run = self._new_run(aio.ASYNC, session_id, user_id, budget)
+        input = None if prompt is None else _input(prompt, metadata, output_schema, output_retries)
+        run, input = await self._opened(aio.ASYNC, input, session_id, answer, user_id, budget)
         async with aclosing(self._events(run, input, prompt)) as stream:
             async for event in stream:
                 yield event
@@ -181,10 +182,8 @@ class Sessions:
         budget: Budget | None = None,
     ) -> Iterator[Event]:
         """Yields the events of a run or a resume. The blocking form of `stream`."""
-        options = (metadata, output_schema, output_retries)
-        session_id = drive(self._asking(SYNC, session_id, answer, user_id))
-        input = drive(self._streamed_input(SYNC, prompt, session_id, answer, options))
-        run = self._new_run(SYNC, session_id, user_id, budget)
+        input = None if prompt is None else _input(prompt, metadata, output_schema, output_retries)
+        run, input = drive(self._opened(SYNC, input, session_id, answer, user_id, budget))
         take, started = self._listen(run, prompt)
         yield started
         try:
@@ -195,15 +194,6 @@ class Sessions:
             yield from events.of_error(started, error)
             raise
         yield from events.of_result(started, result)
-
-    async def _streamed_input(
-        self, io: Driver, prompt: Any, session_id: str | None, answer: Any, options: tuple[Any, ...]
-    ) -> Any:
-        if prompt is None:
-            return await self._continuation(io, session_id, answer)
-        if answer is not MISSING:
-            raise TypeError("Give stream() a prompt or an answer, not both.")
-        return _input(prompt, *options)
 
     def _listen(self, run: Run, prompt: Any) -> tuple[Callable[[], Iterator[Event]], Event]:
         """What takes the run's waiting events, and its first event."""
@@ -295,23 +285,13 @@ class Sessions:
         self, io: Driver, session_id: str, user_id: str | None
     ) -> tuple[Interrupt[Any], ...]:
         config, user = _config(session_id), user_or_anonymous(user_id)
-        log, is_theirs = (
-            calls.log_of(self.graph.checkpointer, config),
-            await self._is_theirs(io, session_id, user),
-        )
-        elsewhere = (
-            await io.blocking(approval_threads.open_questions, log, session_id)
-            if isinstance(log, RowLog)
-            else []
-        )
+        log, is_theirs = self._log(session_id), await self._is_theirs(io, session_id, user)
+        elsewhere = await io.blocking(approval_threads.open_questions, log, session_id)
         if is_theirs:
             own = (await self.graph._get_state(io, config, False)).interrupts
             return (*own, *(question.interrupt for question in elsewhere))
-        pending = [
-            *guests.pending_in(await log.reader(session_id, self.graph._plan).load(io, "")),
-            *elsewhere,
-        ]
-        if not (theirs := answers.open_to_guest(pending, user, None)):
+        here = guests.pending_in(await log.reader(session_id, self.graph._plan).load(io, ""))
+        if not (theirs := answers.open_to_guest([*here, *elsewhere], user, None)):
             raise PermissionError(not_theirs(session_id, user))
         return tuple(question.interrupt for question in theirs)
 
@@ -324,41 +304,46 @@ class Sessions:
     async def _resume(
         self, io: Driver, session_id: str, answer: Any, user_id: str | None, budget: Budget | None
     ) -> RunResult:
-        input = await self._continuation(io, session_id, answer)
-        asking = await self._asking(io, session_id, answer, user_id)
-        return await self._execute(self._new_run(io, asking, user_id, budget), input)
+        return await self._execute(
+            *await self._opened(io, None, session_id, answer, user_id, budget)
+        )
 
-    async def _asking(
-        self, io: Driver, session_id: str | None, answer: Any, user_id: str | None
-    ) -> str | None:
-        """The session or, if the answer is for a call that waits on a thread of its own, that."""
-        if answer is MISSING or session_id is None:
-            return session_id
-        log = calls.log_of(self.graph.checkpointer, _config(session_id))
-        if (
-            not isinstance(log, RowLog)
-            or (session := await io.blocking(log.thread, session_id)) is None
-        ):
-            return session_id
-        user = user_or_anonymous(user_id)
-        return (await io.blocking(continuing.asking_thread, log, session, answer, user)).thread_id
+    async def _opened(
+        self,
+        io: Driver,
+        input: Any,
+        session_id: Any,
+        answer: Any,
+        user_id: str | None,
+        budget: Budget | None,
+    ) -> tuple[Run, Any]:
+        """A run and its input. Without `input`, it goes on with the session."""
+        if input is None:
+            session = await self._thread(io, session_id)
+            if answer is not MISSING:  # it may be for a call that waits on a thread of its own
+                asked = (self._log(session_id), session, answer, user_or_anonymous(user_id))
+                session_id = (await io.blocking(continuing.asking_thread, *asked)).thread_id
+                input = Command(resume=answer)
+        elif answer is not MISSING:
+            raise TypeError("Give stream() something new to work on or an answer, not both.")
+        return self._new_run(io, session_id, user_id, budget), input
 
-    async def _continuation(self, io: Driver, session_id: str | None, answer: Any) -> Any:
-        await self._owner(io, session_id)
-        return None if answer is MISSING else Command(resume=answer)
+    def _log(self, session_id: str) -> RowLog:
+        return cast("RowLog", calls.log_of(self.graph.checkpointer, _config(session_id)))
 
-    async def _owner(self, io: Driver, session_id: str | None) -> str | None:
-        log: Any = calls.log_of(self.graph.checkpointer, _config(session_id))
-        if (thread := await io.blocking(log.thread, session_id)) is None:
+    async def _thread(self, io: Driver, session_id: str) -> ThreadInfo:
+        if (thread := await io.blocking(self._log(session_id).thread, session_id)) is None:
             raise UnknownSessionError(
                 f"{self.name!r} has no session {session_id!r}. Check the id, and that db= is what "
                 "it was when the session began. Without db=, sessions are only in memory."
             )
-        return thread.owner  # type: ignore[no-any-return]
+        return thread
 
     async def _is_theirs(self, io: Driver, session_id: str, user: str) -> bool:
         """Or would be, once they ran it."""
-        owner = access.owner_in_run(await self._owner(io, session_id), user, answering=False)
+        owner = access.owner_in_run(
+            (await self._thread(io, session_id)).owner, user, answering=False
+        )
         return access.is_theirs(user, owner)
 
     async def _check_owner(self, io: Driver, session_id: str, user_id: str | None) -> None:
@@ -400,11 +385,8 @@ class Sessions:
         result = self._result_of(values, run.questions(), _session_of(run))
         if run.caller is not None:
             charge(values.get(USAGE_KEY, {}) if result.run_id else {})
-        return (
-            replace(result, stop_reason="answered")
-            if run.is_guest and not result.pending
-            else result
-        )
+        is_answered = run.is_guest and not result.pending
+        return replace(result, stop_reason="answered") if is_answered else result
 
     def _result_of(
         self, values: Any, asked: Sequence[Interrupt[Any]], session_id: str | None

@@ -21,15 +21,12 @@ def usage_of_reply(
     reply: AIMessage, sent: Sequence[BaseMessage], asked_for: Sequence[str]
 ) -> dict[str, Any]:
     """An estimate counts as tokens, but does not pass for a price."""
-    prices, about = _prices_of(current_scope("An agent").run), reply.response_metadata
+    prices = tokens.prices_in(current_scope("An agent").run.options.budget)
+    about = reply.response_metadata
     name = tokens.name_of(about, asked_for, prices) or "unknown"
     reported = tokens.reported(name, reply, about)
     call = tokens.with_estimates(reported, name, sent, reply)
     return _usage(call, tokens.price(call, prices) if call == reported else None)
-
-
-def _prices_of(run: Run) -> tokens.Prices:
-    return (run.options.budget and run.options.budget.prices) or {}
 
 
 def _usage(call: ModelCall, cost: float | None) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from perdure._io import background
 from perdure._io.driver import Driver
 from perdure._langchain.model_call.tool_calls import error_reply
 from perdure._langchain.tools.errors import ToolInvocationError
-from perdure._langchain.tools.node import ToolNode, needs_approval
+from perdure._langchain.tools.node import ToolNode, is_destructive, needs_approval
 from perdure._langchain.tools.requests import ToolCallRequest
 from perdure._langchain.tools.results import Shape
 from perdure._model.crossings import TEAMWORK
@@ -107,9 +107,7 @@ class GuardedTools(ToolNode):
     ) -> Any:
         given, tool = request.tool_call, request.tool
         name, marks = (own_name(tool), tool.metadata or {}) if tool else (given["name"], {})
-        mark = needs_approval(tool)
-        is_destructive = bool(marks.get("destructive") or mark)
-        call = ToolCall(given["id"] or "", name, given["args"], is_destructive)
+        call = ToolCall(given["id"] or "", name, given["args"], is_destructive(tool))
         await emit(io, EventKind.TOOL_CALL, call=approvals.shown(call))
         attempt = partial(self._attempt, io, shape, config)
         if tool is not None and (unknown := arguments.unknown_in(tool, given["args"])):
@@ -119,7 +117,7 @@ class GuardedTools(ToolNode):
         elif tool is None or marks.get(TEAMWORK):
             result = await attempt(request)
         else:
-            approval = mark if isinstance(mark, Approval) else None
+            approval = mark if isinstance(mark := needs_approval(tool), Approval) else None
             decision = await approvals.decide(io, call, partial(_check_edit, tool), approval)
             if decision is PENDING:
                 result = ToolMessage(_IS_PENDING, name=given["name"], tool_call_id=call.id)

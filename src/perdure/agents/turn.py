@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import (
@@ -15,11 +16,9 @@ from langchain_core.messages import (
 )
 from langchain_core.tools import BaseTool
 
-from perdure._api.threads import async_driver
 from perdure._drive import children
 from perdure._drive.scope import current_scope
 from perdure._io.driver import Driver
-from perdure._io.sync import SYNC, drive
 from perdure._langchain import pair
 from perdure._langchain.model_call import endings
 from perdure._langchain.model_call.call import require_whole
@@ -220,13 +219,8 @@ class Turn:
             except IncompleteReplyError as error:  # raised once no other job waits
                 return {_UNFINISHED: [str(error), error.stop_reason, error.output]}
 
-        def action(job: Any) -> Action:
-            async def awaited() -> Any:
-                return await outcome(job, async_driver())
-
-            return Action(job, lambda: drive(outcome(job, SYNC)), awaited)
-
-        scope, calls = current_scope("turn.gather()"), [("job", action(job)) for job in jobs]
+        calls = [("job", Action(job, *pair.both_forms(partial(outcome, job)))) for job in jobs]
+        scope = current_scope("turn.gather()")
         results = await children.gather(scope, self.io, scope.config(), calls) if calls else []
         for result in results:
             if isinstance(result, dict) and _UNFINISHED in result:

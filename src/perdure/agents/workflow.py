@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, Self
 
 from langchain_core.messages import BaseMessage
-from langchain_core.tools import BaseTool
 from pydantic_core import to_json
 
 from perdure._api.builder import StateGraph
@@ -20,7 +19,7 @@ from perdure._drive.run import Run
 from perdure._io import background
 from perdure._io.aio import ASYNC
 from perdure._io.driver import Driver
-from perdure._langchain.tools.node import needs_approval
+from perdure._langchain.tools.node import is_destructive
 from perdure._model.budgets import Budget
 from perdure._model.cached import cached_property
 from perdure._model.constants import CONF, END, MISSING, START
@@ -209,8 +208,7 @@ class Workflow:
         budget: Budget | None = None,
     ) -> WorkflowResult:
         """Answer the session's question or, without `answer`, go on after an error or a crash."""
-        result: Any = await _Runs(self).resume(session_id, answer, user_id=user_id, budget=budget)
-        return result  # type: ignore[no-any-return]
+        return await _Runs(self)._resume(ASYNC, session_id, answer, user_id, budget)  # type: ignore[return-value]
 
     def resume_sync(self, session_id: str, answer: Any = MISSING, **options: Any) -> WorkflowResult:
         """Answers a session's question, or goes on without an answer.
@@ -230,15 +228,10 @@ class Workflow:
         budget: Budget | None = None,
     ) -> AsyncGenerator[Event]:
         """The events of `run` or, given a session and no value, of `resume`; its agents' too."""
-        runs = _Runs(self)
-        if value is MISSING and (session_id is not None or answer is not MISSING):
-            value, input = None, await runs._continuation(ASYNC, session_id, answer)
-        elif answer is MISSING:
-            value = None if value is MISSING else value
-            input = _input(value, metadata)
-        else:
-            raise TypeError("Give stream() a value or an answer, not both.")
-        run = runs._new_run(ASYNC, session_id, user_id, budget)
+        goes_on = value is MISSING and (session_id is not None or answer is not MISSING)
+        runs, value = _Runs(self), None if value is MISSING else value
+        input = None if goes_on else _input(value, metadata)
+        run, input = await runs._opened(ASYNC, input, session_id, answer, user_id, budget)
         async with aclosing(runs._events(run, input, value)) as events:
             async for event in events:
                 yield event
@@ -248,10 +241,16 @@ class Workflow:
         return background.iterated(self.stream(value, **options))
 
     async def signal(
-        self, session_id: str, name: str, payload: Any = None, *, user_id: str | None = None
+        self,
+        session_id: str,
+        name: str,
+        payload: Any = None,
+        *,
+        user_id: str | None = None,
+        key: str | None = None,
     ) -> None:
         """Queue `payload` for the session's `wait_for(name)`. A worker or `resume` then goes on."""
-        await _Runs(self).signal(session_id, name, payload, user_id=user_id)
+        await _Runs(self).signal(session_id, name, payload, user_id=user_id, key=key)
 
     def signal_sync(self, session_id: str, name: str, payload: Any = None, **options: Any) -> None:
         """Queues a payload for a session's `wait_for`. The blocking form of `signal`."""
@@ -294,15 +293,10 @@ class _Runs(Sessions):
     """An agent's rules for sessions and users, around a workflow's graph."""
 
     def __init__(self, workflow: Workflow) -> None:
-        self.name, self._graph = workflow.name, workflow.graph
-
-    @property
-    def graph(self) -> AnyGraph:
-        return self._graph
+        self.name, self.bound = workflow.name, workflow.graph
 
     async def perform(self, io: Driver, input: Any, *whose: Any) -> WorkflowResult:
-        result: Any = await self._execute(self._new_run(io, *whose), input)
-        return result  # type: ignore[no-any-return]
+        return await self._execute(self._new_run(io, *whose), input)  # type: ignore[return-value]
 
     def _result(self, run: Run) -> Any:
         values = run.output() or {}
@@ -346,8 +340,7 @@ def _action(node: Any) -> Action:
         return sync_or_async(node.graph, partial(_ask, node))
     if isinstance(node, Workflow):
         return sync_or_async(node.graph, partial(_nested, _Runs(node)))
-    marks = node.metadata if isinstance(node, BaseTool) else None
-    if (marks or {}).get("destructive") or needs_approval(node):
+    if is_destructive(node):
         raise TypeError(
             f"Tool {name_of(node)!r} is destructive, and only an agent asks for approval. "
             "Give it to an Agent, or call it from a node that asks with interrupt() first."

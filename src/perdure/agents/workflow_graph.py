@@ -22,12 +22,11 @@ from typing_extensions import TypedDict
 
 from perdure._api.builder import StateGraph
 from perdure._api.graph import AnyGraph
-from perdure._api.threads import async_driver
 from perdure._drive import children, task_config
 from perdure._drive.scope import current_scope
 from perdure._io import background
 from perdure._io.driver import Driver
-from perdure._io.sync import SYNC, drive
+from perdure._langchain.pair import both_forms
 from perdure._model.constants import END, MISSING, START
 from perdure._model.control import Command, Overwrite, overwritten
 from perdure._model.errors import GraphRecursionError, nearest
@@ -37,7 +36,7 @@ from perdure.agents.events import EventKind, emit
 from perdure.agents.state import USAGE_KEY, add_usage
 from perdure.agents.workflow_wiring import Edge, Wiring
 
-Step = Callable[[Driver, Any], Coroutine[Any, Any, Any]]
+Step = Callable[..., Coroutine[Any, Any, Any]]  # whose first parameter is the driver
 
 GATHER = "__output__"  # the join in front of END, if branches can reach END side by side
 
@@ -190,10 +189,9 @@ class _Flow:
         if name not in self.routers:
             return await call(node, io, given)
         # Recorded on its own, so that a router that fails or asks does not make it run again.
-        scope, alone = current_scope(name), sync_or_async(node.source, partial(call, node), node)
-        func, afunc = (part and partial(part, given) for part in (alone.func, alone.afunc))
-        calls = [(name, Action(node.source, func, afunc))]
-        return (await children.gather(scope, io, scope.config(), calls))[0]
+        alone = sync_or_async(node.source, partial(call, node, value=given), node)
+        scope = current_scope(name)
+        return (await children.gather(scope, io, scope.config(), [(name, alone)]))[0]
 
     async def _leave(
         self, io: Driver, name: str, value: Any, number: int
@@ -232,13 +230,7 @@ def _check(design: Design, wiring: Wiring) -> None:
 
 def sync_or_async(source: Any, step: Step, *parts: Action) -> Action:
     """`step` for each driver that the `parts` that it calls can run under."""
-
-    def func(given: Any) -> Any:
-        return drive(step(SYNC, given))
-
-    async def afunc(given: Any) -> Any:
-        return await step(async_driver(), given)
-
+    func, afunc = both_forms(step)
     is_sync = all(part.func for part in parts)
     is_async = not parts or any(part.afunc for part in parts)
     return Action(source, func if is_sync else None, afunc if is_async else None)

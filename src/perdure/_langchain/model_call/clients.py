@@ -74,9 +74,7 @@ def _chat(chat: Any, setup: Setup) -> Any:
     if "ChatAnthropic" in kinds:
         return _anthropic(chat, setup)
     retries = fields.get("max_retries")
-    is_boto = not kinds.isdisjoint(
-        ("ChatBedrock", "ChatBedrockConverse")
-    )  # which retries by default
+    is_boto = bool(kinds & {"ChatBedrock", "ChatBedrockConverse"})  # which retries by default
     setup.retries_itself |= bool(retries) or (is_boto and retries is None)
     if "ChatGoogleGenerativeAI" in kinds:
         return _copied(chat, {"timeout": chat.timeout or setup.timeout})

@@ -43,12 +43,7 @@ def model_crossing(messages: Sequence[BaseMessage], given: Mapping[str, Any]) ->
 
 def _tool(tool: Any) -> Any:
     """A function's parameter may be named "password", and a remote tool may have one."""
-    is_function = isinstance(tool, dict) and not {
-        "function",
-        "parameters",
-        "input_schema",
-    }.isdisjoint(tool)
-    if is_function:
+    if isinstance(tool, dict) and tool.keys() & {"function", "parameters", "input_schema"}:
         return tool
     data = without_secrets(plain(tool))
     return {k: v for k, v in data.items() if k != "headers"} if isinstance(data, dict) else data

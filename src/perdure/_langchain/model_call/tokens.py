@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from perdure._langchain.model_call.attachments import is_attachment
+from perdure._model.budgets import Budget
 from perdure._model.records import ModelCall
 
 if TYPE_CHECKING:
@@ -94,6 +95,10 @@ def name_of(about: Mapping[str, Any], asked_for: Sequence[str], prices: Prices) 
     meant = [name for name in asked_for if len(asked_for) == 1 or str(answered).startswith(name)]
     name = next((name for name in meant if name in prices), answered or next(iter(meant), None))
     return str(name) if name else None
+
+
+def prices_in(budget: Budget | None) -> Prices:
+    return (budget and budget.prices) or {}
 
 
 def price(call: ModelCall, prices: Prices) -> float | None:

@@ -73,9 +73,7 @@ class Watcher(BaseCallbackHandler):
         self.left_behind: set[threading.Thread] = set()  # whose calls nobody waits for any more
 
     def on_llm_start(self, serialized: Any, prompts: list[str], **given: Any) -> None:
-        self.on_chat_model_start(
-            serialized, [[HumanMessage(prompt) for prompt in prompts]], **given
-        )
+        self.on_chat_model_start(serialized, [[*map(HumanMessage, prompts)]], **given)
 
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
@@ -154,8 +152,7 @@ class Watcher(BaseCallbackHandler):
 
     @property
     def _prices(self) -> Mapping[str, Any]:
-        budget = self._scope.run.options.budget
-        return (budget and budget.prices) or {}
+        return tokens.prices_in(self._scope.run.options.budget)
 
     def _count(self, used: ModelCall | None) -> None:
         if used is None:

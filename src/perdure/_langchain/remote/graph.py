@@ -98,10 +98,7 @@ class RemoteGraph(Runnable[Any, Any]):
             from langsmith import get_current_run_tree
 
             if (tree := get_current_run_tree()) is not None:
-                options = {
-                    **options,
-                    "headers": {**tree.to_headers(), **(options["headers"] or {})},
-                }
+                options = options | {"headers": {**tree.to_headers(), **(options["headers"] or {})}}
         return {
             "thread_id": None if thread_id is None else str(thread_id),
             "assistant_id": self.assistant_id,

@@ -10,11 +10,10 @@ from typing import Any
 
 from langchain_core.messages import ToolCall
 
-from perdure._api.threads import async_driver
 from perdure._drive import children
 from perdure._drive.scope import TaskScope, scope_of
 from perdure._io.driver import Driver
-from perdure._io.sync import SYNC, drive
+from perdure._langchain.pair import both_forms
 from perdure._langchain.tools.results import Shape, without_keys
 from perdure._model.ids import digest
 from perdure._plan.actions import Action, Want
@@ -45,12 +44,7 @@ class Job:
             self.parts = result if isinstance(result, list) else [result]
             return [self.call["id"], *(without_keys(part, untracked) for part in self.parts)]
 
-        def func(config: dict[str, Any]) -> Any:
-            return drive(perform(SYNC, config))
-
-        async def afunc(config: dict[str, Any]) -> Any:
-            return await perform(async_driver(), config)
-
+        func, afunc = both_forms(perform)
         return Action(func, func, None if self.blocks else afunc, _WANTS_CONFIG)
 
 

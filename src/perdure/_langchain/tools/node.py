@@ -175,6 +175,12 @@ class ToolNode(pair.FunctionPair):
             return tool_calls.error_reply(call, self._errors.content_or_raise(error))
 
 
+def is_destructive(given: Any) -> bool:
+    """By our mark, or by the one that other libraries and MCP servers give a tool."""
+    marks = given.metadata if isinstance(given, BaseTool) else None
+    return bool((marks or {}).get("destructive") or needs_approval(given))
+
+
 def needs_approval(given: Any) -> Any:
     """The mark of a tool that needs approval, also through a partial, decorator or binding.
 
@@ -195,10 +201,9 @@ def needs_approval(given: Any) -> Any:
 async def _invoke(
     io: Driver, injection: Injection, call: ToolCall, args: Any, config: RunnableConfig
 ) -> Any:
+    given = {**call, "args": args, "type": "tool_call"}
     try:
-        return await pair.run(
-            io, injection.tool, {**call, "args": args, "type": "tool_call"}, config
-        )
+        return await pair.run(io, injection.tool, given, config)
     except ValidationError as error:
         if not is_failure(error):
             raise

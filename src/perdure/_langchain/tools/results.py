@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -112,9 +112,9 @@ class Shape:
             return changed(part)
         if (written := self._written(part)) is None:
             return part
-        written = _each(changed, written)
+        written = [*map(changed, written)] if isinstance(written, list) else changed(written)
         update = {**part.update, self.key: written} if isinstance(part.update, dict) else written
-        return _with(part, update=update)
+        return with_update(part, update)
 
     def readdressed(self, parts: list[Any], old_id: str | None, new_id: str | None) -> list[Any]:
         if old_id == new_id:
@@ -136,16 +136,12 @@ class Shape:
 def without_keys(part: Any, keys: Container[str]) -> Any:
     if not (isinstance(part, Command) and isinstance(part.update, dict)):
         return part
-    return _with(part, update={k: v for k, v in part.update.items() if k not in keys})
+    return with_update(part, {k: v for k, v in part.update.items() if k not in keys})
 
 
-def _with(command: Command[Any], **fields: Any) -> Command[Any]:
-    # To the constructor, `resume=None` is an answer.
-    return replace(command, resume=MISSING if command.resume is None else command.resume, **fields)
-
-
-def _each(change: Callable[[Any], Any], written: Any) -> Any:
-    return list(map(change, written)) if isinstance(written, list) else change(written)
+def with_update(command: Command[Any], update: Any) -> Command[Any]:
+    resume = MISSING if command.resume is None else command.resume  # None would be an answer
+    return replace(command, resume=resume, update=update)
 
 
 def _is_reply(message: Any, call_id: str | None) -> bool:

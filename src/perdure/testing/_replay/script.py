@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from perdure._model.constants import APPROVAL_PREFIX
 from perdure._model.crossings import RecordedCall
 from perdure._model.errors import NotRecordedError
 from perdure._model.records import PATCH, Saved, ThreadInfo
@@ -22,7 +23,7 @@ from perdure._threads import recordings
 
 def is_approval(thread: ThreadRow | ThreadInfo) -> bool:
     """Only its session can run such a thread."""
-    return thread.parent is not None and thread.thread_id.startswith("approval-")
+    return thread.parent is not None and thread.thread_id.startswith(APPROVAL_PREFIX)
 
 
 @dataclass
