@@ -55,6 +55,28 @@ def with_middleware(made):
     return Starlette(routes=[Mount("/agents", made())], middleware=middleware)
 
 
+def test_an_auth_function_can_read_the_body(made):
+    async def by_signature(request):
+        return "ann" if request.headers["x-signed"] == (await request.body()).decode() else None
+
+    with TestClient(made(auth=by_signature)) as client:
+
+        def post(signed, body='{"thread_id": "t"}'):
+            headers = {"x-signed": signed, "content-type": "application/json"}
+            return client.post("/threads", content=body, headers=headers)
+
+        assert post("").status_code == 401
+        assert post('{"thread_id": "t"}').json()["thread_id"] == "t"
+        assert post("", b" " * (25 * 2**20 + 1)).status_code == 413
+
+
+def test_a_user_of_an_auth_function_gets_the_id_of_an_error(made):
+    failing = chain(Log, fail=lambda _: 1 / 0).compile(name="who")
+    with TestClient(made(failing, auth=lambda _: "ann")) as client:
+        reply = client.post("/runs/wait", json=RUN)
+    assert reply.headers["content-location"].endswith(f"/runs/{reply.json()['__error__']['id']}")
+
+
 @pytest.mark.parametrize("application", [with_function, with_middleware])
 def test_it_serves_under_a_prefix_for_the_applications_users(made, application):
     with TestClient(application(made), base_url="https://shop.example/agents") as client:

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 import pytest
 from fastapi.testclient import TestClient
@@ -10,6 +11,7 @@ from langgraph_sdk import Auth
 from perdure._project.graphs import Served
 from perdure._project.project import Project
 from perdure.checkpoint import connect
+from perdure.durable import wait_for
 from perdure.server.app import api_app
 from perdure.server.backend import Backend
 from perdure.server.settings import Settings
@@ -65,6 +67,14 @@ def test_a_damaged_thread_spoils_no_list(saver):
         assert listed["t"]["error"]["error"] == "DamagedRecordError"
         assert http.post("/threads/count", json={"values": {"log": [2]}}).json() == 1
         assert http.get("/threads/t/state").status_code == 409
+
+
+def test_a_thread_that_waits_past_the_last_date_is_listed(saver):
+    waiting = chain(Log, wait=lambda _: wait_for("x", timeout=datetime.max.replace(tzinfo=UTC)))
+    waiting.compile(saver).invoke({}, {"thread_id": "patient"})
+    with serving(saver, ASKING) as http:
+        [patient] = http.post("/threads/search", json={"ids": ["patient"]}).json()
+    assert patient["wake_at"].startswith("9999-12-31")
 
 
 def test_an_unforeseen_error_is_a_sentence_too(saver, monkeypatch):

@@ -172,7 +172,7 @@ def test_health_and_metrics(client, http):
     until(lambda: counted in http.get("/metrics").text)  # just after the run's end is stored
 
 
-def test_a_cron_can_be_made_found_changed_and_deleted(client, thread):
+def test_a_cron_can_be_made_found_changed_and_deleted(client, http, thread):
     cron = client.crons.create_for_thread(
         thread, "steps", schedule="0 9 1 7 *", timezone="Asia/Kolkata", input={"log": ["a"]}
     )
@@ -180,6 +180,8 @@ def test_a_cron_can_be_made_found_changed_and_deleted(client, thread):
     changed = client.crons.update(cron["cron_id"], timezone="UTC", metadata={"n": 1})
     assert "-07-01T09:00:00" in changed["next_run_date"]
     assert changed["payload"]["input"] == {"log": ["a"]}
+    older = http.patch(f"/runs/crons/{cron['cron_id']}", json={"checkpoint_during": False})
+    assert older.json()["payload"]["durability"] == "exit"
     assert client.crons.update(cron["cron_id"], enabled=False)["next_run_date"] is None
     [found] = client.crons.search(thread_id=thread, metadata={"n": 1}, enabled=False)
     client.crons.delete(found["cron_id"])

@@ -47,9 +47,8 @@ class Served:
         text = None if description is None else str(description)
         try:
             if (graph := _compiled(found)) is not None:
-                graph._plan.target = (
-                    graph._plan.target or (target and _spelled_alike(target)) or None
-                )
+                if target and not graph._plan.target:
+                    graph._plan.target = _spelled_alike(target)
                 return cls(id, graph, None, text)
         except Exception as error:
             raise UsageError(f"{target or id} does not compile: {cause_of(error)}") from None
@@ -74,8 +73,7 @@ class Served:
         async with AsyncExitStack() as stack:
             graph = self.labelled
             if graph is None:
-                given = (config, store, purpose, context)
-                graph = self._labelled(await self._made(stack, *given))
+                graph = self._labelled(await self._made(stack, config, store, purpose, context))
             yield graph.copy({"checkpointer": saver, "store": store})
 
     async def _made(self, stack: AsyncExitStack, config: dict[str, Any], *rest: Any) -> AnyGraph:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict, is_typeddict
+from typing import Annotated, Any, Literal, TypedDict, is_typeddict
 
 import msgspec
 
@@ -33,6 +33,8 @@ _VITAL = ("auth.", "encryption", "http.disable_", "http.configurable_headers.", 
 # To serve without these would keep data elsewhere than the project asks.
 _STORAGE = ("checkpointer.path", "checkpointer.backend", "checkpointer.uri", "store.path")
 
+_Minutes = Annotated[float, msgspec.Meta(ge=0, le=10**8)]
+
 
 class _Auth(TypedDict, total=False):
     path: str
@@ -46,8 +48,8 @@ class _Index(TypedDict, total=False):
 
 class _StoreTtl(TypedDict, total=False):
     refresh_on_read: bool
-    default_ttl: int | float
-    sweep_interval_minutes: int | float
+    default_ttl: _Minutes
+    sweep_interval_minutes: _Minutes
 
 
 class _Store(TypedDict, total=False):
@@ -57,7 +59,7 @@ class _Store(TypedDict, total=False):
 
 class _ThreadTtl(TypedDict, total=False):
     strategy: Literal["delete", "keep_latest"]
-    default_ttl: int | float
+    default_ttl: _Minutes
 
 
 class _Checkpointer(TypedDict, total=False):
@@ -126,7 +128,7 @@ def load(given: Sequence[str] = (), config: str | None = None) -> Project:
     for id, source in map(named, given):
         if id in project.graphs:
             raise UsageError(f"Two targets are called {id!r}. Name each, as in one={source}.")
-        project.graphs[id] = Served.of(id, targets.find(source), source)
+        project.graphs[id] = Served.of(id, targets.find(source, "graph"), source)
     return project
 
 
@@ -164,7 +166,8 @@ def read(file: str) -> Project:
     project.store = _store(data.get("store", {}), folder)
     project.thread_ttl = data.get("checkpointer", {}).get("ttl", {})
     http = data.get("http", {})
-    project.cors, project.app = http.get("cors", {}), "app" in http and _find(folder, http["app"])
+    project.cors = _cors(http.get("cors", {}), file)
+    project.app = "app" in http and _find(folder, http["app"])
     project.guards_app = project.auth is None or http.get("enable_custom_route_auth", True)
     project.prefix = _prefix(http.get("mount_prefix", ""), file)
     project.headers = http.get("configurable_headers", {})
@@ -195,6 +198,15 @@ def _honoured(data: Any, shape: Any, at: str, file: str, notes: list[str]) -> An
     return kept
 
 
+def _cors(section: Mapping[str, Any], file: str) -> Mapping[str, Any]:
+    try:
+        re.compile(section.get("allow_origin_regex", ""))
+    except re.error as error:
+        key = "http.cors.allow_origin_regex"
+        raise UsageError(f"{file}: {key!r} is no regular expression: {error}.") from None
+    return section
+
+
 def _prefix(written: str, file: str) -> str:
     if not re.fullmatch(r"(/(?!\.\.?(/|$))[\w.~:@-]+)*/?", written, re.ASCII):
         raise UsageError(
@@ -207,7 +219,7 @@ def _path(folder: Path, written: str) -> Path:
     return folder / written.replace("\\", "/")
 
 
-def _find(folder: Path, target: str) -> Any:
+def _find(folder: Path, target: str, noun: str = "object") -> Any:
     source, colon, name = target.strip().rpartition(":")
     if not colon:
         source, name = name, ""
@@ -215,14 +227,14 @@ def _find(folder: Path, target: str) -> Any:
         raise UsageError(f"{target} is JavaScript, and Perdure serves only Python.")
     if source.endswith(".py") or "/" in source or "\\" in source:
         source = os.path.normpath(_path(folder, source))
-    return targets.find(f"{source}:{name}", project=folder)
+    return targets.find(f"{source}:{name}", noun, folder)
 
 
 def _graph(id: str, entry: Any, folder: Path, file: str) -> Served:
     fields = entry if isinstance(entry, dict) else {"path": entry}
     if not id or not isinstance(path := fields.get("path"), str):
         raise UsageError(f'{file}: graph {id!r} needs a name, and a path like "./agent.py:graph".')
-    return Served.of(id, _find(folder, path), path, fields.get("description"))
+    return Served.of(id, _find(folder, path, "graph"), path, fields.get("description"))
 
 
 def _auth(section: Mapping[str, Any], folder: Path, file: str) -> Any:

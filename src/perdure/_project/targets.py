@@ -26,7 +26,7 @@ _FORM = "Write file.py:name or module:name."
 
 
 def function(target: str) -> Callable[..., Any]:
-    found = _find(target, "function", lambda _: "")
+    found = _find(target, "function")
     if not callable(found) or inspect.iscoroutinefunction(found):
         raise UsageError(f"{target} must be a function, and not an async one.")
     try:
@@ -38,9 +38,9 @@ def function(target: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def find(target: str, noun: str = "object", project: Path | None = None) -> Any:
+def find(target: str, noun: str, project: Path | None = None) -> Any:
     """Whatever `target` names. A `project`, given by its folder, has set up the import path."""
-    found = _find(target, noun, _offer, project)
+    found = _find(target, noun, project)
     try:
         if callable(found):
             signature_of(found)
@@ -49,9 +49,7 @@ def find(target: str, noun: str = "object", project: Path | None = None) -> Any:
     return found
 
 
-def _find(
-    target: str, noun: str, offer: Callable[[ModuleType], str], project: Path | None = None
-) -> Any:
+def _find(target: str, noun: str, project: Path | None = None) -> Any:
     source, colon, name = target.rpartition(":")
     if not colon or name.endswith(".py") or os.sep in name:  # the colon may be a drive's
         source, name = target, ""
@@ -59,16 +57,20 @@ def _find(
         raise UsageError(f"The target {target!r} names no file or module. {_FORM}")
     module = _import(source, project)
     if not name:
-        raise UsageError(f"The target {target!r} names no {noun}. {_FORM} {offer(module)}")
+        raise UsageError(
+            f"The target {target!r} names no {noun}. {_FORM} {_offer(module, noun, name)}"
+        )
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
-            raise UsageError(f"{source} has no {name!r}. {offer(module)}")
+            raise UsageError(f"{source} has no {name!r}. {_offer(module, noun, name)}")
         found = getattr(found, part)
     return found
 
 
-def _offer(module: ModuleType) -> str:
+def _offer(module: ModuleType, noun: str, asked: str) -> str:
+    if noun != "graph":
+        return nearest(asked, (name for name in vars(module) if not name.startswith("_")))
     names = [
         name
         for name, value in vars(module).items()

@@ -66,7 +66,7 @@ def guarded_app(settings: Settings, routers: Sequence[APIRouter]) -> FastAPI:
         redirect_slashes=False,
         lifespan=_lifespan,
     )
-    app.state.settings, app.state.metrics = settings, meta.Metrics()
+    app.state.settings, app.state.responses = settings, meta.response_times()
     app.state.public = [
         lambda scope: guard.route_of(scope) == "/ok" and not guard.is_for(settings.app, scope)
     ]
@@ -85,7 +85,7 @@ def guarded_app(settings: Settings, routers: Sequence[APIRouter]) -> FastAPI:
         cors: Any = {"allow_methods": ["*"], "allow_headers": ["*"], **settings.cors}
         app.add_middleware(CORSMiddleware, **{**cors, "expose_headers": exposed})
     app.add_middleware(guard.Origins, settings=settings)
-    app.add_middleware(meta.Counting, metrics=app.state.metrics)
+    app.add_middleware(meta.Counting, responses=app.state.responses)
     return app
 
 

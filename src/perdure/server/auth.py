@@ -5,7 +5,7 @@ from __future__ import annotations
 import hmac
 import inspect
 from asyncio import to_thread
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -87,15 +87,17 @@ class Authenticator:
         self, api_key: str | None, auth: Any, find_user: Callable[[Any], Any] | None
     ) -> None:
         self._key, self._auth, self._find_user = api_key, auth, find_user
-        self.wanted = () if auth is None else wanted_arguments(auth)
+        self._wanted = () if auth is None else wanted_arguments(auth)
 
-    async def identify(self, headers: Mapping[str, str], argument: Callable[[str], Any]) -> Caller:
+    async def identify(
+        self, headers: Mapping[str, str], argument: Callable[[str], Awaitable[Any]]
+    ) -> Caller:
         """`argument` gives each that the `authenticate` handler asks for, of this request."""
         if not (self._key or self._auth or self._find_user) or self._has_key(headers):
             return Caller()
         if self._find_user is not None:
             with _refusals(401):
-                found = await _called(partial(self._find_user, argument("request")))
+                found = await _called(partial(self._find_user, await argument("request")))
                 return Caller() if found is OPERATOR else Caller(_user(found))
         if self._auth is None:
             raise Refused(
@@ -104,10 +106,9 @@ class Authenticator:
                 {"WWW-Authenticate": "Bearer"},
             )
         with _refusals(401):
-            handler = partial(
-                self._auth._authenticate_handler, **{name: argument(name) for name in self.wanted}
-            )
-            return Caller(_user(await _called(handler)), self._auth)
+            given = {name: await argument(name) for name in self._wanted}
+            found = await _called(partial(self._auth._authenticate_handler, **given))
+            return Caller(_user(found), self._auth)
 
     def _has_key(self, headers: Mapping[str, str]) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")

@@ -61,9 +61,6 @@ class Backend:
         served = self.project.graphs.values()
         offer(self.log.rows, {one.id: one.own_labels[0] if to_targets else None for one in served})
 
-    def is_built_in(self, assistant: Assistant) -> bool:
-        return assistant.assistant_id == id_of_graph(assistant.body["graph_id"])
-
     def served_for(self, thread: ThreadEntry) -> Served | None:
         """The graph that wrote the thread last or, if none has, the one that is meant to."""
         graphs = self.project.graphs
@@ -104,12 +101,9 @@ class Backend:
             if request.get("on_completion") != "keep":
                 thread = thread._replace(temporary=1, ttl=KEEP_EVENTS, expiry="delete")
             thread_id = thread.thread_id
-        strategy, due_at = (
-            request.get("multitask_strategy", "enqueue"),
-            request.get("after_seconds"),
-        )
+        strategy, delay = request.get("multitask_strategy", "enqueue"), request.get("after_seconds")
         # Not `at`, so that replicas whose clocks differ agree on what is due.
-        times = (at, at, at + due_at if due_at else 0.0)
+        times = (at, at, at + delay if delay else 0.0)
         sender = run_requests.caller(request)
         run = QueuedRun(run_id or str(uuid4()), thread_id, id, graph_id, strategy, *times, sender)
         if request.get("input") is not None:
@@ -124,6 +118,13 @@ class Backend:
     def cancel(self, run: QueuedRun, action: str) -> bool:
         """False if the run is over."""
         return ending.cancel(self.log, run, action)
+
+    def last_run(self, thread_id: str) -> QueuedRun | None:
+        return next(iter(self.queue.of_thread(thread_id, None, 1, 0)), None)
+
+    def last_request(self, thread_id: str) -> Json:
+        """The config and context of the thread's last run, without their secrets."""
+        return run_requests.like(self.queue, self.last_run(thread_id))
 
     def run_json(self, run: QueuedRun) -> Json:
         shown = self.queue.parts(run.run_id, "shown")[0]

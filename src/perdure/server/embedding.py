@@ -116,15 +116,9 @@ def _served(graphs: Any) -> dict[str, Served]:
     if isinstance(graphs, Mapping):
         served = {name: Served.of(name, graph) for name, graph in graphs.items()}
     else:
-        listed = [
-            Served.of("?", one)
-            for one in (graphs if isinstance(graphs, list | tuple) else [graphs])
-        ]
-        served = {
-            name: Served(name, one.graph)
-            for one in listed
-            if one.graph and (name := one.graph._plan.name)
-        }
+        listed = graphs if isinstance(graphs, list | tuple) else [graphs]
+        compiled = (Served.of(f"Graph {n}", one).graph for n, one in enumerate(listed, 1))
+        served = {name: Served(name, one) for one in compiled if one and (name := one._plan.name)}
         if len(served) < len(listed):
             raise ValueError("Each graph needs a name of its own. Give them as {name: graph}.")
     if not served or not all(isinstance(name, str) and name for name in served):
@@ -136,11 +130,8 @@ def _saver(served: Mapping[str, Served], db: Any, stack: ExitStack) -> Any:
     if isinstance(db, str | os.PathLike):
         return stack.enter_context(connect(db))
     if db is None:
-        own = {
-            one.graph.checkpointer
-            for one in served.values()
-            if one.graph and one.graph.checkpointer
-        }
+        graphs = (one.graph for one in served.values() if one.graph)
+        own = {graph.checkpointer for graph in graphs if graph.checkpointer}
         if len(own) != 1:
             raise ValueError("create_app() needs db=, unless its graphs share one saver.")
         (db,) = own
@@ -148,7 +139,7 @@ def _saver(served: Mapping[str, Served], db: Any, stack: ExitStack) -> Any:
     return db
 
 
-def _user_of_application(trusts_this_machine: bool, request: Request) -> Any:
+async def _user_of_application(trusts_this_machine: bool, request: Request) -> Any:
     """The one that its authentication middleware has found. Without any, only loopback gets in."""
     if "user" in request.scope:
         return request.scope["user"]

@@ -17,10 +17,9 @@ import msgspec
 from perdure._model.records import Failure
 from perdure._threads.failures import for_users
 from perdure.server.errors import Refused
+from perdure.server.wire import Json
 
 logger = logging.getLogger("perdure.server")
-
-Json = dict[str, Any]
 
 
 def pointer(id: str) -> str:

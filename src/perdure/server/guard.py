@@ -5,11 +5,13 @@ from __future__ import annotations
 import ipaddress
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
+from io import BytesIO
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -97,6 +99,28 @@ class Origins:
         return bool(netloc) and (netloc == host or netloc in self._names)
 
 
+class _Body:
+    """It is read only when it is asked for, so a stranger's need not be, and only to the limit."""
+
+    def __init__(self, receive: Receive | None, headers: Headers, most: int) -> None:
+        self._more, self._most, self._data = receive, most, BytesIO()
+        self._declared = int(n) if (n := headers.get("content-length", "")).isdecimal() else 0
+
+    async def read(self) -> bytes:
+        while max(self._declared, self._data.tell()) <= self._most:
+            if self._more is None:
+                return self._data.getvalue()
+            if (message := await self._more())["type"] == "http.disconnect":
+                raise Refused(400, "The connection was closed before the body's end.")
+            self._data.write(message.get("body", b""))
+            if not message.get("more_body"):
+                self._more = None
+        raise Refused(413, f"The body is larger than the limit of {self._most:,} bytes.")
+
+    async def message(self) -> Message:
+        return {"type": "http.request", "body": await self.read()}
+
+
 class Gate:
     """Puts the `Caller` in the scope, and reads the body if it is within the limit.
 
@@ -109,43 +133,26 @@ class Gate:
         self._app, self._public, self._routes = app, public, routes
         self._most = settings.max_body
         self._authenticator = Authenticator(settings.api_key, settings.auth, settings.find_user)
-        self._needs_body = not {"body", "request"}.isdisjoint(self._authenticator.wanted)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        body = _Body(receive if scope["type"] == "http" else None, headers, self._most)
         try:
-            body = await self._read(scope, receive) if self._needs_body else None
             if not any(is_public(scope) for is_public in self._public):
-                scope["caller"] = await self._authenticator.identify(
-                    Headers(scope=scope), lambda name: self._argument(name, scope, body or b"")
-                )
-            body = await self._read(scope, receive) if body is None else body
+                argument = partial(self._argument, scope, body)
+                scope["caller"] = await self._authenticator.identify(headers, argument)
+            if scope["type"] == "http":
+                receive = replaying(await body.read(), receive)
         except Refused as error:
             return await refuse(error, scope, receive, send)
-        except ClientDisconnect:
-            return None
-        again = replaying(body, receive) if scope["type"] == "http" else receive
-        return await self._app(scope, again, send)
+        return await self._app(scope, receive, send)
 
-    async def _read(self, scope: Scope, receive: Receive) -> bytes:
-        if scope["type"] != "http":
-            return b""
-        request, parts, size = Request(scope, receive), [], 0
-        declared = request.headers.get("content-length", "")
-        if not declared.isdecimal() or int(declared) <= self._most:
-            async for part in request.stream():
-                parts.append(part)
-                if (size := size + len(part)) > self._most:
-                    break
-            else:
-                return b"".join(parts)
-        raise Refused(413, f"The body is larger than the limit of {self._most:,} bytes.")
-
-    def _argument(self, name: str, scope: Scope, body: bytes) -> Any:
+    async def _argument(self, scope: Scope, body: _Body, name: str) -> Any:
         scope = {**scope, "type": "http", "method": scope.get("method", "GET")}
         scope["path_params"] = self._path_params(scope)
-        request = Request(scope, replaying(body, None))
+        request = Request(scope, body.message)
         match name:
             case "request":
                 return request
@@ -156,7 +163,7 @@ class Gate:
             case "query_params":
                 return dict(request.query_params)
             case "body":
-                return wire.parse(body) if body else {}
+                return wire.parse(await body.read() or b"{}")
         return scope if name == "scope" else scope[name]
 
     def _path_params(self, scope: Scope) -> dict[str, str]:
@@ -191,12 +198,12 @@ def with_whole_ids(scope: Scope) -> Scope:
     return {**scope, "path": "/".join(parts)}
 
 
-def replaying(body: bytes, receive: Receive | None) -> Receive:
+def replaying(body: bytes, receive: Receive) -> Receive:
     waiting = [body]
 
     async def again() -> Message:
         if waiting:
             return {"type": "http.request", "body": waiting.pop(), "more_body": False}
-        return await receive() if receive else {"type": "http.disconnect"}
+        return await receive()
 
     return again

@@ -65,9 +65,8 @@ class Search:
 
     def count(self, queue: Queue) -> int:
         where, arguments = self._where()
-        return int(
-            queue.rows.query(f"SELECT count(*) FROM perdure_threads {where}", *arguments)[0][0]
-        )
+        [(count,)] = queue.rows.query(f"SELECT count(*) FROM perdure_threads {where}", *arguments)
+        return int(count)
 
     def _where(self) -> tuple[str, list[Any]]:
         tests: list[tuple[str, Sequence[Any]]] = [("temporary = 0", ())]
@@ -81,8 +80,7 @@ class Search:
         if self.status is not None:
             tests.append((f"{_STATUS} = ?", [now(), self.status]))
         if self.graphs is not None:
-            tests.append(
-                (f"coalesce(served_as, graph) IN ({marks(len(self.graphs))})", self.graphs)
-            )
+            among = marks(len(self.graphs))
+            tests.append((f"coalesce(served_as, graph) IN ({among})", self.graphs))
         where = " AND ".join(sql for sql, _ in tests)
         return f"WHERE {where}", [value for _, values in tests for value in values]

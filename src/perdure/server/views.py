@@ -15,7 +15,7 @@ from perdure._model import ids
 from perdure._model.config import COORDINATES
 from perdure._model.constants import CONF, END, ROOT
 from perdure._model.errors import StorageError, UnknownCheckpointError, unknown_checkpoint
-from perdure._model.records import Saved, TaskRecord, matches, public_metadata
+from perdure._model.records import NEVER, Saved, TaskRecord, matches, public_metadata
 from perdure._model.snapshots import PregelTask, StateSnapshot
 from perdure._model.users import User
 from perdure._project.graphs import Served
@@ -105,38 +105,29 @@ async def opened(
         return
     request: Json = {"user": user}
     if served.factory is not None:  # which needs the config that it made the graph from
-        request = headers.added({**await to_thread(last_request, backend, thread), **request}, sent)
+        last = await to_thread(backend.last_request, thread.thread_id)
+        request = headers.added(last | request, sent)
     located = {"thread_id": thread.thread_id, "graph_id": served.id}
     assistant_id = str(thread.metadata.get("assistant_id") or id_of_graph(served.id))
     config = run_requests.config_of(request, assistant_id=assistant_id, **located)
     async with AsyncExitStack() as stack:
-        graph = None
+        graph, label = None, None if thread.status == "new" else thread.graph
         with suppress(Refused) if purpose == "threads.read" else nullcontext():
-            making = made(
-                backend, served, config, purpose, None if thread.status == "new" else thread.graph
-            )
-            graph = await stack.enter_async_context(making)
+            graph = await stack.enter_async_context(made(backend, served, config, purpose, label))
         yield View(backend, thread, graph)
-
-
-def last_request(backend: Backend, thread: ThreadEntry) -> Json:
-    """The config and context of the thread's last run, without their secrets."""
-    last = backend.queue.of_thread(thread.thread_id, None, 1, 0)
-    return run_requests.like(backend.queue, last[0] if last else None)
 
 
 def _as_stored(thread_id: str, saved: Saved, live: bool) -> StateSnapshot:
     """Without the reducers, its values lack the writes of a step that is still open."""
-    at, records, tasks, waiting = saved.checkpoint, inspection.records_of(saved), [], []
+    at, records, tasks = saved.checkpoint, inspection.records_of(saved), []
     for key, node in inspection.tasks_due(saved):
         record = records.get(key) or TaskRecord(node)
         asked = tuple(q.interrupt for q in (record.pending() if live else record.questions))
         error, result = record.error and record.error.summary, inspection.result_of(record.writes)
         tasks.append(PregelTask(ids.task_id(at.id, key), node, (), error, asked, None, result))
-        waiting += [] if live and record.done else [node]
     return StateSnapshot(
         values=next((at.values[key] for key in (ROOT, END) if key in at.values), at.values),
-        next=tuple(waiting or (task.name for task in tasks)),
+        next=tuple(inspection.next_nodes(saved) if live else (task.name for task in tasks)),
         config=snapshots.config_of(thread_id, at, at.id),
         metadata=public_metadata(at),
         created_at=at.created_at or ids.created_at(at.id),
@@ -201,7 +192,7 @@ def thread_json(
         "user_id": thread.owner,
         "graph_id": served.id if served else thread.served_as or thread.graph or None,
         "log_status": None if info is None or info.status == "new" else info.status,
-        "wake_at": wire.moment(info.wake_at) if info and 0 < (info.wake_at or 0) < 1e12 else None,
+        "wake_at": wire.moment(info.wake_at) if info and 0 < (info.wake_at or 0) < NEVER else None,
     }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from perdure._threads import inspection
+from perdure._threads.diagnosis import LAST_DAY
 from perdure.server.errors import Refused
 from perdure.server.settings import MAX_DEPTH, MAX_VALUES
 
@@ -64,7 +65,12 @@ def _too_deep() -> Refused:
 
 
 def moment(seconds: float | None) -> str | None:
-    return None if seconds is None else inspection.moment(seconds)
+    """A sleep or the end of a cron may name any datetime at all."""
+    return None if seconds is None else inspection.moment(min(max(seconds, 0), LAST_DAY))
+
+
+def text(data: Any) -> str:
+    return msgspec.json.encode(data).decode()
 
 
 def selected(item: Json, fields: Iterable[str] | None) -> Json:

@@ -126,11 +126,8 @@ class _RunSpan(_Span):
     def _finish(self, error: BaseException | None) -> None:
         run = self._run
         # A worker that reached for a thread and did not get it has made no run.
-        if not (
-            run.options.started_by_worker
-            and error is not None
-            and not (run.journal and run.journal.claimed)
-        ):
+        missed = run.options.started_by_worker and not (run.journal and run.journal.claimed)
+        if error is None or not missed:
             self._recorder.end(self._span, error, self._status)
 
 

@@ -56,9 +56,8 @@ class _Traced:
 def _global_provider() -> trace.TracerProvider:
     with _choosing:
         if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-            named = "OTEL_SERVICE_NAME" in os.environ or "service.name" in os.environ.get(
-                "OTEL_RESOURCE_ATTRIBUTES", ""
-            )
+            attributes = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+            named = "OTEL_SERVICE_NAME" in os.environ or "service.name" in attributes
             resource = Resource.create({} if named else {"service.name": "perdure"})
             provider = TracerProvider(resource=resource)
             provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))

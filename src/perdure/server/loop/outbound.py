@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import asyncio
 import json
-import logging
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import httpx2
 from pydantic import SecretStr
 
+from perdure.server.failures import logger
 from perdure.server.loop.shapes import Http, Json
 from perdure.server.urls import AllowList
-
-logger = logging.getLogger("perdure.server")
 
 MAX_TOOL_BYTES = 2**20
 MAX_MODEL_BYTES = 32 * 2**20  # a stream spends some 300 bytes on each token

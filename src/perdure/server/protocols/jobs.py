@@ -27,8 +27,8 @@ from perdure._threads import inspection
 from perdure._threads.plain_json import plain
 from perdure._threads.run_requests import output_for_clients
 from perdure._threads.views import open_questions
+from perdure.server import wire
 from perdure.server.errors import Refused, not_found
-from perdure.server.failures import ErrorMask
 from perdure.server.protocols.reading import checked
 from perdure.server.routes import accepting, sse
 from perdure.server.routes.accepting import NewRun
@@ -47,8 +47,7 @@ class Question(NamedTuple):
 
     @property
     def text(self) -> str:
-        value = self.value
-        return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        return self.value if isinstance(self.value, str) else wire.text(self.value)
 
     def shown(self) -> Json:
         return {"id": self.id, "value": self.value, "response_schema": self.schema}
@@ -166,16 +165,14 @@ class Job:
         refusal = None
         for run in reversed(runs):
             (record,) = self.api.backend.queue.parts(run.run_id, "error")
-            error = (ErrorMask.of_run(self.api.reader, run.run_id).record(record) or {}).get(
-                "message"
-            )
+            told = self.api.error_of(run, record)
+            error = told["message"] if told else None
             if not (record and record.get("refusal")) or run.run_id == self.id:
                 break
             refusal = refusal or error
         if run.status != "success":
-            return Standing(
-                "cancelled" if run.status == "interrupted" else "failed", run, (), error
-            )
+            is_cancelled = run.status == "interrupted"
+            return Standing("cancelled" if is_cancelled else "failed", run, (), error)
         if (left := self._saved(run.checkpoint)) is None:  # it has been pruned
             raise not_found("Task", self.id)
         if not inspection.tasks_due(left):
@@ -202,9 +199,8 @@ class Job:
         if info.status == "paused" and not inspection.pending(head):
             nodes = ", ".join(inspection.next_nodes(head))
             text = f"The run has stopped at a breakpoint before {nodes}. Go on?"
-            return Standing(
-                "asking", run, [Question(head.checkpoint.id, text, {"type": "boolean"})]
-            )
+            question = Question(head.checkpoint.id, text, {"type": "boolean"})
+            return Standing("asking", run, [question])
         said = "It has stopped, perhaps at its budget, and only the operator can go on with it."
         return Standing("failed", run, (), said)
 

@@ -47,14 +47,10 @@ class Offer(NamedTuple):
 async def offer_of(api: Access, assistant_id: str) -> Offer:
     found = await api.assistant(assistant_id, "use")
     async with assistants.graph_of(api, found) as (graph_id, graph):
-        input, output = await to_thread(
-            lambda: [
-                assistants.if_possible(schema) or {}
-                for schema in (graph.get_input_jsonschema, graph.get_output_jsonschema)
-            ]
-        )
+        schemas = (graph.get_input_jsonschema, graph.get_output_jsonschema)
+        input, output = [await to_thread(assistants.if_possible, one) or {} for one in schemas]
     name, served = found.body["name"], api.backend.project.graphs[graph_id]
-    own = None if api.backend.is_built_in(found) else found.body["description"]
+    own = None if found.is_built_in else found.body["description"]
     about = own or served.description or found.body["description"] or f"Runs the graph {graph_id}."
     return Offer(found.assistant_id, name, about, _brief(input, _PROMPT), _brief(output, _MESSAGES))
 

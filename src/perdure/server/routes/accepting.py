@@ -14,7 +14,7 @@ from perdure._storage.catalog import ThreadEntry
 from perdure._storage.queue.adding import Draft
 from perdure._threads import continuing, run_requests
 from perdure._threads.plain_json import plain
-from perdure.server import headers, views
+from perdure.server import headers
 from perdure.server.auth import Grant, as_uuid
 from perdure.server.bounds import Items
 from perdure.server.errors import Refused, not_found
@@ -140,15 +140,14 @@ async def draft(
     if thread_id is not None:
         thread = await _thread(api, thread_id, request, grant)
         if request["input"] is None:
-            last = await to_thread(views.last_request, api.backend, thread)
+            last = await to_thread(api.backend.last_request, thread_id)
             request |= run_requests.carried_over(request, last, assistant.body)
     return api.backend.draft(assistant, request, thread_id, run_id), thread
 
 
 async def _thread(api: Access, thread_id: str, request: Json, grant: Grant) -> ThreadEntry:
-    if request.get("if_not_exists") == "create" and not await to_thread(
-        api.backend.catalog.get, thread_id
-    ):
+    creates = request.get("if_not_exists") == "create"
+    if creates and not await to_thread(api.backend.catalog.get, thread_id):
         try:
             _NEW_ID.validate_python(thread_id)
         except ValueError:
@@ -176,13 +175,17 @@ async def _as_guest(api: Access, request: Json, thread_id: str) -> Draft | None:
         )
     except PermissionError:
         return None
-    last = await to_thread(backend.queue.of_thread, thread_id, None, 1, 0)
-    id = last[0].assistant_id if last else api.assistant_id(served.id)
+    last = await to_thread(backend.last_run, thread_id)
+    id = last.assistant_id if last else api.assistant_id(served.id)
     assistant = await to_thread(backend.assistants.get, id) or await api.assistant(served.id, "use")
-    own = await to_thread(views.last_request, backend, thread)
+    own = await to_thread(backend.last_request, thread_id)
     own["user"] = {"identity": thread.owner} if thread.owner else None
     answer = {"command": {"resume": command["resume"]}, "guest": caller.identity}
     return backend.draft(assistant, {**own, **answer}, thread_id)
+
+
+async def start(api: Access, given: NewRun, thread_id: str | None) -> Draft:
+    return (await submit(api, [await draft(api, given, thread_id)]))[0]
 
 
 async def submit(api: Access, drafts: list[tuple[Draft, ThreadEntry | None]]) -> list[Draft]:

@@ -100,13 +100,17 @@ def _shown(api: Access, one: Assistant) -> Json:
 
 def _checked(api: Access, fields: Json, value: Json) -> Json:
     """`fields`, with what the request and its handler have put in `value`."""
-    body = plain(
-        {key: old if value.get(key) is None else value[key] for key, old in fields.items()}
-    )
-    if body["graph_id"] not in (graphs := api.backend.project.graphs):
-        served = ", ".join(graphs) or "none"
-        raise Refused(404, f"Graph {body['graph_id']!r:.200} not found. The graphs here: {served}.")
-    return body  # type: ignore[no-any-return]
+    body = {
+        key: old if value.get(key) is None else plain(value[key]) for key, old in fields.items()
+    }
+    if body["graph_id"] not in api.backend.project.graphs:
+        raise api.not_served("Graph", body["graph_id"])
+    return body
+
+
+async def _as_it_is_now(api: Access, id: str) -> Response:
+    found = await to_thread(api.backend.assistants.get, id)
+    return reply(found and _shown(api, found))
 
 
 @router.post("/assistants")
@@ -116,14 +120,11 @@ async def create_assistant(api: Api, given: NewAssistant) -> Response:
     fields |= {"config": {}, "context": {}, "metadata": {}}
     value = {**fields, **given.model_dump(exclude_unset=True), "assistant_id": id}
     await api.caller.may("assistants", "create", value)
-    if not await to_thread(
-        table.create, str(id), api.caller.identity, _checked(api, fields, value)
-    ):
-        if given.if_exists == "raise":
-            raise Refused(409, f"Assistant {id} exists already.")
-        return reply(_shown(api, await api.assistant(str(id))))
-    created = await to_thread(table.get, str(id))
-    return reply(created and _shown(api, created))
+    if await to_thread(table.create, str(id), api.caller.identity, _checked(api, fields, value)):
+        return await _as_it_is_now(api, str(id))
+    if given.if_exists == "raise":
+        raise Refused(409, f"Assistant {id} exists already.")
+    return await get_assistant(api, str(id))
 
 
 async def matching(api: Access, given: AssistantFilter) -> list[Json]:
@@ -134,7 +135,7 @@ async def matching(api: Access, given: AssistantFilter) -> list[Json]:
         for one in await to_thread(backend.assistants.all, grant.owner)
         if (
             one.body["graph_id"] in backend.project.graphs
-            if backend.is_built_in(one)
+            if one.is_built_in
             else grant.covers(one.owner, one.body["metadata"])
         )
         and value["graph_id"] in (None, one.body["graph_id"])
@@ -161,24 +162,22 @@ async def get_assistant(api: Api, assistant_id: Id) -> Response:
 @router.patch("/assistants/{assistant_id}")
 async def update_assistant(api: Api, assistant_id: Id, given: AssistantChange) -> Response:
     """Makes a new version. `metadata` is merged, and other fields are replaced."""
-    table = api.backend.assistants
     while True:
         value = {"metadata": {}, **given.model_dump(exclude_unset=True)}
         old = await api.assistant(assistant_id, "update", value)
         value["metadata"] = {**old.body["metadata"], **value["metadata"]}
         body = _checked(api, old.body, value)
-        if api.backend.is_built_in(old) and body["graph_id"] != old.body["graph_id"]:
+        if old.is_built_in and body["graph_id"] != old.body["graph_id"]:
             raise Refused(409, "A graph's own assistant keeps its graph. Create another one.")
-        if await to_thread(table.revise, old, body):
-            new = await to_thread(table.get, old.assistant_id)
-            return reply(new and _shown(api, new))
+        if await to_thread(api.backend.assistants.revise, old, body):
+            return await _as_it_is_now(api, old.assistant_id)
 
 
 @router.delete("/assistants/{assistant_id}", status_code=204)
 async def delete_assistant(api: Api, assistant_id: Id, delete_threads: bool = False) -> Response:
     """With its versions and its crons."""
     found = await api.assistant(assistant_id, "delete")
-    if api.backend.is_built_in(found):
+    if found.is_built_in:
         raise Refused(409, "A graph's own assistant lasts for as long as the graph is served.")
     if delete_threads:
         search = Search(labels.within({"assistant_id": found.assistant_id}))
@@ -203,16 +202,14 @@ async def choose_version(api: Api, assistant_id: Id, given: Version) -> Response
     found = await api.assistant(assistant_id, "update", {"version": given.version, "metadata": {}})
     if not await to_thread(api.backend.assistants.choose, found.assistant_id, given.version):
         raise Refused(404, f"Assistant {assistant_id!r} has no version {given.version}.")
-    chosen = await to_thread(api.backend.assistants.get, found.assistant_id)
-    return reply(chosen and _shown(api, chosen))
+    return await _as_it_is_now(api, found.assistant_id)
 
 
 @asynccontextmanager
 async def graph_of(api: Access, found: Assistant) -> AsyncIterator[tuple[str, AnyGraph]]:
     graph_id = _checked(api, found.body, {})["graph_id"]
-    order = run_requests.on_assistant(
-        headers.added({"user": api.caller.user}, api.headers), found.body
-    )
+    request = headers.added({"user": api.caller.user}, api.headers)
+    order = run_requests.on_assistant(request, found.body)
     config = run_requests.config_of(order, assistant_id=found.assistant_id, graph_id=graph_id)
     served = api.backend.project.graphs[graph_id]
     async with views.made(api.backend, served, config, "assistants.read") as graph:
@@ -262,17 +259,15 @@ async def get_schemas(api: Api, assistant_id: Id) -> Response:
 
 @router.get("/assistants/{assistant_id}/subgraphs")
 async def list_subgraphs(api: Api, assistant_id: Id, recurse: bool = False) -> Response:
-    return await _subgraphs(api, assistant_id, None, recurse)
+    return await get_subgraph(api, assistant_id, "", recurse)
 
 
 @router.get("/assistants/{assistant_id}/subgraphs/{namespace}")
 async def get_subgraph(
     api: Api, assistant_id: Id, namespace: Id, recurse: bool = False
 ) -> Response:
-    return await _subgraphs(api, assistant_id, namespace, recurse or "|" in namespace)
-
-
-async def _subgraphs(api: Access, id: str, namespace: str | None, recurse: bool) -> Response:
-    async with graph_of(api, await api.assistant(id)) as (graph_id, graph):
-        found = graph.get_subgraphs(namespace=namespace, recurse=recurse)
+    async with graph_of(api, await api.assistant(assistant_id)) as (graph_id, graph):
+        found = graph.get_subgraphs(
+            namespace=namespace or None, recurse=recurse or "|" in namespace
+        )
         return reply(await to_thread(lambda: {ns: _schemas(graph_id, one) for ns, one in found}))

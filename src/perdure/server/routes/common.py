@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from asyncio import to_thread
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import quote, unquote
@@ -11,8 +11,9 @@ from urllib.parse import quote, unquote
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
+from perdure._model.snapshots import StateSnapshot
 from perdure._storage.catalog import ThreadEntry
 from perdure._storage.queue.runs import QueuedRun
 from perdure._threads.plain_json import dumps
@@ -74,16 +75,20 @@ class Page(Body):
     select: Items[str] | None = None
 
 
+def json_of(request: Request, body: bytes, *other_types: str) -> Any:
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind != "application/json" and kind not in other_types:
+        raise Refused(415, "Send the body with Content-Type: application/json.")
+    return wire.parse(body)
+
+
 class StrictRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def strictly(request: Request) -> Response:
             if body := await request.body():
-                kind = request.headers.get("content-type", "").partition(";")[0]
-                if kind.strip().lower() != "application/json":
-                    raise Refused(415, "Send the body with Content-Type: application/json.")
-                request._json = wire.parse(body)
+                request._json = json_of(request, body)
             return await handle(request)
 
         return strictly
@@ -93,7 +98,7 @@ class Problem(BaseModel):
     detail: str
 
 
-def faults_of(error: RequestValidationError) -> str:
+def faults_of(error: RequestValidationError | ValidationError) -> str:
     """Without the input that pydantic quotes, which may be a key."""
     faults = error.errors()[:5]
     return "; ".join(f"{'.'.join(map(str, one['loc'])):.200}: {one['msg']:.500}" for one in faults)
@@ -104,8 +109,8 @@ def new_router(tag: str) -> APIRouter:
     return APIRouter(tags=[tag], route_class=StrictRoute, responses={"4XX": {"model": Problem}})
 
 
-def reply(data: Any, headers: dict[str, str] | None = None) -> Response:
-    return Response(dumps(data), headers=headers, media_type="application/json")
+def reply(data: Any, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
+    return Response(dumps(data), status, headers, "application/json")
 
 
 def nothing(status: int = 204) -> Response:
@@ -133,7 +138,8 @@ class Access:
         self.caller: Caller = request.scope["caller"]
         self.backend: Backend = request.app.state.backend
         self.settings: Settings = request.app.state.settings
-        self.reader = Reader(self.caller.user is None, self.settings.auth is not None)
+        is_operator = self.caller.user is None
+        self.reader = Reader(is_operator, not is_operator or self.settings.auth is not None)
         self.headers = headers.chosen(request.headers, self.backend.project.headers)
 
     def view(
@@ -144,6 +150,16 @@ class Access:
     def mask(self, thread_id: str) -> ErrorMask:
         """For the errors that the thread has stored. Its methods block."""
         return ErrorMask(self.reader, lambda: self.backend.queue.last_failure(thread_id))
+
+    def error_of(self, run: QueuedRun, record: Json | None, is_guest: bool = False) -> Json | None:
+        """What is meant for the thread's user may tell a guest of its state. A refusal does not."""
+        if record and is_guest and not record.get("refusal"):
+            record = {**record, "for_users": None}
+        return ErrorMask.of_run(self.reader, run.run_id).record(record)
+
+    async def state(self, thread: ThreadEntry, at: Mapping[str, str]) -> StateSnapshot:
+        async with self.view(thread) as view:
+            return await to_thread(view.state, at)
 
     async def thread(self, thread_id: str, verb: str = "read", **value: Any) -> ThreadEntry:
         """`value` is for the handler, which may change the containers in it."""
@@ -180,14 +196,17 @@ class Access:
         value["assistant_id"] = as_uuid(id)
         grant = Grant() if action == "use" else await self.caller.may("assistants", action, value)
         found = await to_thread(self.backend.assistants.get, id)
-        if found is not None and action in ("read", "use") and self.backend.is_built_in(found):
+        if found is not None and action in ("read", "use") and found.is_built_in:
             return found
         if found is not None and action == "use":
             grant = await self.caller.may("assistants", "read", value)
         if found is None or not grant.covers(found.owner, found.body["metadata"]):
-            served = ", ".join(self.backend.project.graphs) or "none"
-            raise Refused(404, f"Assistant {given!r:.200} not found. The graphs here: {served}.")
+            raise self.not_served("Assistant", given)
         return found
+
+    def not_served(self, kind: str, name: str) -> Refused:
+        served = ", ".join(self.backend.project.graphs) or "none"
+        return Refused(404, f"{kind} {name!r:.200} not found. The graphs here: {served}.")
 
 
 async def _access(request: Request) -> Access:

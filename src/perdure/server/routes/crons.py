@@ -40,7 +40,6 @@ router = new_router("Crons")
 Short = Annotated[str, Field(max_length=256)]
 
 _OWN = {"schedule", "timezone", "enabled", "on_run_completed"}
-_LATEST = 253_402_214_400  # the last day that a datetime can show
 
 
 class CronChange(RunOptions):
@@ -98,8 +97,7 @@ def _shown(cron: Cron) -> Json:
 def _timing(given: CronChange, only_set: bool) -> Json:
     fields = given.model_dump(include={*_OWN, "end_time"}, exclude_unset=only_set)
     if (end := given.end_time) is not None:
-        seconds = (end if end.tzinfo else end.replace(tzinfo=UTC)).timestamp()
-        fields["end_time"] = min(max(seconds, 0.0), _LATEST)
+        fields["end_time"] = (end if end.tzinfo else end.replace(tzinfo=UTC)).timestamp()
     return fields
 
 
@@ -180,8 +178,11 @@ async def get_cron(api: Api, cron_id: Id) -> Response:
 async def update_cron(api: Api, cron_id: Id, given: CronChange) -> Response:
     """`metadata` is merged, and other fields are replaced."""
     asked = accepting.request_of(api, given)
+    named = given.model_fields_set - {"metadata"} | {
+        "durability"
+    }  # `checkpoint_during` sets it too
     while True:
-        changes = {key: asked[key] for key in given.model_fields_set & asked.keys() - {"metadata"}}
+        changes = {key: asked[key] for key in named & asked.keys()}
         value = {"payload": changes, "schedule": given.schedule, "metadata": dict(given.metadata)}
         old = await _cron(api, cron_id, "update", value)
         metadata = plain({**old.body["metadata"], **value["metadata"]})  # type: ignore[dict-item]

@@ -48,8 +48,7 @@ class Edits:
 
     async def _read(self, thread: ThreadEntry, id: str) -> bytes | None:
         try:
-            async with self._api.view(thread) as view:
-                shot = await to_thread(view.state, {"checkpoint_id": id})
+            shot = await self._api.state(thread, {"checkpoint_id": id})
         except UnknownCheckpointError:  # it has just been pruned
             return None
         state = await to_thread(views.state_json, shot, self._api.mask(thread.thread_id))

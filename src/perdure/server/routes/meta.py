@@ -8,12 +8,7 @@ from time import monotonic
 from typing import Any
 
 from fastapi import Request, Response
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Histogram,
-    generate_latest,
-)
+from prometheus_client import CONTENT_TYPE_LATEST, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -25,20 +20,14 @@ from perdure.server.routes.common import Api, new_router, reply
 router = new_router("Server")
 
 
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        self.responses = Histogram(
-            "perdure_http_response_seconds",
-            "Time until a response begins.",
-            ["status"],
-            registry=self.registry,
-        )
+def response_times() -> Histogram:
+    about = "Time until a response begins."
+    return Histogram("perdure_http_response_seconds", about, ["status"], registry=None)
 
 
 class Counting:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._responses = app, metrics.responses
+    def __init__(self, app: ASGIApp, responses: Histogram) -> None:
+        self._app, self._responses = app, responses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = monotonic()
@@ -92,5 +81,5 @@ async def metrics(request: Request, api: Api) -> Response:
     """In Prometheus's text format. Only the operator gets those of threads, nodes and models."""
     runs: Any = _Runs(api.backend, None if api.caller.user else request.app.state.operator_metrics)
     own = await to_thread(generate_latest, runs)
-    text = generate_latest(request.app.state.metrics.registry) + own
+    text = generate_latest(request.app.state.responses) + own
     return Response(text, media_type=CONTENT_TYPE_LATEST)

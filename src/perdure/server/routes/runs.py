@@ -48,30 +48,26 @@ class Cancelling(Body):
     status: Literal["pending", "running", "all"] | None = None
 
 
-async def _start(api: Access, given: NewRun, thread_id: str | None) -> Draft:
-    return (await accepting.submit(api, [await accepting.draft(api, given, thread_id)]))[0]
-
-
 def _accepted(draft: Draft) -> wire.Json:
     hidden: wire.Json = {"metadata": {}, "kwargs": {}}
     return describe(draft.run, hidden if draft.request.get("guest") else run_requests.shown(draft))
 
 
 async def _background(api: Access, given: NewRun, thread_id: str | None) -> Response:
-    draft = await _start(api, given, thread_id)
+    draft = await accepting.start(api, given, thread_id)
     return reply(_accepted(draft), {"Content-Location": path_of(draft.run)})
 
 
 async def _wait(api: Access, given: NewRun, thread_id: str | None) -> Response:
     if "stream_mode" not in given.model_fields_set:
         given.stream_mode = []  # nobody reads its events
-    draft = await _start(api, given, thread_id)
+    draft = await accepting.start(api, given, thread_id)
     guest = "guest" in draft.request
     return sse.result(api, draft.run, given.on_disconnect == "cancel" and not guest, guest)
 
 
 async def _stream(api: Access, given: NewRun, thread_id: str | None) -> Response:
-    draft = await _start(api, given, thread_id)
+    draft = await accepting.start(api, given, thread_id)
     guest = "guest" in draft.request
     cancels = given.on_disconnect == "cancel" and not guest
     return sse.events(api, draft.run, None, None, cancels, guest)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import re
 from asyncio import to_thread
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing
 from itertools import starmap
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from fastapi import Response
@@ -27,12 +27,13 @@ from perdure.server.failures import ErrorMask
 from perdure.server.routes.common import Access, path_of
 from perdure.server.routes.edits import Edits, newest
 
+T = TypeVar("T")
 Chunks = AsyncGenerator[bytes, None]
 
 NOT_KEPT = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
-_BEAT = b": heartbeat\n\n"
-_LOOK = 0.1  # seconds between looks for a thread's next run
+BEAT = b": heartbeat\n\n"
+LOOK = 0.1  # seconds between looks for a thread's next run
 # An id in a thread's stream: the last edit if it tells of those, a run's number, and an event's.
 _PLACE = r"((?P<edit>\d{1,19})-)?(?P<run>\d{1,18})-(?P<event>\d{1,19})"
 
@@ -53,17 +54,12 @@ class Lasting(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        sending = asyncio.create_task(self._send(send))
-        leaving = asyncio.create_task(left(receive))
         try:
-            done, _ = await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+            sent = await unless_left(self._send(send), receive)
         except asyncio.CancelledError:
             return  # the server stops; a cut response tells clients to come back
-        finally:
-            sending.cancel()
-            leaving.cancel()
-        if sending in done:
-            sending.result()
+        if sent is not None:
+            sent.result()
             await send({"type": "http.response.body"})
         elif self._on_disconnect is not None:
             await self._on_disconnect()
@@ -72,6 +68,17 @@ class Lasting(Response):
         async with aclosing(self._chunks) as chunks:
             async for chunk in chunks:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
+
+
+async def unless_left(work: Coroutine[Any, Any, T], receive: Receive) -> asyncio.Task[T] | None:
+    """Its task, once that is done. If the client leaves first, it is cancelled: then None."""
+    working, leaving = asyncio.create_task(work), asyncio.create_task(left(receive))
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        return working if working.done() else None
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 async def left(receive: Receive) -> None:
@@ -112,7 +119,7 @@ def events(
         async with aclosing(_events(api, run, after, modes or None, "")) as some:
             async for chunk in some:
                 yield chunk
-        error = await _error(api, run, withheld)
+        error = await error_of(api, run, withheld)
         yield frame("error" if error else "end", dumps(error))
 
     again = "stream" + (f"?stream_mode={','.join(modes)}" if modes else "")
@@ -141,7 +148,7 @@ async def _events(
     start = 0 if "messages" in wanted else max(after, 0)
     async with aclosing(api.backend.followers.follow(run.run_id, start)) as chunks:
         async for chunk in chunks:
-            yield b"".join(map(framed, chunk)) or _BEAT
+            yield b"".join(map(framed, chunk)) or BEAT
 
 
 async def until_over(api: Access, run: QueuedRun) -> Chunks:
@@ -159,7 +166,7 @@ def result(api: Access, run: QueuedRun, cancels: bool = False, withheld: bool = 
             async for beat in beats:
                 yield beat
         error, output = await to_thread(api.backend.queue.parts, run.run_id, "error", "output")
-        error = _told(api, run, error, withheld)
+        error = api.error_of(run, error, withheld)
         output = {} if withheld else output_for_clients(run, output)
         if error is None and output is None:
             output = await _values(api, run.thread_id)
@@ -168,23 +175,15 @@ def result(api: Access, run: QueuedRun, cancels: bool = False, withheld: bool = 
     return _lasting(api, run, chunks(), "application/json", "join", cancels)
 
 
-async def _error(api: Access, run: QueuedRun, withheld: bool = False) -> Any:
+async def error_of(api: Access, run: QueuedRun, withheld: bool = False) -> Any:
     (record,) = await to_thread(api.backend.queue.parts, run.run_id, "error")
-    return _told(api, run, record, withheld)
-
-
-def _told(api: Access, run: QueuedRun, record: Any, withheld: bool) -> Any:
-    """What is meant for the thread's user may tell a guest of its state, unless it refuses them."""
-    if record and withheld and not record.get("refusal"):
-        record = {**record, "for_users": None}
-    return ErrorMask.of_run(api.reader, run.run_id).record(record)
+    return api.error_of(run, record, withheld)
 
 
 async def _values(api: Access, thread_id: str) -> Any:
     if (thread := await to_thread(api.backend.catalog.get, thread_id)) is None:
         return {}
-    async with api.view(thread) as view:
-        shot = await to_thread(view.state, {})
+    shot = await api.state(thread, {})
     return with_interrupts(shot.values, shot.interrupts)
 
 
@@ -211,7 +210,7 @@ async def thread_events(
         return f"{edits.told}-{number}-" if edits else f"{number}-"
 
     async def chunks() -> Chunks:
-        yield _BEAT
+        yield BEAT
         beat_at, number = monotonic() + HEARTBEAT, first - 1
         while present := await to_thread(_still, api, thread):
             later = await to_thread(backend.queue.after, thread_id, number)
@@ -228,10 +227,10 @@ async def thread_events(
                     async for chunk in some:
                         yield chunk
                 continue
-            await asyncio.sleep(_LOOK)
+            await asyncio.sleep(LOOK)
             if monotonic() > beat_at:
                 beat_at = monotonic() + HEARTBEAT
-                yield _BEAT
+                yield BEAT
         yield frame("end", b"null")
 
     location = f"/threads/{quote(thread_id, safe='')}/stream"
@@ -256,7 +255,7 @@ async def _of_run(
     async with aclosing(_events(api, run, start, only, prefix)) as chunks:
         async for chunk in chunks:
             yield chunk
-    error = await _error(api, run)
+    error = await error_of(api, run)
     done = {"status": "run_done", "run_id": run.run_id, **({"error": error} if error else {})}
     id = f"{prefix}{BEYOND}"
     yield frame("metadata", dumps(done), id) if tells else f"id: {id}\n\n".encode()

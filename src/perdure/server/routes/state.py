@@ -86,20 +86,15 @@ class Update(Body):
     command: Command | None = None
     as_node: str | None = None
 
+    def for_engine(self) -> StateUpdate:
+        if self.command is None:
+            return StateUpdate(self.values, self.as_node)
+        command = run_requests.command_of(self.command.model_dump(exclude_unset=True))
+        return StateUpdate(command, self.as_node)
+
 
 class Superstep(Body):
     updates: Annotated[Items[Update], Field(min_length=1)]
-
-    def state_updates(self) -> list[StateUpdate]:
-        return [
-            StateUpdate(
-                run_requests.command_of(command.model_dump(exclude_unset=True))
-                if (command := one.command)
-                else one.values,
-                one.as_node,
-            )
-            for one in self.updates
-        ]
 
 
 class StateEdit(Located):

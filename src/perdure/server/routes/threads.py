@@ -15,6 +15,7 @@ from pydantic import Field
 
 from perdure._model import labels
 from perdure._model.errors import DamagedRecordError, ThreadBusyError
+from perdure._storage import copies
 from perdure._storage.catalog import ThreadEntry
 from perdure._storage.queue.adding import busy
 from perdure._threads.plain_json import plain
@@ -132,8 +133,9 @@ async def create_thread(api: Api, given: NewThread | None = None) -> Response:
                 return reply(await shown(api, await api.thread(id)))
         raise Refused(409, f"Thread {id!r} exists already.")
     if given.supersteps:
+        steps = [[one.for_engine() for one in step.updates] for step in given.supersteps]
         try:
-            await state.edit(api, thread, {}, [step.state_updates() for step in given.supersteps])
+            await state.edit(api, thread, {}, steps)
         except Refused:
             await to_thread(api.backend.log.delete, id)
             raise
@@ -207,9 +209,8 @@ def _at(value: Any, path: str) -> Any:
 async def count_threads(api: Api, given: ThreadFilter) -> Response:
     search, values = await _search(api, given)
     if values:
-        return reply(
-            len([None async for _ in _with_values(api, search, ("created_at", False), values)])
-        )
+        found = _with_values(api, search, ("created_at", False), values)
+        return reply(len([None async for _ in found]))
     return reply(await to_thread(search.count, api.backend.queue))
 
 
@@ -274,8 +275,6 @@ async def delete_thread(api: Api, thread_id: Id) -> Response:
 @router.post("/threads/{thread_id}/copy")
 async def copy_thread(api: Api, thread_id: Id) -> Response:
     """The copy has the history and the metadata, and none of the runs."""
-    from perdure._storage import copies
-
     source, backend = await api.thread(thread_id), api.backend
     thread = await create(api, str(uuid4()), source.metadata)
     assert thread is not None

@@ -11,7 +11,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime
 from itertools import accumulate
 from time import monotonic
 from typing import Literal, NamedTuple
@@ -177,11 +176,11 @@ def _runs_of(log: RowLog, thread_id: str) -> list[Run]:
             step = steps[row.id] = summary_of(reader, row)
             before, calls = steps.get(row.parent or ""), [*step.calls]
             if step.source in ("input", "fork") or not runs:
-                runs.append(Run(_moment(step)))
+                runs.append(Run(step.moment))
                 seconds = 0.0
             elif before and before.source != "update" and step.source == "loop":
                 paused = step.waited or before.breakpoint
-                seconds += 0.0 if paused else _moment(step) - _moment(before)
+                seconds += 0.0 if paused else step.moment - before.moment
             if row.id in unclosed and row.id not in closed:
                 calls += open_summary(log, step, unclosed[row.id]).calls
             runs[-1] = runs[-1]._replace(
@@ -192,10 +191,6 @@ def _runs_of(log: RowLog, thread_id: str) -> list[Run]:
     if not runs and (info := log.thread(thread_id)):  # it failed before its first step
         return [Run(info.updated_at, None)]
     return runs
-
-
-def _moment(step: StepSummary) -> float:
-    return datetime.fromisoformat(step.at).timestamp()
 
 
 def _joined(bars: Iterable[Bar]) -> Bar:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from asyncio import to_thread
+from contextlib import suppress
 from typing import Any, Literal
 
 from fastapi import Response
@@ -33,11 +34,9 @@ def _cursor(text: str | None) -> Cursor | None:
     if text is None:
         return None
     moment, _, thread_id = text.partition(" ")
-    try:
+    with suppress(ValueError):
         if math.isfinite(float(moment)):
             return float(moment), thread_id
-    except ValueError:
-        pass
     raise Refused(422, "This address names no page. Go back to the newest threads.")
 
 
@@ -97,8 +96,8 @@ def _runs(api: Access, thread_id: str) -> Data:
         says = threads.gist_of(shown and shown["kwargs"].get("input"))
         stage = {"begun": run.attempts > 0, "due": run.due_at <= now()}
         unfinished.append({"id": run.run_id, **stage, "says": says})
-    last = table.of_thread(thread_id, None, 1, 0)
-    record = table.parts(last[0].run_id, "error")[0] if last else None
+    last = api.backend.last_run(thread_id)
+    record = table.parts(last.run_id, "error")[0] if last else None
     is_news = record and not record.get("refusal") and record["error"] not in _TOO_LATE
     error = api.mask(thread_id).record(record) if is_news else None
     return {"runs": unfinished, "refused": error and f"{error['error']}: {error['message']}"}

@@ -17,7 +17,6 @@ from perdure._model.snapshots import StateUpdate
 from perdure._storage.catalog import ThreadEntry
 from perdure._threads import diagnosis, inspection, run_requests
 from perdure._threads.plain_json import plain
-from perdure.server import views
 from perdure.server.bounds import Items
 from perdure.server.errors import Refused, not_found
 from perdure.server.routes import sse, state
@@ -68,7 +67,7 @@ async def get_options(api: Api, id: str, seen: str | None = None) -> Response:
     found = await to_thread(api.backend.assistants.get, str(assistant))
     if found is not None:
         options["assistant_id"] = found.assistant_id
-    last = await to_thread(views.last_request, api.backend, thread)
+    last = await to_thread(api.backend.last_request, id)
     own = editing.as_given(diagnosis.stored(log, row and row.context))
     options["context"] = {
         **(found.body["context"] if found else {}),
@@ -93,7 +92,7 @@ async def get_question(api: Api, id: str, head: str, question: str, run: str = "
     if own is None or (own.thread_id, own.user_id) != (id, user):
         raise not_found("Run", run)
     ending = {"over": own.over or own.is_parked, "cancelled": own.cancel is not None}
-    error = await sse._error(api, own, withheld=is_guest) if own.over else None
+    error = await sse.error_of(api, own, withheld=is_guest) if own.over else None
     return reply({**fate, **ending, "error": error})
 
 
@@ -157,9 +156,8 @@ async def replay(api: Api, view: View, id: str) -> Response:
 async def cancel(api: Api, id: str, shown: Shown) -> Response:
     """The thread's live and queued runs, in whatever process, and its waking."""
     await api.thread(id, "update", action="interrupt", metadata={})
-    if any(
-        run.run_id not in shown.runs for run in await to_thread(api.backend.queue.unfinished, id)
-    ):
+    unfinished = await to_thread(api.backend.queue.unfinished, id)
+    if any(run.run_id not in shown.runs for run in unfinished):
         raise Refused(409, "Another run has been queued, so nothing was cancelled. Look again.")
     if not await api.backend.threads.acancel(id):
         raise Refused(409, "There is nothing to cancel: the thread neither runs nor waits to wake.")

@@ -6,6 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from perdure._drive.imported import IMPORTED
@@ -23,7 +24,7 @@ from perdure._storage.recorded_calls import CALL
 from perdure._storage.tables import CheckpointRef, Row, TaskRow
 
 _BATCH = 500  # rows to a query
-_KEPT = 50_000  # briefs
+_KEPT = 50_000  # summaries
 
 
 class StepSummary(NamedTuple):
@@ -42,6 +43,10 @@ class StepSummary(NamedTuple):
     call: str = ""  # which call of a subgraph that keeps its state wrote it
     halt: Literal["error", "paused"] | None = None  # why a step has not closed
 
+    @property
+    def moment(self) -> float:
+        return datetime.fromisoformat(self.at).timestamp()
+
 
 class StepSummaries:
     """Remembers those that it has read, so that following a long thread reads only new rows."""
@@ -54,18 +59,13 @@ class StepSummaries:
     def of(self, thread_id: str, links: Sequence[CheckpointRef]) -> dict[str, StepSummary]:
         """By id. `links` are of one namespace, oldest first."""
         with self._lock:
-            found = {
-                link.id: summary
-                for link in links
-                if (summary := self._known.get((thread_id, link)))
-            }
-        missing = [link for link in links if link.id not in found]
-        read = dict(self._read(thread_id, missing))
+            known = {link: self._known.get((thread_id, link)) for link in links}
+        read = dict(self._read(thread_id, [link for link in links if not known[link]]))
         with self._lock:
             self._known.update(((thread_id, link), summary) for link, summary in read.items())
             while len(self._known) > _KEPT:
                 self._known.popitem(last=False)
-        return {link.id: found.get(link.id) or read[link] for link in links}
+        return {link.id: known[link] or read[link] for link in links}
 
     def _read(
         self, thread_id: str, links: list[CheckpointRef]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -125,11 +125,12 @@ class ThreadRows:
         return self._search("paused", None, waiters)
 
     def _search(
-        self, status: str | None, after: Cursor | None, found_in: Callable[[ThreadInfo], list[Data]]
+        self, status: Any, after: Cursor | None, found_in: Callable[[ThreadInfo], list[Data]]
     ) -> Data:
         found: list[Data] = []
         until, last = monotonic() + _SEARCH, after
-        for info in self._threads(status, after):
+        named = listing.STATUSES if status is None else [status]
+        for info in listing.listed(self._log, _MAY_BE_STUCK if status == "stuck" else named, after):
             if len(found) >= PAGE:
                 return {"items": found, "after": last}
             if monotonic() > until and (after is None or info.updated_at < after[0]):
@@ -138,10 +139,6 @@ class ThreadRows:
             found += found_in(info)
             last = (info.updated_at, info.thread_id)
         return {"items": found, "after": None}
-
-    def _threads(self, status: Any, after: Cursor | None) -> Iterator[ThreadInfo]:
-        named = listing.STATUSES if status is None else [status]
-        return listing.listed(self._log, _MAY_BE_STUCK if status == "stuck" else named, after)
 
     def describe(self, info: ThreadInfo, card: Card) -> Data:
         saved, gist, _, damage = self._head(info)
@@ -203,9 +200,8 @@ class ThreadRows:
         records = {key: replace(record, writes=()) for key, record in saved.records.items()}
         light = Saved(replace(saved.checkpoint, values={}), records)
         values = saved.checkpoint.values
-        return Head(
-            light, gist_of(values) or gist_of(saved.checkpoint.frontier.input), _of_agent(values)
-        )
+        gist = gist_of(values) or gist_of(saved.checkpoint.frontier.input)
+        return Head(light, gist, _of_agent(values))
 
 
 def _halted_in(saved: Saved | None) -> list[str]:

@@ -87,9 +87,7 @@ class Timeline:
         begun = self._records.keys() & self.links.keys()
         # Under durability="exit", a step's records outlast it.
         later = self.summaries([link for link in links if link.parent in begun])
-        closed = {
-            self.links[id].parent for id, summary in later.items() if summary.source == "loop"
-        }
+        closed = {self.links[id].parent for id, one in later.items() if one.source == "loop"}
         return begun - closed | {id for id, summary in leaves.items() if summary.next}
 
     def is_open(self, checkpoint: str) -> bool:
@@ -195,11 +193,8 @@ class Timeline:
         """How often each node ran up to `step`, by which edges, and what all that used."""
         name = self.resolve(step)
         line = self.summaries(self.ancestry(name.removesuffix(OPEN)))
-        summaries = line.values()
-        visits = Counter(
-            node for summary in summaries if summary.source == "loop" for node in summary.ran
-        )
-        edges = dict.fromkeys(edge for summary in summaries for edge in _edges(summary))
+        visits = Counter(node for one in line.values() if one.source == "loop" for node in one.ran)
+        edges = dict.fromkeys(edge for one in line.values() for edge in _edges(one))
         return {
             "visits": to_data(list(visits.items())),
             "edges": to_data(list(edges)),

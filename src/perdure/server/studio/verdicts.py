@@ -31,7 +31,7 @@ def fate_of(
 
 def _queued_answer(log: RowLog, thread_id: str, id: str) -> Answer | None:
     for run in log.queue.unfinished(thread_id):
-        given = run_requests.input_of(log.queue.request(run.run_id) or {})
-        if id in run.takes and isinstance(given, Command) and isinstance(given.resume, dict):
+        given = id in run.takes and run_requests.input_of(log.queue.request(run.run_id) or {})
+        if isinstance(given, Command) and isinstance(given.resume, dict):
             return Answer(id, None, given.resume.get(id), run.user_id, run.created_at, "resume")
     return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from datetime import datetime
 from typing import NamedTuple
 
 from perdure._model.crossings import RecordedCall
@@ -74,9 +73,8 @@ class _Drawing:
         self._called: dict[tuple[str, str], dict[str, list[str]]] = {}
         for ns in (ns for ns in timeline.namespaces if steps and ns not in ("", timeline.ns)):
             for id, summary in timeline.within(ns, steps[0].start).items():
-                if caller := max(
-                    summary.callers.items(), key=lambda one: len(one[0]), default=None
-                ):
+                if summary.callers:
+                    caller = max(summary.callers.items(), key=lambda one: len(one[0]))
                     self._called.setdefault(caller, {}).setdefault(ns, []).append(id)
 
     def spans(self, timeline: Timeline, steps: list[Step], depth: int) -> Iterator[Data]:
@@ -92,8 +90,9 @@ class _Drawing:
                 if call.kind not in ("run", "cache", "question")
             ]
             inner += self._of_subgraphs(timeline, start, depth + 1)
-            began = _seconds(summaries[start].at)
-            ended = max([_seconds(row["at"]), *(span["at"] + span["seconds"] for span in inner)])
+            began = summaries[start].moment
+            closed = summaries[name.removesuffix(OPEN)].moment
+            ended = max([closed, *(span["at"] + span["seconds"] for span in inner)])
             paused = row["waited"] or summaries[start].breakpoint or row["halt"] == "paused"
             times = {"at": began, "seconds": max(ended - began, 0), "paused": paused}
             own = {"kind": "step", "nodes": row["nodes"], "step": name, "usage": row["usage"]}
@@ -129,7 +128,3 @@ def _span(call: RecordedCall) -> Data:
         "failed": call.error is not None,
         "paused": bool(call.asked),
     }
-
-
-def _seconds(moment: str) -> float:
-    return datetime.fromisoformat(moment).timestamp()

@@ -30,6 +30,10 @@ class Assistant(NamedTuple):
     updated_at: float
     body: Json  # graph_id, name, description, config, context and metadata
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.assistant_id == id_of_graph(self.body["graph_id"])
+
 
 def id_of_graph(graph_id: str) -> str:
     """Of the assistant that every graph has."""

@@ -23,8 +23,6 @@ def offer(rows: Rows, labels: Mapping[str, str | None]) -> None:
 
 def offered(rows: Rows) -> dict[str, str | None]:
     """It adds no table to a database that no server has used."""
-    return (
-        dict(rows.query("SELECT * FROM perdure_graphs"))
-        if "perdure_graphs" in rows.database.tables()
-        else {}
-    )
+    if "perdure_graphs" not in rows.database.tables():
+        return {}
+    return dict(rows.query("SELECT * FROM perdure_graphs"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from urllib.parse import quote
 
 from a2a import types
@@ -29,14 +28,8 @@ async def respond(request: Request, api: Access, assistant: str) -> Response:
     except Refused as refusal:
         return rpc_refusal(refusal)
     dispatcher = JsonRpcDispatcher(Handler(api, assistant), enable_v0_3_compat=True)
-    handling = asyncio.create_task(dispatcher.handle_requests(request))
-    leaving = asyncio.create_task(sse.left(request.receive))
-    try:
-        await asyncio.wait([handling, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return handling.result() if handling.done() else Response()  # the run goes on
-    finally:
-        handling.cancel()
-        leaving.cancel()
+    handled = await sse.unless_left(dispatcher.handle_requests(request), request.receive)
+    return handled.result() if handled else Response()  # the run goes on
 
 
 async def card(request: Request, api: Access, assistant: str) -> Response:

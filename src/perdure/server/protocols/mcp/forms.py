@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from perdure.server import wire
 from perdure.server.errors import Refused
 from perdure.server.protocols.jobs import Question
 from perdure.server.wire import Json
@@ -19,7 +20,7 @@ def form_of(question: Question) -> Json:
     schema = question.schema or {"type": "string"}
     if fields := _fields(schema):
         return {"type": "object", "properties": fields, "required": schema.get("required", [])}
-    as_json = {"type": "string", "description": f"JSON that fits {_text(schema)}"}
+    as_json = {"type": "string", "description": f"JSON that fits {wire.text(schema)}"}
     field = _flat(schema, schema) or as_json
     return {"type": "object", "properties": {_FIELD: field}, "required": [_FIELD]}
 
@@ -35,11 +36,7 @@ def answer_in(question: Question, content: Json) -> Any:
     try:
         return msgspec.json.decode(content[_FIELD])
     except (msgspec.DecodeError, TypeError, RecursionError):
-        raise Refused(422, f"The answer must be JSON that fits {_text(schema)}.") from None
-
-
-def _text(schema: Json) -> str:
-    return msgspec.json.encode(schema).decode()
+        raise Refused(422, f"The answer must be JSON that fits {wire.text(schema)}.") from None
 
 
 def _fields(schema: Json) -> Json:

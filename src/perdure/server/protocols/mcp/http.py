@@ -27,7 +27,7 @@ from pydantic import ValidationError
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Scope, Send
 
-from perdure.server import guard
+from perdure.server import guard, wire
 from perdure.server.errors import Refused
 from perdure.server.protocols.jobs import Job, Question
 from perdure.server.protocols.mcp import server, tools
@@ -159,7 +159,7 @@ class _Exchange(Response, server.Connection):
         reply = _replies.setdefault((job.id, question.id), asyncio.Future())
         asking = server.elicitation_of(question).model_dump(by_alias=True, exclude_none=True)
         request = {"jsonrpc": "2.0", "id": f"{job.id}/{question.id}", **asking}
-        await self._write(event="message", data_str=msgspec.json.encode(request).decode())
+        await self._write(event="message", data_str=wire.text(request))
         while not reply.done() and question in (await job.standing()).questions:
             await asyncio.wait([reply], timeout=_LOOK)
         _replies.pop((job.id, question.id), None)

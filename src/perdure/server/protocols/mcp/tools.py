@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import msgspec
 from mcp import types
 
 from perdure._model.json_schemas import misfits
+from perdure.server import wire
 from perdure.server.errors import Refused
 from perdure.server.protocols.jobs import Job, Standing
 from perdure.server.protocols.offers import Offer, reply_in
@@ -106,7 +106,7 @@ def result_of(job: Job, offer: Offer, output: Any) -> types.CallToolResult:
     fitting = {key: value for key, value in whole.items() if not misfits(schema, {key: value})}
     content = [_content(block) for block in reply_in(output)]
     if not content or fitting != data:
-        content.append(_text(_json(output)))
+        content.append(_text(wire.text(output)))
     return types.CallToolResult(content=content, structured_content=fitting, _meta=_about(job))
 
 
@@ -121,8 +121,8 @@ def unfinished(job: Job, standing: Standing, can_elicit: bool) -> types.CallTool
         arguments["answers"] = {question.id: "<answer>" for question in standing.questions}
     how = "To ask the user again," if can_elicit else "Ask the user, and then"
     said = (
-        f"The call has not finished. It waits for an answer to: {_json(about['questions'])}\n"
-        f"{how} call {RESUME.name} with {_json(arguments)}."
+        f"The call has not finished. It waits for an answer to: {wire.text(about['questions'])}\n"
+        f"{how} call {RESUME.name} with {wire.text(arguments)}."
     )
     return failure(
         f"The answer was refused. {standing.error}\n{said}" if standing.error else said, about
@@ -142,10 +142,6 @@ def _about(job: Job, state: str = "completed") -> Json:
     return {THREAD: job.thread_id, "status": state}
 
 
-def _json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
-
-
 def _text(text: str) -> types.ContentBlock:
     return types.TextContent(text=text)
 
@@ -161,4 +157,4 @@ def _content(block: Json) -> types.ContentBlock:
         uri = f"perdure:{kind}"
         file = types.BlobResourceContents(uri=uri, blob=block["base64"], mime_type=mime_type)
         return types.EmbeddedResource(resource=file)
-    return _text(_json(block))
+    return _text(wire.text(block))

@@ -84,9 +84,8 @@ async def command(request: Request, api: Api, thread_id: Id) -> Response:
         return error_reply(given.id, "unknown_command", said)
     try:
         result = await _COMMANDS[given.method](api, thread_id, given.params)
-        run = (
-            await to_thread(api.backend.queue.get, result["run_id"]) if "run_id" in result else None
-        )
+        run_id = result.get("run_id")
+        run = await to_thread(api.backend.queue.get, run_id) if run_id else None
     except UnknownInterruptError as error:
         return error_reply(given.id, "no_such_interrupt", str(error))
     except UnknownCheckpointError as error:
@@ -99,9 +98,7 @@ async def command(request: Request, api: Api, thread_id: Id) -> Response:
 
 
 def error_reply(id: int | None, code: str, message: str, status: int = 200) -> Response:
-    response = reply({"type": "error", "id": id, "error": code, "message": message})
-    response.status_code = status
-    return response
+    return reply({"type": "error", "id": id, "error": code, "message": message}, status=status)
 
 
 def refusal_reply(id: int | None, refusal: Refused) -> Response:
@@ -117,8 +114,7 @@ async def _queue(api: Access, thread_id: str, params: Json, **fields: Any) -> Js
     kept = ("config", "context", "metadata", "multitask_strategy")
     order = {**{key: params.get(key) for key in kept}, **fields}
     run = checked(NewRun, {**order, "stream_mode": STORED, "stream_subgraphs": True})
-    (draft,) = await accepting.submit(api, [await accepting.draft(api, run, thread_id)])
-    return {"run_id": draft.run.run_id}
+    return {"run_id": (await accepting.start(api, run, thread_id)).run.run_id}
 
 
 async def _start(api: Access, thread_id: str, params: Json) -> Json:
@@ -134,8 +130,8 @@ async def _go_on(api: Access, thread_id: str, params: Json, **fields: Any) -> Js
     served = await to_thread(backend.served_for, thread) if thread else None
     if not served:
         raise missing
-    runs = await to_thread(backend.queue.of_thread, thread_id, None, 1, 0)
-    assistant_id = (runs and runs[0].assistant_id) or served.id
+    last = await to_thread(backend.last_run, thread_id)
+    assistant_id = (last and last.assistant_id) or served.id
     try:
         return await _queue(api, thread_id, params, **fields, assistant_id=assistant_id)
     except Refused as refusal:  # which must not name another user's assistant
@@ -157,16 +153,14 @@ async def _respond(api: Access, thread_id: str, params: Json) -> Json:
 
 async def _fork(api: Access, thread_id: str, params: Json) -> Json:
     at = checked(Fork, params).checkpoint_id
-    async with api.view(await api.thread(thread_id)) as view:
-        await to_thread(view.state, {"checkpoint_id": at})
+    await api.state(await api.thread(thread_id), {"checkpoint_id": at})  # raises if there is none
     started = await _go_on(api, thread_id, params, input=params.get("input"), checkpoint_id=at)
     return {**started, "thread_id": thread_id}
 
 
 async def _state(api: Access, thread_id: str, params: Json) -> Json:
     query = checked(StateQuery, params)
-    async with api.view(await api.thread(thread_id)) as view:
-        shot = await to_thread(view.state, query.at())
+    shot = await api.state(await api.thread(thread_id), query.at())
     values, id = plain(shot.values), _id_of(shot)
     if query.keys is not None and isinstance(values, dict):
         values = {key: values[key] for key in query.keys if key in values}

@@ -34,8 +34,6 @@ from perdure.server.wire import Json
 
 router = APIRouter(include_in_schema=False)
 
-_LOOK = 0.1  # seconds between looks for the thread's next run
-_BEAT = b": heartbeat\n\n"
 _CHANNEL = r"^(values|updates|messages|tools|lifecycle|input|checkpoints|tasks|custom(:.+)?)$"
 
 
@@ -84,16 +82,16 @@ async def stream_events(request: Request, api: Api, thread_id: Id) -> Response:
 
 async def _chunks(api: Access, thread_id: str, grant: Grant, wanted: Filter) -> sse.Chunks:
     """Clients may listen before the thread exists, so another user's is just as silent."""
-    yield _BEAT
-    runs, beats = _Runs(api.backend, thread_id, grant), round(HEARTBEAT / _LOOK)
+    yield sse.BEAT
+    runs, beats = _Runs(api.backend, thread_id, grant), round(HEARTBEAT / sse.LOOK)
     for look in count(1):
         while run := await to_thread(runs.next):
             async with aclosing(_events(api, run)) as batches:
                 async for events in batches:
-                    yield wanted.frames(events) or _BEAT
-        await asyncio.sleep(_LOOK)
+                    yield wanted.frames(events) or sse.BEAT
+        await asyncio.sleep(sse.LOOK)
         if look % beats == 0:
-            yield _BEAT
+            yield sse.BEAT
 
 
 class _Runs:
@@ -134,8 +132,8 @@ async def _events(api: Access, run: QueuedRun) -> AsyncGenerator[Iterable[Json],
     ended, error, asked = await to_thread(_ending, backend, run)
     if ended and ended.checkpoint and "values" not in modes:  # such as an approver's answer
         with suppress(Refused, UnknownCheckpointError):
-            async with api.view(await api.thread(run.thread_id)) as view:
-                shot = await to_thread(view.state, {"checkpoint_id": ended.checkpoint})
+            thread = await api.thread(run.thread_id)
+            shot = await api.state(thread, {"checkpoint_id": ended.checkpoint})
             yield translation.last_values(ended, plain(shot.values))
     yield translation.end(ended, error, asked)
 
