@@ -14,6 +14,7 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 from langchain_core.messages import AIMessage
+from pydantic import BaseModel
 
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import effect, effect_key
@@ -35,6 +36,21 @@ class Card:
     recorded_charge = effect(charge)
 
 
+class SlottedCard:
+    __slots__ = "__holder"  # a private name, and not in a tuple
+
+    def give_to(self, holder):
+        self.__holder = holder
+        return self
+
+    def holder(self):
+        return self.__holder
+
+
+class OpenCard(BaseModel, extra="allow"):
+    cents: int = 900
+
+
 def in_turn(card, holder):
     card.holder = holder
     return card.recorded_charge(900)
@@ -46,10 +62,14 @@ WAYS_TO_HIDE_A_CARD = {
         lambda who: effect(lambda headers: pay(headers["auth"]))(headers={"auth": who})
     ),
     "object": lambda pay: lambda who: effect(lambda card: pay(card.holder))(Card(who)),
+    "extra field": lambda pay: lambda who: effect(lambda card: pay(card.who))(OpenCard(who=who)),
     "self": lambda pay: lambda who: Card(who, pay).recorded_charge(900),
     "bound method": lambda pay: lambda who: effect(Card(who, pay).charge)(900),
     "closure": lambda pay: lambda who: effect(lambda: pay(who))(),
     "one object in turn": lambda pay: partial(in_turn, Card("", pay)),
+    "one slot in turn": lambda pay: partial(
+        lambda card, who: effect(lambda card: pay(card.holder()))(card.give_to(who)), SlottedCard()
+    ),
 }
 
 
@@ -82,7 +102,9 @@ def test_a_declined_call_does_not_take_the_next_calls_record(way):
     assert [*ledger.values()] == ["bob paid"] and len(set(keys.values())) == 3
 
 
-@pytest.mark.parametrize("way", ["secret", "header", "closure", "one object in turn"])
+@pytest.mark.parametrize(
+    "way", ["secret", "header", "closure", "one object in turn", "extra field"]
+)
 def test_the_very_same_call_again_keeps_its_key(way):
     bank = Bank(TimeoutError())
     charge = WAYS_TO_HIDE_A_CARD[way](bank.charge)

@@ -41,7 +41,7 @@ def plain(
     if depth < _DEPTH // 4 and not callable(value) and (objects or not hasattr(kind, "invoke")):
         if fields:
             value = {name: getattr(value, name, None) for name in fields}
-        elif objects and not isinstance(value, Collection) and (held := _attributes(value)):
+        elif objects and not isinstance(value, Collection) and (held := attributes(value)):
             value, objects = held, objects - 1
         if isinstance(value, Mapping):
             return {
@@ -54,7 +54,7 @@ def plain(
     return f"<{kind.__name__}>"
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     state = object.__getstate__(value)  # its `__dict__`, or that and its slots
     parts = state if isinstance(state, tuple) else (state,)
     return {name: item for part in parts for name, item in (part or {}).items()}

@@ -12,6 +12,8 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
+from perdure._model.fingerprints import attributes
+
 _ATOMS = (str, bytes, int, float, type(None))
 _DEPTH = 25
 
@@ -22,9 +24,8 @@ class _Object:
     def __init__(self, held: Any) -> None:
         self.held = held
         # One object can stand for two cards in turn.
-        slots = (name for kind in type(held).__mro__ for name in vars(kind).get("__slots__", ()))
-        fields = {name: getattr(held, name, None) for name in slots}
-        fields.update(getattr(held, "__dict__", ()))
+        fields = attributes(held)
+        fields.update(getattr(held, "__dict__", ()))  # as a proxy or a thread-local shows it
         self.fields = {name: value for name, value in fields.items() if isinstance(value, _ATOMS)}
 
     def __eq__(self, other: object) -> bool:
@@ -59,5 +60,6 @@ def as_it_is_now(value: Any, depth: int = 0) -> Any:
         ]
     fields = getattr(type(value), "__pydantic_fields__", None)
     if fields := fields or getattr(type(value), "__dataclass_fields__", None):
-        return type(value), [within(getattr(value, name, None)) for name in fields]
+        names = (*fields, "__pydantic_extra__")
+        return type(value), [within(getattr(value, name, None)) for name in names]
     return _Object(value)
