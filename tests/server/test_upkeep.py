@@ -316,14 +316,14 @@ def test_reencrypt_names_a_row_that_it_cannot_read_and_does_the_rest(db, command
 def test_reencrypt_undoes_no_change_of_the_servers(db):
     with connect(db) as saver, connect(db, serde=Encryption(NEW)) as rotating:
         fill(backend := serving(saver), "t")
-        atomically = rotating._log.rows.atomically
+        together = rotating._log.rows.together
 
-        def after_a_change(work):
-            del rotating._log.rows.atomically
+        def after_a_change(statements):
+            del rotating._log.rows.together
             backend.catalog.update(backend.catalog.get("t"), {"topic": "new"})
-            return atomically(work)
+            return together(statements)
 
-        rotating._log.rows.atomically = after_a_change
+        rotating._log.rows.together = after_a_change
         rotating.reencrypt()
         assert backend.catalog.get("t").metadata == {"topic": "new"}
 

@@ -13,7 +13,7 @@ from perdure._storage.tables import Batch, Claim, Release, Row
 from perdure.agents import Memory
 from perdure.cache.sqlite import SqliteCache
 from perdure.checkpoint import connect
-from perdure.durable import Retention
+from perdure.durable import Encryption, Retention
 from perdure.errors import StorageError
 from perdure.store.sqlite import SqliteStore
 from tests.storage.kit import on_disk, sql
@@ -139,6 +139,17 @@ def test_a_reader_of_the_old_pages_delays_the_erasure_and_forget_says_so(db):
         assert has_text(db)
         saver.close()
         assert not has_text(db)
+
+
+def test_a_pass_of_reencrypt_erases_what_an_unfinished_one_has_replaced(db):
+    with connect(db) as saver:
+        run(saver, TEXT)
+    plain = "SELECT 1 FROM perdure_checkpoints WHERE instr(body, CAST(? AS BLOB))"
+    with connect(db, serde=Encryption(Encryption.new_key())) as saver:
+        assert not saver.reencrypt(stop=lambda: not sql(db, plain, TEXT)).complete
+        assert has_text(db)
+        report = saver.reencrypt()
+        assert (report.complete, report.records, has_text(db)) == (True, 0, False)
 
 
 def test_writers_wait_for_a_rewrite_beyond_their_timeout(db, monkeypatch):

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 from perdure._model.errors import StorageError, ThreadBusyError
+from perdure._model.pages import pages
 from perdure._storage.blobs import CIPHER, Damaged, seal, serialized, unseal
 from perdure._storage.credentials import is_under_key_file
 from perdure._storage.encryption import Encryption, is_encrypted
 from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.retention import kind_of
-from perdure._storage.rows import Rows, Transaction, marks
+from perdure._storage.rows import Rows, marks
 from perdure._storage.schema import TABLES, Table
 from perdure._storage.stores.for_saver import store_beside
 from perdure._storage.stores.sealed_vectors import record_of, sealed, unsealed
 from perdure._storage.stores.sql import SqlBackend
 from perdure._storage.stores.vectors import Vector
 from perdure._storage.tables import ALL, LAST, SEALED, ThreadRow, Upkeep, busy
+
+T = TypeVar("T")
 
 _BATCH = 100  # rows that one transaction encrypts anew
 
@@ -41,6 +43,10 @@ class ReencryptionReport:
     items_left: dict[str, str] = field(default_factory=dict)  # why, by "label.label/key"
 
 
+class _Stopped(Exception):
+    pass
+
+
 def reencrypt(saver: Any, stop: Callable[[], bool], plain_items: bool) -> ReencryptionReport:
     """Bring every record under the newest key, in small transactions that hold no thread."""
     log: RowLog = saver._log
@@ -48,128 +54,109 @@ def reencrypt(saver: Any, stop: Callable[[], bool], plain_items: bool) -> Reencr
         raise ValueError(
             f"There is no key to encrypt with. Pass serde=Encryption(key), or set {VARIABLE}."
         )
-    report, resealer = ReencryptionReport(), _Resealer(log, log.serde)
-    for thread_id in dict.fromkeys([*log.tables.thread_ids(), *log.tables.signalled()]):
-        try:
-            for change in resealer.changes(thread_id):
-                if stop():
-                    report.complete = False
-                    return report
-                parts = [*change.checkpoints, *change.tasks, *change.signals, *change.fields]
-                if parts:
-                    log.tables.upkeep(change)
-                    report.records += len(parts)
-        except (ThreadBusyError, StorageError, Damaged) as error:
-            log.tables.thread(thread_id)  # raises if the trouble is the database's
-            report.left[thread_id], report.complete = _why(error), False
+    work = _Pass(log, log.serde, stop)
     present = log.tables.database.tables() if log.tables.database else set()
-    for table in (table for table in TABLES.values() if table.sealed and table.name in present):
-        _reencrypt_columns(log.rows, table, resealer, report, stop)
-    if "perdure_items" in present:
-        backend = store_beside(saver)._rows
-        _reencrypt_items(backend, resealer, report, stop, plain_items)
-        _reencrypt_vectors(backend, resealer, report, stop, plain_items)
+    try:
+        for thread_id in dict.fromkeys([*log.tables.thread_ids(), *log.tables.signalled()]):
+            work.thread(thread_id)
+        for table in (table for table in TABLES.values() if table.sealed and table.name in present):
+            work.columns(table)
+        if "perdure_items" in present:
+            backend = store_beside(saver)._rows
+            work.items(backend, plain_items)
+            work.vectors(backend, plain_items and not backend.has_approximate_index())
+    except _Stopped:
+        work.report.complete = False
+        return work.report
     if "perdure_cache" in present:
         sql = "DELETE FROM perdure_cache WHERE encoding NOT LIKE ? OR substr(body, 1, ?) <> ?"
         stale = (f"%+{CIPHER}", len(newest := log.serde.cipher.newest), newest)
-        report.records += saver._database.execute(sql, stale)  # its nodes only run again
-    if report.records:
-        log.tables.erase_deleted(at_any_cost=True)
-    return report
+        work.report.records += saver._database.execute(sql, stale)  # its nodes only run again
+    # Even if this pass has changed nothing: an earlier one may have ended before it got here.
+    log.tables.erase_deleted(at_any_cost=True)
+    return work.report
 
 
-def _reencrypt_columns(
-    rows: Rows,
-    table: Table,
-    resealer: _Resealer,
-    report: ReencryptionReport,
-    stop: Callable[[], bool],
-) -> None:
-    same_row, size = " AND ".join(f"{name} = ?" for name in table.key), len(table.key)
-    for page in _pages(rows, table):
-        if stop():
-            report.complete = False
-            return
-        changes = []
-        for row, (at, column) in product(page, enumerate(table.sealed, size)):
-            try:
-                if resealer.is_stale(row[at]):
-                    sql = f"UPDATE {table.name} SET {column} = ? WHERE {same_row} AND {column} = ?"
-                    changes.append((sql, resealer.anew(row[at]), *row[:size], row[at]))
-            except (StorageError, Damaged) as error:
-                name = f"{table.key[0].removesuffix('_id')} {row[0]!r}"
-                report.server_left[name], report.complete = _why(error), False
+class _Pass:
+    def __init__(self, log: RowLog, serde: Encryption, stop: Callable[[], bool]) -> None:
+        self._log, self._stop, self._resealer = log, stop, _Resealer(log, serde)
+        self.report = ReencryptionReport()
+
+    def thread(self, thread_id: str) -> None:
+        try:
+            for change in self._until_stopped(self._resealer.changes(thread_id)):
+                if parts := [*change.checkpoints, *change.tasks, *change.signals, *change.fields]:
+                    self._log.tables.upkeep(change)
+                    self.report.records += len(parts)
+        except (ThreadBusyError, StorageError, Damaged) as error:
+            self._log.tables.thread(thread_id)  # raises if the trouble is the database's
+            self._leave(self.report.left, thread_id, error)
+
+    def columns(self, table: Table) -> None:
+        rows, resealer = self._log.rows, self._resealer
+        same_row, size = " AND ".join(f"{name} = ?" for name in table.key), len(table.key)
+        for page in self._until_stopped(_pages_of(rows, table)):
+            changes = []
+            for row, (at, column) in product(page, enumerate(table.sealed, size)):
+                sql = f"UPDATE {table.name} SET {column} = ? WHERE {same_row} AND {column} = ?"
+                try:
+                    if resealer.is_stale(row[at]):
+                        changes.append((sql, resealer.anew(row[at]), *row[:size], row[at]))
+                except (StorageError, Damaged) as error:
+                    name = f"{table.key[0].removesuffix('_id')} {row[0]!r}"
+                    self._leave(self.report.server_left, name, error)
+            self._write(rows.together, changes)
+
+    def items(self, backend: SqlBackend, plain_too: bool) -> None:
+        for page in self._until_stopped(backend.bodies()):
+            changes = []
+            for address, body in page:
+                try:
+                    if self._resealer.is_stale(body) and (plain_too or is_encrypted(body)):
+                        changes.append((address, body, self._resealer.anew(body)))
+                except (StorageError, Damaged) as error:
+                    self._leave(self.report.items_left, _name(*address), error)
+            self._write(backend.swap, changes)
+
+    def vectors(self, backend: SqlBackend, plain_too: bool) -> None:
+        for page in self._until_stopped(backend.vectors()):
+            changes = []
+            for vector in page:
+                record = record_of(vector.numbers)
+                try:
+                    if plain_too if record is None else self._resealer.is_stale(record):
+                        changes.append((vector, self._resealer.vector_anew(vector.numbers)))
+                except (StorageError, Damaged) as error:
+                    self._leave(self.report.items_left, _name(*vector.address), error)
+            self._write(backend.swap_vectors, changes)
+
+    def _until_stopped(self, steps: Iterator[T]) -> Iterator[T]:
+        for step in steps:
+            if self._stop():
+                raise _Stopped
+            yield step
+
+    def _write(self, write: Callable[[list[T]], object], changes: list[T]) -> None:
         if changes:
-            rows.atomically(partial(_run_all, changes))
-            # Also any that a server changed first: its key is unknown, so another pass is due.
-            report.records += len(changes)
+            write(changes)
+            # Also any that another changed first: its key is unknown, so another pass is due.
+            self.report.records += len(changes)
+
+    def _leave(self, left: dict[str, str], name: str, error: Exception) -> None:
+        why = f"A record is damaged: {error}." if isinstance(error, Damaged) else str(error)
+        left[name], self.report.complete = why, False
 
 
-def _pages(rows: Rows, table: Table) -> Iterator[list[Any]]:
+def _name(namespace: Sequence[str], key: str) -> str:
+    return f"{'.'.join(namespace)}/{key}"
+
+
+def _pages_of(rows: Rows, table: Table) -> Iterator[list[Any]]:
     order, clause, after = ", ".join(table.key), "", []  # type: ignore[var-annotated]
     select = f"SELECT {order}, {', '.join(table.sealed)} FROM {table.name}"
     while page := rows.query(f"{select} {clause} ORDER BY {order} LIMIT ?", *after, _BATCH):
         yield page
         clause, after = f"WHERE ({order}) > ({marks(len(table.key))})", page[-1][: len(table.key)]
-
-
-def _run_all(statements: list[Any], execute: Transaction) -> None:
-    for statement in statements:
-        execute(*statement)
-
-
-def _reencrypt_items(
-    backend: SqlBackend,
-    resealer: _Resealer,
-    report: ReencryptionReport,
-    stop: Callable[[], bool],
-    plain_items: bool,
-) -> None:
-    for page in backend.bodies():
-        if stop():
-            report.complete = False
-            return
-        changes = []
-        for (namespace, key), body in page:
-            try:
-                if resealer.is_stale(body) and (plain_items or is_encrypted(body)):
-                    changes.append(((namespace, key), body, resealer.anew(body)))
-            except (StorageError, Damaged) as error:
-                report.items_left[f"{'.'.join(namespace)}/{key}"] = _why(error)
-                report.complete = False
-        if changes:
-            backend.swap(changes)
-            report.records += len(changes)
-
-
-def _reencrypt_vectors(
-    backend: SqlBackend,
-    resealer: _Resealer,
-    report: ReencryptionReport,
-    stop: Callable[[], bool],
-    plain_items: bool,
-) -> None:
-    plain_too = plain_items and not backend.has_approximate_index()
-    for page in backend.vectors():
-        if stop():
-            report.complete = False
-            return
-        changes = []
-        for vector in page:
-            record, (namespace, key) = record_of(vector.numbers), vector.address
-            try:
-                if plain_too if record is None else resealer.is_stale(record):
-                    changes.append((vector, resealer.vector_anew(vector.numbers)))
-            except (StorageError, Damaged) as error:
-                report.items_left[f"{'.'.join(namespace)}/{key}"] = _why(error)
-                report.complete = False
-        if changes:
-            backend.swap_vectors(changes)
-            report.records += len(changes)
-
-
-def _why(error: Exception) -> str:
-    return f"A record is damaged: {error}." if isinstance(error, Damaged) else str(error)
 
 
 class _Resealer:
@@ -198,8 +185,7 @@ class _Resealer:
                 before, rows = rows[-1].id, [row for row in rows if self.is_stale(row.body)]
                 yield Upkeep(name, run, [(r, r._replace(body=self.anew(r.body))) for r in rows])
             tasks = [t for t in self._tables.tasks(name, ns, "", LAST) if self.is_stale(t.body)]
-            for start in range(0, len(tasks), _BATCH):
-                some = tasks[start : start + _BATCH]
+            for some in pages(tasks, _BATCH):
                 yield Upkeep(name, run, [], [(t, t._replace(body=self.anew(t.body))) for t in some])
 
     def is_stale(self, blob: bytes | None) -> bool:
