@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import time
+import weakref
 from datetime import timedelta
 from typing import Annotated, TypedDict
 
@@ -75,6 +76,14 @@ def test_keep_last_leaves_the_newest_checkpoints_as_they_were(saver):
     assert list(graph.get_state_history(THREAD))[-1].parent_config is None
     assert saver._log.thread("t") == info
     assert graph.invoke({"log": [3]}, THREAD)["log"][-6:] == [2, "a", "b", 3, "a", "b"]
+
+
+def test_passes_that_each_bring_a_new_test_of_threads_do_not_pile_up():
+    saver, kept = InMemorySaver(), weakref.WeakSet()
+    for _ in range(100):
+        kept.add(covers := lambda info: True)
+        saver.apply_retention(Retention(keep_last=1), graphs=covers)
+    assert len(kept) < 50
 
 
 def test_dry_run_reports_the_same_and_changes_nothing(saver):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Stop = Callable[[], bool]
 
+_POLICIES = 16  # whose passes are remembered. A caller may bring a new `graphs` function each time
 _SEEN_BY_RUNS = {a + name for name in ("get_tuple", "list", "put", "put_writes") for a in ("", "a")}
 _SEEN_BY_RUNS.add("get_next_version")
 
@@ -42,7 +43,7 @@ class Saver(BaseCheckpointSaver):
     def __init__(self, tables: Tables, serde: SerializerProtocol | None) -> None:
         super().__init__(serde=serde)
         self._log = RowLog(tables, custom(self.serde))
-        self._progress: dict[tuple[Retention, object], Progress] = {}
+        self._progress = lru_cache(_POLICIES)(_new_progress)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -128,13 +129,13 @@ class Saver(BaseCheckpointSaver):
         With `graphs`, it touches only the threads of the graphs that have those names, or
         those that pass that test.
         """
-        from perdure._storage.retention import Pass, Progress, Retention
+        from perdure._storage.retention import Pass, Retention
 
         if not isinstance(policy, Retention):
             raise TypeError(f"Expected a Retention, such as Retention(100), not {policy!r:.100}.")
         names = [graphs] if isinstance(graphs, str) else graphs
         only = frozenset(names) if isinstance(names, Iterable) else names
-        progress = Progress() if dry_run else self._progress.setdefault((policy, only), Progress())
+        progress = _new_progress() if dry_run else self._progress(policy, only)
         return Pass(self._log, policy, dry_run, stop, only).run(progress)
 
     def reencrypt(
@@ -270,6 +271,12 @@ class Saver(BaseCheckpointSaver):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+
+def _new_progress(*_: object) -> Progress:
+    from perdure._storage.retention import Progress
+
+    return Progress()
 
 
 def _ids(name: str, given: Iterable[Any]) -> list[str]:
