@@ -1,10 +1,13 @@
 """Type variables for a graph's schemas."""
 
-from perdure._api.graph import ContextT, InputT, OutputT, StateT
 from perdure._model.generics import (
+    ContextT,
     ContextT_contra,
+    InputT,
     NodeInputT,
     NodeInputT_contra,
+    OutputT,
+    StateT,
     StateT_co,
     StateT_contra,
 )

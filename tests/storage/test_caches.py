@@ -114,3 +114,17 @@ def test_one_users_result_is_not_given_to_another(as_user):
     graph = builder.set_entry_point("n").compile(cache=InMemoryCache())
     results = [graph.invoke({}, **as_user(user))["value"] for user in ("ann", "bob", "ann")]
     assert results == [0, 1, 0]
+
+
+def test_a_graph_clears_the_nodes_that_it_is_told_to(cache):
+    ran, builder = [], StateGraph(Slot)
+    for name in ("first", "second"):
+        builder.add_node(name, lambda _, name=name: ran.append(name), cache_policy=CachePolicy())
+    graph = builder.add_edge(START, "first").add_edge("first", "second").compile(cache=cache)
+    for nodes in (["first"], ["second"], "first", None):
+        graph.clear_cache(nodes)
+        graph.invoke({"value": 1})
+    assert ran == ["first", "second", "second", "first", "first", "second"]
+    for nodes in (["frist"], "*"):
+        with pytest.raises(ValueError, match=r"Unknown node .*'first'"):
+            graph.clear_cache(nodes)

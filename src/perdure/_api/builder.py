@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from perdure._api import calls, hook
-from perdure._api.graph import CompiledStateGraph, ContextT, InputT, OutputT, StateT
+from perdure._api.graph import Breakpoints, CompiledStateGraph
 from perdure._model.channels import DeltaChannel
 from perdure._model.constants import END, START
 from perdure._model.deprecation import (
@@ -16,6 +16,7 @@ from perdure._model.deprecation import (
     ignored_arguments,
     renamed_argument,
 )
+from perdure._model.generics import ContextT, InputT, OutputT, StateT
 from perdure._model.limits import Limits
 from perdure._model.policies import CachePolicy, RetryPolicy, Timeout, TimeoutPolicy, TracePolicy
 from perdure._plan import actions, compiler
@@ -24,8 +25,6 @@ from perdure._plan.specs import Blueprint, BranchSpec, StateNodeSpec
 
 if TYPE_CHECKING:
     from perdure._model.budgets import Budget
-
-Breakpoints = Literal["*"] | Sequence[str] | None
 
 
 class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
@@ -207,8 +206,8 @@ class StateGraph(Blueprint, Generic[StateT, ContextT, InputT, OutputT]):
         *,
         cache: Any = None,
         store: Any = None,
-        interrupt_before: Breakpoints = None,
-        interrupt_after: Breakpoints = None,
+        interrupt_before: Breakpoints | None = None,
+        interrupt_after: Breakpoints | None = None,
         debug: bool = False,
         name: str | None = None,
         transformers: Any = None,

@@ -23,7 +23,7 @@ from typing import (
 from weakref import WeakSet
 
 from perdure._api.calls import checked_limits
-from perdure._api.graph import AnyGraph, ContextT, Pregel
+from perdure._api.graph import AnyGraph, Pregel
 from perdure._api.threads import async_driver
 from perdure._drive import caching, children
 from perdure._drive.scope import TaskScope, current_scope
@@ -36,6 +36,7 @@ from perdure._model.deprecation import (
     ignored_arguments,
     renamed_argument,
 )
+from perdure._model.generics import ContextT
 from perdure._model.hints import signature_of
 from perdure._model.limits import Limits
 from perdure._model.policies import CachePolicy, RetryPolicy, Timeout, TimeoutPolicy, retry_policies

@@ -8,8 +8,6 @@ from copy import copy
 from operator import is_
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
-from typing_extensions import TypeVar
-
 from perdure._api import calls, hook
 from perdure._api.calls import Modes
 from perdure._api.describing import Describing
@@ -22,6 +20,7 @@ from perdure._drive.run import Run
 from perdure._io.driver import Driver
 from perdure._io.sync import SYNC, drive, drive_stream
 from perdure._model.constants import START
+from perdure._model.generics import ContextT, InputT, OutputT, StateT
 from perdure._model.records import Durability
 from perdure._model.runtime import RunControl
 from perdure._model.snapshots import Config
@@ -33,15 +32,6 @@ if TYPE_CHECKING:
     from perdure._model.budgets import Budget
     from perdure._threads.handles import RunHandle
     from perdure._threads.starting import IfBusy
-
-StateT = TypeVar("StateT", default=Any)
-"""The type of a graph's state."""
-ContextT = TypeVar("ContextT", default=None)
-"""The type of a graph's `context`, which its nodes read as `runtime.context`."""
-InputT = TypeVar("InputT", default=StateT)
-"""The type of a graph's input, which is that of its state by default."""
-OutputT = TypeVar("OutputT", default=StateT)
-"""The type of a graph's output, which is that of its state by default."""
 
 Breakpoints = Literal["*"] | Sequence[str]
 
@@ -374,8 +364,9 @@ class Pregel(
 
         if self.cache is None:
             raise ValueError("No cache is set for this graph. Compile it with cache=...")
-        names = calls.checked_breakpoints(self._plan, names or list(self._plan.nodes))
-        return [namespace(self._plan.nodes[name]) for name in names or ()]
+        nodes = self._plan.nodes
+        listed = [names] if isinstance(names, str) else names or nodes
+        return [namespace(nodes[calls.one_of("node", name, list(nodes))]) for name in listed]
 
     def validate(self) -> Self:
         """A compiled graph has been checked already."""

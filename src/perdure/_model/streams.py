@@ -5,8 +5,8 @@ from typing import Any, Generic, Literal, NotRequired, TypedDict
 from typing_extensions import TypeAliasType, TypeVar
 
 from perdure._model.control import Interrupt
+from perdure._model.generics import StateT
 
-StateT = TypeVar("StateT", default=Any)
 OutputT = TypeVar("OutputT", default=Any)
 
 All = Literal["*"]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from perdure._io.driver import now
 from perdure._model import labels
 from perdure._model.labels import Labels
+from perdure._model.pages import pages
 from perdure._model.records import Status
 from perdure._storage.live import new_token
 from perdure._storage.rows import Json, Rows, Transaction, padded
@@ -120,8 +121,6 @@ class Catalog:
 
 
 def _label(execute: Transaction, thread_id: str, found: Labels) -> None:
-    ordered = sorted(found)
-    for start in range(0, len(ordered), _AT_ONCE):
-        some = padded(ordered[start : start + _AT_ONCE])
+    for some in map(padded, pages(sorted(found), _AT_ONCE)):
         sql = f"INSERT INTO perdure_labels VALUES {', '.join(['(?, ?)'] * len(some))}"
         execute(f"{sql} ON CONFLICT DO NOTHING", *(v for one in some for v in (one, thread_id)))

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from perdure._io.driver import now
 from perdure._model.errors import unknown_checkpoint
+from perdure._model.records import Status
 from perdure._storage.blobs import check_key
+from perdure._storage.bodies import Body
 from perdure._storage.log import RowLog
 from perdure._storage.reader import RowReader
 from perdure._storage.tables import (
@@ -115,11 +117,11 @@ def _rewind(log: RowLog, copy: Copy, at: str) -> None:
         raise unknown_checkpoint(copy.thread.thread_id, "", at)
     copy.checkpoints = [row for row in copy.checkpoints if row.id <= at]
     copy.tasks = [task for task in copy.tasks if task.checkpoint < at]
-    goes_on = head.body["next"] or "sends" in head.body
     copy.thread = copy.thread._replace(
-        status="paused" if goes_on else "done",
-        error=None,
-        wake_at=None,
-        spending=None,
-        asked_at=None,
+        status=status_at(head.body), error=None, wake_at=None, spending=None, asked_at=None
     )
+
+
+def status_at(head: Body) -> Status:
+    """That of a thread which has been cut back to this checkpoint."""
+    return "paused" if head["next"] or "sends" in head else "done"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
+from itertools import takewhile
 from typing import Literal, get_args
 
 from perdure._io.driver import now
@@ -14,14 +15,13 @@ from perdure._model import ids
 from perdure._model.errors import StorageError, ThreadBusyError
 from perdure._model.records import ThreadInfo
 from perdure._storage import live
+from perdure._storage.copies import status_at
 from perdure._storage.log import RowLog
 from perdure._storage.tables import STORED, Cursor, ThreadRow, busy
 from perdure._storage.trimming import BATCH, Place, Trimmer
 
 Spared = Literal["paused", "sleeping", "crashed", "running"]
 
-
-_PAGE = 100
 _SKEW = 300.0  # seconds by which another machine's clock may be behind
 _FULL_PASS = 3600.0  # seconds between looks at every thread; an import can add old ones
 
@@ -107,7 +107,7 @@ class Pass:
         policy: Retention,
         dry_run: bool,
         stop: Callable[[], bool] | None,
-        graphs: Graphs | None = None,
+        graphs: Graphs | None,
     ) -> None:
         self._log, self._policy, self._dry_run, self._graphs = log, policy, dry_run, graphs
         self._stop = stop or bool
@@ -118,7 +118,7 @@ class Pass:
     def run(self, progress: Progress) -> RetentionReport:
         try:
             if self._policy.max_age is not None:
-                for row in thread_rows(self._log, (self._cutoff, "")):
+                for row in _thread_rows(self._log, (self._cutoff, "")):
                     self._visit(row, self._expire)
             if self._policy.keep_last is not None:
                 self._trim_changed(progress)
@@ -132,7 +132,7 @@ class Pass:
         full = not 0 <= self._began - progress.full < _FULL_PASS
         since = -math.inf if full else progress.last - _SKEW
         done = self._began
-        for row in thread_rows(self._log, None, max(since, self._cutoff)):
+        for row in _thread_rows(self._log, None, max(since, self._cutoff)):
             mark = (row.run, row.updated_at)
             if row.updated_at >= self._cutoff and progress.settled.get(row.thread_id) != mark:
                 if not self._visit(row, self._trim):
@@ -211,17 +211,15 @@ class Pass:
         self._report.bytes_deleted += sum(thread.links[place].size for place in places)
 
 
-def thread_rows(
+def _thread_rows(
     log: RowLog, after: Cursor | None = None, since: float = -math.inf
 ) -> Iterator[ThreadRow]:
     """The threads last updated from `since` and before `after`, and any that run since earlier."""
     for status in STORED:
-        cursor, least = after, -math.inf if status == "running" else since
-        while rows := log.tables.threads(status, cursor, _PAGE):
-            yield from (row for row in rows if row.updated_at >= least)
-            if len(rows) < _PAGE or rows[-1].updated_at < least:
-                break
-            cursor = (rows[-1].updated_at, rows[-1].thread_id)
+        yield from takewhile(
+            lambda row: row.updated_at >= since or row.status == "running",
+            log.listed([status], after),
+        )
 
 
 def kind_of(log: RowLog, row: ThreadRow) -> Spared | Literal[""]:
@@ -275,7 +273,6 @@ def delete_runs_of(log: RowLog, thread_id: str, run_ids: set[str]) -> None:
         writer.stage_removal(list(thread.mends(writer.run, doomed)), doomed)
         roots = [link[:2] for link in thread.spaces.get("", ())]
         if roots and roots[-1] in doomed:
-            head = [place for place in roots if place not in doomed][-1:]
-            goes_on = any(body["next"] or "sends" in body for body in map(thread.body_at, head))
-            writer.thread.status = "paused" if goes_on else "done"
+            left = [place for place in roots if place not in doomed]
+            writer.thread.status = status_at(thread.body_at(left[-1])) if left else "done"
             writer.thread.wake_at = None

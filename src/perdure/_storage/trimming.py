@@ -13,6 +13,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
+from perdure._model.pages import pages
 from perdure._model.records import Lineage
 from perdure._storage.blobs import seal
 from perdure._storage.bodies import Body
@@ -67,8 +68,7 @@ class Trimmer(RowReader):
 
     def _heads(self, roots: list[CheckpointRef]) -> Iterator[_Head]:
         """Oldest first. Read by the page, since each state builds on the one before."""
-        for start in range(0, len(roots), _PAGE):
-            links = roots[start : start + _PAGE]
+        for links in pages(roots, _PAGE):
             page = self.stored_page("", links[-1].id + " ", len(links))[::-1]
             if [stored.row.id for stored in page] != [link.id for link in links]:
                 raise busy(self.thread_id)
@@ -117,8 +117,8 @@ class Trimmer(RowReader):
         yield from self.mends(run, doomed)
         # What builds on a row goes before it: subgraphs first, and then the newest first.
         order = sorted(doomed, key=lambda place: (len(place[0]), place), reverse=True)
-        for start in range(0, len(order), BATCH):
-            yield Upkeep(self.thread_id, run, removed=order[start : start + BATCH])
+        for some in pages(order, BATCH):
+            yield Upkeep(self.thread_id, run, removed=some)
 
     def mends(self, run: int, doomed: set[Place]) -> Iterator[Upkeep]:
         """Changes that free the survivors from `doomed`."""

@@ -22,7 +22,6 @@ from perdure._model.records import (
     Checkpoint,
     Ending,
     Saved,
-    Status,
     TaskRecord,
     ThreadState,
     public_metadata,
@@ -55,8 +54,7 @@ class SaverLog:
 
         async def opened(release: Callable[[], object]) -> SaverWriter:
             writer = SaverWriter(self._saver, self._given, thread_id, graph)
-            writer.begin(io, release)
-            await writer.look(io)
+            await writer.begin(io, release)
             return writer
 
         async def rehearse() -> None:
@@ -165,7 +163,8 @@ class SaverWriter(SaverReader):
     background = withholds_context = records_calls = False
     no_signals_before = 0.0
 
-    def begin(self, io: IO, release: Callable[[], object]) -> None:
+    async def begin(self, io: IO, release: Callable[[], object]) -> None:
+        """Works the thread's standing out from its newest checkpoint."""
         self.thread = ThreadState()
         self._spending: Any = None
         self._release: Callable[[], object] | None = release
@@ -175,13 +174,9 @@ class SaverWriter(SaverReader):
             import asyncio
 
             self._loop = asyncio.get_running_loop()
-
-    async def look(self, io: IO) -> None:
-        """Work the thread's standing out from its newest checkpoint."""
         saved = self._newest = await super().load(io, "")
         if saved is not None:
-            frontier, metadata = saved.checkpoint.frontier, saved.checkpoint.metadata or {}
-            status: Status = "paused" if frontier.nodes or frontier.sends else "done"
+            status, metadata = tuples.status_at(saved.checkpoint), saved.checkpoint.metadata or {}
             failed = any(record.error for record in saved.records.values())
             self.thread = ThreadState("error" if failed else status, metadata.get(_OWNER))
             self.withholds_context = _HAD_CONTEXT in metadata

@@ -10,14 +10,7 @@ from typing import Any
 from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF
 from perdure._model.ids import task_id
-from perdure._model.records import (
-    Checkpoint,
-    Frontier,
-    Saved,
-    TaskRecord,
-    Write,
-    matches,
-)
+from perdure._model.records import Checkpoint, Frontier, Saved, TaskRecord, Write, matches
 from perdure._model.snapshots import Config
 from perdure._storage import bodies
 from perdure._storage.codec.freeze import Freezer, Unstorable
@@ -26,6 +19,7 @@ from perdure._storage.interop import base, tuples
 from perdure._storage.interop.base import WRITES_IDX_MAP, CheckpointTuple, PendingWrite
 from perdure._storage.log import NO_GRAPH, RowLog
 from perdure._storage.reader import RowReader, Stored
+from perdure._storage.tables import STORED
 
 _PAGE = 100
 _FOREIGN = "|"  # starts the key of a write that `put_writes` stored, and no task's
@@ -67,9 +61,9 @@ def listed(
 
 def _thread_ids(log: RowLog) -> Iterator[str]:
     """A few first. The rest are listed in one go, since a thread that is used changes its place."""
-    first = dict.fromkeys(thread.thread_id for thread in islice(log.threads(), _PAGE))
+    first = dict.fromkeys(row.thread_id for row in islice(log.listed(STORED), _PAGE))
     yield from first
-    yield from [thread.thread_id for thread in log.threads() if thread.thread_id not in first]
+    yield from [row.thread_id for row in log.listed(STORED) if row.thread_id not in first]
 
 
 def _rows(
@@ -135,9 +129,7 @@ def put(log: RowLog, config: Config, whole: base.Checkpoint, metadata: Any) -> d
         # Stored whole, because a caller may put the same id again with other values.
         writer.stage_checkpoint(ours, False, {"envelope": envelope})
         if not ns:
-            writer.thread.status = (
-                "paused" if ours.frontier.nodes or ours.frontier.sends else "done"
-            )
+            writer.thread.status = tuples.status_at(ours)
     return tuples.located(thread_id, ns, ours.id)
 
 

@@ -15,7 +15,7 @@ from perdure._model.constants import CONF, INTERRUPT, MISSING, START, TASKS
 from perdure._model.control import Send
 from perdure._model.errors import DamagedRecordError
 from perdure._model.ids import created_at
-from perdure._model.records import Checkpoint, Frontier, Lineage, Saved, TaskRecord, Write
+from perdure._model.records import Checkpoint, Frontier, Lineage, Saved, Status, TaskRecord, Write
 from perdure._storage import bodies
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.bodies import Body
@@ -34,6 +34,10 @@ _POSITION = ("source", "step", "parents")
 def is_position(channel: str) -> bool:
     """Whether the channel says what runs next, and is no key of the state."""
     return channel in (START, TASKS, _CARRIED) or channel.startswith((_TRIGGER, _JOIN))
+
+
+def status_at(head: Checkpoint) -> Status:
+    return "paused" if head.frontier.nodes or head.frontier.sends else "done"
 
 
 def located(thread_id: str, ns: str, id: str | None) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from queue import Empty, SimpleQueue
 from time import monotonic, time
 
@@ -138,11 +138,8 @@ class Broker:
         for kind in [kind for kind, line in self._lines.items() if line[0] in round.answers]:
             self._lines[kind] = self._lines.pop(kind)
         self._drop_answered()
-        return (
-            min(max(round.next_at - now, _POLL), _LOOK_AROUND)
-            if self._lines or self._held
-            else _IDLE
-        )
+        wait = min(max(round.next_at - now, _POLL), _LOOK_AROUND)
+        return wait if self._lines or self._held else _IDLE
 
     def _round(self, reclaims: bool) -> tuple[Round, float]:
         changed = [
@@ -168,9 +165,7 @@ class Broker:
             self._offset, self._tidied_at = self._rows.clock_offset(), monotonic()
             self._rows.forget_old(min(time(), self._clock.time_ns() / 1e9) - _TIDY)
         cancelled = self._tables.cancelling() if self._lines else ()
-        for ticket in (
-            one for line in self._lines.values() for one in line if not one.admission.done()
-        ):
+        for ticket in self._waiting():
             try:
                 ticket.call.check()
                 if ticket.call.run in cancelled:
@@ -178,11 +173,11 @@ class Broker:
             except BaseException as error:
                 ticket.admission.set_exception(error)
 
+    def _waiting(self) -> Iterator[Ticket]:
+        return chain.from_iterable(map(_unanswered, self._lines.values()))
+
     def _drop_answered(self) -> None:
-        left = (
-            (kind, [t for t in line if not t.admission.done()])
-            for kind, line in self._lines.items()
-        )
+        left = ((kind, list(_unanswered(line))) for kind, line in self._lines.items())
         self._lines = {kind: line for kind, line in left if line}
 
     def _give_back(self, returned: list[Ticket]) -> None:
@@ -192,14 +187,17 @@ class Broker:
 
     def _fail(self, error: BaseException) -> None:
         """Calls that wait get the error. One that has ended keeps its result."""
-        for ticket in (ticket for line in self._lines.values() for ticket in line):
-            if not ticket.admission.done():
-                ticket.admission.set_exception(error)
+        for ticket in self._waiting():
+            ticket.admission.set_exception(error)
         self._lines.clear()
         for ticket in self._held:
             _finish(ticket)
         if self._tables.database is not None and self._tables.database.closed:
             self._held, self._reports = [], []
+
+
+def _unanswered(line: list[Ticket]) -> Iterator[Ticket]:
+    return (ticket for ticket in line if not ticket.admission.done())
 
 
 def _finish(ticket: Ticket) -> None:

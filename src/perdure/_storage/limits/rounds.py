@@ -91,11 +91,8 @@ class Round:
         """Take back what dead processes hold."""
         for key, tally in self._tallies.items():
             for id, open in list(tally.calls.items()):
-                if (
-                    open.lost_at is None
-                    and not id.startswith(self._process)
-                    and not is_alive(open.run)
-                ):
+                is_ours = id.startswith(self._process)
+                if open.lost_at is None and not is_ours and not is_alive(open.run):
                     open.lost_at = self._now
                     if not open.is_in_window and self._terms[key].rate:
                         tally.add(Use(self._now, 1))
@@ -133,11 +130,8 @@ class Round:
         """Until when each limit keeps the call out."""
         found = {}
         for key in ticket.call.limits:
-            tally, terms, lender = (
-                self._tallies[key],
-                self._terms[key],
-                ticket.call.lenders.get(key),
-            )
+            tally, terms = self._tallies[key], self._terms[key]
+            lender = ticket.call.lenders.get(key)
             ahead = 0 if lender else self._ahead_of(ticket.party, tally)
             # After a pause, the calls that enclose it are made again too.
             until = blocked_until(

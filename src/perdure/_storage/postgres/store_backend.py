@@ -38,6 +38,7 @@ _INDEX_EXISTS = "SELECT 1 FROM pg_indexes WHERE schemaname = ? AND indexname = ?
 
 
 class PostgresBackend(SqlBackend):
+    _db: PostgresDatabase
     embedding = "array_send(embedding)"
 
     def __init__(
@@ -48,12 +49,12 @@ class PostgresBackend(SqlBackend):
         deserializer: Deserializer | None,
     ) -> None:
         super().__init__(database, key, deserializer)
-        self._database, self._index = database, index or {}
+        self._index = index or {}
         self._ann = _checked(self._index)
         self._home = ""  # the schema of the extension, quoted
 
     def open(self) -> None:
-        self._database.open()
+        self._db.open()
         if self._index and not self._home:
             home = quoted(self._extension())
             if self._ann:
@@ -76,7 +77,7 @@ class PostgresBackend(SqlBackend):
         family = f"{type}_{_METRICS[self._index.get('distance_type', 'cosine')][1]}_ops"
         name = f"perdure_vectors_{kind}_{family}_{dims}"
         tuning = [f"{own} = {self._ann[k]}" for k, own in _TUNING[kind].items() if k in self._ann]
-        if not self._db.query(_INDEX_EXISTS, (self._database.schema, name)):
+        if not self._db.query(_INDEX_EXISTS, (self._db.schema, name)):
             self._create(
                 f"CREATE INDEX IF NOT EXISTS {name} ON perdure_vectors USING {kind} "
                 f"((embedding::{home}.{type}({dims})) {home}.{family}) "
@@ -101,7 +102,7 @@ class PostgresBackend(SqlBackend):
         return not self._ann and super().seals_vectors
 
     def has_approximate_index(self) -> bool:
-        return bool(self._db.query(_APPROXIMATE, (self._database.schema,)))
+        return bool(self._db.query(_APPROXIMATE, (self._db.schema,)))
 
     def ranked(
         self, where: str, arguments: Sequence[Any], query: Vector, metric: str

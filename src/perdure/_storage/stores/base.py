@@ -145,10 +145,8 @@ class BaseStore(ABC):
         offset: int = 0,
     ) -> list[Namespace]:
         """The namespaces that hold items, cut to `max_depth` labels. "*" matches any one label."""
-        return cast(
-            list[Namespace],
-            self.batch([_listing(self, prefix, suffix, max_depth, limit, offset)])[0],
-        )
+        op = _listing(self, prefix, suffix, max_depth, limit, offset)
+        return cast(list[Namespace], self.batch([op])[0])
 
     async def alist_namespaces(
         self,
@@ -163,10 +161,8 @@ class BaseStore(ABC):
 
         The async form of `list_namespaces`.
         """
-        return cast(
-            list[Namespace],
-            (await self.abatch([_listing(self, prefix, suffix, max_depth, limit, offset)]))[0],
-        )
+        op = _listing(self, prefix, suffix, max_depth, limit, offset)
+        return cast(list[Namespace], (await self.abatch([op]))[0])
 
 
 # Functions and not methods, so that they cannot clash with a subclass's private names.

@@ -14,14 +14,15 @@ from heapq import heappop, heappush
 from importlib import import_module
 from typing import Any
 
+from perdure._model.pages import pages
 from perdure._storage.rows import marks
 from perdure._storage.sql import Execute
-from perdure._storage.stores.sql import ONE, SqlBackend, pages
+from perdure._storage.stores.sql import ONE, SqlBackend
 from perdure._storage.stores.vectors import Vector
 
 _ADD = f"INSERT INTO perdure_sketches SELECT id, ?, ? FROM perdure_items WHERE {ONE}"
 _READ = "SELECT item, body FROM perdure_sketches WHERE dims = ? AND item"
-_PAGE = 900  # sketches held at a time
+_PAGE, _SCORED = 900, 200  # sketches, and items with their vectors, held at a time
 
 
 class SqliteBackend(SqlBackend):
@@ -48,7 +49,7 @@ class SqliteBackend(SqlBackend):
         items = numpy.sort(numpy.fromstring(ids or "", "i8", sep=","))
         ceilings = self._ceilings(numpy, items, numpy.array(query), metric)
         scored: list[tuple[float, int]] = []  # a heap, so each score is negated
-        for page in pages(numpy.argsort(-ceilings)):
+        for page in pages(numpy.argsort(-ceilings), _SCORED):
             while scored and -scored[0][0] > ceilings[page[0]]:
                 negated, id = heappop(scored)
                 yield id, -negated

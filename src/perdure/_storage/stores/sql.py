@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from perdure._model.errors import DamagedRecordError, StorageError
+from perdure._model.pages import pages
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Unstorable
 from perdure._storage.codec.thaw import Thawer
@@ -123,7 +124,7 @@ class SqlBackend:
     ) -> Iterator[tuple[Row, float | None]]:
         start, rest = _text(prefix), iter(scored)
         # A few first, since each that is ranked has a cost, and most searches need no more.
-        for page in chain(pages(islice(rest, _FEW)), pages(rest)):
+        for page in chain(pages(islice(rest, _FEW), _FEW), pages(rest, _PAGE)):
             sql = f"{_ROWS} WHERE id IN ({marks(len(page))})"
             rows = {row[0]: row[1:] for row in self._db.query(sql, [id for id, _ in page])}
             for id, score in page:
@@ -217,7 +218,7 @@ class SqlBackend:
         serde = self._key.current()
         vectors = (
             (id, unsealed(self.unpack(packed), serde))
-            for page in pages(ids)
+            for page in pages(ids, _PAGE)
             for id, packed in self._db.query(f"{select} ({marks(len(page))})", page)
         )
         try:
@@ -286,8 +287,3 @@ def _under(prefix: Namespace, at: int) -> tuple[str, tuple[Any, ...]]:
         return _LIVE, (at,)
     start = _text(prefix)
     return f"ns >= ? AND ns < ? AND {_LIVE}", (start, start[:-1] + "/", at)  # "/" follows "."
-
-
-def pages(items: Iterable[Any]) -> Iterator[Sequence[Any]]:
-    rest = iter(items)
-    return iter(lambda: list(islice(rest, _PAGE)), [])

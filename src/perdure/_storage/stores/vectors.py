@@ -7,10 +7,10 @@ import operator
 from array import array
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from importlib import import_module
-from itertools import islice
 from typing import Any, TypeVar
 
 from perdure._io.sync import pool
+from perdure._model.pages import pages
 from perdure._model.ports import IO, either
 from perdure._plan.actions import is_async
 from perdure._storage.stores.items import PutOp
@@ -126,8 +126,7 @@ def _checked(vector: Any) -> Vector:
 def rank(query: Vector, metric: str, vectors: Iterable[tuple[K, Vector]]) -> list[tuple[K, float]]:
     """Each owner with the score of its best vector, the highest first."""
     best: dict[K, float] = {}
-    vectors = iter(vectors)
-    while some := list(islice(vectors, _AT_ONCE)):
+    for some in pages(vectors, _AT_ONCE):
         owners, rows = zip(*some, strict=True)
         if sizes := set(map(len, rows)) - {len(query)}:
             raise other_dimensions(len(query), sizes.pop())
