@@ -55,6 +55,20 @@ def with_middleware(made):
     return Starlette(routes=[Mount("/agents", made())], middleware=middleware)
 
 
+def test_a_run_takes_its_assistant_as_any_replica_has_left_it(made):
+    saying = chain(Log, say=lambda _, config: {"log": [config["configurable"].get("word")]})
+    with (
+        TestClient(made({"who": saying})) as one,
+        TestClient(made({"who": saying, "more": saying}, worker=False)) as other,
+    ):
+        assert one.post("/runs/wait", json=RUN).json() == {"log": [None]}
+        other.patch("/assistants/who", json={"config": {"configurable": {"word": "new"}}})
+        assert one.post("/runs/wait", json=RUN).json() == {"log": ["new"]}
+        id = other.get("/assistants/more").json()["assistant_id"]
+        refused = one.post("/runs", json={"assistant_id": id}).json()["detail"]
+        assert refused == "Graph 'more' not found. The graphs here: who."
+
+
 def test_an_auth_function_can_read_the_body(made):
     async def by_signature(request):
         return "ann" if request.headers["x-signed"] == (await request.body()).decode() else None

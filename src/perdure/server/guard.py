@@ -27,9 +27,9 @@ Public = Callable[[Scope], bool]
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
-        return host.lower() == "localhost"
+        return False
 
 
 def refusal(error: Refused) -> JSONResponse:

@@ -281,10 +281,10 @@ async def _queued(
 ) -> QueuedRun:
     streaming = {"stream_mode": _STORED, "stream_subgraphs": True}
     given = checked(NewRun, {"assistant_id": assistant_id, **streaming, **order})
-    draft = await accepting.draft(api, given, thread_id, run_id)
-    run_id = draft[0].run.run_id  # a guest's answer gets one of its own
+    granted = await accepting.order_of(api, given, thread_id, run_id)
+    run_id = granted.run_id  # a guest's answer gets one of its own
     try:
-        await accepting.submit(api, [draft])
+        await accepting.submit(api, [granted])
     except Exception:  # a repeat is refused in many ways, before its id is looked at
         if await to_thread(api.backend.queue.get, run_id) is None:
             raise

@@ -1,9 +1,9 @@
-"""From a request for a run to a draft that its caller is entitled to."""
+"""From a request for a run to the queue, if its caller is entitled to it."""
 
 from __future__ import annotations
 
 from asyncio import to_thread
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 from uuid import uuid4
 
 from pydantic import Field, TypeAdapter, field_validator
@@ -17,7 +17,7 @@ from perdure._threads.plain_json import plain
 from perdure.server import headers
 from perdure.server.auth import Grant, as_uuid
 from perdure.server.bounds import Items
-from perdure.server.errors import Refused, not_found
+from perdure.server.errors import Refused
 from perdure.server.routes import threads
 from perdure.server.routes.assistants import Config
 from perdure.server.routes.common import Access, Body, Metadata, NewId
@@ -81,9 +81,21 @@ class BatchedRun(NewRun):
     thread_id: NewId | None = None
 
 
+_AS_GIVEN = {*NewRun.model_fields} - {"assistant_id", "checkpoint", "checkpoint_id", "input"}
+
+
+class Order(NamedTuple):
+    """A run that its caller is entitled to."""
+
+    run_id: str
+    request: Json
+    assistant: Assistant | str  # a graph's own needs no check, so `submit` reads it by its id
+    thread_id: str | None
+    thread: ThreadEntry | None = None  # unless the caller is only its guest
+
+
 def request_of(api: Access, given: RunOptions) -> Json:
-    fields = {*NewRun.model_fields} - {"assistant_id", "checkpoint", "checkpoint_id"}
-    request = given.model_dump(mode="json", include=fields - {"input"}, exclude_unset=True)
+    request = given.model_dump(mode="json", include=_AS_GIVEN, exclude_unset=True)
     request |= {"input": given.input, "metadata": dict(given.metadata)}
     modes = given.stream_mode
     request["stream_mode"] = [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
@@ -97,14 +109,14 @@ def request_of(api: Access, given: RunOptions) -> Json:
 
 
 async def authorize(
-    api: Access, request: Json, assistant: Assistant, thread_id: str | None, run_id: str
+    api: Access, request: Json, assistant_id: str, thread_id: str | None, run_id: str
 ) -> Grant:
     """Ask the `create_run` handler, and take what it changes into `request`."""
-    if assistant.body["graph_id"] not in api.backend.project.graphs:
-        raise not_found("Graph", assistant.body["graph_id"])
+    if api.caller.user is None:
+        return Grant()
     kwargs = {key: request.get(key) for key in _KWARGS}
     kwargs["config"] = {CONF: {}, **(kwargs["config"] or {})}
-    ids = {"assistant_id": assistant.assistant_id, "thread_id": thread_id, "run_id": run_id}
+    ids = {"assistant_id": assistant_id, "thread_id": thread_id, "run_id": run_id}
     value: Json = {
         **{key: as_uuid(id) for key, id in ids.items()},
         "status": "pending",
@@ -115,34 +127,30 @@ async def authorize(
         "kwargs": kwargs,
     }
     grant = await api.caller.may("threads", "create_run", value)
-    if api.caller.user is not None:
-        changed = {key: value["kwargs"].get(key) for key in _KWARGS}
-        request |= plain({**changed, "metadata": value["metadata"]})
-        request["preauthorized"] = grant.owner is None
+    changed = {key: value["kwargs"].get(key) for key in _KWARGS}
+    request |= plain({**changed, "metadata": value["metadata"]})
+    request["preauthorized"] = grant.owner is None
     return grant
 
 
-async def draft(
+async def order_of(
     api: Access, given: NewRun, thread_id: str | None, run_id: str | None = None
-) -> tuple[Draft, ThreadEntry | None]:
+) -> Order:
     if given.command is not None and given.input:
         raise Refused(422, "Give a run either `input` or `command`, and not both.")
-    request, thread = headers.added(request_of(api, given), api.headers), None
-    run_id = run_id or str(uuid4())
+    request, run_id = headers.added(request_of(api, given), api.headers), run_id or str(uuid4())
     located = (given.config and given.config.configurable) or {}
     older = {k: v for k in ("checkpoint_id", "checkpoint_ns") if type(v := located.get(k)) is str}
     if at := given.at() or (older if older.get("checkpoint_id") else None):
         request["checkpoint"] = at
     if thread_id is not None and (as_guest := await _as_guest(api, request, thread_id)):
-        return as_guest, None
-    assistant = await api.assistant(given.assistant_id, "use")
-    grant = await authorize(api, request, assistant, thread_id, run_id)
-    if thread_id is not None:
-        thread = await _thread(api, thread_id, request, grant)
-        if request["input"] is None:
-            last = await to_thread(api.backend.last_request, thread_id)
-            request |= run_requests.carried_over(request, last, assistant.body)
-    return api.backend.draft(assistant, request, thread_id, run_id), thread
+        return as_guest
+    is_graph = given.assistant_id in api.backend.project.graphs
+    id = api.assistant_id(given.assistant_id)
+    assistant = id if is_graph else await api.assistant(id, "use")
+    grant = await authorize(api, request, id, thread_id, run_id)
+    thread = None if thread_id is None else await _thread(api, thread_id, request, grant)
+    return Order(run_id, request, assistant, thread_id, thread)
 
 
 async def _thread(api: Access, thread_id: str, request: Json, grant: Grant) -> ThreadEntry:
@@ -156,7 +164,7 @@ async def _thread(api: Access, thread_id: str, request: Json, grant: Grant) -> T
     return await api.granted_thread(thread_id, grant)
 
 
-async def _as_guest(api: Access, request: Json, thread_id: str) -> Draft | None:
+async def _as_guest(api: Access, request: Json, thread_id: str) -> Order | None:
     """Where no handler decides, a user may answer another's interrupt that names them.
 
     The run then has the thread's own assistant and config, and tells the guest nothing.
@@ -176,27 +184,24 @@ async def _as_guest(api: Access, request: Json, thread_id: str) -> Draft | None:
     except PermissionError:
         return None
     last = await to_thread(backend.last_run, thread_id)
-    id = last.assistant_id if last else api.assistant_id(served.id)
-    assistant = await to_thread(backend.assistants.get, id) or await api.assistant(served.id, "use")
+    assistant = await to_thread(backend.assistants.get, last.assistant_id) if last else None
     own = await to_thread(backend.last_request, thread_id)
     own["user"] = {"identity": thread.owner} if thread.owner else None
     answer = {"command": {"resume": command["resume"]}, "guest": caller.identity}
-    return backend.draft(assistant, {**own, **answer}, thread_id)
+    return Order(str(uuid4()), own | answer, assistant or api.assistant_id(served.id), thread_id)
 
 
 async def start(api: Access, given: NewRun, thread_id: str | None) -> Draft:
-    return (await submit(api, [await draft(api, given, thread_id)]))[0]
+    return (await submit(api, [await order_of(api, given, thread_id)]))[0]
 
 
-async def submit(api: Access, drafts: list[tuple[Draft, ThreadEntry | None]]) -> list[Draft]:
-    backend = api.backend
-
+async def submit(api: Access, orders: list[Order]) -> list[Draft]:
     def work() -> list[Draft]:
-        queued = backend.enqueue([one for one, _ in drafts])
-        for draft, thread in drafts:
+        queued = api.backend.enqueue([_draft(api, order) for order in orders])
+        for order, draft in zip(orders, queued, strict=True):
             used = {"graph_id": draft.run.graph_id, "assistant_id": draft.run.assistant_id}
-            if thread is not None and not used.items() <= thread.metadata.items():
-                backend.catalog.update(thread, used)
+            if order.thread is not None and not used.items() <= order.thread.metadata.items():
+                api.backend.catalog.update(order.thread, used)
         return queued
 
     try:
@@ -205,3 +210,13 @@ async def submit(api: Access, drafts: list[tuple[Draft, ThreadEntry | None]]) ->
         if error.errno is not None:
             raise
         raise Refused(403, f"PermissionError: {error}") from None
+
+
+def _draft(api: Access, order: Order) -> Draft:
+    backend, (run_id, request, given, thread_id, thread) = api.backend, order
+    if (assistant := backend.assistants.get(given) if isinstance(given, str) else given) is None:
+        raise api.not_served("Assistant", str(given))
+    if thread is not None and request["input"] is None:
+        last = backend.last_request(thread.thread_id)
+        request = request | run_requests.carried_over(request, last, assistant.body)
+    return backend.draft(assistant, request, thread_id, run_id)

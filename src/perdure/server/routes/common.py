@@ -196,12 +196,14 @@ class Access:
         value["assistant_id"] = as_uuid(id)
         grant = Grant() if action == "use" else await self.caller.may("assistants", action, value)
         found = await to_thread(self.backend.assistants.get, id)
-        if found is not None and action in ("read", "use") and found.is_built_in:
-            return found
-        if found is not None and action == "use":
+        if found is not None and found.is_built_in and action in ("read", "use"):
+            grant = Grant()
+        elif found is not None and action == "use":
             grant = await self.caller.may("assistants", "read", value)
         if found is None or not grant.covers(found.owner, found.body["metadata"]):
             raise self.not_served("Assistant", given)
+        if action == "use" and found.body["graph_id"] not in self.backend.project.graphs:
+            raise self.not_served("Graph", found.body["graph_id"])
         return found
 
     def not_served(self, kind: str, name: str) -> Refused:

@@ -103,7 +103,7 @@ def _timing(given: CronChange, only_set: bool) -> Json:
 
 async def _entitle(api: Access, request: Json, assistant: Assistant, thread_id: str | None) -> None:
     """A cron may do only what its caller could do now."""
-    grant = await accepting.authorize(api, request, assistant, thread_id, str(uuid4()))
+    grant = await accepting.authorize(api, request, assistant.assistant_id, thread_id, str(uuid4()))
     if thread_id is not None:
         await api.granted_thread(thread_id, grant)
 

@@ -107,8 +107,8 @@ async def stream_threadless_run(api: Api, given: NewRun) -> Response:
 @router.post("/runs/batch")
 async def create_runs(api: Api, given: Items[BatchedRun]) -> Response:
     """All of them are accepted, or none."""
-    drafts = [await accepting.draft(api, one, one.thread_id) for one in given]
-    return reply([_accepted(draft) for draft in await accepting.submit(api, drafts)])
+    orders = [await accepting.order_of(api, one, one.thread_id) for one in given]
+    return reply([_accepted(draft) for draft in await accepting.submit(api, orders)])
 
 
 @router.get("/threads/{thread_id}/runs")

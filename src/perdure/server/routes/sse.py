@@ -29,6 +29,7 @@ from perdure.server.routes.edits import Edits, newest
 
 T = TypeVar("T")
 Chunks = AsyncGenerator[bytes, None]
+Ending = Callable[[], Awaitable[bytes]]
 
 NOT_KEPT = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
@@ -39,16 +40,20 @@ _PLACE = r"((?P<edit>\d{1,19})-)?(?P<run>\d{1,18})-(?P<event>\d{1,19})"
 
 
 class Lasting(Response):
-    """Sent as it is made. `on_disconnect` is awaited if the client leaves before the end."""
+    """Sent as it is made: the `chunks`, and then what `ending` gives.
+
+    `on_disconnect` is awaited if the client leaves before the end.
+    """
 
     def __init__(
         self,
         chunks: Chunks,
         media_type: str,
         headers: dict[str, str],
+        ending: Ending | None = None,
         on_disconnect: Callable[[], Awaitable[Any]] | None = None,
     ) -> None:
-        self._chunks, self._on_disconnect = chunks, on_disconnect
+        self._chunks, self._ending, self._on_disconnect = chunks, ending, on_disconnect
         self.status_code, self.media_type, self.background = 200, media_type, None
         self.init_headers(NOT_KEPT | headers)
 
@@ -59,15 +64,15 @@ class Lasting(Response):
         except asyncio.CancelledError:
             return  # the server stops; a cut response tells clients to come back
         if sent is not None:
-            sent.result()
-            await send({"type": "http.response.body"})
+            await send({"type": "http.response.body", "body": sent.result()})
         elif self._on_disconnect is not None:
             await self._on_disconnect()
 
-    async def _send(self, send: Send) -> None:
+    async def _send(self, send: Send) -> bytes:
         async with aclosing(self._chunks) as chunks:
             async for chunk in chunks:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        return await self._ending() if self._ending else b""
 
 
 async def unless_left(work: Coroutine[Any, Any, T], receive: Receive) -> asyncio.Task[T] | None:
@@ -92,13 +97,19 @@ def frame(name: str, data: bytes, id: str | None = None) -> bytes:
 
 
 def _lasting(
-    api: Access, run: QueuedRun, chunks: Chunks, kind: str, again: str, cancels: bool
+    api: Access,
+    run: QueuedRun,
+    chunks: Chunks,
+    ending: Ending,
+    kind: str,
+    again: str,
+    cancels: bool,
 ) -> Response:
     async def cancel() -> None:
         await to_thread(api.backend.cancel, run, "interrupt")
 
     headers = {"Content-Location": path_of(run), "Location": f"{path_of(run)}/{again}"}
-    return Lasting(chunks, kind, headers, cancel if cancels else None)
+    return Lasting(chunks, kind, headers, ending, cancel if cancels else None)
 
 
 def events(
@@ -119,11 +130,13 @@ def events(
         async with aclosing(_events(api, run, after, modes or None, "")) as some:
             async for chunk in some:
                 yield chunk
+
+    async def ending() -> bytes:
         error = await error_of(api, run, withheld)
-        yield frame("error" if error else "end", dumps(error))
+        return frame("error" if error else "end", dumps(error))
 
     again = "stream" + (f"?stream_mode={','.join(modes)}" if modes else "")
-    return _lasting(api, run, chunks(), "text/event-stream", again, cancels)
+    return _lasting(api, run, chunks(), ending, "text/event-stream", again, cancels)
 
 
 async def _events(
@@ -161,18 +174,15 @@ async def until_over(api: Access, run: QueuedRun) -> Chunks:
 def result(api: Access, run: QueuedRun, cancels: bool = False, withheld: bool = False) -> Response:
     """The run's output or error, once it is over."""
 
-    async def chunks() -> Chunks:
-        async with aclosing(until_over(api, run)) as beats:
-            async for beat in beats:
-                yield beat
+    async def ending() -> bytes:
         error, output = await to_thread(api.backend.queue.parts, run.run_id, "error", "output")
         error = api.error_of(run, error, withheld)
         output = {} if withheld else output_for_clients(run, output)
         if error is None and output is None:
             output = await _values(api, run.thread_id)
-        yield dumps({"__error__": error} if error else output)
+        return dumps({"__error__": error} if error else output)
 
-    return _lasting(api, run, chunks(), "application/json", "join", cancels)
+    return _lasting(api, run, until_over(api, run), ending, "application/json", "join", cancels)
 
 
 async def error_of(api: Access, run: QueuedRun, withheld: bool = False) -> Any:

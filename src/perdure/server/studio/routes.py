@@ -199,7 +199,7 @@ async def get_case(view: View, id: str, turn: int = -1) -> Response:
 
 
 def _experiments() -> Any:
-    """It loads LangChain, which a server of plain graphs should not wait for as it starts."""
+    """It loads `perdure.evals` and `perdure.testing`, which a server need not wait for."""
     from perdure.server.studio import experiments
 
     return experiments

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 from uuid import UUID, uuid5
 
@@ -35,6 +36,7 @@ class Assistant(NamedTuple):
         return self.assistant_id == id_of_graph(self.body["graph_id"])
 
 
+@cache
 def id_of_graph(graph_id: str) -> str:
     """Of the assistant that every graph has."""
     return str(uuid5(_OF_GRAPHS, graph_id))
