@@ -2,6 +2,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 from random import Random
 
 import aiosqlite
@@ -70,6 +71,22 @@ async def test_the_async_store_opens_and_sweeps_by_coroutines(path):
         assert await store.stop_ttl_sweeper()
         await running
         assert keys(store.search(NS)) == ["kept"]
+
+
+@pytest.mark.parametrize("read", [lambda s: s.search(("docs",)), SqliteStore.list_namespaces])
+def test_more_items_in_the_same_namespaces_take_no_more_work(read):
+    with SqliteStore(":memory:") as store:
+        work = []
+        for numbers in (range(1100), range(1100, 3300)):
+            for start in numbers[::100]:
+                store.batch(
+                    [PutOp(("docs", str(n % 2)), str(n), {}) for n in range(start, start + 100)]
+                )
+            work.append(steps := [])
+            store.conn.set_progress_handler(partial(steps.append, 1), 100)
+            assert read(store)
+            store.conn.set_progress_handler(None, 0)
+    assert 0 < len(work[1]) < 1.2 * len(work[0])
 
 
 def test_sweeping_and_deleting_leave_no_vectors(path):

@@ -1,5 +1,6 @@
 """The contract that every store keeps. A new store joins `STORES`."""
 
+import random
 import sys
 import time
 from collections import OrderedDict
@@ -10,6 +11,7 @@ from decimal import Decimal
 
 import pytest
 
+from perdure._storage.stores import ranges
 from perdure._storage.stores import store as engine
 from perdure.config import get_store
 from perdure.store.base import (
@@ -263,6 +265,29 @@ def test_namespaces_are_listed_by_prefix_suffix_and_depth(store):
     assert listed(max_depth=1) == [("a",), ("a-",), ("b",)]
     assert listed(max_depth=2, offset=1, limit=2) == [("a", "b"), ("a", "x")]
     assert listed(suffix=("d",), max_depth=2) == [("a", "x")]
+
+
+@pytest.mark.parametrize("leaps", [False, True])
+@pytest.mark.parametrize("open_store", ["sqlite", "postgres"], indirect=True)
+def test_leaping_over_crowded_namespaces_finds_the_same(store, wait, monkeypatch, leaps):
+    monkeypatch.setattr(ranges, "_SAMPLE", 1 if leaps else 1000)
+    spaces = [("a",), ("a", "x"), ("a", "x", "1"), ("a", "x-"), ("a", "\0"), ("a-",), ("😀",)]
+    rng, items = random.Random(0), {}  # each item's time, and its place among those of that time
+    for turn in range(12):
+        ttl = rng.choice([None, None, 0])
+        puts = {(rng.choice(spaces), str(rng.randrange(9))): ttl for _ in range(8)}
+        store.batch([PutOp(*address, {}, ttl=ttl) for address in puts])
+        for address in puts:
+            items[address] = (turn, items[address][1] if address in items else len(items), ttl)
+        wait(1)
+    store.put(("a", "expired"), "k", {}, ttl=0)
+    live = sorted((one for one in items if items[one][2] is None), key=items.get, reverse=True)
+    for prefix in [(), ("a",), ("a", "x"), ("a", "expired"), ("none",)]:
+        under = [one for one in live if one[0][: len(prefix)] == prefix]
+        assert store.list_namespaces(prefix=prefix) == sorted({space for space, _ in under})
+        for offset, limit in [(0, 0), (0, 1), (0, 3), (4, 5), (1, 10**30)]:
+            found = store.search(prefix, offset=offset, limit=limit)
+            assert [(one.namespace, one.key) for one in found] == under[offset : offset + limit]
 
 
 def test_an_item_expires_and_is_swept(open_store, wait):

@@ -39,6 +39,7 @@ _INDEX_EXISTS = "SELECT 1 FROM pg_indexes WHERE schemaname = ? AND indexname = ?
 
 class PostgresBackend(SqlBackend):
     _db: PostgresDatabase
+    for_each = ", LATERAL (SELECT id, updated_at {}) AS own"
     embedding = "array_send(embedding)"
 
     def __init__(

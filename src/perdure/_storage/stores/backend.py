@@ -47,7 +47,7 @@ class StoreBackend(Protocol):
     def get(self, address: Address, at: int) -> Row | None: ...
 
     def scan(self, scope: Scope, enough: int | None) -> Iterator[Row]:
-        """The caller takes no more than `enough`."""
+        """The caller takes no more than `enough`, which is None if there is a filter."""
 
     def nearest(
         self, scope: Scope, query: Vector, metric: str

@@ -23,13 +23,13 @@ from perdure._storage.rows import marks
 from perdure._storage.sql import Database, Execute, escape, unescape
 from perdure._storage.stores.backend import Address, Change, Row, Scope
 from perdure._storage.stores.items import Namespace
+from perdure._storage.stores.ranges import LIVE, NEWEST_FIRST, Query, Range
 from perdure._storage.stores.sealed_vectors import pack_vector, sealed, unpack_vector, unsealed
 from perdure._storage.stores.terms import required_terms, terms_of
 from perdure._storage.stores.vectors import Vector, rank
 
 Deserializer = Callable[[bytes], dict[str, Any]]
 
-_LIVE = "(expires_at IS NULL OR expires_at > ?)"
 ONE = "ns = ? AND key = ?"
 _ROWS = "SELECT id, ns, key, body, created_at, updated_at, lifetime FROM perdure_items"
 _PUT = (
@@ -95,24 +95,31 @@ class SqlBackend:
             ) from error
 
     def get(self, address: Address, at: int) -> Row | None:
-        found = self._db.query(f"{_ROWS} WHERE {ONE} AND {_LIVE}", (*_columns(address), at))
+        found = self._db.query(f"{_ROWS} WHERE {ONE} AND {LIVE}", (*_columns(address), at))
         return self._row(*found[0][1:]) if found else None
 
-    def _where(self, scope: Scope) -> tuple[str, tuple[Any, ...]]:
-        where, arguments = _under(scope.prefix, scope.at)
+    def _where(self, scope: Scope) -> Query:
+        under = Range(_text(scope.prefix), scope.at)
+        where = under.where
         # A deserializer may make any value of the one that the terms stand for.
         groups = required_terms(scope.filter) if scope.filter and not self._deserializer else []
         for group in groups:
             where += f" AND (terms IS NULL{' OR terms LIKE ?' * len(group)})"
-        return where, (*arguments, *(f"%{term}%" for group in groups for term in group))
+        return where, (*under.arguments, *(f"%{term}%" for group in groups for term in group))
 
     def scan(self, scope: Scope, enough: int | None) -> Iterator[Row]:
-        where, arguments = self._where(scope)
-        sql = f"SELECT id FROM perdure_items WHERE {where} ORDER BY updated_at DESC, id DESC"
-        if enough is not None:
-            sql, arguments = f"{sql} LIMIT ?", (*arguments, enough)
-        ids = [(id, None) for (id,) in self._db.query(sql, arguments)]
-        return (row for row, _ in self._fetch(ids, scope.prefix))
+        if enough is None:
+            where, arguments = self._where(scope)
+            sql = f"SELECT id FROM perdure_items WHERE {where} {NEWEST_FIRST}"
+            found = self._db.query(sql, arguments)
+        else:
+            found = self._either(
+                *Range(_text(scope.prefix), scope.at).newest(enough, self.for_each)
+            )
+        return (row for row, _ in self._fetch([(id, None) for (id,) in found], scope.prefix))
+
+    def _either(self, plain: Query, leaping: Query) -> list[Any]:
+        return self._db.query(*plain) or self._db.query(*leaping)
 
     def nearest(
         self, scope: Scope, query: Vector, metric: str
@@ -133,9 +140,7 @@ class SqlBackend:
                     yield self._row(*rows[id]), score
 
     def namespaces(self, prefix: Namespace, at: int) -> list[Namespace]:
-        where, arguments = _under(prefix, at)
-        found = self._db.query(f"SELECT DISTINCT ns FROM perdure_items WHERE {where}", arguments)
-        return [_labels(ns) for (ns,) in found]
+        return [_labels(ns) for (ns,) in self._either(*Range(_text(prefix), at).namespaces())]
 
     def write(self, changes: Sequence[Change], renewed: Sequence[Address], now: int) -> None:
         def work(execute: Execute) -> None:
@@ -231,6 +236,7 @@ class SqlBackend:
     def close(self) -> None:
         self._db.close()
 
+    for_each = "CROSS JOIN perdure_items WHERE id IN (SELECT id {})"  # see `Range.newest`
     embedding = "embedding"  # how to select one for `unpack`
     beside_items: tuple[str, ...] = ("perdure_vectors",)  # the tables that `add_vectors` fills
 
@@ -280,10 +286,3 @@ def _labels(text: str) -> Namespace:
 
 def _columns(address: Address) -> tuple[str, str]:
     return _text(address[0]), escape(address[1])
-
-
-def _under(prefix: Namespace, at: int) -> tuple[str, tuple[Any, ...]]:
-    if not prefix:
-        return _LIVE, (at,)
-    start = _text(prefix)
-    return f"ns >= ? AND ns < ? AND {_LIVE}", (start, start[:-1] + "/", at)  # "/" follows "."
