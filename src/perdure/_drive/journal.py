@@ -98,8 +98,11 @@ class Journal:
         await self._rehearse(spare)
 
     def next_id(self) -> str:
+        ticks = ids.ticks_at(self._clock.time_ns())
         with self._lock:
-            self._ticks = ticks = max(ids.ticks_at(self._clock.time_ns()), self._ticks + 10)
+            if ticks < self._ticks + 10:
+                ticks = self._ticks + 10
+            self._ticks = ticks
         return ids.checkpoint_id(ticks, self._tail)
 
     def _note(self, id: str | None) -> str | None:

@@ -308,8 +308,15 @@ class Run(Working):
                 return
             if self.state.control is not None:
                 self._check_wanted(self.state.control)
-            if journal is not None or fanout is not None:
-                await self._announce(journal, fanout)
+            if fanout is not None:
+                events.step_begins(self)
+            # Nothing of the user's runs in a plain START step, so it shares the next commit.
+            if journal is not None and (not step.passive or (fanout and fanout.unsent)):
+                await journal.commit(io)
+                if journal.cancelled:
+                    self.check_cancelled()
+            if fanout is not None:
+                await self._show_committed(fanout)
             if io.is_async and step.checkpoint.step % _BREATH == _BREATH - 1:
                 await io.sleep(0)
             task = step.tasks[0]
@@ -326,20 +333,11 @@ class Run(Working):
                 await eager_steps.perform(self)
             checkpoints.close_step(self)
 
-    async def _announce(self, journal: Journal | None, fanout: StreamFanout | None) -> None:
-        """Before a step runs: commit its checkpoint, and only then show it."""
-        if fanout is not None:
-            events.step_begins(self)
-        # Nothing of the user's runs in a plain START step, so it shares the next commit.
-        if journal is not None and (not self.step.passive or (fanout and fanout.unsent)):
-            await journal.commit(self.io)
-            if journal.cancelled:
-                self.check_cancelled()
-        if fanout is not None:
-            fanout.publish()
-            await self.deliver()
-            if self.state.abandoned and journal is not None:
-                raise journal.stale()
+    async def _show_committed(self, fanout: StreamFanout) -> None:
+        fanout.publish()
+        await self.deliver()
+        if self.state.abandoned and self.journal is not None:
+            raise self.journal.stale()
 
     def _pause_at_breakpoint(self) -> None:
         if self.caller is None:

@@ -14,8 +14,8 @@ def ticks_at(unix_ns: int) -> int:
 
 def checkpoint_id(ticks: int, tail: str) -> str:
     """A UUIDv6. `tail` is its last two groups, from `id_tail`."""
-    time = f"{ticks:015x}"
-    return f"{time[:8]}-{time[8:12]}-6{time[12:]}-{tail}"
+    time = ticks.to_bytes(8).hex()
+    return f"{time[1:9]}-{time[9:13]}-6{time[13:]}-{tail}"
 
 
 def id_tail(random_bits: int) -> str:

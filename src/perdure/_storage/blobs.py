@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -23,6 +24,7 @@ _LONG_RANGE_FROM = 2**16
 # A record unpacks to at most this much, so that a few damaged bytes cannot fill the memory.
 _ANY_SIZE, _MOST_RATIO = 2**20, 100
 
+_header = struct.Struct(">BI").pack
 _Decode = Callable[[bytes], Tree]
 
 _per_thread = threading.local()  # a zstd context serves one thread at a time
@@ -51,13 +53,13 @@ def within_one_record(parts: Iterable[Tree]) -> list[Tree]:
 
 def seal(tree: Tree, serde: Serializer | None = None) -> bytes:
     payload, packing = pack(tree), 0
-    check_record_size(len(payload))
-    if len(payload) >= _COMPRESS_FROM and len(smaller := _compress(payload)) < len(payload):
-        least = (len(payload) - _ANY_SIZE) // _MOST_RATIO + 1
-        payload, packing = smaller.ljust(least, b"\0"), _ZSTD
+    if (size := len(payload)) >= _COMPRESS_FROM:
+        check_record_size(size)
+        if len(smaller := _compress(payload)) < size:
+            payload, packing = smaller.ljust((size - _ANY_SIZE) // _MOST_RATIO + 1, b"\0"), _ZSTD
     if serde is not None:
         payload, packing = pack(serde.dumps_typed(payload)), packing | _SERIALIZED
-    return bytes((packing,)) + crc32(payload, packing).to_bytes(4) + payload
+    return _header(packing, crc32(payload, packing)) + payload
 
 
 def unseal(blob: bytes, serde: Serializer | None = None, decode: _Decode = unpack) -> Tree:

@@ -85,7 +85,7 @@ class _Position(Struct):
 
 def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
     name, freezing = record.name, freezer.at_once()
-    tree: Body = {"name": freezing.freeze(name if type(name) is str else str.__str__(name))}
+    tree: Body = {"name": _target_tree(name, freezing)}
     what = ""
     try:
         if record.done:
@@ -96,7 +96,9 @@ def record_tree(record: TaskRecord, freezer: Freezer) -> Body:
                 writes.append([what, freezing.freeze(value)])
         if record.goto:
             what = "\x00a Send"
-            tree["goto"] = [_target_tree(target, freezing) for target in record.goto]
+            tree["goto"] = goto = []
+            for target in record.goto:
+                goto.append(_target_tree(target, freezing))
         if record.effect:
             tree["effect"] = list(record.effect)
         if record.harmless:
@@ -173,10 +175,12 @@ def usage_from(stored: Any) -> TaskUsage:
 
 
 def _target_tree(target: Target, freezing: Freezing) -> Tree:
+    if type(target) is str and target.isascii():
+        return target
     if isinstance(target, str):
         return freezing.freeze(str.__str__(target))
     timeout = [freezing.freeze(target.timeout)] if target.timeout else []
-    return [freezing.freeze(str.__str__(target.node)), freezing.freeze(target.arg), *timeout]
+    return [_target_tree(target.node, freezing), freezing.freeze(target.arg), *timeout]
 
 
 def _target_from(stored: Any) -> Target:

@@ -433,7 +433,7 @@ def statements(batch: Batch) -> Iterator[Statement]:
         action = "interrupt" if batch.claim.parked == "cancel" else None
         yield _UNPARK, (batch.claim.at, action, held[0], *held), None
     for row in batch.checkpoints:
-        yield PUT_CHECKPOINT, (*_indexed(row.ns), *_each(escape, row[1:]), *held), stale
+        yield PUT_CHECKPOINT, _arguments(row, held), stale
     for ns, checkpoint, key, body in batch.tasks:
         yield _PUT_TASK, (_short(ns), escape(checkpoint), *_indexed(key), body, *held), stale
     for ns, checkpoint in batch.needs:
@@ -459,6 +459,13 @@ def statements(batch: Batch) -> Iterator[Statement]:
             yield _RELEASE_IDLE, (status, error, at, asked_at, *held), stale
         else:
             yield _RELEASE_WAITING, (status, error, at, asked_at, wake_at, *held), stale
+
+
+def _arguments(row: Row, held: tuple[str, int]) -> tuple[Any, ...]:
+    ns, id, parent, base, source, body = row
+    if f"{id}{parent}{base}{source}".isprintable():  # one check for all
+        return (*_indexed(ns), id, parent, base, source, body, *held)
+    return (*_indexed(ns), *_each(escape, row[1:]), *held)
 
 
 def _claim(batch: Batch, claim: Claim) -> Statement:

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from perdure._storage.codec.freeze import Freezer, Unstorable, too_large
 from perdure._storage.codec.template import Series, Template, is_worth_one
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, Tree, is_list, pack, same
+from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, Tree, is_list, pack
 from perdure._storage.codec.watch import Watch
 from perdure._storage.dedup import SENT, Document
 from perdure._storage.delta import SET, Delta, appended, diff
@@ -65,7 +65,7 @@ def track(
         limit = MAX_RECORD if key in old else MAX_VALUE  # many writes may add up to a value
         if type(value) is int and -(2**63) <= value < 2**64:  # as a counter is
             document[key] = value
-            if not same(old.get(key), value):
+            if type(was := old.get(key)) is not int or was != value:
                 changes[key] = [SET, value]
             continue
         try:

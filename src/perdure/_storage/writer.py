@@ -75,7 +75,8 @@ class RowWriter(RowReader):
         self.background = self._tables.blocks
         self.run = self._tables.new_run()
         self.freezer = Freezer(graph.classes, log.serde)
-        self._holder, self._classes = holder, graph.classes
+        self._holder: Holder | None = holder
+        self._classes = graph.classes
         self._found = row
         self._label = graph.label or (row.graph if row else "")
         self._context: bytes | None = None
@@ -282,9 +283,10 @@ class RowWriter(RowReader):
             body["results"] = parent.records
             if len(parent.records) > 1:
                 within_one_record(parent.records.values())
-        link = (checkpoint.id, checkpoint.parent, chain.base, checkpoint.source)
-        body["check"] = link_check(*link)
-        row = Row(checkpoint.ns, *link, seal(body | extra if extra else body, self._log.serde))
+        id, base, source = checkpoint.id, chain.base, checkpoint.source
+        body["check"] = link_check(id, checkpoint.parent, base, source)
+        sealed = seal(body | extra if extra else body, self._log.serde)
+        row = Row(checkpoint.ns, id, checkpoint.parent, base, source, sealed)
         with self._staging:
             self._staged.checkpoints.append(row)
             self._steps[row.id] = _OpenStep(row, chain, {})
@@ -304,11 +306,13 @@ class RowWriter(RowReader):
             document, changes, seen = track(old, values, self.freezer, checkpoint.untouched)
         except KeyUnstorable as found:
             raise found.error.explained(self._blame(checkpoint, found)) from None
-        if (sent := self._sent(checkpoint, parent)) is not None:
-            document[SENT], was = sent, old.document.get(SENT)
-            if sent is not was and (change := [SET, sent] if was is None else diff(was, sent)):
-                changes[SENT] = change
-        delta = [DICT, changes, [key for key in old.document if key not in document], None]
+        if checkpoint.ns or self.records_calls or SENT in old.document:
+            self._pass_on_sent(checkpoint, parent, document, changes)
+        removed = []
+        for key in old.document:
+            if key not in document:
+                removed.append(key)
+        delta = [DICT, changes, removed, None]
         referred, origin = old.document, None if parent else self._caller(checkpoint)
         if origin is not None:
             referred = origin.chain.document
@@ -330,13 +334,20 @@ class RowWriter(RowReader):
         body.pop("refers", None)
         return Chain(document, checkpoint.id, size + ROW_COST, limit, seen=seen)
 
-    def _sent(self, checkpoint: Checkpoint, parent: _OpenStep | None) -> list[Tree] | None:
-        sent: list[Tree] | None = parent.chain.document.get(SENT) if parent else None
-        if not checkpoint.ns and not self.records_calls:
-            return sent if checkpoint.source in ("update", "fork") else None
-        records = parent.records if parent else {}
-        found = recorded_calls.passed_on(sent if sent is not None else [], records)
-        return found if found or not checkpoint.ns else None
+    def _pass_on_sent(
+        self, checkpoint: Checkpoint, parent: _OpenStep | None, document: Body, changes: Body
+    ) -> None:
+        """Give `document` the list that recorded calls refer to, if it is to have one."""
+        sent = was = parent.chain.document.get(SENT) if parent else None
+        if checkpoint.ns or self.records_calls:
+            sent = recorded_calls.passed_on(was or [], parent.records if parent else {})
+            sent = sent if sent or not checkpoint.ns else None
+        elif checkpoint.source not in ("update", "fork"):
+            sent = None
+        if sent is not None:
+            document[SENT] = sent
+            if change := [SET, sent] if was is None else diff(was, sent):
+                changes[SENT] = change
 
     def _caller(self, checkpoint: Checkpoint) -> _OpenStep | None:
         """The calling graph's step, if this starts a subgraph that lives no longer than it."""
@@ -410,10 +421,12 @@ class RowWriter(RowReader):
                 pass
 
     def _outgoing(self, release: Release | None) -> Batch:
-        self._await_landing()
+        if self._landed is not None:
+            self._await_landing()
         if self._closed:
             raise stale(self.thread_id)
         if not self._claimed:
+            assert self._holder is not None
             live.enter(self._tables, self.run, self._holder)
         self._in_flight = True
         try:
@@ -430,7 +443,8 @@ class RowWriter(RowReader):
     def _settle(self, batch: Batch, error: BaseException | None) -> None:
         if error is None:
             self._claimed, self._unsettled = True, None
-            self._taken.difference_update(batch.taken)
+            if batch.taken:
+                self._taken.difference_update(batch.taken)
             self.release = batch.release
             if batch.queued_run is not None and batch.queued_run.applied:
                 self._queued = None
@@ -531,7 +545,7 @@ class RowWriter(RowReader):
             head = max(heads, key=lambda step: step.row.id)
             self._log.recent.keep(self.thread_id, head.row, head.chain)
             self._steps.clear()
-        self._closed = True
+        self._closed, self._holder = True, None  # which would make a cycle for the collector
         if not self._keeps_token:
             live.leave(self._tables, self.run)
 

@@ -36,6 +36,7 @@ _TYPES = {
     "real": "REAL",
 }
 _LOG_STEP = wal.LIMIT // 16  # growth after which a checkpoint that readers held up is tried again
+_MEASURE_EVERY = 0.003  # seconds between looks at the log's size, in which it cannot grow much
 _READERS = 0.25  # seconds for which an ordinary deletion waits for readers of the old pages
 
 _inherited: dict[str, list[sqlite3.Connection | None]] = {}  # by path; never to be used or closed
@@ -64,7 +65,7 @@ class SqliteDatabase:
         # Re-entrant, because the garbage collector may close a stream at any point.
         self._lock = threading.RLock()
         self._mode = 0o600
-        self._checkpoint_from = wal.LIMIT
+        self._checkpoint_from, self._measure_at = wal.LIMIT, 0.0
         self._eraser = erasing.Eraser(self._path)
         kind = SqliteDatabase
         forks.register(self, "_lock", before=kind._disconnect, in_child=kind._note_inheritance)
@@ -149,8 +150,8 @@ class SqliteDatabase:
 
     def _write(self, connection: sqlite3.Connection, write: Callable[..., Any], *args: Any) -> Any:
         result = write(connection, *args)
-        if self._path:
-            size = wal.size(self._path)
+        if self._path and time.monotonic() >= self._measure_at:
+            size, self._measure_at = wal.size(self._path), time.monotonic() + _MEASURE_EVERY
             if size <= wal.LIMIT:
                 self._checkpoint_from = wal.LIMIT
             elif size > self._checkpoint_from and not connection.in_transaction:
