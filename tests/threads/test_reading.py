@@ -4,9 +4,13 @@ from datetime import UTC, datetime
 
 import pytest
 
+from perdure._threads import diagnosis
+from perdure.durable import wait_for
+from perdure.graph import START, StateGraph
 from perdure.testing import FakeClock
 from perdure.threads import Threads, UnknownThreadError
-from tests.threads.conftest import BUILDER, at
+from perdure.types import interrupt
+from tests.threads.conftest import BUILDER, Job, at
 
 
 @pytest.fixture
@@ -95,3 +99,15 @@ async def test_the_async_forms_are_the_same(threads):
     assert await threads.alist(user_id="ann") == threads.list(user_id="ann")
     assert await threads.aget("own") == threads.get("own")
     assert await threads.aquestions() == threads.questions()
+
+
+def test_a_signal_that_an_edit_has_carried_over_is_listed_once(saver):
+    def work(_state):
+        return {"log": [wait_for("go"), interrupt("Sure?")]}
+
+    graph = StateGraph(Job).add_node(work).add_edge(START, "work").compile(saver)
+    graph.signal(at("t"), "go", 1)
+    graph.invoke({}, at("t"))
+    graph.update_state(at("t"), {"naps": 0}, as_node=START)
+    shown = diagnosis.explained(saver._log, saver._log.thread("t"))
+    assert [(one["source"], one["answer"]) for one in shown["answers"]] == [("signal", 1)]

@@ -124,6 +124,12 @@ def has_replaced_one(record: TaskRecord | None) -> bool:
     return len(set(ids)) < len(ids)
 
 
+def in_order(receipts: Iterable[Answer]) -> list[Answer]:
+    """A thread's answers, oldest first and each once. An edit copies those that no person gave."""
+    once = {n if a.source == "resume" else a.interrupt_id: a for n, a in enumerate(receipts)}
+    return sorted(once.values(), key=lambda answer: answer.at)
+
+
 def unanswered(record: TaskRecord | None) -> list[Question]:
     """What a task waits for, if waiting is all that it has to do."""
     if record is None or (record.error and not record.handled):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from msgspec.structs import replace
 
 from perdure._model.channels import only_write, reduced
-from perdure._model.constants import MISSING
+from perdure._model.constants import MISSING, SCALARS
 from perdure._model.control import Send
 from perdure._model.errors import EmptyChannelError
 from perdure._model.managed import Progress
@@ -207,7 +207,7 @@ def detached(value: T) -> T:
 def _isolate(value: Any, copies: dict[int, Any]) -> Any:
     """Like `deepcopy`, but an object that is not plain data is copied one level deep at most."""
     kind = type(value)
-    if value is None or kind in (str, int, float, bool, bytes):
+    if kind in SCALARS:
         return value
     if kind is tuple:
         return tuple(_isolate(item, copies) for item in value)

@@ -103,10 +103,7 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
             return _record_run(run, journal)
     elif input is None or (command is not None and has_answer(command)):
         answers.match(command and command.resume, (), journal.thread_id)
-        raise EmptyInputError(
-            f"Received no input, and thread {journal.thread_id!r} has nothing to continue. "
-            "Check the thread_id, or start it with an input."
-        )
+        raise nothing_to_continue(journal.thread_id)
     else:
         _admit_turn(run, journal)
         begin(run, saved, input, rewound)
@@ -114,6 +111,13 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
             await writer.cancel_children(run.io)
     writer.stage_context(run.options.context)
     return _record_run(run, journal)
+
+
+def nothing_to_continue(thread_id: str) -> EmptyInputError:
+    return EmptyInputError(
+        f"Received no input, and thread {thread_id!r} has nothing to continue. "
+        "Check the thread_id, or start it with an input."
+    )
 
 
 def _record_run(run: Run, journal: Journal) -> None:

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from perdure._model.budgets import Budget
 
 
+# What a run that goes on from a call takes from it, or a breakpoint would lapse.
+REPEATED = ("interrupt_before", "interrupt_after", "durability")
+
+
 class GraphSetup(Struct, frozen=True):
     """What the graph was compiled with or, in a subgraph, borrows from its caller."""
 

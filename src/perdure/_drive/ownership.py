@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from perdure._core import state
 from perdure._core.state import Values
+from perdure._model.constants import SCALARS
 from perdure._model.records import Write
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
 
 T = TypeVar("T")
-
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 def copied(run: Run, value: T, kept: Iterable[Any] = ()) -> T:
@@ -36,7 +35,7 @@ def copied_state(run: Run, whole: Any, by_key: Values) -> Any:
 
 def own_writes(run: Run, values: Values, writes: list[Write]) -> list[Write]:
     for _, value in writes:
-        if type(value) not in _SCALARS:
+        if type(value) not in SCALARS:
             break
     else:
         return writes

@@ -7,7 +7,6 @@ start such work are wrapped, from when the first effect is defined. They behave 
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -15,6 +14,7 @@ from functools import cache, partial, wraps
 from typing import Any
 
 from perdure._drive.scope import CURRENT, TaskScope, running_scope
+from perdure._io import forks
 
 _STARTED_BY = "_perdure_started_by"  # on a Thread
 _POOL_METHODS = (
@@ -81,8 +81,7 @@ def watch() -> None:
         setattr(pool, name, _noting_jobs(getattr(pool, name)))
     for pool, name in [(ProcessPoolExecutor, "submit"), *((Pool, n) for n in _POOL_METHODS)]:
         setattr(pool, name, _naming_the_node(getattr(pool, name)))
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_note_fork)
+    forks.in_each_child(_note_fork)
 
 
 def _note_fork() -> None:

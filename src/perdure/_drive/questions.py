@@ -22,12 +22,10 @@ from perdure._model.control import Interrupt
 from perdure._model.crossings import Crossing
 from perdure._model.errors import GraphInterrupt, mark_invalid_resume
 from perdure._model.ids import digest
-from perdure._model.records import Answer, Question, TaskRecord
+from perdure._model.records import LAST_DAY, Answer, Question, TaskRecord
 
 T = TypeVar("T")
 When = float | timedelta | datetime
-
-_LATEST = 253_402_214_400  # the last day that a datetime can show
 
 
 @overload
@@ -110,7 +108,7 @@ def deadline(what: str, when: When) -> float:
         return seconds.timestamp()
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"{what} must be seconds, a timedelta or a datetime, not {when!r:.100}.")
-    if not isfinite(seconds) or now() + seconds > _LATEST:
+    if not isfinite(seconds) or now() + seconds > LAST_DAY:
         raise ValueError(f"{what} must end before the year 10000, and {when!r} does not.")
     return now() + max(seconds, 0)
 

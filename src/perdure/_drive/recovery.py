@@ -10,6 +10,7 @@ from perdure._core import answers, outcome
 from perdure._drive import config_merging
 from perdure._drive.bridge import TRACE
 from perdure._drive.journal import Journal
+from perdure._drive.options import REPEATED
 from perdure._io.driver import CLOCK, now
 from perdure._model import config as configs
 from perdure._model.constants import CONF, IDENTITY
@@ -18,12 +19,12 @@ from perdure._model.ids import effect_key_of
 from perdure._model.policies import retry_delay
 from perdure._model.ports import QueueWriter
 from perdure._model.records import Failure, Question, Status, TaskRecord, ThreadState, failure_of
+from perdure._plan.plan import Plan
 
 if TYPE_CHECKING:
     from perdure._drive.run import Run
 
 _AFTER_OUTAGE = 5.0  # seconds
-_REPEATED = ("interrupt_before", "interrupt_after", "durability")
 _KEPT = ("recursion_limit", "max_concurrency", "tags", "metadata", "run_name")
 _OF_ONE_RUN = ("run_id", "assistant_id", "graph_id", "langgraph_auth_")
 
@@ -50,9 +51,14 @@ def settings_of(run: Run) -> dict[str, Any]:
         }
     ):
         settings[CONF] = given
-    if (plan := run.plan).name is None:
-        settings[IDENTITY] = [*plan.identity[:-1], plan.target]
+    if run.plan.name is None:
+        settings[IDENTITY] = identity_of(run.plan)
     return settings | dict(run.options.repeatable)
+
+
+def identity_of(plan: Plan) -> list[Any]:
+    """The fields of a `GraphIdentity`, as they are stored."""
+    return [*plan.identity._replace(target=plan.target)]
 
 
 def config_for_another(run: Run) -> dict[str, Any]:
@@ -87,7 +93,7 @@ def take_up_last_call(run: Run, journal: Journal) -> None:
         raise ConfigWithheld("its context had a secret or an object")
     settings.pop(TRACE, None)
     settings.pop(IDENTITY, None)
-    repeated = {key: settings.pop(key) for key in _REPEATED if key in settings}
+    repeated = {key: settings.pop(key) for key in REPEATED if key in settings}
     run.adopt(**repeated, repeatable=repeated)
     journal.set_durability(run.options.durability or "sync")
     run.config = config_merging.merge(run.config, settings)

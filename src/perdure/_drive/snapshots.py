@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from perdure._core import state
+from perdure._core.answers import in_order
 from perdure._core.step import Step, Task, open_step
 from perdure._model import namespaces
 from perdure._model.constants import CONF
@@ -109,9 +110,7 @@ async def answers(io: IO, reader: Reader) -> list[Answer]:
     while entries := await reader.page(io, "", before, _PAGE):
         before = entries[-1].id
         found += (a for e in entries for r in e.read().records.values() for a in r.receipts)
-    # An edit copies the answers that no person gave.
-    once = {n if a.source == "resume" else a.interrupt_id: a for n, a in enumerate(found)}
-    return sorted(once.values(), key=lambda answer: answer.at)
+    return in_order(found)
 
 
 def empty(config: dict[str, Any]) -> StateSnapshot:

@@ -66,6 +66,15 @@ async def drive_stream(
             raise
 
 
+async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
+    if seconds is None:
+        return await event.wait()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
 class TaskGroup:
     def __init__(self, limit: int | None) -> None:
         self._loop = asyncio.get_running_loop()
@@ -81,12 +90,9 @@ class TaskGroup:
         return bool(self._tasks)
 
     def start(self, job: Job[T], item: T) -> None:
-        self._spawn(job, item)
+        self.submit(job, item)
 
     def submit(self, job: Job[T], item: T) -> asyncio.Task[Any]:
-        return self._spawn(job, item)
-
-    def _spawn(self, job: Job[T], item: T) -> asyncio.Task[Any]:
         self._started = number = self._started + 1
         task = self._loop.create_task(self._run(number, job, item))
         if not task.done():  # an eager task factory may have run it already
@@ -113,9 +119,7 @@ class TaskGroup:
             self._loop.call_soon_threadsafe(self._change.set)
 
     async def changed(self, timeout: float | None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._change.wait()
+        await is_set_within(self._change, timeout)
         self._change.clear()
 
     def needs_this_thread(self) -> bool:

@@ -70,5 +70,11 @@ def _in_child() -> None:
             care.in_child(owner)
 
 
+def in_each_child(reset: Callable[[], object]) -> None:
+    """For a module's own state."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from perdure._io.aio import is_set_within
 from perdure._model.errors import StorageError
 
 logger = logging.getLogger("perdure.worker")
@@ -17,19 +18,19 @@ class Alarm:
 
     def __init__(self) -> None:
         self._loop, self._rung = asyncio.get_running_loop(), asyncio.Event()
+        self._is_ringing = False
 
     def ring(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._rung.set)
+        if not self._is_ringing:
+            with suppress(RuntimeError):  # the loop has closed
+                self._is_ringing = True
+                self._loop.call_soon_threadsafe(self._rung.set)
 
-    async def wait(self, seconds: float | None) -> bool:
-        """Whether it has rung since the last wait."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._rung.wait()
-        rung = self._rung.is_set()
+    async def wait(self, seconds: float | None) -> None:
+        """Returns at once if it has rung since the last wait."""
+        await is_set_within(self._rung, seconds)
+        self._is_ringing = False
         self._rung.clear()
-        return rung
 
 
 async def every(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
@@ -11,7 +10,7 @@ from contextvars import Context, copy_context
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from perdure._io import thread_pool
+from perdure._io import forks, thread_pool
 from perdure._io.driver import Driver, Job, Stopped
 from perdure._plan.actions import Action, name_of
 
@@ -31,8 +30,7 @@ def pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max_workers=1_000_000, thread_name_prefix="perdure")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.cache_clear)
+forks.in_each_child(pool.cache_clear)
 
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -134,9 +132,6 @@ class ThreadGroup:
     def needs_this_thread(self) -> bool:
         return False
 
-    def cancel(self) -> None:
-        self.drop_waiting()
-
     def drop_waiting(self) -> None:
         with self._change:
             self._cancelled = True
@@ -144,6 +139,8 @@ class ThreadGroup:
         for *_, future in dropped:
             if future and future.cancel():
                 future.set_running_or_notify_cancel()
+
+    cancel = drop_waiting  # a thread cannot be stopped
 
     async def join(self, io: Driver) -> None:
         if self._lanes:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import _thread
 import atexit
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +17,8 @@ from contextlib import suppress
 from math import inf
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
+
+from perdure._io import forks
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -126,5 +127,4 @@ def _forget_threads() -> None:
     _busy.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+forks.in_each_child(_forget_threads)

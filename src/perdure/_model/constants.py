@@ -55,3 +55,5 @@ class Missing(Enum):
 
 MISSING: Final = Missing.MISSING
 IDENTITY = "identity"  # in the stored settings of a thread whose graph has no name
+
+SCALARS: Final = frozenset({str, int, float, bool, bytes, type(None)})  # types that no edit reaches

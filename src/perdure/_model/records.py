@@ -27,6 +27,7 @@ Status = Literal["new", "running", "paused", "stopped", "done", "error", "crashe
 Waiting = Literal["answer", "sleep", "signal", "budget", "children", "limit"]
 NEVER: Final = 1e18  # the waking time of a thread that only a signal or its children wake
 
+LAST_DAY: Final = 253_402_214_400  # that a datetime can show in every time zone
 PARKED: Final = "Parked"  # as the type of a failure: workers have given the thread up
 
 _FRAMES = 100  # the innermost of a traceback, which are stored
@@ -195,9 +196,7 @@ class TaskRecord(Struct):
     unrouted: Counters | None = None  # set if the node finished and its router then failed
     handled: bool = False  # the node failed for good, and its error handler took over
     handoff: Command[Any] | None = None  # set if the node finished with a parent Command
-    extra_keys: Mapping[str, Any] | None = (
-        None  # with `unrouted`: what it returned outside the state
-    )
+    extra_keys: Mapping[str, Any] | None = None  # with `unrouted`: those outside the state
     effect: tuple[str, int] | None = None  # a digest of its arguments, and how often it was begun
     harmless: bool = False  # for an effect with an `error`: it is known not to have happened
     raised: Sequence[Raised] = ()  # for an effect: what a replay raises before it tries again

@@ -35,10 +35,17 @@ def dump_settings(
     kept = dict(settings)
     for part in kept.keys() & {"configurable", "metadata"}:
         given = settings[part]
-        kept[part] = {k: v for k, v in given.items() if dump({k: v}, freezer, None) != WITHHELD}
+        kept[part] = {k: v for k, v in given.items() if _may_store({k: v}, freezer)}
         if part == "configurable" and len(kept[part]) < len(given):
             kept["withheld"] = [str(key) for key in given if key not in kept[part]]
     return seal(freezer.freeze(kept), serde)
+
+
+def _may_store(value: Any, freezer: Freezer) -> bool:
+    try:
+        return not holds_secret(freezer.freeze(value))
+    except (Unstorable, TypeError):
+        return False
 
 
 def load(blob: bytes | None, thawer: Thawer, serde: Serializer | None) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 
+from perdure._io import forks
 from perdure._model.ports import Holder
 from perdure._storage.tables import Tables
 
 holders: dict[int, Holder] = {}
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=holders.clear)
+forks.in_each_child(holders.clear)
 
 
 def new_token() -> int:

@@ -11,6 +11,8 @@ import sys
 import threading
 from contextlib import suppress
 
+from perdure._io import forks
+
 if sys.platform == "win32":
     import msvcrt
 
@@ -49,8 +51,7 @@ def _forget_parent() -> None:
     _open.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+forks.in_each_child(_forget_parent)
 
 
 def hold(path: str, run: int, mode: int = _PRIVATE) -> None:

@@ -47,6 +47,7 @@ from perdure._storage.tables import (
     Tables,
     ThreadRow,
     busy,
+    recency,
 )
 from perdure._storage.writer import RowWriter
 
@@ -150,13 +151,13 @@ class RowLog:
             return writer, owner
 
         async def rehearse() -> None:
-            await holder.rehearse((await self._call(io, look))[0])
+            await holder.rehearse((await self.call(io, look))[0])
 
         if isinstance(holder.new_thread, ThreadRow):
             return RowWriter(self, thread_id, graph, holder, holder.new_thread)
-        writer, owner = await self._call(io, look)
+        writer, owner = await self.call(io, look)
         if owner is not None and await owner.surrender(io, rehearse):
-            writer, owner = await self._call(io, look)
+            writer, owner = await self.call(io, look)
         if owner is not None:
             raise busy(thread_id)
         return writer
@@ -238,7 +239,7 @@ class RowLog:
         """One look serves all the runs that ask at about the same time."""
         if monotonic() >= self._look_at:
             self._look_at = monotonic() + _SHARED_LOOK
-            self._cancelling = await self._call(io, self.tables.cancelling)
+            self._cancelling = await self.call(io, self.tables.cancelling)
         return run in self._cancelling
 
     def delete(self, thread_id: str, reach: Reach = "all") -> None:
@@ -265,8 +266,9 @@ class RowLog:
                     self.tables.delete(row.thread_id, row.run, "child")
                 self.recent.forget(row.thread_id)
 
-    async def _call(self, io: IO, read: Callable[[], T]) -> T:
-        return await io.blocking(read) if self.tables.blocks else read()
+    async def call(self, io: IO, function: Callable[..., T], *args: Any) -> T:
+        """One that uses the tables, off the event loop if they block."""
+        return await io.blocking(function, *args) if self.tables.blocks else function(*args)
 
     def _inspect(self, thread_id: str) -> tuple[ThreadRow | None, Holder | None]:
         """The thread's row, and the run of this process that holds it, if one does."""
@@ -307,9 +309,9 @@ class RowLog:
     ) -> Iterator[ThreadRow]:
         """Each thread once, the most recently updated first."""
         rows = merge(
-            *(self._rows(one, after, owner) for one in listings), key=_recency, reverse=True
+            *(self._rows(one, after, owner) for one in listings), key=recency, reverse=True
         )
-        return (next(same) for _, same in groupby(rows, _recency))
+        return (next(same) for _, same in groupby(rows, recency))
 
     def _rows(
         self, status: Listing, after: Cursor | None, owner: str | None
@@ -318,7 +320,7 @@ class RowLog:
             yield from rows
             if len(rows) < _PAGE:
                 return
-            after = _recency(rows[-1])
+            after = recency(rows[-1])
 
     def held(self, graphs: Container[str]) -> list[ThreadInfo]:
         """The running and the crashed threads of these graphs."""
@@ -380,7 +382,3 @@ class RowLog:
         with suppress(Damaged, StorageError, *MALFORMED):
             return {} if row.settings is None else dict(unseal(row.settings, self.serde))
         return {"withheld": True}
-
-
-def _recency(row: ThreadRow) -> Cursor:
-    return row.updated_at, row.thread_id

@@ -28,6 +28,7 @@ from perdure._storage.tables import (
     Upkeep,
     busy,
     pruned,
+    recency,
     stale,
 )
 from perdure._storage.uninterruptible import complete
@@ -40,10 +41,6 @@ class _Thread:
     row: ThreadRow
     checkpoints: defaultdict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))
     tasks: dict[tuple[str, str], dict[str, TaskRow]] = field(default_factory=dict)
-
-
-def _recency(row: ThreadRow) -> tuple[float, str]:
-    return row.updated_at, row.thread_id
 
 
 def _updated(row: ThreadRow, batch: Batch) -> ThreadRow:
@@ -84,8 +81,8 @@ class MemoryTables:
         self, status: Listing, after: Cursor | None, limit: int, owner: str | None = None
     ) -> list[ThreadRow]:
         rows = [r for r in self._all() if r.status == status and owner in (None, r.owner)]
-        rows = [row for row in rows if not after or _recency(row) < after]
-        return nlargest(limit, rows, key=_recency)
+        rows = [row for row in rows if not after or recency(row) < after]
+        return nlargest(limit, rows, key=recency)
 
     def thread_ids(self) -> list[str]:
         return [row.thread_id for row in self._all()]

@@ -67,14 +67,11 @@ class Stored(NamedTuple):
 class RowReader:
     def __init__(self, log: RowLog, thread_id: str, graph: Storable | None) -> None:
         self._log = log
-        self._tables = log.tables
+        self._tables, self._do = log.tables, log.call
         self.thread_id = thread_id
         self.thawer = Thawer(graph.classes if graph else None, log.serde)
         self.expansion = Expansion()
         self._passed: dict[str, list[Kept]] = {}  # states on the way to the last one rebuilt, by ns
-
-    async def _do(self, io: IO, function: Callable[..., T], *args: Any) -> T:
-        return await io.blocking(function, *args) if self._tables.blocks else function(*args)
 
     async def load(self, io: IO, ns: str, id: str | None = None) -> Saved | None:
         return await self._do(io, self._load, ns, id)
@@ -142,6 +139,12 @@ class RowReader:
 
     def stored_page(self, ns: str, before: str | None, limit: int) -> list[Stored]:
         return _steadily(self._stored_page, ns, before, limit)
+
+    def all_stored(self, ns: str, before: str | None = None) -> Iterator[Stored]:
+        """Those of all branches, newest first, read a page at a time."""
+        while page := self.stored_page(ns, before, _STRIDE):
+            before = page[-1].row.id
+            yield from page
 
     def _stored(self, ns: str, id: str | None) -> Stored | None:
         row = self._row(ns, id)

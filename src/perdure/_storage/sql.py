@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from itertools import chain
@@ -75,6 +76,14 @@ class Database(Protocol):
         """Remove what is left of deleted rows from the files, if this process can reach them."""
 
     def close(self) -> None: ...
+
+
+def warn_of_langgraph(where: str) -> None:
+    warnings.warn(
+        f"{where} holds LangGraph's checkpoints. They stay as they are, but Perdure keeps threads "
+        "in tables of its own. `perdure import` copies them over.",
+        stacklevel=3,
+    )
 
 
 class LocalDatabase(Database, Protocol):

@@ -47,6 +47,10 @@ class ThreadRow(NamedTuple):
     asked_at: float | None = None
 
 
+def recency(row: ThreadRow) -> Cursor:
+    return row.updated_at, row.thread_id
+
+
 class Row(NamedTuple):
     """A checkpoint. Its state is a delta against `parent`, or whole if `base` is its own id."""
 

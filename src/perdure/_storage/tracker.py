@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from perdure._model.constants import SCALARS
 from perdure._storage.codec.freeze import Freezer, Unstorable, too_large
 from perdure._storage.codec.template import Series, Template, is_worth_one
 from perdure._storage.codec.thaw import Thawer
@@ -15,8 +16,6 @@ from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, Tree, is_list, p
 from perdure._storage.codec.watch import Watch
 from perdure._storage.dedup import SENT, Document
 from perdure._storage.delta import SET, Delta, appended, diff
-
-_SCALARS = (str, int, float, bool, bytes, type(None))
 
 
 class _Seen(Struct):
@@ -69,7 +68,7 @@ def track(
                 changes[key] = [SET, value]
             continue
         try:
-            if type(value) in _SCALARS:
+            if type(value) in SCALARS:
                 tree = value if old.get(key, old) is value else freezer.freeze(value, None, limit)
             elif key in before and _only_grew(before[key], value, untouched):
                 tree, change, seen[key] = _grown(old[key], before[key], value, freezer)

@@ -7,6 +7,7 @@ from uuid import uuid4
 
 from perdure._core import access, answers
 from perdure._drive import guests
+from perdure._drive.options import REPEATED
 from perdure._io.driver import now
 from perdure._io.sync import SYNC, drive
 from perdure._model.constants import CONF
@@ -74,7 +75,7 @@ def _queue(log: RowLog, info: ThreadInfo, request: Json) -> None:
     run_id = settings.get(CONF, {}).get("run_id") if info.uses_queue else None
     last = log.queue.get(str(run_id)) if run_id else None
     if last is not None and last.assistant_id:
-        options = {key: settings[key] for key in run_requests.REPEATED if key in settings}
+        options = {key: settings[key] for key in REPEATED if key in settings}
         user = {"identity": info.owner} if info.owner else None
         request = {**run_requests.like(log.queue, last), **options, "user": user, **request}
         graph = (last.assistant_id, last.graph_id)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+from perdure._core.answers import in_order
 from perdure._io.driver import now
 from perdure._model.constants import MODELS, VERSION
 from perdure._model.errors import DamagedRecordError
@@ -20,9 +21,7 @@ from perdure._threads.inspection import Data, moment
 
 MAX_SIGNALS = 1000
 
-_PAGE = 200
 _LATE = 5.0  # seconds; a worker with room takes a due thread up within one
-LAST_DAY = 253_402_214_400  # that every time zone can show
 
 
 def explained(log: RowLog, info: ThreadInfo) -> Data:
@@ -61,7 +60,7 @@ def standing(log: RowLog, info: ThreadInfo, saved: Saved | None) -> Data:
         "parked": info.error is not None and info.error.type == PARKED,
         "crashes": info.crashes,
         # A signal, or a worker that drains, makes a thread due from the beginning of time.
-        "wake_at": None if wake_at is None else _moment(wake_at or info.updated_at),
+        "wake_at": None if wake_at is None else moment(wake_at or info.updated_at),
         "overdue": wake_at is not None and max(wake_at, info.updated_at) < now() - _LATE,
         "due": wake_at is not None and wake_at <= now(),
         "withheld": to_data(withheld(log, row)) if row else [],
@@ -98,26 +97,18 @@ def _wait(question: Question) -> Data:
         "kind": "unknown_outcome" if question.about_effect else question.kind,
         "signal": to_data(question.signal),
         "since": None if question.since is None else moment(question.since),
-        "until": None if question.until is None else _moment(question.until),
+        "until": None if question.until is None else moment(question.until),
         "over": question.until is not None and question.until <= now(),
         "allowed": to_data(question.allowed),
     }
 
 
-def _moment(seconds: float) -> str:
-    """A sleep may name any datetime at all."""
-    return moment(min(max(seconds, 0), LAST_DAY))
-
-
 def _answers(log: RowLog, thread_id: str) -> tuple[list[Answer], bool]:
     """Oldest first, and whether the whole history could be read."""
-    reader, before, whole = log.reader(thread_id, None), None, False
-    found: list[Answer] = []
+    reader, whole, found = log.reader(thread_id, None), False, list[Answer]()
     with suppress(DamagedRecordError):
-        while page := reader.stored_page("", before, _PAGE):
-            before = page[-1].row.id
-            for one in page:  # decoding every state would take long
-                if any("receipts" in tree for tree in one.records.values()):
-                    found += (a for r in reader.thaw(one).records.values() for a in r.receipts)
+        for one in reader.all_stored(""):  # decoding every state would take long
+            if any("receipts" in tree for tree in one.records.values()):
+                found += (a for r in reader.thaw(one).records.values() for a in r.receipts)
         whole = True
-    return sorted(found, key=lambda answer: answer.at), whole
+    return in_order(found), whole

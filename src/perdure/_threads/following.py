@@ -15,7 +15,7 @@ from contextvars import Context
 from time import monotonic
 from weakref import WeakValueDictionary
 
-from perdure._io.aio import ASYNC
+from perdure._io.aio import ASYNC, is_set_within
 from perdure._model.errors import StorageError
 from perdure._storage.log import RowLog
 from perdure._storage.queue.events import Chunk, Event, Events, ThreadEvents
@@ -81,7 +81,7 @@ class Followers:
                     yield events
                 elif follower.over and not follower.behind:
                     return
-                elif not await _within(HEARTBEAT, follower.news):
+                elif not await is_set_within(follower.news, HEARTBEAT):
                     yield ()
         finally:
             self._followers[run_id].discard(follower)
@@ -129,10 +129,3 @@ def _note(follower: _Follower, last: int | None) -> None:
     if not follower.over and (last is None or last > known):
         follower.over, follower.behind = last is None, True
         follower.news.set()
-
-
-async def _within(seconds: float, event: asyncio.Event) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()

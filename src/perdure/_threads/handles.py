@@ -17,17 +17,16 @@ from perdure._io.aio import ASYNC
 from perdure._model.constants import CONF, INTERRUPT
 from perdure._model.control import Interrupt
 from perdure._model.errors import GraphDrained, RunFailedError, WithheldError, unknown_thread
+from perdure._plan.plan import Plan
 from perdure._storage.log import RowLog
 from perdure._storage.queue import ending
 from perdure._storage.queue.events import Event, gap
 from perdure._storage.queue.runs import QueuedRun
-from perdure._threads.following import followers_of
+from perdure._threads.following import BEYOND, followers_of
 
 T = TypeVar("T")
 RunStatus = ThreadStatus | Literal["cancelled"]
 Shape = Callable[[Any, Sequence[Interrupt[Any]], str], T]  # of values, questions and thread id
-
-_END = 2**62  # beyond every event
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ class RunHandle(Generic[T]):
         try:
             async with (
                 asyncio.timeout(timeout),
-                aclosing(followers_of(self._log, False).follow(self.run_id, _END)) as beats,
+                aclosing(followers_of(self._log, False).follow(self.run_id, BEYOND)) as beats,
             ):
                 async for _ in beats:
                     pass
@@ -193,18 +192,21 @@ class RunHandle(Generic[T]):
             raise LookupError(
                 f"The result of this run of thread {self.thread_id!r} has been pruned."
             )
-        view, values = self._graph._plan.output, shot.values
-        if not (view.bare or self._whole):
-            values = {key: value for key, value in values.items() if key in view.keys}
-        return values, shot.interrupts
+        return output_in(self._graph._plan, shot.values, self._whole), shot.interrupts
 
     def _is_unfinished(self, run: QueuedRun) -> bool:
         stored = self._log.reader(run.thread_id, None).stored("", run.checkpoint)
         return stored is not None and bool(stored.body["next"] or "sends" in stored.body)
 
 
+def output_in(plan: Plan, values: Any, whole: bool) -> Any:
+    """A run's output, given the values of its last snapshot."""
+    view = plan.output
+    return values if view.bare or whole else {k: v for k, v in values.items() if k in view.keys}
+
+
 def checked_after(after: Any) -> int:
-    if after is not None and (type(after) is not int or not 0 <= after < _END):
+    if after is not None and (type(after) is not int or not 0 <= after < BEYOND):
         raise ValueError(f"after must be the id of an event, or 0, not {after!r:.100}.")
     return after or 0
 

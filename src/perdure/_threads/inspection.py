@@ -13,6 +13,7 @@ from perdure._model.constants import END, MISSING, PREVIOUS, RETURN, ROOT
 from perdure._model.control import Interrupt
 from perdure._model.ports import Entry, Storable
 from perdure._model.records import (
+    LAST_DAY,
     PATCH,
     Failure,
     Question,
@@ -107,8 +108,13 @@ def history(log: RowLog, thread_id: str, with_values: bool = True) -> Iterator[D
         }
 
 
+def as_datetime(seconds: float) -> datetime:
+    """A sleep may name any time at all."""
+    return datetime.fromtimestamp(min(max(seconds, 0), LAST_DAY), UTC)
+
+
 def moment(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
+    return as_datetime(seconds).isoformat(timespec="microseconds")
 
 
 def values_of(stored: dict[str, Any]) -> Any:

@@ -8,19 +8,8 @@ from perdure._model.crossings import RecordedCall
 from perdure._model.ports import Storable
 from perdure._storage import bodies
 from perdure._storage.log import RowLog
-from perdure._storage.reader import RowReader, Stored
 from perdure._threads.data import to_data
 from perdure._threads.inspection import Data, moment
-
-_PAGE = 100
-
-
-def checkpoints(reader: RowReader, ns: str) -> Iterator[Stored]:
-    """Those of all branches, newest first."""
-    before = None
-    while page := reader.stored_page(ns, before, _PAGE):
-        before = page[-1].row.id
-        yield from page
 
 
 def calls_by_step(
@@ -29,7 +18,7 @@ def calls_by_step(
     """By the root checkpoint that led to them. One task's are in the order of their ends."""
     reader, found = log.reader(thread_id, graph), dict[str, list[RecordedCall]]()
     for ns in log.tables.namespaces(thread_id):
-        for stored in checkpoints(reader, ns):
+        for stored in reader.all_stored(ns):
             root = bodies.parents_from(stored.body).get("", stored.row.id)
             found.setdefault(root, []).extend(reader.calls(stored))
     return found

@@ -18,6 +18,7 @@ from dataclasses import replace
 from typing import Any
 
 from perdure._drive import bridge
+from perdure._drive.options import REPEATED
 from perdure._model.config import COORDINATES
 from perdure._model.constants import CONF
 from perdure._model.control import Command, Send
@@ -29,7 +30,6 @@ from perdure._storage.rows import Json
 from perdure._threads.plain_json import plain, with_interrupts
 
 _OPTIONS = ("tags", "recursion_limit", "max_concurrency", "run_name")
-REPEATED = ("interrupt_before", "interrupt_after", "durability")  # or a breakpoint would lapse
 _RESERVED = {*COORDINATES, "run_id", "assistant_id", "graph_id"}
 _RESERVED_PREFIXES = ("__", "langgraph_auth_")
 _PRIVATE = (
@@ -38,8 +38,8 @@ _PRIVATE = (
 )
 # What a thread that wakes takes over from the run that left it waiting.
 _KEPT_ON_WAKING = (
-    *("config", "context", "metadata", "user", "interrupt_before", "interrupt_after"),
-    *("durability", "stream_mode", "stream_subgraphs", "webhook"),
+    *("config", "context", "metadata", "user", "stream_mode", "stream_subgraphs", "webhook"),
+    *REPEATED,
     *("earlier_context", "hidden_context", "context_withheld", "whole"),
 )
 

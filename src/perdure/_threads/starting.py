@@ -17,8 +17,9 @@ from perdure._api.graph import AnyGraph
 from perdure._core import access, outcome
 from perdure._drive import guests, outside
 from perdure._drive.config_merging import merge
-from perdure._drive.opening import coerce_context
+from perdure._drive.opening import coerce_context, nothing_to_continue
 from perdure._drive.questions import When, deadline
+from perdure._drive.recovery import identity_of
 from perdure._drive.scope import running_scope
 from perdure._io.driver import now
 from perdure._model import foreign
@@ -26,7 +27,6 @@ from perdure._model.budgets import Budget
 from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF
 from perdure._model.control import Command, has_answer
-from perdure._model.errors import EmptyInputError
 from perdure._model.ids import checked_key, derived_id
 from perdure._model.records import ThreadInfo
 from perdure._model.snapshots import Config
@@ -136,12 +136,10 @@ def _run(graph: AnyGraph, config: Json, order: Order) -> QueuedRun:
         run_id = derived_id(repr((plan.label, order.user_id, checked_key(order.key))))
     thread_id = thread_id_of({CONF: {"thread_id": run_id, **config[CONF]}})
     times = (at, at, due_at if due_at > now() else 0.0)
-    run = QueuedRun(run_id, thread_id, "", plan.label, strategy, *times, order.user_id)
-    if plan.name is None:
-        return run._replace(
-            identity=msgspec.json.encode([*plan.identity[:-1], plan.target]).decode()
-        )
-    return run
+    mark = None if plan.name is not None else msgspec.json.encode(identity_of(plan)).decode()
+    return QueuedRun(
+        run_id, thread_id, "", plan.label, strategy, *times, order.user_id, identity=mark
+    )
 
 
 def _request(graph: AnyGraph, input: Any, config: Json, order: Order) -> Json:
@@ -178,10 +176,7 @@ def _add_to_thread(log: RowLog, draft: Draft, order: Order) -> None:
         if order.if_busy == "reject" and (is_unfinished or thread.status == "running"):
             raise adding.busy(thread_id)
     elif given is None or (isinstance(given, Command) and has_answer(given)):
-        raise EmptyInputError(
-            f"Received no input, and thread {thread_id!r} has nothing to continue. Check the "
-            "thread_id, or start it with an input."
-        )
+        raise nothing_to_continue(thread_id)
     else:
         draft = draft._replace(thread=ThreadEntry(thread_id, order.user_id, {}))
     if order.if_busy == "interrupt":

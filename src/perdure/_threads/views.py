@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, Literal
 
 from perdure._core.status import ThreadStatus
@@ -14,7 +14,7 @@ from perdure._model.records import Question, Saved, ThreadInfo, failure_of
 from perdure._storage.catalog import Catalog
 from perdure._storage.log import RowLog
 from perdure._threads import inspection
-from perdure._threads.diagnosis import LAST_DAY
+from perdure._threads.inspection import as_datetime
 from perdure._threads.listing import status_of
 
 
@@ -72,8 +72,8 @@ def view_of(log: RowLog, info: ThreadInfo) -> ThreadView:
         metadata=metadata,
         checkpoint_id=head.checkpoint.id if head else checkpoint_id,
         parent_id=info.parent,
-        created_at=_moment(info.created_at),
-        updated_at=_moment(info.updated_at),
+        created_at=as_datetime(info.created_at),
+        updated_at=as_datetime(info.updated_at),
         cursor=f"{info.updated_at!r} {info.thread_id}",
     )
 
@@ -107,7 +107,7 @@ def _shown(info: ThreadInfo, question: Question, refusal: str | None) -> OpenQue
         thread_id=info.thread_id,
         id=asked.id,
         value=asked.value,
-        deadline=None if question.until is None else _moment(question.until),
+        deadline=None if question.until is None else as_datetime(question.until),
         approvers=None if question.allowed is None else tuple(question.allowed),
         response_schema=asked.response_schema,
         kind="unknown_outcome" if question.about_effect else "answer",
@@ -122,7 +122,3 @@ def _refusals(log: RowLog, info: ThreadInfo) -> dict[str, str | None]:
         if run.bound_to and error and error.get("refusal"):
             return dict.fromkeys(run.bound_to.split(), error["for_users"])
     return {}
-
-
-def _moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(min(seconds, LAST_DAY), UTC)

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from perdure._threads import inspection
-from perdure._threads.diagnosis import LAST_DAY
 from perdure.server.errors import Refused
 from perdure.server.settings import MAX_DEPTH, MAX_VALUES
 
@@ -66,7 +65,7 @@ def _too_deep() -> Refused:
 
 def moment(seconds: float | None) -> str | None:
     """A sleep or the end of a cron may name any datetime at all."""
-    return None if seconds is None else inspection.moment(min(max(seconds, 0), LAST_DAY))
+    return None if seconds is None else inspection.moment(seconds)
 
 
 def text(data: Any) -> str:

@@ -12,7 +12,7 @@ from perdure._api import calls
 from perdure._api.graph import AnyGraph
 from perdure._core import answers, outcome, state
 from perdure._drive.config_merging import merge
-from perdure._drive.options import RunOptions
+from perdure._drive.options import REPEATED, RunOptions
 from perdure._drive.queued_runs import AlreadyOver
 from perdure._drive.run import Run
 from perdure._io.aio import ASYNC
@@ -28,6 +28,7 @@ from perdure._storage.rows import Json
 from perdure._storage.tables import ThreadRow, busy
 from perdure._storage.writer import RowWriter
 from perdure._threads import inspection, run_requests
+from perdure._threads.handles import output_in
 from perdure._threads.plain_json import with_interrupts
 from perdure.worker.recording import Publisher, Recorder
 
@@ -79,7 +80,7 @@ class Attempt:
         )
         options = replace(
             options,
-            **{key: request.get(key) for key in run_requests.REPEATED},
+            **{key: request.get(key) for key in REPEATED},
             caller_id=run_requests.caller(request),
             preauthorized=request.get("preauthorized", False),
             shields_guest=False,
@@ -141,7 +142,7 @@ class Attempt:
 
     async def _as_logged(self, graph: AnyGraph) -> RunOutcome:
         """The outcome of an attempt that ended unheard, or of whatever went on in its place."""
-        log, thread_id, view = self._log, self.queued.thread_id, graph._plan.output
+        log, thread_id = self._log, self.queued.thread_id
         row = await ASYNC.blocking(log.tables.thread, thread_id)
         if row is None or row.status == "running":
             raise busy(thread_id)
@@ -158,9 +159,7 @@ class Attempt:
         shot = await graph.aget_state({CONF: {"thread_id": thread_id}})
         if "values" in self.request.get("stream_mode", ()):
             await self.publish("values", with_interrupts(shot[0], shot.interrupts))
-        values = shot.values
-        if not (view.bare or self._is_whole):
-            values = {key: value for key, value in values.items() if key in view.keys}
+        values = output_in(graph._plan, shot.values, self._is_whole)
         at = shot.config[CONF].get("checkpoint_id")
         return self._success(graph._plan, ending, values, shot.interrupts, at)
 

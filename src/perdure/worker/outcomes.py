@@ -52,6 +52,8 @@ def is_handed_back(drained: GraphDrained, worker: RunControl) -> bool:
 
 async def in_time(task: asyncio.Task[Any], limit: float | None) -> Any:
     """Unlike `asyncio.timeout`, it does not wait for good for a node that will not stop."""
+    if limit is None:
+        return await task
     try:
         ended, _ = await asyncio.wait([task], timeout=limit)
     except asyncio.CancelledError:

@@ -172,7 +172,7 @@ class Runner:
             return "unreachable" if type(error) is StorageError else "refused"
         finally:
             if thread.uses_queue and self.on_queued is not None:  # its next run may be ready now
-                asyncio.get_running_loop().call_later(0.001, self.on_queued)
+                self.on_queued()
 
     async def _advance_in_queue(self, thread: ThreadInfo) -> Outcome | None:
         """None if no queued run stands for what the thread has to do."""

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from perdure._api.graph import AnyGraph, Pregel
 from perdure._api.wrappers import unwrapped
 from perdure._io import thread_pool
-from perdure._io.aio import ASYNC, cleaned_up
+from perdure._io.aio import ASYNC, cleaned_up, is_set_within
 from perdure._model.errors import StorageError
 from perdure._model.policies import RetryPolicy, retry_policies
 from perdure._storage.log import RowLog
@@ -131,8 +131,7 @@ class Worker:
                     await ASYNC.blocking(self._prune)
             except StorageError as error:
                 logger.error("Retention will be tried again. %s", error)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), _RETENTION_EVERY)
+            await is_set_within(stop, _RETENTION_EVERY)
 
     def _prune(self) -> None:
         stopped, graphs = self._stopping.is_set, self._runner.graphs.owns

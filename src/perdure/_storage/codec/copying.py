@@ -8,6 +8,7 @@ from copy import deepcopy
 from enum import Enum
 from typing import Any
 
+from perdure._model.constants import SCALARS
 from perdure._storage.codec import bases, classes, kinds
 from perdure._storage.codec.bases import per_class
 from perdure._storage.codec.freeze import Unstorable
@@ -16,7 +17,6 @@ from perdure._storage.codec.trees import same
 
 MODEL_SLOTS = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _set = object.__setattr__
 
 
@@ -24,7 +24,7 @@ def is_immutable(value: Any) -> bool:
     kind = type(value)
     if kind is tuple or kind is frozenset:
         return all(map(is_immutable, value))
-    return kind in _SCALARS or _never_changes(kind)
+    return kind in SCALARS or _never_changes(kind)
 
 
 @per_class
@@ -73,20 +73,20 @@ def copied(value: Any, thawer: Thawer, kept: Iterable[Any] = ()) -> Any:
 
 def _copy(value: Any, thawer: Thawer, copies: dict[int, Any]) -> Any:
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
     if id(value) in copies:
         return copies[id(value)]
     if kind is dict:
         twin = value.copy()
         for key, item in twin.items():
-            if type(item) not in _SCALARS:
+            if type(item) not in SCALARS:
                 twin[key] = _copy(item, thawer, copies)
-    elif kind is list and _SCALARS.issuperset(map(type, value)):
+    elif kind is list and SCALARS.issuperset(map(type, value)):
         twin = value.copy()
     elif kind is list or kind is tuple:
         twin = kind([_copy(item, thawer, copies) for item in value])
-    elif kind is set and _SCALARS.issuperset(map(type, value)):
+    elif kind is set and SCALARS.issuperset(map(type, value)):
         twin = value.copy()
     elif is_plain_model(kind):
         twin = object.__new__(kind)

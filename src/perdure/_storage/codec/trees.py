@@ -27,7 +27,7 @@ MODEL = Ext(9, b"")  # class, fields, positions of the unset fields and extras, 
 OBJECT = Ext(10, b"")  # class, attributes, and the value of its base if it has one: see bases.py
 CUSTOM = Ext(11, b"")  # class, what its registered `encode` returned
 FOREIGN = Ext(12, b"")  # what a user's serializer returned: type, bytes
-REF = Ext(13, b"")  # path, delta: see sharing.py
+REF = Ext(13, b"")  # path, delta: see dedup.py
 
 DUMPED = [-1]  # as a MODEL's unset fields: its fields are as LangGraph stored them; see dumped.py
 

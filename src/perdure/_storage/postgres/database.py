@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -22,7 +21,7 @@ from perdure._storage.postgres.address import Source, checked_schema, quoted
 from perdure._storage.postgres.connection import Command, Connection, Fault, rows
 from perdure._storage.postgres.pool import ConnectionPool
 from perdure._storage.schema import Group
-from perdure._storage.sql import Execute
+from perdure._storage.sql import Execute, warn_of_langgraph
 
 T = TypeVar("T")
 
@@ -60,7 +59,12 @@ _PRESENT = (
 _BEGIN: Command = (b"BEGIN ISOLATION LEVEL READ COMMITTED", ())
 _COMMIT: Command = (b"COMMIT", ())
 # A plan that is made while a table is small would go on reading all of it, however it has grown.
-_BY_INDEX: Command = (b"SELECT set_config('enable_seqscan', 'off', true)", ())
+# One plan then serves all arguments, where a list of them would be planned each time.
+_BY_INDEX: Command = (
+    b"SELECT set_config('enable_seqscan', 'off', true), "
+    b"set_config('plan_cache_mode', 'force_generic_plan', true)",
+    (),
+)
 _IMPATIENT = b"SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
 SETUP_LOCK = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'perdure')})"
 
@@ -154,11 +158,7 @@ class PostgresDatabase:
                 f"Schema {self.schema!r} of {self.where} is no Perdure database. Check the URL."
             )
         if "checkpoint_blobs" in present:
-            warnings.warn(
-                f"{self.where} holds LangGraph's checkpoints. They stay as they are, but Perdure "
-                "keeps threads in tables of its own. `perdure import` copies them over.",
-                stacklevel=2,
-            )
+            warn_of_langgraph(self.where)
 
     def _default_schema(self, connection: Connection) -> str:
         if of_pool := self.pool.source.known.schema:

@@ -21,26 +21,15 @@ class PostgresTables(SqlRows):
         forks.register(self, in_child=PostgresTables._start)  # it is another process
 
     def _start(self) -> None:
-        self._lease = lease.ProcessLease(self._database)
-        self._committer = PostgresCommitter(self._database, self._lease, self._key)
+        self._lease = own = lease.ProcessLease(self._database)
+        self.new_run, self.hold, self.drop, self.alive = own.new_run, own.hold, own.drop, own.alive
+        self._committer = PostgresCommitter(self._database, own, self._key)
 
     def write(self, batch: Batch) -> None:
         self._committer.write(batch)
 
     def submit(self, batch: Batch, settle: Settle) -> Awaitable[None]:
         return self._committer.submit(batch, settle)
-
-    def new_run(self) -> int:
-        return self._lease.new_run()
-
-    def hold(self, run: int) -> None:
-        self._lease.hold(run)
-
-    def drop(self, run: int) -> None:
-        self._lease.drop(run)
-
-    def alive(self, run: int) -> bool:
-        return self._lease.alive(run)
 
     def close(self) -> None:
         self._lease.close()

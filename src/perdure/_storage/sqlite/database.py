@@ -6,7 +6,6 @@ import os
 import sqlite3
 import threading
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -20,7 +19,7 @@ from perdure._model.errors import (
 )
 from perdure._storage import locks, migrations
 from perdure._storage.schema import FORMAT, Group
-from perdure._storage.sql import Execute
+from perdure._storage.sql import Execute, warn_of_langgraph
 from perdure._storage.sqlite import erasing, errors, files, statements, wal
 
 T = TypeVar("T")
@@ -281,11 +280,7 @@ class SqliteDatabase:
         if self._path and not present and 0 < os.path.getsize(self._path) < 512:
             raise errors.not_a_database(self.where)  # SQLite takes a one-byte file for an empty one
         if {"checkpoints", "writes"} <= present:
-            warnings.warn(
-                f"{self.where} holds LangGraph's checkpoints. They stay as they are, but Perdure "
-                "keeps threads in tables of its own. `perdure import` copies them over.",
-                stacklevel=2,
-            )
+            warn_of_langgraph(self.where)
 
     def _use_wal(self, connection: sqlite3.Connection) -> None:
         # Unlike other statements, this one does not wait when processes start together.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -109,6 +110,7 @@ def worker(
             if once:
                 logger.info("Took up %s.", counted(running.run_once(), "run"))
             else:
+                gc.freeze()  # what has been imported stays, so no collection need walk it
                 running.run_until_stopped()
         logger.info("Stopped.")
     return 0

@@ -10,12 +10,13 @@ from fastapi import Response
 from pydantic import Field
 
 from perdure._api.graph import AnyGraph
+from perdure._drive.options import REPEATED
 from perdure._model.budgets import Budget
 from perdure._model.constants import CONF
 from perdure._model.secrets import without_secrets
 from perdure._model.snapshots import StateUpdate
 from perdure._storage.catalog import ThreadEntry
-from perdure._threads import diagnosis, inspection, run_requests
+from perdure._threads import diagnosis, inspection
 from perdure._threads.plain_json import plain
 from perdure.server.bounds import Items
 from perdure.server.errors import Refused, not_found
@@ -61,7 +62,7 @@ async def get_options(api: Api, id: str, seen: str | None = None) -> Response:
     _check_unmoved(thread, seen)
     row = await to_thread(log.tables.thread, id)
     stored = diagnosis.stored(log, row and row.settings) or {}
-    options = {key: stored[key] for key in run_requests.REPEATED if key in stored}
+    options = {key: stored[key] for key in REPEATED if key in stored}
     options["config"] = {key: stored[key] for key in _OF_CONFIG if key in stored}
     assistant = thread.metadata.get("assistant_id")
     found = await to_thread(api.backend.assistants.get, str(assistant))

@@ -51,7 +51,7 @@ class Script:
         copies.write(log := RowLog(MemoryTables(), serde), copy)
         self.failure = log.failure(copy.thread.error)
         self._reader = log.reader(self.thread_id, plan)
-        self._stored = {one.row.id: one for one in recordings.checkpoints(self._reader, "")}
+        self._stored = {one.row.id: one for one in self._reader.all_stored("")}
         self.scenes = list(self._scenes(recordings.calls_by_step(log, self.thread_id, plan)))
         if not any(scene.was_begun for scene in self.scenes):
             self._refuse("has no step left whose start is stored, since it was pruned or never ran")
