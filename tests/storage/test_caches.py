@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from langchain_core.language_models import FakeListLLM
+from pydantic import BaseModel
 
 from perdure._storage import caches
 from perdure.cache.memory import InMemoryCache
@@ -96,6 +97,15 @@ class User:
         self.name = name
 
 
+class Session(BaseModel, extra="allow"):
+    shop: str
+    _user: str = ""
+
+    def signed_in(self, user):
+        self._user = user
+        return self
+
+
 @pytest.mark.parametrize(
     "as_user",
     [
@@ -103,6 +113,8 @@ class User:
         lambda user: {"context": {"user": user}},
         lambda user: {"context": SimpleNamespace(user=User(user), client=threading.Lock())},
         lambda user: {"context": {"model": FakeListLLM(responses=[user])}},
+        lambda user: {"context": Session(shop="eu", user=user)},
+        lambda user: {"context": Session(shop="eu").signed_in(user)},
         lambda user: {"config": {"configurable": {"user_id": user}}},
     ],
 )

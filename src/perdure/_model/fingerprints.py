@@ -40,7 +40,8 @@ def plain(
     fields = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "__dataclass_fields__", ())
     if depth < _DEPTH // 4 and not callable(value) and (objects or not hasattr(kind, "invoke")):
         if fields:
-            value = {name: getattr(value, name, None) for name in fields}
+            held = attributes(value) if objects else {}  # such as a model's extras and privates
+            value = {**held, **{name: getattr(value, name, None) for name in fields}}
         elif objects and not isinstance(value, Collection) and (held := attributes(value)):
             value, objects = held, objects - 1
         if isinstance(value, Mapping):
