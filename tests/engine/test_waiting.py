@@ -49,6 +49,15 @@ def test_a_sleep_keeps_its_deadline_and_ends_when_due(saver, clock, durability, 
     assert graph.invoke(None, THREAD, durability=durability) == {"log": ["awake"]}
 
 
+@pytest.mark.parametrize("zone", [None, UTC])
+def test_a_sleep_may_name_the_first_or_the_last_datetime(saver, zone):
+    for thread_id, when in enumerate((datetime.min, datetime.max)):
+        graph = chain(Log, nap=napping(when.replace(tzinfo=zone))).compile(saver)
+        result = graph.invoke({}, {"configurable": {"thread_id": thread_id}})
+        sleeping = [{"kind": "sleep", "until": "9999-12-31T00:00:00+00:00"}]
+        assert asked(result) == sleeping * thread_id
+
+
 def test_sleeps_in_a_row_each_take_their_time(saver, clock):
     @entrypoint(saver)
     def flow(_):

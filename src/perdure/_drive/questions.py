@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from datetime import datetime, timedelta
+from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 from functools import lru_cache
 from math import isfinite
 from typing import Any, NoReturn, TypeVar, overload
@@ -105,7 +105,9 @@ def deadline(what: str, when: When) -> float:
     """Seconds since 1970. A datetime without a zone is local time."""
     seconds = when.total_seconds() if isinstance(when, timedelta) else when
     if isinstance(seconds, datetime):
-        return seconds.timestamp()
+        if seconds.tzinfo is None and seconds.year in (MINYEAR, MAXYEAR):  # no local time has them
+            seconds = seconds.replace(tzinfo=UTC)
+        return min(seconds.timestamp(), LAST_DAY)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"{what} must be seconds, a timedelta or a datetime, not {when!r:.100}.")
     if not isfinite(seconds) or now() + seconds > LAST_DAY:
