@@ -7,30 +7,28 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from contextvars import Context, copy_context
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from perdure._io import forks, thread_pool
+from perdure._io import thread_pool
 from perdure._io.driver import Driver, Job, Stopped
 from perdure._plan.actions import Action, name_of
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 
 DEFAULT_THREADS = 32  # for one step, or for the children of one task
 
 
-@cache
-def pool() -> ThreadPoolExecutor:
-    """For single calls that need a thread of their own."""
+def on_a_new_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """On a thread of its own, since this one may have a loop, or a shared loop wait for it."""
+    import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
-    return ThreadPoolExecutor(max_workers=1_000_000, thread_name_prefix="perdure")
-
-
-forks.in_each_child(pool.cache_clear)
+    with ThreadPoolExecutor(1, "perdure") as thread:
+        return thread.submit(asyncio.run, coroutine).result()
 
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -30,7 +30,7 @@ from perdure._model.records import (
 )
 from perdure._storage import contexts, live
 from perdure._storage.blobs import Damaged, check_key, seal, unseal
-from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
+from perdure._storage.codec.freeze import Freezer, Serializer
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.migrations.records import upgraded_failure
@@ -178,10 +178,8 @@ class RowLog:
         self, thread_id: str, graph: Storable | None, name: str, payload: Any, key: str | None
     ) -> None:
         once = None if key is None else digest(repr((name, checked_key(key))))
-        try:
-            tree = Freezer(graph.classes if graph else {}, self.serde).freeze(payload)
-        except Unstorable as error:
-            raise error.explained(f"the payload of signal {name!r}") from None
+        freezer = Freezer(graph.classes if graph else {}, self.serde)
+        tree = freezer.freeze_as(f"the payload of signal {name!r}", payload)
         for row in self.tables.newest(thread_id, "", None, 1):
             check_key(row.body, self.serde)  # or the thread would get a signal that it cannot read
         self.tables.send(thread_id, name, seal(tree, self.serde), once)

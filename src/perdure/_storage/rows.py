@@ -11,7 +11,7 @@ import msgspec
 from perdure._model.errors import DamagedRecordError, UnstorableValueError
 from perdure._storage import contexts, credentials
 from perdure._storage.blobs import Damaged, seal, unseal
-from perdure._storage.codec.freeze import Freezer, Serializer, Unstorable
+from perdure._storage.codec.freeze import Freezer, Serializer
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.keys import encrypts
 from perdure._storage.sql import Database, Execute, escape, unescape
@@ -74,10 +74,7 @@ class Rows:
         return seal(tree, self._key_file if hidden else self._serde)
 
     def _frozen(self, value: Any, classes: Mapping[str, type], what: str) -> Any:
-        try:
-            return Freezer(classes, self._serde).freeze(value)
-        except Unstorable as error:
-            raise error.explained(what) from None
+        return Freezer(classes, self._serde).freeze_as(what, value)
 
     def can_store(self, value: Any, classes: Mapping[str, type]) -> bool:
         with suppress(UnstorableValueError):

@@ -78,6 +78,13 @@ class Freezer:
             return value
         return Freezing(self._declared, self._fallback).freeze(value, watch, limit)
 
+    def freeze_as(self, what: str, value: Any, limit: int = trees.MAX_VALUE) -> Tree:
+        """Raises the error for users, which names `what`."""
+        try:
+            return self.freeze(value, None, limit)
+        except Unstorable as error:
+            raise error.explained(what) from None
+
     def at_once(self) -> Freezing:
         """For values that one thread freezes in one go. What they have in common is frozen once."""
         return Freezing(self._declared, self._fallback)

@@ -28,7 +28,7 @@ from perdure._model.records import (
 )
 from perdure._storage import bodies
 from perdure._storage.codec.copying import copied
-from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MAX_RECORD
 from perdure._storage.interop import tuples
@@ -258,10 +258,7 @@ class SaverWriter(SaverReader):
         return replace(checkpoint, values=values, frontier=frontier)
 
     def _copy(self, value: Any, what: str) -> Any:
-        try:
-            return self._thawer.thaw(self._freezer.freeze(value, None, MAX_RECORD))
-        except Unstorable as error:
-            raise error.explained(what) from None
+        return self._thawer.thaw(self._freezer.freeze_as(what, value, MAX_RECORD))
 
     def copy(self, value: Any, kept: Iterable[Any] = ()) -> Any:
         return copied(value, self._thawer, kept)

@@ -13,7 +13,7 @@ from perdure._model.ids import task_id
 from perdure._model.records import Checkpoint, Frontier, Saved, TaskRecord, Write, matches
 from perdure._model.snapshots import Config
 from perdure._storage import bodies
-from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.template import Series
 from perdure._storage.interop import base, tuples
 from perdure._storage.interop.base import WRITES_IDX_MAP, CheckpointTuple, PendingWrite
@@ -122,10 +122,9 @@ def put(log: RowLog, config: Config, whole: base.Checkpoint, metadata: Any) -> d
     position = {k: v for k, v in whole["channel_values"].items() if tuples.is_position(k)}
     with log.editing(thread_id) as writer:
         ours = tuples.native(given, writer.thawer)
-        try:
-            envelope = writer.freezer.freeze([{**whole, "channel_values": position}, metadata])
-        except Unstorable as error:
-            raise error.explained("this checkpoint") from None
+        envelope = writer.freezer.freeze_as(
+            "this checkpoint", [{**whole, "channel_values": position}, metadata]
+        )
         # Stored whole, because a caller may put the same id again with other values.
         writer.stage_checkpoint(ours, False, {"envelope": envelope})
         if not ns:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from msgspec import msgpack
 
-from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED, pack, skim, unpack
 
@@ -81,10 +81,7 @@ class JsonPlusSerializer:
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
         """Returns a tag and the value's bytes, or raises if it cannot be stored."""
-        try:
-            packed = pack(Freezer({}).freeze(obj))
-        except Unstorable as error:
-            raise error.explained("this value") from None
+        packed = pack(Freezer({}).freeze_as("this value", obj))
         if type(self) is JsonPlusSerializer:
             return "perdure", packed
         # The saver of a subclass may know only LangGraph's kinds, as the one for Redis does.

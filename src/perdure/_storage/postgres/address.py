@@ -5,7 +5,6 @@ We connect to the same place ourselves, and so never commit, block or alter what
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import re
 from collections.abc import Mapping
@@ -18,7 +17,7 @@ import psycopg
 from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 
-from perdure._io.sync import pool
+from perdure._io.sync import on_a_new_loop
 
 _DRIVER = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)  # as SQLAlchemy spells it
 _OURS = re.compile(r"(?<=[?&])(schema|lease|timeout)=([^&@]*)(?:&|$)")  # not libpq's
@@ -62,7 +61,7 @@ class Source:
 
     def address(self) -> Address:
         if self._pool is not None:
-            self.known = pool().submit(asyncio.run, _like_those_of(self._pool)).result()
+            self.known = on_a_new_loop(_like_those_of(self._pool))
         return self.known
 
 

@@ -16,7 +16,7 @@ import msgspec
 from perdure._model.errors import DamagedRecordError, StorageError
 from perdure._model.pages import pages
 from perdure._storage.blobs import Damaged, seal, unseal
-from perdure._storage.codec.freeze import Freezer, Unstorable
+from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.keys import Key, encrypts
 from perdure._storage.rows import marks
@@ -66,10 +66,7 @@ class SqlBackend:
     def encode(self, address: Address, value: dict[str, Any]) -> tuple[bytes, str | None]:
         """The body and its terms. Terms would give away what a serializer encrypts."""
         serde = self._key.current()
-        try:
-            tree = Freezer({}, serde).freeze(value)
-        except Unstorable as error:
-            raise error.explained(f"item {address[1]!r} in {address[0]}") from None
+        tree = Freezer({}, serde).freeze_as(f"item {address[1]!r} in {address[0]}", value)
         return seal(tree, serde), terms_of(tree) if serde is None else None
 
     def decode(self, body: bytes) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, TypeVar
 
-from perdure._io.sync import pool
+from perdure._io.sync import on_a_new_loop
 from perdure._model.pages import pages
 from perdure._model.ports import IO, either
 from perdure._plan.actions import is_async
@@ -31,11 +31,7 @@ class EmbeddingsLambda:
 
     def embed_documents(self, texts: list[str]) -> Any:
         """Returns one vector for each text, from the wrapped function."""
-        if not is_async(self.func):
-            return self.func(texts)
-        import asyncio
-
-        return pool().submit(asyncio.run, self.func(texts)).result()  # this thread may have a loop
+        return on_a_new_loop(self.func(texts)) if is_async(self.func) else self.func(texts)
 
     async def aembed_documents(self, texts: list[str]) -> Any:
         """Returns one vector for each text, from the wrapped function.
