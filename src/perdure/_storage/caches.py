@@ -12,9 +12,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from perdure._io import forks
+from perdure._storage.batches import Execute
+from perdure._storage.escaping import escape
 from perdure._storage.interop.serde import JsonPlusSerializer, SerializerProtocol
 from perdure._storage.keys import Key
-from perdure._storage.sql import Database, Execute, escape
+from perdure._storage.sql import Database
 from perdure._storage.sqlite import SqliteDatabase
 
 ValueT = TypeVar("ValueT")

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from perdure._storage import credentials
+from perdure._storage.batches import Execute
 from perdure._storage.blobs import seal, unseal
 from perdure._storage.keys import VARIABLE, encrypts
 from perdure._storage.postgres.address import quoted
 from perdure._storage.postgres.connection import array
 from perdure._storage.rows import marks
 from perdure._storage.schema import TABLES, Table
-from perdure._storage.sql import Execute
 from perdure._storage.stores.sealed_vectors import unpack_vector
 
 _Row = Sequence[Any]

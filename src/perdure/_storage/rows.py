@@ -10,11 +10,13 @@ import msgspec
 
 from perdure._model.errors import DamagedRecordError, UnstorableValueError
 from perdure._storage import contexts, credentials
+from perdure._storage.batches import Execute
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer
 from perdure._storage.codec.thaw import Thawer
+from perdure._storage.escaping import escape, unescape
 from perdure._storage.keys import encrypts
-from perdure._storage.sql import Database, Execute, escape, unescape
+from perdure._storage.sql import Database
 
 T = TypeVar("T")
 _AT_ONCE = 256  # values in an `IN` list

@@ -6,8 +6,6 @@ import threading
 from collections.abc import Awaitable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from msgspec import field
-
 from perdure._io.driver import now
 from perdure._model.crossings import RecordedCall
 from perdure._model.ports import IO, Holder, Storable
@@ -21,16 +19,15 @@ from perdure._model.records import (
     TaskRecord,
     ThreadState,
 )
-from perdure._model.structs import Working
 from perdure._storage import bodies, contexts, live, recorded_calls
 from perdure._storage.blobs import seal, within_one_record
 from perdure._storage.bodies import Body
 from perdure._storage.codec.copying import copied
 from perdure._storage.codec.freeze import Freezer
-from perdure._storage.codec.trees import Tree, pack
-from perdure._storage.dedup import INPUT, SENT, WORTHWHILE, expand, share, share_record, share_sends
-from perdure._storage.delta import DICT, SET, diff
-from perdure._storage.reader import ROW_COST, RowReader, link_check
+from perdure._storage.codec.trees import Tree
+from perdure._storage.dedup import SENT, expand, share_record, share_sends
+from perdure._storage.open_steps import OpenStep, encode_state
+from perdure._storage.reader import RowReader, link_check
 from perdure._storage.recent import Kept
 from perdure._storage.tables import (
     Batch,
@@ -46,24 +43,11 @@ from perdure._storage.tables import (
     Upkeep,
     stale,
 )
-from perdure._storage.tracker import Chain, KeyUnstorable, track
 
 if TYPE_CHECKING:
     from perdure._storage.log import RowLog
 
-_SNAPSHOT_SLACK = 16_384  # so that a small state is not snapshotted every few steps
 _SIGNALS_AHEAD = 16
-
-
-class _OpenStep(Working):
-    """A checkpoint that the run may write on from."""
-
-    row: Row
-    chain: Chain
-    records: Body
-    has_rows: bool = False  # whether the tasks table may hold any of them
-    named: bool = False  # it was read by its id, so it may be old enough to be pruned
-    unsent: set[str] = field(default_factory=set)
 
 
 class RowWriter(RowReader):
@@ -93,8 +77,8 @@ class RowWriter(RowReader):
             self.thread.asked_at = row.asked_at if status == "paused" else None
             self._context, self._settings = row.context, row.settings
         self._claimed = self._closed = self._in_flight = False
-        self._steps: dict[str, _OpenStep] = {}  # by checkpoint id
-        self._dirty: dict[str, _OpenStep] = {}  # those with unsent records
+        self._steps: dict[str, OpenStep] = {}  # by checkpoint id
+        self._dirty: dict[str, OpenStep] = {}  # those with unsent records
         self._staged = Batch(thread_id, self.run)
         self._unsettled: Batch | None = None  # left staging, and is not known to be stored
         self._signals: list[SignalRow] = []
@@ -117,7 +101,7 @@ class RowWriter(RowReader):
         if stored is None:
             return None
         row, _, chain, records = stored
-        self._steps[row.id] = _OpenStep(row, chain, dict(records), bool(records), id is not None)
+        self._steps[row.id] = OpenStep(row, chain, dict(records), bool(records), id is not None)
         return self.thaw(stored)
 
     def _recall(self, ns: str) -> Kept | None:
@@ -272,7 +256,8 @@ class RowWriter(RowReader):
     ) -> None:
         parent = self._steps.get(checkpoint.parent or "")
         body = bodies.position_tree(checkpoint, self.freezer)
-        chain = self._encode_state(checkpoint, parent, body)
+        origin = None if parent else self._caller(checkpoint)
+        chain = encode_state(checkpoint, parent, origin, body, self.freezer, self.records_calls)
         if "sends" in body:
             body["sends"] = share_sends(body["sends"], chain.document)
         if checkpoint.metadata:
@@ -289,7 +274,7 @@ class RowWriter(RowReader):
         row = Row(checkpoint.ns, id, checkpoint.parent, base, source, sealed)
         with self._staging:
             self._staged.checkpoints.append(row)
-            self._steps[row.id] = _OpenStep(row, chain, {})
+            self._steps[row.id] = OpenStep(row, chain, {})
             if parent is not None and parent.named:
                 self._staged.needs.append((row.ns, parent.row.id))
             if closes and parent is not None:
@@ -298,70 +283,11 @@ class RowWriter(RowReader):
                 if parent.has_rows:
                     self._staged.closed.append((row.ns, parent.row.id))
 
-    def _encode_state(self, checkpoint: Checkpoint, parent: _OpenStep | None, body: Body) -> Chain:
-        """Put the state into `body`: as a delta, or whole if its chain has grown too costly."""
-        old = parent.chain if parent else Chain({})
-        try:
-            values = bodies.document_values(checkpoint)
-            document, changes, seen = track(old, values, self.freezer, checkpoint.untouched)
-        except KeyUnstorable as found:
-            raise found.error.explained(self._blame(checkpoint, found)) from None
-        if checkpoint.ns or self.records_calls or SENT in old.document:
-            self._pass_on_sent(checkpoint, parent, document, changes)
-        removed = []
-        for key in old.document:
-            if key not in document:
-                removed.append(key)
-        delta = [DICT, changes, removed, None]
-        referred, origin = old.document, None if parent else self._caller(checkpoint)
-        if origin is not None:
-            referred = origin.chain.document
-        body["state"], size = delta, len(pack(delta))
-        if size >= WORTHWHILE and (shared := share(delta, referred)) != delta:
-            body["state"], body["refers"], size = shared, True, len(pack(shared))
-            if origin is not None:
-                body["origin"] = [origin.row.ns, origin.row.id]
-        cost = old.cost + size + ROW_COST
-        if parent is None:
-            return Chain(document, checkpoint.id, cost, 0, seen=seen)
-        if cost <= old.limit:
-            return Chain(document, old.base, cost, old.limit, seen=seen)
-        size = len(pack(document))
-        limit = 2 * size + _SNAPSHOT_SLACK
-        if cost <= limit:
-            return Chain(document, old.base, cost, max(limit, cost + cost // 4), seen=seen)
-        body["state"] = [SET, document]
-        body.pop("refers", None)
-        return Chain(document, checkpoint.id, size + ROW_COST, limit, seen=seen)
-
-    def _pass_on_sent(
-        self, checkpoint: Checkpoint, parent: _OpenStep | None, document: Body, changes: Body
-    ) -> None:
-        """Give `document` the list that recorded calls refer to, if it is to have one."""
-        sent = was = parent.chain.document.get(SENT) if parent else None
-        if checkpoint.ns or self.records_calls:
-            sent = recorded_calls.passed_on(was or [], parent.records if parent else {})
-            sent = sent if sent or not checkpoint.ns else None
-        elif checkpoint.source not in ("update", "fork"):
-            sent = None
-        if sent is not None:
-            document[SENT] = sent
-            if change := [SET, sent] if was is None else diff(was, sent):
-                changes[SENT] = change
-
-    def _caller(self, checkpoint: Checkpoint) -> _OpenStep | None:
+    def _caller(self, checkpoint: Checkpoint) -> OpenStep | None:
         """The calling graph's step, if this starts a subgraph that lives no longer than it."""
         if not checkpoint.lineage.parents or checkpoint.lineage.call:
             return None
         return self._steps.get(next(reversed(dict(checkpoint.lineage.parents).values())))
-
-    def _blame(self, checkpoint: Checkpoint, found: KeyUnstorable) -> str:
-        if found.key == INPUT:
-            given = checkpoint.frontier.input
-            key = found.error.path.pop() if isinstance(given, dict) and found.error.path else ""
-            return f"key {key[1:-1]} of the input" if key else "the input"
-        after = ", ".join(map(repr, checkpoint.writers))
-        return f"key {found.key!r}" + (f" as it is after node {after}" if after else "")
 
     def forget(self, checkpoint: Checkpoint) -> None:
         step = self._steps.pop(checkpoint.id, None)

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from perdure._storage.batches import HELD, PUT_CHECKPOINT, PUT_CHECKPOINTS, statements
+from perdure._storage.escaping import escape
 from perdure._storage.postgres.connection import BYTEA, TEXT, binary_array
 from perdure._storage.postgres.database import RECEIPT
-from perdure._storage.sql import HELD, PUT_CHECKPOINT, PUT_CHECKPOINTS, escape, statements
 from perdure._storage.tables import Batch
 
 _Statement = tuple[str, Sequence[Any]]

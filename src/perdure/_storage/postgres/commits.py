@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from perdure._model.errors import StorageError
+from perdure._storage.batches import check_key_of_new_thread, run_all, statements
 from perdure._storage.commits import Committer, Split, Write, size_of
 from perdure._storage.keys import Key
 from perdure._storage.postgres import bulk
@@ -13,7 +14,6 @@ from perdure._storage.postgres.connection import SILENT, Connection, Fault, rows
 from perdure._storage.postgres.database import REPEATED, PostgresDatabase
 from perdure._storage.postgres.lease import EVICT, ProcessLease
 from perdure._storage.postgres.pool import LOCKED
-from perdure._storage.sql import check_key_of_new_thread, run_all, statements
 from perdure._storage.tables import Batch, busy, stale
 
 _LANES = 2  # commits under way at once

@@ -16,12 +16,13 @@ from psycopg.rows import dict_row
 from perdure._io import forks
 from perdure._model.errors import NotADatabaseError
 from perdure._storage import migrations
+from perdure._storage.batches import Execute
 from perdure._storage.live import new_token
 from perdure._storage.postgres.address import Source, checked_schema, quoted
 from perdure._storage.postgres.connection import Command, Connection, Fault, rows
 from perdure._storage.postgres.pool import ConnectionPool
 from perdure._storage.schema import Group
-from perdure._storage.sql import Execute, warn_of_langgraph
+from perdure._storage.sql import warn_of_langgraph
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 from perdure._io.driver import now
+from perdure._storage.batches import UNPARK
 from perdure._storage.catalog import Catalog
 from perdure._storage.migrations.records import upgraded_request
 from perdure._storage.queue import spawns
 from perdure._storage.queue.events import KEEP_EVENTS, Events
 from perdure._storage.rows import Json, Rows, Transaction
 from perdure._storage.schema import KEEPS_REQUEST, PARKED, UNFINISHED
-from perdure._storage.sql import UNPARK
 
 T = TypeVar("T")
 

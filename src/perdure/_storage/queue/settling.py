@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from perdure._io.driver import now
 from perdure._model.records import RunStage
+from perdure._storage.batches import UNPARK
 from perdure._storage.log import RowLog
 from perdure._storage.queue import spawns
 from perdure._storage.queue.events import COUNT_EVENTS, KEEP_EVENTS, Chunk
 from perdure._storage.queue.runs import AS_READ, END, FORGET_REQUEST, NOTE_DUE, TOUCH, QueuedRun
 from perdure._storage.rows import Statement, in_lists
 from perdure._storage.schema import HELD_BACK, PARKED
-from perdure._storage.sql import UNPARK
 
 _LOCK = "SELECT 1 FROM perdure_threads WHERE thread_id IN ({}) ORDER BY thread_id /* FOR UPDATE */"
 _COUNT = f"UPDATE perdure_threads SET {COUNT_EVENTS} WHERE thread_id IN ({{}})"

@@ -14,10 +14,11 @@ import msgspec
 from perdure._io.driver import now
 from perdure._model.errors import GraphDrained
 from perdure._model.records import RunStage
+from perdure._storage.batches import HELD
 from perdure._storage.live import new_token
 from perdure._storage.rows import Rows, Statement, Transaction, marks
 from perdure._storage.schema import HELD_BACK, READY, UNFINISHED
-from perdure._storage.sql import HELD, WAKE
+from perdure._storage.sql import WAKE
 
 PAGE = 256  # children that are made in one transaction
 

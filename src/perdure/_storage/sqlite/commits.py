@@ -5,16 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from perdure._model.errors import StaleRunError, ThreadBusyError
+from perdure._storage.batches import Execute, check_key_of_new_thread, run_all, statements
 from perdure._storage.commits import Committer, Split, Write
 from perdure._storage.keys import Key
-from perdure._storage.sql import (
-    Database,
-    Execute,
-    SqlTables,
-    check_key_of_new_thread,
-    run_all,
-    statements,
-)
+from perdure._storage.sql import Database, SqlTables
 
 
 class SqliteCommitter(Committer):

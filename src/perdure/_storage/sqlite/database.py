@@ -18,8 +18,9 @@ from perdure._model.errors import (
     StorageError,
 )
 from perdure._storage import locks, migrations
+from perdure._storage.batches import Execute
 from perdure._storage.schema import FORMAT, Group
-from perdure._storage.sql import Execute, warn_of_langgraph
+from perdure._storage.sql import warn_of_langgraph
 from perdure._storage.sqlite import erasing, errors, files, statements, wal
 
 T = TypeVar("T")

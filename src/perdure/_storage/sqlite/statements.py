@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
-from perdure._storage.sql import Execute
+from perdure._storage.batches import Execute
 from perdure._storage.sqlite import wal
 
 T = TypeVar("T")

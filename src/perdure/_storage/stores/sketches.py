@@ -15,8 +15,8 @@ from importlib import import_module
 from typing import Any
 
 from perdure._model.pages import pages
+from perdure._storage.batches import Execute
 from perdure._storage.rows import marks
-from perdure._storage.sql import Execute
 from perdure._storage.stores.sql import ONE, SqlBackend
 from perdure._storage.stores.vectors import Vector
 

@@ -15,12 +15,14 @@ import msgspec
 
 from perdure._model.errors import DamagedRecordError, StorageError
 from perdure._model.pages import pages
+from perdure._storage.batches import Execute
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec.freeze import Freezer
 from perdure._storage.codec.thaw import Thawer
+from perdure._storage.escaping import escape, unescape
 from perdure._storage.keys import Key, encrypts
 from perdure._storage.rows import marks
-from perdure._storage.sql import Database, Execute, escape, unescape
+from perdure._storage.sql import Database
 from perdure._storage.stores.backend import Address, Change, Row, Scope
 from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.ranges import LIVE, NEWEST_FIRST, Query, Range

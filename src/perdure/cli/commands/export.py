@@ -6,7 +6,7 @@ import json as jsons
 import os
 import stat
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 from uuid import uuid4
 
 import typer
@@ -15,9 +15,6 @@ from perdure._project.errors import UsageError
 from perdure._threads import inspection
 from perdure.cli import options
 from perdure.cli.terminal import stdout
-
-if TYPE_CHECKING:
-    pass
 
 
 def export(

@@ -9,9 +9,9 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
+from perdure._storage.batches import Execute
 from perdure._storage.codec.trees import MALFORMED
 from perdure._storage.interop.saver import Saver
-from perdure._storage.sql import Execute
 from perdure._storage.stores.backend import Change
 from perdure._storage.stores.for_saver import store_beside
 from perdure._storage.stores.sql import SqlBackend, _columns
