@@ -3,6 +3,7 @@
 import json
 import select
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +13,7 @@ from tests.support.provider_rules import refusal
 
 READ, WRITTEN = 1000, 100  # the tokens of every reply
 SILENCE = object()  # a reply that never comes
+HUM = object()  # a stream that is kept open with comments
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Provider(ThreadingHTTPServer):
     """Refuses what the real services refuse, and notes why in `refused`.
 
     A reply in `script` is text, a tool call, `Says`, an HTTP status, a `Status`, a `Cut`,
-    `SILENCE`, or a function from the request to one of these.
+    `SILENCE`, `HUM`, or a function from the request to one of these.
     """
 
     def __init__(self):
@@ -78,6 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self, request, reply):
         if reply is SILENCE:
             return select.select([self.connection], [], [], 60)
+        if reply is HUM:
+            comments = (time.sleep(0.01) or ": wait\n\n" for _ in range(6000))
+            return self._send(200, "text/event-stream", comments, {})
         if isinstance(reply := Status(reply) if isinstance(reply, int) else reply, Status):
             body = error_body(reply.message or f"Status {reply.code}")
             return self._send(reply.code, "application/json", [body], reply.headers)

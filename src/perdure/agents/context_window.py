@@ -33,6 +33,10 @@ _SUMMARIZE = (
 async def fitted(turn: Turn) -> list[BaseMessage]:
     """As much of the conversation as fits. A summary of the rest is brought up to date."""
     limit, groups, kept = turn.agent._history_limit, history.groups(turn.messages), turn.kept
+    if turn.agent.history == "trim" and kept.keys().isdisjoint((_FIRST, _UNDERCOUNTED)):
+        whole = [message for group in groups for message in group]
+        if tokens.estimate(whole) <= limit:
+            return whole
     first = kept.get(_FIRST)
     earliest = next((n for n, group in enumerate(groups) if first and group[0].id == first), 0)
 

@@ -57,11 +57,17 @@ def has_listener() -> bool:
 async def emit(io: Driver, kind: EventKind, **payload: Any) -> None:
     """Send an event, and wait while the reader's buffer is full."""
     scope = running_scope()
-    if scope is None or scope.run.fanout is None or not has_listener():
+    if scope is None or (fanout := scope.run.fanout) is None or not has_listener():
         return
-    scope.write(Event(kind, payload, scope.run.config[CONF].get("thread_id"), scope.run.setup.name))
+    event = Event(kind, payload, scope.run.config[CONF].get("thread_id"), scope.run.setup.name)
+    if kind is EventKind.MODEL_CHUNK:  # there are many, and they hold nothing that needs a copy
+        scope.progress()
+        fanout.emit(scope.run.ns, "custom", event, later=False, pause=False)
+        fanout.throttle()
+    else:
+        scope.write(event)
     if io.is_async:  # the writer holds back only other threads than the reader's
-        for buffer in scope.run.fanout.buffers:
+        for buffer in fanout.buffers:
             if room := buffer.room():
                 await io.wait(room)
 

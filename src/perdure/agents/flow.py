@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from langchain_core.messages import AIMessage
 
@@ -14,11 +14,11 @@ from perdure._io import background
 from perdure._io.driver import Driver
 from perdure._io.sync import SYNC, drive
 from perdure._langchain.model_call.endings import text_of
-from perdure._langchain.pair import FunctionPair
+from perdure._langchain.pair import both_forms
 from perdure._model.constants import END, START
 from perdure._model.control import Command, Overwrite
 from perdure._model.errors import IncompleteReplyError
-from perdure._plan.actions import is_async
+from perdure._plan.actions import Action, is_async
 from perdure.agents import approval_threads, history
 from perdure.agents.approval_threads import ASK, REPORT
 from perdure.agents.approvals import RULES
@@ -44,8 +44,8 @@ class Architecture(Protocol):
         """Declare the steps with `flow.step`. The first is where a run starts."""
 
 
-class AgentStep(FunctionPair):
-    """A node of an agent's graph. `perdure check` finds the agent through it."""
+class AgentStep(NamedTuple):
+    """The source of a node of an agent's graph. `perdure check` finds the agent through it."""
 
     agent: Agent
     step: Step
@@ -69,7 +69,8 @@ class Flow:
         self._add(name, step, [to] if isinstance(to, str) else to)
 
     def _add_beginning(self, first: str) -> None:
-        self._builder.add_node("begin", _begin).add_edge(START, "begin")
+        self._add_node("begin", Action(_begin, *both_forms(_begin)))
+        self._builder.add_edge(START, "begin")
         if not approval_threads.has_any(self.agent):
             self._builder.add_edge("begin", first)
             return
@@ -115,12 +116,14 @@ class Flow:
                 return drive(logic(SYNC, state))
             return background.block_on(awaited(state))
 
-        node = AgentStep(blocking, awaited, name=name, trace=False)
-        node.agent, node.step = agent, step
-        self._builder.add_node(name, node, destinations=to)
+        self._add_node(name, Action(AgentStep(agent, step), blocking, awaited), to)
+
+    def _add_node(self, name: str, action: Action, to: Any = None) -> None:
+        self._builder.add_node(name, action.func, input_schema=AgentState, destinations=to)
+        self._builder.nodes[name].runnable = action
 
 
-def _begin(state: dict[str, Any]) -> dict[str, Any]:
+async def _begin(io: Driver, state: dict[str, Any]) -> dict[str, Any]:
     prompt, messages = state.get("prompt"), state.get("messages")
     added = messages_of(prompt) if prompt else []  # a form sends its unused field empty
     # The last run's reply is still last if the input had a wrong key, or nothing under it.
@@ -131,7 +134,7 @@ def _begin(state: dict[str, Any]) -> dict[str, Any]:
         )
     scope = current_scope("begin")
     return {
-        "messages": [*with_finished_calls(scope.run, state), *added],
+        "messages": [*await with_finished_calls(io, scope.run, state), *added],
         RUN_KEY: {**(state.get("run_options") or {}), "run_id": scope.effect_key},
         USAGE_KEY: Overwrite({}),
         "notes": {},

@@ -44,6 +44,7 @@ class Model:
         if isinstance(timeout, bool) or not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"model_timeout must be seconds above 0, not {timeout!r:.100}.")
         self.given, self.retries, self.timeout, self.limits = given, retries, timeout, limits
+        self._last_bound: tuple[Any, list[Any], Any] = (None, [], None)  # a chat, tools and both
 
     @property
     def chat(self) -> Any:
@@ -66,13 +67,18 @@ class Model:
         return (getattr(self.chat, "profile", None) or {}).get("max_input_tokens")
 
     def with_tools(self, tools: Sequence[Any]) -> Any:
+        chat, (last_chat, last_tools, bound) = self.chat, self._last_bound
+        if chat is last_chat and [*tools] == last_tools:
+            return bound
         try:
-            return with_each_fallback(self.chat, lambda chat: chat.bind_tools(tools))
+            bound = with_each_fallback(chat, lambda one: one.bind_tools(tools))
         except (AttributeError, NotImplementedError) as error:
             raise TypeError(
-                f"The model, a {type(self.chat).__name__}, cannot call tools. Use a chat model "
+                f"The model, a {type(chat).__name__}, cannot call tools. Use a chat model "
                 "that has bind_tools(), or give the agent no tools."
             ) from error
+        self._last_bound = (chat, [*tools], bound)
+        return bound
 
     async def reply(
         self,

@@ -13,10 +13,11 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
 
 from perdure._drive.run import Run
+from perdure._io.driver import Driver
 from perdure._io.sync import SYNC, drive
 from perdure._langchain.messages import REMOVE_ALL_MESSAGES
 from perdure._model.constants import CONF, START
-from perdure._model.ports import Reader
+from perdure._model.ports import Log, Reader
 from perdure._model.records import Saved
 from perdure._storage.log import RowLog
 from perdure.agents.context import RUN_KEY
@@ -25,22 +26,23 @@ _BROKEN_OFF = "My work on that request was broken off. These tool calls had fini
 _LONGEST = 500  # characters of one call's arguments, and of its result
 
 
-def with_finished_calls(run: Run, state: Mapping[str, Any]) -> list[BaseMessage]:
-    """The update of `messages` that puts them before the new prompt. It blocks."""
-    messages = state.get("messages") or ()
+async def with_finished_calls(io: Driver, run: Run, state: Mapping[str, Any]) -> list[BaseMessage]:
+    """The update of `messages` that puts them before the new prompt."""
     unfinished = RUN_KEY in state and state.get("stop_reason") is None
     if not unfinished or run.caller is not None or run.setup.log is None:
         return []
+    return await io.blocking(_update, run, run.setup.log, state.get("messages") or ())
+
+
+def _update(run: Run, log: Log, messages: Sequence[BaseMessage]) -> list[BaseMessage]:
     thread_id = str(run.config[CONF]["thread_id"])
-    reader = run.setup.log.reader(thread_id, run.plan)
+    reader = log.reader(thread_id, run.plan)
     if not (steps := _silent_steps(reader)):
         return []
     earlier = {message.id for message in steps[0].checkpoint.values["messages"]}
     recorded = _recorded(steps)
     lines = list(_planned_calls(steps[0].checkpoint.values, recorded))
-    namespaces = (
-        run.setup.log.tables.namespaces(thread_id) if isinstance(run.setup.log, RowLog) else ()
-    )
+    namespaces = log.tables.namespaces(thread_id) if isinstance(log, RowLog) else ()
     for saved in _sub_agents(reader, namespaces, since=steps[-1].checkpoint.id):
         values, open_calls = saved.checkpoint.values, _recorded([saved])
         lines += (*_spoken_calls(values, open_calls), *_planned_calls(values, open_calls))

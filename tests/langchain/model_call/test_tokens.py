@@ -1,6 +1,7 @@
 """Tokens are counted and priced, whether or not the provider reports them."""
 
 import pytest
+from genai_prices import Usage, calc_price
 from langchain_core.language_models import FakeListChatModel
 
 from perdure._langchain.model_call.tokens import price
@@ -75,3 +76,17 @@ def test_writes_to_anthropics_cache_are_priced(provider, saver, split, dollars_p
 
 def test_a_given_price_comes_before_the_public_one():
     assert price(ModelCall("gpt-4o", 10**6, 10**6), {"gpt-4o": (1, 2)}) == 3
+
+
+@pytest.mark.parametrize(
+    "model", ["gpt-4.1-mini", "claude-haiku-4-5", "gemini-2.5-pro", "deepseek-chat"]
+)
+@pytest.mark.parametrize("counts", [(7, 3, 0, 0, 0), (900, 50, 300, 200, 80), (10**6, 9, 5, 0, 0)])
+def test_a_price_is_the_public_lists_own(model, counts):
+    names = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+    used = Usage(**{f"{name}_tokens": n or None for name, n in zip(names, counts, strict=True)})
+    assert price(ModelCall(model, *counts), {}) == float(calc_price(used, model).total_price)
+
+
+def test_counts_that_contradict_each_other_have_no_price():
+    assert price(ModelCall("gpt-4.1-mini", 10, 1, 20), {}) is None

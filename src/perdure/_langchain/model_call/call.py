@@ -22,6 +22,8 @@ from perdure._langchain import pair
 from perdure._langchain.model_call import endings, failures, silence, tool_calls
 from perdure._langchain.model_call.clients import Setup, set_up
 from perdure._langchain.model_call.requests import sendable
+from perdure._langchain.model_call.text_runs import OnText
+from perdure._langchain.model_call.unheard import UnheardModel
 from perdure._langchain.model_call.watcher import Watcher, watcher_of
 from perdure._model import http_errors
 from perdure._model.errors import IncompleteReplyError
@@ -45,14 +47,17 @@ class Request:
     config: Any = None
     retries: int | None = None
     timeout: float = TIMEOUT
-    on_text: Callable[[str], Awaitable[None]] | None = None
+    on_text: OnText | None = None
     on_retry: Callable[[Exception], Awaitable[None]] | None = None
     limits: Sequence[Limit] = ()  # each try is one call under them
     _setup: Setup = field(init=False)
+    _unheard: UnheardModel | None = field(init=False)
 
     def __post_init__(self) -> None:
         hook.notice_langchain()
         self._setup = set_up(self.model, self.io.is_async, self.timeout)
+        scope = current_scope("A model call")
+        self._unheard = UnheardModel.of(self._setup, scope, self.config)
 
     @property
     def model_names(self) -> list[str]:
@@ -128,10 +133,13 @@ class Request:
             return await self._once(sent)
 
     async def _once(self, sent: Any) -> Any:
-        if self.on_text is None:
-            call = partial(pair.run, self.io, self._setup.runnable, sent, self.config)
+        unheard, on_text = self._unheard, self.on_text and partial(self._tell, self.on_text)
+        if unheard and isinstance(sent, list) and (not on_text or unheard.can_stream(self.io)):
+            call = partial(unheard.reply, self.io, self._watcher, sent, on_text)
+        elif on_text:
+            call = partial(self._streamed, sent, on_text)
         else:
-            call = partial(self._streamed, sent, self.on_text)
+            call = partial(pair.run, self.io, self._setup.runnable, sent, self.config)
         if not self._setup.may_hang:
             reply = await call()
         elif self.io.is_async:
@@ -142,15 +150,19 @@ class Request:
             raise failures.BrokenStreamError("The model's stream ended before its reply did.")
         return reply
 
-    async def _streamed(self, sent: Any, on_text: Callable[[str], Awaitable[None]]) -> Any:
+    async def _tell(self, on_text: OnText, text: str) -> None:
+        watcher = self._watcher
+        if text:
+            watcher.heard_at = math.inf  # a slow reader is not the model's silence
+            await on_text(text)
+        watcher.heard_at = time.monotonic()
+
+    async def _streamed(self, sent: Any, on_text: OnText) -> Any:
         runnable, chunks = self._setup.runnable, list[Any]()
 
         async def take(chunk: Any) -> None:
             chunks.append(AIMessageChunk(content=chunk) if isinstance(chunk, str) else chunk)
-            if text := str(chunks[-1].text):
-                self._watcher.heard_at = math.inf  # a slow reader is not the model's silence
-                await on_text(text)
-            self._watcher.heard_at = time.monotonic()
+            await on_text(str(chunks[-1].text))
 
         if self.io.is_async:
             async with aclosing(runnable.astream(sent, self.config)) as stream:

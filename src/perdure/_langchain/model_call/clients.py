@@ -11,15 +11,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.retry import RunnableRetry
 
+from perdure._langchain.audience import is_intact
 from perdure._langchain.model_call import silence
 from perdure._langchain.model_call.tool_calls import is_broken
 
 _CHUNK_VARIABLE = "LANGCHAIN_OPENAI_STREAM_CHUNK_TIMEOUT_S"
+_SENDING = ("_generate", "_agenerate", "_stream", "_astream")
+
+_twins: WeakKeyDictionary[Any, tuple[Any, Any]] = (
+    WeakKeyDictionary()
+)  # settings and a copy, by client
 
 
 @dataclass
@@ -34,6 +41,7 @@ class Setup:
     has_retry_wrapper: bool = False  # `with_retry()`, which leaves streams alone
     may_hang: bool = False  # a client has no limit on its wait
     text_results: bool = False  # a tool's message may hold only text
+    patience: float | None = None  # seconds, if its OpenAI stream is ours to read and to time
     names: list[str] = field(default_factory=list)
 
 
@@ -82,34 +90,55 @@ def _chat(chat: Any, setup: Setup) -> Any:
     return chat
 
 
-def _copied(chat: Any, update: dict[str, Any]) -> Any:
+def _copied(chat: Any, update: dict[str, Any], **attributes: Any) -> Any:
     getattr(chat, "_serialized", None)  # slow to make, and cached, so that each copy inherits it
-    return chat.model_copy(update=update)
+    copy = chat.model_copy(update=update)
+    vars(copy).update(attributes)
+    return copy
 
 
 def _openai(chat: Any, setup: Setup) -> Any:
     setup.text_results = True
     update: dict[str, Any] = {"stream_usage": chat.stream_usage is not False}
-    part = "async_client" if setup.is_async else "client"
+    methods = {"_create_chat_result": partial(_with_broken_arguments, chat._create_chat_result)}
+    part, is_ours = "async_client" if setup.is_async else "client", False
     root = getattr(chat, f"root_{part}")
     if root is not None and getattr(chat, part) is root.chat.completions:
-        root = _client(root, setup)
+        is_stock = _is_stock(root, root.chat.completions, "openai.")
+        root = _client(root, setup, is_stock)
         update |= {f"root_{part}": root, part: root.chat.completions}
-    copy = _copied(chat, update)
-    vars(copy)["_create_chat_result"] = partial(_with_broken_arguments, chat._create_chat_result)
+        if is_ours := is_stock and is_intact(chat, _SENDING, "langchain_openai."):
+            methods["_get_request_payload"] = partial(_unconverted, chat._get_request_payload)
+    copy = _copied(chat, update, **methods)
     is_chosen = "stream_chunk_timeout" in chat.model_fields_set or _CHUNK_VARIABLE in os.environ
-    if setup.is_async and not is_chosen:
-        vars(copy)["_astream"] = _patient_stream(copy, setup)
-    return copy
-
-
-def _patient_stream(chat: Any, setup: Setup) -> Callable[..., Any]:
-    """LangChain's default ends a stream sooner than we allow, and makes a task for each chunk."""
+    if not setup.is_async or is_chosen:
+        return copy
+    # LangChain's default ends a stream sooner than we allow, and makes a task for each chunk.
     allowed = own if isinstance(own := chat.request_timeout, int | float) else setup.timeout
     # A little after the client's own timeout, whose error a fallback may be waiting for.
     seconds = max(1.1 * allowed, getattr(chat, "stream_chunk_timeout", None) or 0)
-    untimed = chat.model_copy(update={"stream_chunk_timeout": None})
-    return partial(silence.between_chunks, seconds, untimed._astream)
+    setup.patience = seconds if is_ours else None
+    stream = _copied(copy, {"stream_chunk_timeout": None})._astream
+    vars(copy)["_astream"] = partial(silence.between_chunks, seconds, stream)
+    return copy
+
+
+def untimed(chat: Any, **update: Any) -> Any:
+    """A copy of a model that has `patience`, for a caller who times its stream."""
+    copy = chat.model_copy(update={"stream_chunk_timeout": None, **update})
+    del vars(copy)["_astream"]
+    return copy
+
+
+def _unconverted(make: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """OpenAI's client walks the whole conversation to make it JSON data, which it is already."""
+    payload = make(*args, **kwargs)
+    if "messages" not in payload or "response_format" in payload:  # which it checks the tools for
+        return payload
+    bulk = {
+        key: payload.pop(key) for key in ("messages", "tools") if isinstance(payload.get(key), list)
+    }
+    return {"messages": [], **payload, "extra_body": {**bulk, **(payload.get("extra_body") or {})}}
 
 
 def _with_broken_arguments(convert: Callable[..., Any], response: Any, *more: Any) -> Any:
@@ -128,14 +157,29 @@ def _with_broken_arguments(convert: Callable[..., Any], response: Any, *more: An
 
 
 def _anthropic(chat: Any, setup: Setup) -> Any:
-    part = "_async_client" if setup.is_async else "_client"
-    client, copy = _client(getattr(chat, part), setup), _copied(chat, {})
-    vars(copy)[part] = client  # a cached property
-    return copy
+    part = "_async_client" if setup.is_async else "_client"  # a cached property
+    client = getattr(chat, part)
+    is_stock = _is_stock(client, client.messages, "anthropic.")
+    return _copied(chat, {}, **{part: _client(client, setup, is_stock)})
 
 
-def _client(client: Any, setup: Setup) -> Any:
+def _is_stock(client: Any, endpoint: Any, package: str) -> bool:
+    """Whether no tracer or mock looks at a request on its way to being sent."""
+    return is_intact(endpoint, ("create",), package) and is_intact(
+        client, ("post", "request"), package
+    )
+
+
+def _client(client: Any, setup: Setup, is_stock: bool) -> Any:
+    """A copy is slow to make and to use for the first time, so it lasts while nothing changes."""
     if not isinstance(client.max_retries, int):  # a test's stand-in
         return client
     setup.retries_taken = max(setup.retries_taken, client.max_retries)
-    return client.with_options(max_retries=0, timeout=client.timeout or setup.timeout)
+    options = {"max_retries": 0, "timeout": client.timeout or setup.timeout}
+    if not is_stock:  # a copy keeps the methods that it first finds
+        return client.with_options(**options)
+    own = (one for one in vars(client).items() if not hasattr(type(client), one[0]))
+    settings = options, dict(own)  # without its cached endpoints, which would keep it alive
+    if (known := _twins.get(client)) is None or known[0] != settings:
+        known = _twins[client] = settings, client.with_options(**options)
+    return known[1]

@@ -6,7 +6,9 @@ import json
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from functools import lru_cache
+from operator import mul
 from typing import TYPE_CHECKING, Any
 
 from perdure._langchain.model_call.attachments import is_attachment
@@ -105,11 +107,33 @@ def price(call: ModelCall, prices: Prices) -> float | None:
     """In dollars, by `prices` or else by the public list. None if neither has the model."""
     if given := prices.get(call.model):
         return (call.read * given[0] + call.written * given[1]) / 1e6
-    return _listed_price(call, int(time.time()))
+    in_cache = call.cache_read + call.cache_written
+    for_minutes = call.cache_written - call.cache_written_for_an_hour
+    counts = (call.read - in_cache, call.written, call.cache_read, for_minutes)
+    rates = _rates(call.model, minute := int(time.time()) // 60)
+    if rates is None or min(counts) < 0:
+        listed = _listed(call, minute)
+        return listed and float(listed.total_price)
+    return float(sum(map(mul, rates, (1, *counts, call.cache_written_for_an_hour))))
 
 
 @lru_cache(maxsize=64)
-def _listed_price(call: ModelCall, _second: int) -> float | None:
+def _rates(model: str, minute: int) -> list[Decimal] | None:
+    """The price of a call and of each kind of token, if they do not depend on the call's size."""
+    from genai_prices.types import TieredPrices
+
+    # Cached tokens count as read too, and those for an hour as written to the cache.
+    kinds = [(1, 0), (0, 1), (1, 0, 1), (1, 0, 0, 1), (1, 0, 0, 1, 1)]
+    empty, *single = listed = [
+        _listed(ModelCall(model, *kind), minute) for kind in [(0, 0), *kinds]
+    ]
+    if None in listed or TieredPrices in map(type, vars(empty.model_price).values()):
+        return None
+    return [empty.total_price, *(one.total_price - empty.total_price for one in single)]
+
+
+@lru_cache(maxsize=64)
+def _listed(call: ModelCall, _minute: int) -> Any:
     """Slow, and asked for twice of an agent's call. Kept only briefly, since prices change."""
     from genai_prices import Usage, calc_price
 
@@ -121,6 +145,6 @@ def _listed_price(call: ModelCall, _second: int) -> float | None:
         cache_write_1h_tokens=call.cache_written_for_an_hour or None,
     )
     try:
-        return float(calc_price(used, call.model).total_price)
+        return calc_price(used, call.model)
     except (LookupError, ValueError):
         return None

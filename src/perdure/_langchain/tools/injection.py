@@ -12,6 +12,7 @@ from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemode
 from langchain_core.utils.pydantic import get_fields
 
 from perdure._langchain.tools.requests import ToolRuntime
+from perdure._langchain.tools.unheard import is_plain
 from perdure._model.constants import MISSING
 from perdure._model.foreign import rebuilt
 from perdure._model.hints import required_hints
@@ -32,7 +33,7 @@ class Injection:
     """One tool's signature, read once."""
 
     def __init__(self, tool: BaseTool) -> None:
-        self.tool = tool
+        self.tool, self.is_plain = tool, is_plain(tool)
         self.state: dict[str, str | None] = {}  # by parameter: the key, or None for all of it
         self.store: list[str] = []
         self.runtime: dict[str, Any] = {}  # by parameter: LangGraph's class, if it wants that

@@ -16,12 +16,12 @@ from pydantic import ValidationError
 from perdure._api.threads import async_driver
 from perdure._core import state as states
 from perdure._drive.attempt import is_failure
-from perdure._drive.scope import scope_of
+from perdure._drive.scope import CURRENT, scope_of
 from perdure._io.driver import Driver
 from perdure._io.sync import SYNC, drive
 from perdure._langchain import pair
 from perdure._langchain.model_call import tool_calls
-from perdure._langchain.tools import batch, errors
+from perdure._langchain.tools import batch, errors, unheard
 from perdure._langchain.tools.injection import Injection, value_in
 from perdure._langchain.tools.requests import (
     AsyncToolCallWrapper,
@@ -201,9 +201,16 @@ def needs_approval(given: Any) -> Any:
 async def _invoke(
     io: Driver, injection: Injection, call: ToolCall, args: Any, config: RunnableConfig
 ) -> Any:
-    given = {**call, "args": args, "type": "tool_call"}
+    tool, scope = injection.tool, CURRENT.get()
     try:
-        return await pair.run(io, injection.tool, given, config)
+        if (
+            scope
+            and injection.is_plain
+            and type(args) is dict
+            and unheard.may_call(io, scope, tool, config)
+        ):
+            return await unheard.call(io, scope, tool, args, call["id"], config)
+        return await pair.run(io, tool, {**call, "args": args, "type": "tool_call"}, config)
     except ValidationError as error:
         if not is_failure(error):
             raise

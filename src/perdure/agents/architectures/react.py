@@ -40,7 +40,7 @@ class ReAct:
         reply = await turn.reply(asked, await turn.tools(), shape)
         turn.say(reply)
         turn.notes["turns"] = turn.notes.get("turns", 0) + 1
-        return "tools" if tool_calls.judged_calls(reply) else turn.finish(endings.text_of(reply))
+        return "tools" if tool_calls.all_calls(reply) else turn.finish(endings.text_of(reply))
 
     async def _act(self, turn: Turn) -> str:
         reply = next(m for m in reversed(turn.messages) if isinstance(m, AIMessage))

@@ -1,0 +1,92 @@
+"""Whether anyone would hear of a call through LangChain's callbacks.
+
+Telling of a call costs more than making it, so a call that nobody hears goes around them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from types import FunctionType, MethodType
+from typing import Any
+
+from langchain_core.callbacks import base, manager
+from langchain_core.globals import get_debug
+from langchain_core.tracers.context import (
+    _configure_hooks,
+    _tracing_v2_is_enabled,
+    tracing_v2_callback_var,
+)
+from langchain_core.utils.env import env_var_is_set
+from langsmith._internal import _context as _langsmith
+from langsmith.utils import get_env_var
+
+from perdure._drive.outside import stand_in_of
+from perdure._drive.scope import TaskScope, ambient_config
+from perdure._langchain.model_call.watcher import WatcherHook
+
+_TRACING_VARIABLES = [
+    tracing_v2_callback_var,
+    *(one for one in vars(_langsmith).values() if isinstance(one, ContextVar)),
+]
+
+
+def is_heard(config: Mapping[str, Any]) -> bool:
+    """By a handler in `config`, or by one that adds itself to every call."""
+    return bool(
+        has_handlers(config.get("callbacks"))
+        or get_debug()
+        # Tracers such as MLflow and OpenInference add themselves to each manager as it is made.
+        or not _is_original(vars(base.BaseCallbackManager)["__init__"], "langchain_core.")
+        or not _is_original(manager._configure, "langchain_core.")
+        or (_may_trace() and _tracing_v2_is_enabled())
+        or any(_is_set(var, env) for var, _, _, env in _configure_hooks)
+    )
+
+
+def is_unheard(scope: TaskScope, config: Mapping[str, Any] | None, callee: Any) -> bool:
+    """Of a call that the running task makes of a model or a tool. A stand-in hears calls too."""
+    return not (
+        has_handlers(callee.callbacks)
+        or callee.verbose
+        or (config and has_handlers(config.get("callbacks")))
+        or is_heard(ambient_config() or {})
+        or stand_in_of(scope) is not None
+    )
+
+
+def has_handlers(callbacks: Any) -> bool:
+    return bool(getattr(callbacks, "handlers", callbacks))
+
+
+def is_intact(owner: Any, methods: tuple[str, ...], package: str = "langchain_core.") -> bool:
+    """Whether these are the package's own, which no subclass, tracer or mock has replaced."""
+    for name in methods:
+        method = getattr(owner, name, None)
+        if type(method) is not MethodType or not _is_original(method.__func__, package):
+            return False
+    return True
+
+
+def _is_original(function: Any, package: str) -> bool:
+    if type(function) is not FunctionType:
+        return False
+    module: str = function.__globals__.get("__name__", "")  # `wraps` copies `__module__`
+    if module == "perdure._langchain.stand_ins":
+        return _is_original(vars(function)["__wrapped__"], package)
+    return module.startswith(package)
+
+
+def _may_trace() -> bool:
+    """A quick no, since LangSmith takes as long to say it as a small graph takes to run."""
+    return bool(
+        any(map(ContextVar.get, _TRACING_VARIABLES))
+        or getattr(_langsmith, "_GLOBAL_TRACING_ENABLED", True)
+        or get_env_var("TRACING_V2", default=get_env_var("TRACING", default="")) == "true"
+    )
+
+
+def _is_set(variable: Any, env: str | None) -> bool:
+    if type(variable) is WatcherHook:
+        return False
+    return variable.get() is not None or (env is not None and env_var_is_set(env))

@@ -1,0 +1,65 @@
+"""Calls a tool that was made from a function below LangChain's callbacks, if nobody hears them."""
+
+from __future__ import annotations
+
+from contextvars import copy_context
+from typing import Any
+from uuid import uuid4
+
+from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
+from langchain_core.runnables.config import ensure_config, var_child_runnable_config
+from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.tools.base import _format_output
+
+from perdure._drive import outside
+from perdure._drive.scope import TaskScope
+from perdure._io.driver import Driver
+from perdure._langchain.audience import is_intact, is_unheard
+from perdure._langchain.model_call.recording import tool_crossing
+from perdure._model.hints import signature_of
+from perdure._plan.actions import Action
+
+_PACKAGES = ("langchain_core.", "perdure.")
+_SKIPPED = ("invoke", "ainvoke", "run", "arun")
+
+
+def is_plain(tool: BaseTool) -> bool:
+    """Whether it is only a function, which does not ask for LangChain's callbacks."""
+    if not (isinstance(tool, StructuredTool) and type(tool).__module__.startswith(_PACKAGES)):
+        return False
+    try:
+        functions = filter(None, (tool.func, tool.coroutine))
+        return all("callbacks" not in signature_of(one).parameters for one in functions)
+    except (TypeError, ValueError):  # it publishes no signature
+        return False
+
+
+def may_call(io: Driver, scope: TaskScope, tool: Any, config: Any) -> bool:
+    """For a plain tool. What else LangChain can do with a result or an error is left to it."""
+    return bool(
+        (tool.coroutine if io.is_async else tool.func)
+        and tool.response_format == "content"
+        and not (tool.handle_tool_error or tool.handle_validation_error)
+        and is_intact(tool, _SKIPPED)
+        and is_unheard(scope, config, tool)
+    )
+
+
+async def call(
+    io: Driver, scope: TaskScope, tool: Any, args: dict[str, Any], call_id: str | None, config: Any
+) -> Any:
+    async def make() -> Any:
+        whole, context = ensure_config(config), copy_context()
+        # Without a parent, `dispatch_custom_event` would raise.
+        manager = (AsyncCallbackManager if io.is_async else CallbackManager)([], None, uuid4())
+        context.run(var_child_runnable_config.set, {**whole, "callbacks": manager})
+        given, named = tool._to_args_and_kwargs(dict(args), call_id)
+        action = Action(tool, tool._run, tool._arun)
+        content = await io.call(action, context, given, named | {"config": whole}, None)
+        return _format_output(content, None, call_id, tool.name, "success")
+
+    if scope.run.setup.records and (
+        crossing := tool_crossing(tool.name, tool._filter_injected_args(args), tool.metadata)
+    ):
+        return await outside.cross(scope, io, crossing, make)
+    return await make()
