@@ -4,9 +4,9 @@ import pytest
 
 PROGRAM = """
 from perdure.durable import effect
-from tests.evals.samples import correct, double, graph, graph_of, ran
+from tests.evals.samples import correct, double, graph_of, ran
 
-both = [correct, ran]
+graph, both = graph_of(double), [correct, ran]
 
 @effect
 def charge(n):

@@ -53,6 +53,11 @@ def test_a_cell_is_text_unless_it_is_marked_or_a_whole_object(read):
     ]
 
 
+@pytest.mark.parametrize("rows", ["total,Summe\nTotal of my order?,49", "sum,3\nsum,5"])
+def test_a_case_may_speak_of_totals(read, rows):
+    assert len(read("c.csv", f"inputs,outputs\n{rows}")) == 2
+
+
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
@@ -70,6 +75,11 @@ def test_a_cell_is_text_unless_it_is_marked_or_a_whole_object(read):
         ("c.csv", TABLE + ",b,\n", "line 5: the row's inputs are empty"),
         ("c.csv", TABLE + "a,b,yes\n", "line 5: the cell under 'answers' is not valid JSON"),
         ("c.csv", TABLE * 2, "line 5: this repeats the header"),
+        ("c.csv", TABLE + "Total,7,\n,,\n", "line 5: the row that begins with 'Total' looks"),
+        ("c.csv", "id;inputs\n1;4\nGRAND TOTAL:;4", "line 3: .* a spreadsheet's total"),
+        ("c.csv", "inputs,outputs\na,b\nTotal (1 case),1 right", "line 3: .* total"),
+        ("c.csv", TABLE + "Subtotal,$1.50,\na,b,\n", "line 5: .* total"),
+        ("c.csv", TABLE + "Average\nExported today,,\n", "line 5: .* total"),
         ("c.jsonl", LINES + '\n{"inputs": 1,}', "line 4 is not valid JSON.* at column 1[34]"),
         ("c.jsonl", LINES + '{"inputs": 1, "inputs": 2}', "line 3 .* appears twice"),
         ("c.jsonl", LINES + '{"inputs": 1, "ouputs": 2}', "line 3: .* Did you mean 'outputs'"),

@@ -237,17 +237,18 @@ def test_a_name_stands_for_one_experiment(db):
         return lambda outputs: outputs["out"] > least
 
     first = evaluate(**usual, evaluators=[above(1)])
-    assert evaluate(**usual, evaluators=[above(1)], concurrency=1) == first
+    with pytest.warns(UserWarning, match="nothing is run"):
+        assert evaluate(**usual, evaluators=[above(1)], concurrency=1) == first
     for change in (
+        {"target": graph},
+        {"stubs": {"pay": double}},
         {"cases": doubles(1, 2)},
         {"evaluators": [above(2)]},
         {"repeats": 2},
         {"allow": ["pay"]},
     ):
-        with pytest.raises(ExperimentChangedError, match=f"other {next(iter(change))}\\."):
+        with pytest.raises(ExperimentChangedError, match=f"in its {next(iter(change))},"):
             evaluate(**{**usual, "evaluators": [above(1)], **change})
-    with pytest.warns(UserWarning, match="The target has changed"):
-        evaluate(**usual | {"target": graph}, evaluators=[above(1)])
     assert len(calls) == 2
 
     second = evaluate(graph, doubles(3), [correct], name="b", db=db)
@@ -285,25 +286,43 @@ def test_a_cancelled_experiment_can_be_read_and_goes_on(tmp_path):
 
 
 def test_a_worker_takes_the_trials_that_have_its_terms(tmp_path):
-    def here(state, runtime):
-        while state["n"] == 2 and not runtime.drain_requested:
+    left = threading.Event()
+
+    def work(state, runtime):
+        while state["n"] == 2 and not (runtime.drain_requested or left.is_set()):
             time.sleep(0.01)
-        return {"out": "here"}
+        return {"out": "there" if left.is_set() else "here"}
 
     def leave(ended, total):
         if ended:
             raise InterruptedError
 
-    there = graph_of(lambda state: {"out": "there"})
-    run = partial(evaluate, graph_of(here), doubles(1, 2, 3), [ran], name="a", db=tmp_path / "e.db")
+    target, stale = graph_of(work), graph_of(double)
+    run = partial(evaluate, target, doubles(1, 2, 3), [ran], name="a", db=tmp_path / "e.db")
     with pytest.raises(InterruptedError):
         run(concurrency=1, on_progress=leave)
+    left.set()
+    trials = partial(trial_graph, evaluators=[ran], name="a")
     with connect(tmp_path / "e.db") as saver:
-        for other in (there, trial_graph(there, [ran], name="a", allow=["pay"])):
+        for other in (target, trials(stale), trials(target, allow=["pay"])):
             assert Worker(other, checkpointer=saver).run_once() == 0
-        Worker(trial_graph(there, [ran], name="a"), checkpointer=saver).run_once()
+        Worker(trials(target), checkpointer=saver).run_once()
         assert get_experiment(saver, "a").finished
         assert outs(run())[::2] == ["here", "there"]
+
+
+def test_a_worker_that_is_already_there_gets_its_share(tmp_path, monkeypatch):
+    monkeypatch.setattr("perdure.evals._running._HEAD_START", 3600)
+    together = threading.Barrier(2, timeout=30)
+
+    async def target(inputs):
+        await asyncio.to_thread(together.wait)
+        return id(asyncio.get_running_loop())
+
+    trials, cases = trial_graph(target, [ran], name="a"), [{"inputs": 1}, {"inputs": 2}]
+    with connect(tmp_path / "e.db") as saver, Worker(trials, checkpointer=saver, concurrency=1):
+        found = evaluate(target, cases, [ran], name="a", db=tmp_path / "e.db")
+    assert (found.failed, len({trial.outputs for trial in found.results})) == (0, 2)
 
 
 def test_the_targets_real_threads_are_left_alone(tmp_path):

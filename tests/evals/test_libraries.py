@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from agentevals.trajectory.llm import create_trajectory_llm_as_judge
 from agentevals.trajectory.match import (
     create_async_trajectory_match_evaluator,
@@ -48,7 +49,8 @@ def test_openevals(tmp_path):
     ]
     found = evaluate(shout, cases, evaluators(), name="a", db=tmp_path / "e.db")
     assert [trial.error for trial in found.results] == [None, None]
-    assert evaluate(shout, cases, evaluators(), name="a", db=tmp_path / "e.db") == found
+    with pytest.warns(UserWarning, match="nothing is run"):
+        assert evaluate(shout, cases, evaluators(), name="a", db=tmp_path / "e.db") == found
     assert found.results[1].comments["score"] == "Saw it: False."
     assert 0.9 < found.scores.pop("levenshtein_distance") < 1
     keys = ("exact_match", "exact_match_2", "json_match:average", "score", "score_2")

@@ -89,7 +89,9 @@ def _named_by(function: Any) -> Iterator[Any]:
     function = inspect.unwrap(function) if function else None
     if not isinstance(function, FunctionType):
         return
-    names = list(dict.fromkeys(_names_in(function.__code__)))
+    names = list(
+        dict.fromkeys(name for code in codes_in(function.__code__) for name in code.co_names)
+    )
     reached += [function.__globals__[name] for name in names if name in function.__globals__]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that is not assigned yet
@@ -100,8 +102,9 @@ def _named_by(function: Any) -> Iterator[Any]:
         reached = [owner[name] for owner in owners for name in names if name in owner]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """It, and the code of the functions and comprehensions inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from codes_in(constant)

@@ -34,14 +34,9 @@ _OUR_NODES = ("perdure._api.functional", "perdure._langchain", "perdure.agents.a
 
 
 def identity_of(plan: Plan) -> GraphIdentity:
-    by_code, by_place = _Description(by_place=False), _Description(by_place=True)
+    by_code, by_place = Description(by_place=False), Description(by_place=True)
     digests = [digest(one.of(plan, by_user=True))[:12] for one in (by_code, by_place)]
     return GraphIdentity(digests[0], digests[1], by_code.whole, os.urandom(6).hex())
-
-
-def digest_of_code(function: Any) -> str:
-    """Of a function of the user's and the values that it holds. It is the same in every process."""
-    return digest(_Description(by_place=False).of(function, by_user=True))[:12]
 
 
 def owner_among(plans: Sequence[Plan], thread: ThreadInfo | None) -> Plan | None:
@@ -62,13 +57,13 @@ def _began(plan: Plan, shape: str, stored: GraphIdentity) -> bool:
     return is_alike and bool(stored.whole or plan.target or plan.name)
 
 
-class _Description:
+class Description:
     """Text that is the same in every process. A library's code and private parts are left out."""
 
-    def __init__(self, by_place: bool) -> None:
+    def __init__(self, by_place: bool, most_parts: int = _MOST_PARTS) -> None:
         self._by_place = by_place  # a module's function counts by its file and name, edited or not
         self.whole = True  # nothing that the user's code holds has been left out
-        self._left = _MOST_PARTS
+        self._left = most_parts
         self._path: set[int] = set()
 
     def of(self, value: Any, by_user: bool) -> str:
@@ -164,7 +159,7 @@ class _Description:
         name, fields = kind.__name__, _fields_of(value)
         if (given := getattr(value, "__pydantic_fields_set__", None)) is not None:
             fields = {key: field for key, field in fields.items() if key in given}
-        if _is_users(kind):
+        if is_users(kind.__module__):
             methods = {key: part for key, part in vars(kind).items() if type(part) is FunctionType}
             return name + self._of_fields({**methods, **fields}, by_user=True)
         is_record = given is not None or hasattr(kind, "__dataclass_fields__")
@@ -184,11 +179,11 @@ def _fields_of(value: Any) -> dict[str, Any]:
     return {**fields, **getattr(value, "__dict__", {})}
 
 
-def _is_users(kind: type) -> bool:
-    """Whether a class is the application's. Those of libraries hold pools, caches and counters."""
-    if _is_framework(kind.__module__):
+def is_users(module: str) -> bool:
+    """Whether it is the application's. The objects of libraries hold pools, caches and counters."""
+    if _is_framework(module):
         return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
     return "site-packages" not in file and "dist-packages" not in file
 
 

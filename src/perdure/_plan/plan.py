@@ -178,6 +178,6 @@ class Plan:
         for node in self.nodes.values():
             if node.action:
                 annotations += hints_of(node.action.source).values()
-                if hasattr(type(node.action.source), "_is_graph"):
+                if node.is_graph:
                     inner |= node.action.source._plan.classes
         return inner | classes_in(annotations)

@@ -16,6 +16,11 @@ from perdure.evals._cases import FIELDS, Case, CaseError, checked_case, misspelt
 
 _COLUMN = re.compile(r"(?is)(input|output)s?(?:[._](.+))?")
 _ALWAYS_JSON = ("answers", "context")
+_TOTAL = re.compile(
+    r"(?i)\W*(grand |sub[ -]?)?"
+    r"(totals?|totale|totaal|sum|summe|gesamt\w*|average|avg|mean|合計|合计|总计|итого)"
+    r"(\W+\d[\d.,]*( \w+)?|\s*\(.*\))?\W*"
+)
 _HEADER = "Name the columns inputs and outputs, or inputs.KEY and outputs.KEY."
 
 _Found = Iterator[tuple[str, Any]]  # each case, after the place where it stands
@@ -83,12 +88,20 @@ class _Column(NamedTuple):
 
 
 def _table(text: str, file: str) -> _Found:
-    rows = _rows(text, file)
-    where, header = next(rows, (file, []))
-    columns = _columns(header, where) if header else []
-    for where, cells in rows:
+    (where, header), *rows = [*_rows(text, file)] or [(file, [])]
+    columns, firsts = _columns(header, where) if header else [], set()
+    for number, (where, cells) in enumerate(rows, 1):
         if cells == header:
             raise CaseError(f"{where}: this repeats the header. Remove the line.")
+        first, *others = filter(None, map(str.strip, cells))
+        # Further up, only one with gaps and figures alone. A word that begins cases is no label.
+        sums_up = len(others) + 1 < len(header) and not any(map(str.isalpha, "".join(others)))
+        if _TOTAL.fullmatch(first) and first not in firsts and (sums_up or number == len(rows)):
+            raise CaseError(
+                f"{where}: the row that begins with {first!r:.60} looks like a spreadsheet's "
+                "total, and not like a case. Remove it or, if it is a case, use JSON Lines."
+            )
+        firsts.add(first)
         yield where, _case(columns, cells, where)
 
 

@@ -90,7 +90,7 @@ def _read(log: RowLog, entry: ThreadEntry, graph: Storable = NO_GRAPH) -> Experi
         )
     return Experiment(
         name=entry.thread_id.removeprefix(PREFIX),
-        target=terms["target"],
+        target=terms["label"],
         created_at=datetime.fromtimestamp(entry.created_at, UTC),
         thread_id=entry.thread_id,
         total=terms["total"],

@@ -93,15 +93,11 @@ class Experiment(Summary):
 
 def ends_no_trial(error: BaseException) -> bool:
     """Whether it only puts the trial off. Any other is a failure, even that of `pytest.fail`."""
-    stops = (
-        GraphInterrupt,
-        GraphDrained,
-        Stopped,
-        CancelledError,
-        GeneratorExit,
-        KeyboardInterrupt,
+    stops = (GraphDrained, Stopped, CancelledError, GeneratorExit, KeyboardInterrupt)
+    return isinstance(error, (GraphInterrupt, *stops)) or type(error) in (
+        StaleRunError,
+        StorageError,
     )
-    return isinstance(error, stops) or type(error) in (StaleRunError, StorageError)
 
 
 def error_text(error: BaseException) -> str:
@@ -131,9 +127,8 @@ class Scoring:
             given = dict.fromkeys(names, 0.0) if marks["error"] else marks["scores"]
             scores |= {names[key]: score for key, score in given.items()}
             comments |= {names[key]: text for key, text in marks["comments"].items()}
-            errors += (
-                [f"Evaluator {evaluator!r} failed. {marks['error']}"] if marks["error"] else []
-            )
+            if marks["error"]:
+                errors.append(f"Evaluator {evaluator!r} failed. {marks['error']}")
         return scores, comments, "\n".join(errors) or None
 
 

@@ -27,20 +27,24 @@ from perdure._threads.service import Threads
 from perdure.evals import _reading, _targets
 from perdure.evals._case_files import read_cases
 from perdure.evals._cases import Case, CaseError, checked_case, digest_of
+from perdure.evals._editions import ITSELF
 from perdure.evals._reading import PREFIX, TERMS
 from perdure.evals._results import Experiment
 from perdure.evals._trials import Design, Stubs
 from perdure.worker import Worker
+from perdure.worker.embedded import EmbeddedScheduler
+from perdure.worker.runner import Runner
 
 Cases = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 OnProgress = Callable[[int, int], object]
 
 _POLL = 0.05  # seconds
-_FIXED = ("cases", "evaluators", "repeats", "allow", "stubs")
+_HEAD_START = 0.6  # seconds, in which a worker looks for work twice
+_FIXED = ("target", "cases", "evaluators", "repeats", "allow", "stubs")
 
 
 class ExperimentChangedError(PerdureError, ValueError):
-    """An experiment of this name was begun with other cases, evaluators or settings."""
+    """An experiment of this name was begun with another target, cases, evaluators or settings."""
 
 
 class _State(TypedDict, total=False):
@@ -67,7 +71,8 @@ def evaluate(
 
     `cases` is a list or a file's path. An evaluator is a function of any of `inputs`, `outputs`
     and `reference_outputs`. A trial that fails scores 0. With a `db`, the same `name` goes on
-    where it stopped; without one, nothing is kept.
+    where it stopped, or raises `ExperimentChangedError` if the target or the rest has changed.
+    Without a `db`, nothing is kept.
 
     Model calls and ordinary tools run. An effect or a destructive tool fails its trial, unless
     `allow` names it or `stubs` has a function in its place. `on_progress` is told how many trials
@@ -120,6 +125,18 @@ def _loop(_process: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
+class _AfterWorkers(EmbeddedScheduler):
+    """At first it runs one trial at a time, which leaves the others to any workers.
+
+    Whoever ends a trial hears first of the next, so a worker must get its share at the start.
+    """
+
+    async def serve(self, runner: Runner, stop: asyncio.Event) -> None:
+        room, self._concurrency = self._concurrency, 1
+        asyncio.get_running_loop().call_later(_HEAD_START, setattr, self, "_concurrency", room)
+        await super().serve(runner, stop)
+
+
 class _Launch:
     """One call of `evaluate`, with its arguments checked."""
 
@@ -137,12 +154,14 @@ class _Launch:
             raise ValueError(f"An experiment has at most {spawning.MAX_CHILDREN:,} trials.")
 
     async def perform(self, db: Any, on_progress: OnProgress | None) -> Experiment:
-        with _reading.opened(":memory:" if db is None else db, create=True) as saver:
+        where = ":memory:" if db is None else db
+        with _reading.opened(where, create=True) as saver, self._design.in_use():
             trials = self._design.compiled()
             parent = _parent_of(trials, self._thread_id, saver)
             await ASYNC.blocking(self._begin, parent, saver)
-            room = self._input["concurrency"] + 1
-            async with Worker(parent, trials, concurrency=room, poll=_POLL):
+            kind = EmbeddedScheduler if db is None else _AfterWorkers
+            scheduler = kind(self._input["concurrency"] + 1, _POLL)
+            async with Worker(parent, trials, scheduler=scheduler):
                 await self._until_done(Threads(saver), on_progress)
             name = self._design.name
             return await ASYNC.blocking(_reading.experiment_in, saver._log, name, trials._plan)
@@ -153,34 +172,34 @@ class _Launch:
         log.rows.pack_value(self._input["cases"], parent._plan.classes, "the cases")
         if self._claim_name(log).status == "new":
             parent.start(self._input, {CONF: {"thread_id": self._thread_id}}, key="start")
+        elif (thread := log.thread(self._thread_id)) and thread.status == "done":
+            warnings.warn(
+                f"Experiment {self._design.name!r} has ended before, so nothing is run and its "
+                "scores are the stored ones. To measure again, use a new name.",
+                stacklevel=1,
+            )
         Threads(saver).retry(self._thread_id)  # if it was cancelled
 
     def _claim_name(self, log: RowLog) -> ThreadEntry:
         design, plan = self._design, self._design.target._plan
+        own_name = plan.entry if plan.is_entrypoint else design.target.name
         terms = design.terms() | {
             "cases": digest(repr([*map(digest_of, self._input["cases"])])),
             "repeats": self._input["repeats"],
             "total": self._total,
             "names": [one.name for one in design.evaluators],
-            "target": plan.target
-            or plan.name
-            or (plan.entry if plan.is_entrypoint else design.target.name),
-            "code": plan.identity.digest,
+            "label": plan.target or plan.name or own_name,
         }
         log.queue.catalog.create(ThreadEntry(self._thread_id, None, {TERMS: terms}))
         entry = log.queue.catalog.get(self._thread_id)
         assert entry is not None
         first = entry.metadata.get(TERMS, {})
         if changed := [term for term in _FIXED if first.get(term) != terms[term]]:
+            told = (_change_in(term, first.get(term), terms[term]) for term in changed)
             raise ExperimentChangedError(
-                f"Experiment {design.name!r} was begun with other {' and '.join(changed)}. Give "
-                f"this one another name, or delete the thread {self._thread_id!r} to start over."
-            )
-        if first["code"] != terms["code"]:
-            warnings.warn(
-                f"The target has changed since experiment {design.name!r} was begun, and the "
-                "trials that have ended keep their scores. To measure the change, use a new name.",
-                stacklevel=1,
+                f"Since experiment {design.name!r} was begun, there is a change in its "
+                f"{' and '.join(told)}, so its scores would not be this one's. Give this one "
+                f"another name, or delete the thread {self._thread_id!r} to start over."
             )
         return entry
 
@@ -198,15 +217,20 @@ class _Launch:
 
     def _is_done(self, log: RowLog) -> bool:
         info = log.thread(self._thread_id)
-        if info is not None and info.queued_for is not None:
-            return False
-        if info is not None and (info.status in ("running", "crashed") or info.wake_at is not None):
-            return False
-        if info is not None and info.status == "done":
-            return True
-        if info is not None and info.error is not None:
-            raise RunFailedError(self._thread_id, info.error.type, info.error.summary)
+        if info is not None:
+            is_due = info.queued_for is not None or info.wake_at is not None
+            if is_due or info.status in ("running", "crashed", "done"):
+                return info.status == "done" and not is_due
+            if info.error is not None:
+                raise RunFailedError(self._thread_id, info.error.type, info.error.summary)
         raise RunFailedError(self._thread_id, "Cancelled", "The experiment was cancelled.")
+
+
+def _change_in(term: str, old: Any, new: Any) -> str:
+    """Of an edition, it names the globals that differ."""
+    shared = old.keys() & new.keys() - {ITSELF} if isinstance(old, dict) else ()
+    names = sorted(name for name in shared if old[name] != new[name])
+    return f"{term} (see {', '.join(names[:5])})" if names else term
 
 
 def _checked_cases(given: Cases, design: Design) -> list[Case]:

@@ -14,11 +14,11 @@ from perdure._storage.codec.thaw import Thawer
 from perdure._storage.log import RowLog
 from perdure._storage.stores.items import Op, PutOp, Result
 from perdure._storage.stores.memory import InMemoryStore
+from perdure._storage.tables import ALL
 
 IN_TRIAL_STORE = ContextVar("perdure_in_trial_store", default=False)
 
 _WRITES = "perdure.evals.store"  # the name of the signals
-_ALL = 2**31 - 1
 
 
 class _Marking:
@@ -51,7 +51,7 @@ class TrialStore(_Marking, InMemoryStore):
         self._log, self._thread_id, self._graph = log, thread_id, graph
         self._in_order = threading.Lock()
         thawer = Thawer(graph.classes, log.serde)
-        for signal in log.tables.signals(thread_id, _WRITES, _ALL):
+        for signal in log.tables.signals(thread_id, _WRITES, ALL):
             puts = contexts.load(signal.body, thawer, log.serde)
             InMemoryStore.batch(self, [PutOp(*put) for put in puts])
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 from perdure._api.builder import StateGraph
 from perdure._api.functional import task
@@ -19,13 +18,13 @@ from perdure._drive.scope import TaskScope, current_scope
 from perdure._io.aio import ASYNC
 from perdure._model.constants import CONF, CONFIG_KEY_RUNTIME, END, START
 from perdure._model.errors import GraphInterrupt
-from perdure._model.ids import digest
+from perdure._model.fingerprints import fingerprint
 from perdure._model.records import failure_of
-from perdure._plan.identity import digest_of_code
 from perdure._storage.caches import InMemoryCache
 from perdure._storage.log import RowLog
 from perdure.evals import _answering, _targets, _usage
 from perdure.evals._cases import Case
+from perdure.evals._editions import Edition, edition_of, excuse_changes
 from perdure.evals._evaluators import Evaluator, checked_evaluators
 from perdure.evals._guard import Guard, Rules
 from perdure.evals._results import Verdict, ends_no_trial, error_text
@@ -34,8 +33,6 @@ from perdure.evals._store import TrialStore
 Stubs = Mapping[str, Callable[..., Any]]
 
 MAX_NAME = 128
-
-_first_digests: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 class _State(Verdict, total=False):
@@ -66,29 +63,37 @@ class Design:
     target: AnyGraph
     evaluators: list[Evaluator]
     rules: Rules
+    parts: dict[str, Any]  # the user's code, by the argument that gave it
+    editions: dict[str, Edition]  # of those
 
     @classmethod
     def of(cls, target: Any, evaluators: Any, name: Any, allow: Any, stubs: Any) -> Design:
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME):
             raise ValueError(f"name must be text of 1 to {MAX_NAME} characters, not {name!r:.100}.")
-        graph = _targets.graph_of(target)
-        return cls(name, graph, checked_evaluators(evaluators), Rules.of(allow, stubs))
+        graph, judges = _targets.graph_of(target), checked_evaluators(evaluators)
+        rules, functions = Rules.of(allow, stubs), [one.function for one in judges]
+        parts = {"target": graph, "evaluators": functions, "stubs": rules.stubs}
+        editions = {term: edition_of(part) for term, part in parts.items()}
+        return cls(name, graph, judges, rules, parts, editions)
 
     def terms(self) -> dict[str, Any]:
         """What must be the same for every trial, whichever process runs it."""
-        return {
-            "evaluators": [_digest_of(one.function) for one in self.evaluators],
-            "allow": sorted(self.rules.allow),
-            "stubs": sorted(self.rules.stubs),
-        }
+        return {**self.editions, "allow": sorted(self.rules.allow)}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A count or a cache that the trials change meanwhile makes no new edition."""
+        try:
+            yield
+        finally:
+            for term, part in self.parts.items():
+                excuse_changes(part, self.editions[term])
 
     def compiled(self) -> AnyGraph:
         builder = StateGraph(_State, output_schema=Verdict)
         builder.add_node("target", self._run_target).add_node("score", self._score)
         builder.add_edge(START, "target").add_conditional_edges("target", _onward, ["score", END])
-        graph: AnyGraph = builder.compile(
-            name=f"trial:{self.name}:{digest(repr(self.terms()))[:8]}"
-        )
+        graph: AnyGraph = builder.compile(name=f"trial:{self.name}:{fingerprint(self.terms())[:8]}")
         graph._plan.classes = {**self.target._plan.classes, **graph._plan.classes}
         return graph
 
@@ -139,10 +144,3 @@ class Design:
 
 def _onward(state: _State) -> str:
     return END if state["error"] else "score"
-
-
-def _digest_of(evaluator: Any) -> str:
-    """As it was before its first call, since it may keep a count or a cache."""
-    with suppress(TypeError):  # it cannot be a key
-        return _first_digests.setdefault(evaluator, digest_of_code(evaluator))
-    return digest_of_code(evaluator)
