@@ -34,6 +34,17 @@ def test_a_protected_one_passes(protect):
     assert crash_everywhere(shop(protect), {}) >= 8
 
 
+def test_a_check_that_would_prove_nothing_is_refused():
+    builder = chain(Slot, ask=lambda _: {"value": interrupt("Refund?")})
+    with pytest.raises(TypeError, match="such as `lambda: graph`"):
+        crash_everywhere(builder.compile(), {})
+    with pytest.raises(TypeError, match=r"make_graph must return a graph.*not None"):
+        crash_everywhere(lambda: None, {})
+    with pytest.raises(ValueError, match="waits for an answer to 'Refund\\?'"):
+        crash_everywhere(lambda: builder, {})
+    assert crash_everywhere(lambda: builder, {}, answers=[]) > 0
+
+
 def test_a_side_effect_that_shows_in_the_state_needs_no_observer():
     def make(checkpointer):
         sent = []

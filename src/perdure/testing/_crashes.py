@@ -6,12 +6,13 @@ import asyncio
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import count
 from typing import Any
 
 from perdure._api.graph import AnyGraph
-from perdure._api.wrappers import unwrapped
+from perdure._drive.config_merging import merge
 from perdure._io.aio import cleaned_up
 from perdure._io.fake_clock import FakeClock
 from perdure._model.constants import CONF
@@ -29,6 +30,7 @@ from perdure._storage.keys import Key
 from perdure._storage.sql import SqlTables
 from perdure._storage.sqlite import SqliteDatabase
 from perdure._storage.tables import Batch, TaskRow
+from perdure.testing._graphs import compiled
 from perdure.worker.runner import Runner
 
 _THREAD = "crash-everywhere"
@@ -88,7 +90,7 @@ class _SameIds(FakeClock):
 def crash_everywhere(
     make_graph: Callable[..., Any],
     input: Any,
-    answers: Iterable[Any] = (),
+    answers: Iterable[Any] | None = None,
     *,
     observe: Callable[[], Any] | None = None,
     config: Config | None = None,
@@ -102,24 +104,41 @@ def crash_everywhere(
     `make_graph` is called once per trial, and starts that world afresh. It returns a builder, a
     graph or an entrypoint, or a pair of one and its `observe`; it may take the saver. `answers`
     answer interrupts and signals in order; time is skipped when they run out or the run sleeps.
-    Children that it spawns are run and crashed too. `options`, such as `context`, are passed to
-    each call.
+    Without `answers`, a run that ends at a question raises `ValueError`. Children that it spawns
+    are run and crashed too. `options`, such as `context`, are passed to each call.
     """
-    script = (make_graph, input, list(answers), observe, config or {}, options)
+    if not callable(make_graph):
+        raise TypeError(
+            "crash_everywhere() takes a function that starts the outside world afresh and returns "
+            f"the graph, such as `lambda: graph`, and not {make_graph!r:.100}."
+        )
+    config = merge(config, {CONF: {"thread_id": _THREAD}})
+    listed = None if answers is None else list(answers)
+    script = _Script(make_graph, input, listed, observe, config, options)
     with ThreadPoolExecutor(1) as thread:  # the caller may be on an event loop
         return thread.submit(asyncio.run, _check(script)).result()
 
 
-async def _check(script: tuple[Any, ...]) -> int:
+@dataclass
+class _Script:
+    make_graph: Callable[..., Any]
+    input: Any
+    answers: list[Any] | None
+    observe: Callable[[], Any] | None
+    config: Config
+    options: dict[str, Any]
+
+
+async def _check(script: _Script) -> int:
     start = datetime.now(UTC)
-    calm, again = [await _Trial(None, *script).run(start) for _ in range(2)]
+    calm, again = [await _Trial(None, script).run(start) for _ in range(2)]
     if difference := _difference(calm, again):
         raise CrashUnsafeError(
             f"Two undisturbed runs end differently: {difference}. Have make_graph start afresh, "
             "and keep random values and the time out of the state."
         )
     for moment in count():
-        trial = _Trial(moment, *script)
+        trial = _Trial(moment, script)
         where = f"After a crash {'after' if moment % 2 else 'before'} write {moment // 2 + 1}"
         try:
             ending = await trial.run(start)
@@ -136,18 +155,17 @@ async def _check(script: tuple[Any, ...]) -> int:
 
 
 class _Trial:
-    def __init__(self, dies_at: int | None, make_graph: Any, *script: Any) -> None:
-        self.input, self.answers, self.observe, config, self.options = script
-        self.config = {**config, CONF: {**config.get(CONF, {}), "thread_id": _THREAD}}
+    def __init__(self, dies_at: int | None, script: _Script) -> None:
+        self.script, self.config, make_graph = script, script.config, script.make_graph
         self.database = _Mortal(dies_at)
         self.tables = _Tables(self.database)
         self.saver = Saver(self.tables, None)
         needs = [p for p in signature_of(make_graph).parameters.values() if p.default is p.empty]
         made = make_graph(self.saver) if needs else make_graph()
-        made, self.observe = made if isinstance(made, tuple) else (made, self.observe)
-        made = unwrapped(made)
-        graph = made.compile() if hasattr(made, "add_node") else made
-        self.graph: AnyGraph = graph.copy({"checkpointer": self.saver})
+        made, self.observe = made if isinstance(made, tuple) else (made, script.observe)
+        self.graph: AnyGraph = compiled(made, "make_graph must return").copy(
+            {"checkpointer": self.saver}
+        )
         self.place = "at the start"
 
     async def run(self, start: datetime) -> dict[str, Any]:
@@ -184,7 +202,7 @@ class _Trial:
         log = self.saver._log
         thread = log.thread(_THREAD)
         if thread is None or not self.tables.namespaces(_THREAD):
-            return await self._call(_THREAD, self.input)
+            return await self._call(_THREAD, self.script.input)
         if thread.status == "done":
             return False
         if thread.status == "crashed" or not self.graph.get_state(self.config).interrupts:
@@ -205,13 +223,12 @@ class _Trial:
     def _located(self, thread_id: str) -> tuple[AnyGraph, Config]:
         if thread_id == _THREAD or (thread := self.saver._log.thread(thread_id)) is None:
             return self.graph, self.config
-        return self.saver._log.child_graphs.get(thread.graph, self.graph), {
-            CONF: {"thread_id": thread_id}
-        }
+        graph = self.saver._log.child_graphs.get(thread.graph, self.graph)
+        return graph, {CONF: {"thread_id": thread_id}}
 
     async def _call(self, thread_id: str, input: Any) -> bool:
         graph, config = self._located(thread_id)
-        await graph.ainvoke(input, config, **self.options)
+        await graph.ainvoke(input, config, **self.script.options)
         return True
 
     def _answer_for(self, thread_id: str) -> Command[Any] | None:
@@ -227,11 +244,8 @@ class _Trial:
         given = (one for one in every if one.source == "resume")
         used = sum(_kind(Interrupt(one.question)) != "unknown_outcome" for one in given)
         open_ = [one for one in asked if _kind(one) not in ("sleep", "budget", "children", "limit")]
-        return (
-            Command(resume={open_[0].id: self.answers[used]})
-            if open_ and used < len(self.answers)
-            else None
-        )
+        left = (self.script.answers or [])[used:]
+        return Command(resume={open_[0].id: left[0]}) if open_ and left else None
 
     def _truth(self, graph: AnyGraph, asked: Interrupt[Any]) -> dict[str, Any]:
         """What someone who looked at the outside world would say about an unknown outcome."""
@@ -244,6 +258,15 @@ class _Trial:
 
     def _ending(self) -> dict[str, Any]:
         state = self.graph.get_state(self.config)
+        if (
+            self.script.answers is None
+            and state.interrupts
+            and _kind(state.interrupts[0]) != "budget"
+        ):
+            raise ValueError(
+                f"The run waits for an answer to {state.interrupts[0].value!r:.100}, so nothing "
+                "after that would be checked. Pass answers=[...], or answers=[] to stop there."
+            )
         ending = {"state": state.values, "next": state.next}
         return _comparable(plain({**ending, "observed": self.observe and self.observe()}))  # type: ignore[no-any-return]
 

@@ -12,8 +12,6 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from perdure._api import calls
-from perdure._api.graph import AnyGraph, Pregel
-from perdure._api.wrappers import unwrapped
 from perdure._core import state
 from perdure._core.step import Step
 from perdure._drive.run import Run
@@ -27,6 +25,7 @@ from perdure._model.errors import ContextWithheldError, GraphChangedError, Setup
 from perdure._model.records import Failure, Frontier
 from perdure._storage.log import RowLog
 from perdure._storage.reader import Stored
+from perdure.testing._graphs import compiled
 from perdure.testing._replay import sources
 from perdure.testing._replay.differences import Divergence, DivergenceKind, comparable, is_same
 from perdure.testing._replay.script import Scene, Script
@@ -93,12 +92,7 @@ class Replayer:
     """One graph and its options, for any number of threads."""
 
     def __init__(self, graph: Any, live: Names, ignore: Names, context: Any) -> None:
-        graph = unwrapped(graph)
-        self.graph: AnyGraph = graph.compile() if hasattr(graph, "add_node") else graph
-        if not isinstance(self.graph, Pregel):
-            raise TypeError(
-                f"replay() takes a graph, an entrypoint or an agent, not {graph!r:.100}."
-            )
+        self.graph = compiled(graph, "replay() takes")
         self.is_live = bool([calls.one_of("live", one, ["model"]) for one in _listed(live)])
         keys = self.graph._plan.state.keys
         self.ignored = {calls.one_of("state key", one, keys) for one in _listed(ignore)}
@@ -245,26 +239,18 @@ class _Replay:
             self._diverge(scene, next(writers, ran.tasks[0]).node.name, "state", *sides)
         routes = [self._route(one.frontier) for one in (expected, got)]
         if not is_same(*routes):
-            routing = (
-                task
-                for task in ran.tasks
-                if task.node.routers or (task.record and task.record.goto)
-            )
+            routing = (t for t in ran.tasks if t.node.routers or (t.record and t.record.goto))
             self._diverge(scene, next(routing, ran.tasks[0]).node.name, "route", *routes)
 
     def _route(self, frontier: Frontier) -> list[Any]:
-        def sent(arg: Any) -> Any:
-            is_state = isinstance(arg, dict) and self._options.ignored
-            return (
-                {k: v for k, v in arg.items() if k not in self._options.ignored}
-                if is_state
-                else arg
-            )
+        sends = ({"send": one.node, "arg": self._heeded(one.arg)} for one in frontier.sends)
+        return [*frontier.nodes, *sends]
 
-        return [
-            *frontier.nodes,
-            *({"send": one.node, "arg": sent(one.arg)} for one in frontier.sends),
-        ]
+    def _heeded(self, arg: Any) -> Any:
+        """A Send often passes the state on, with its ignored keys."""
+        if isinstance(arg, dict) and (ignored := self._options.ignored):
+            return {key: value for key, value in arg.items() if key not in ignored}
+        return arg
 
     # With a live model
 

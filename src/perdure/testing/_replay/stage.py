@@ -44,16 +44,12 @@ async def run_at(
 ) -> AsyncIterator[Run]:
     """It has the recorded ids, and so the same effect keys."""
     saver = _saver_at(script, scene)
-    own: dict[str, Any] = {
-        "store": InMemoryStore(),
-        "cache": InMemoryCache(),
-        "budget": None,
-        "record": False,
-    }
+    own = {"checkpointer": saver, "store": InMemoryStore(), "cache": InMemoryCache()}
+    graph = graph.copy({**own, "budget": None, "record": False})
     if context is None:
         context = WITHHELD_CONTEXT if scene.given.get("withheld") else scene.given.get("context")
     config = merge(scene.given.get("config"), {CONF: {"thread_id": script.thread_id}})
-    run = calls.new_run(graph.copy({"checkpointer": saver, **own}), io, config, RunOptions(context))
+    run = calls.new_run(graph, io, config, RunOptions(context))
     before, after = scene.given.get("stops", ((), ()))  # which end an eager step sooner
     run.adopt(interrupt_before=before, interrupt_after=after)
     run.state.single_steps, run.state.stand_in = True, STAND_IN.get()

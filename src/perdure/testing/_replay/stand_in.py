@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from copy import deepcopy
-from typing import Any
+from typing import Any, NoReturn
 
 from perdure._drive import outside
 from perdure._drive.run import Run
@@ -48,7 +48,6 @@ class FromRecord:
             if _hands_over(crossing) and not any(map(_hands_over, candidates)):
                 return None  # the recorded run asked in place, and that question is compared
             self._stop(scope, crossing, candidates)
-        assert call is not None
         if call.is_lost:
             self._diverge(scope, crossing, call)
         if _was_given_up(call) and self._scene.end is None and not self._was_done(scope):
@@ -75,7 +74,9 @@ class FromRecord:
     def _chosen(self, crossing: Crossing, candidates: list[RecordedCall]) -> RecordedCall | None:
         return _furthest(call for call in candidates if differences.is_same_call(call, crossing))
 
-    def _stop(self, scope: TaskScope, crossing: Crossing, candidates: list[RecordedCall]) -> None:
+    def _stop(
+        self, scope: TaskScope, crossing: Crossing, candidates: list[RecordedCall]
+    ) -> NoReturn:
         unmade = [call for call in candidates if id(call) not in self._made]
         if not unmade and self._scene.end is None and not self._was_done(scope):
             raise Stop  # the recorded run got no further
@@ -88,7 +89,7 @@ class FromRecord:
         is_paused = any(call.asked for call in self._scene.calls.get(place, ()))
         return is_paused or "done" in self._scene.start.records.get(scope.root.key, ())
 
-    def _diverge(self, scope: TaskScope, crossing: Crossing, call: RecordedCall | None) -> None:
+    def _diverge(self, scope: TaskScope, crossing: Crossing, call: RecordedCall | None) -> NoReturn:
         expected: Any = call and differences.described(call, crossing)
         if call is not None and call.is_lost:
             expected = {**expected, "result": "(could not be stored, so return plain data)"}
@@ -135,7 +136,9 @@ class WithLiveModel(FromRecord):
             return _furthest(one for one in candidates if one.name == crossing.name)
         return call
 
-    def _stop(self, scope: TaskScope, crossing: Crossing, candidates: list[RecordedCall]) -> None:
+    def _stop(
+        self, scope: TaskScope, crossing: Crossing, candidates: list[RecordedCall]
+    ) -> NoReturn:
         named = [call for call in candidates if call.name == crossing.name]
         self._diverge(scope, crossing, named[0] if named else None)
 
