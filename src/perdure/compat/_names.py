@@ -16,14 +16,9 @@ IMPORTED_FROM = (
     *("perdure.checkpoint.serde.encrypted", "perdure.checkpoint.serde.jsonplus"),
     *("perdure.store.base", "perdure.store.base.batch", "perdure.store.postgres.base", _HERE),
     *("perdure.graph.message", "perdure.graph.state", "perdure.callbacks"),
-    *(
-        "perdure.prebuilt.tool_node",
-        _STREAMS,
-        "langchain_core.messages",
-        "langchain_core.runnables",
-    ),
-    *("langchain_core.runnables.config", "langchain_core.tools.base", "langchain_core.callbacks"),
-    *("langchain_core.language_models", "langchain_core.embeddings"),
+    *("perdure.prebuilt.tool_node", _STREAMS, "langchain_core.messages"),
+    *("langchain_core.runnables", "langchain_core.runnables.config", "langchain_core.tools.base"),
+    *("langchain_core.callbacks", "langchain_core.language_models", "langchain_core.embeddings"),
 )
 
 # By module and name: "module" if it has the same name there, otherwise "module:name".

@@ -1,7 +1,7 @@
 """Brings threads here from a LangGraph database, or from a file that `perdure export` wrote.
 
-sources --> threads (with positions, steps, questions, deltas) --+--> transfer --> a saver
-archive ---------------------------------------------------------+
+sources --> threads (with positions, steps, questions) --+--> transfer --> a saver
+archive ------------------------------------------------+
 """
 
 from perdure.compat.importer.archive import export_thread

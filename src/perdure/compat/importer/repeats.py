@@ -39,6 +39,7 @@ class Here:
     def __init__(self, log: RowLog, thread_id: str, content: int) -> None:
         self._log, self._content = log, content
         self._row = row = log.tables.thread(thread_id)
+        self.label = row.graph if row else ""
         self._queue = log.tables.signals(thread_id, None, ALL)
         marks = enumerate(_marks(row, (signal.name for signal in self._queue))) if row else ()
         # How many of the signals were imported; the rest were sent here. None if it has gone on.

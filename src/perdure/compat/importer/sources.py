@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from perdure._model.constants import TASKS
 from perdure._model.errors import NotADatabaseError, StorageError
 from perdure._model.extras import install_command
+from perdure._storage import savers
 
 Decode = Callable[[tuple[str, bytes]], Any]
 
@@ -134,7 +135,7 @@ class Source(ABC):
 
 class _Sqlite(Source):
     def __init__(self, path: str) -> None:
-        self.where, file = path, Path(os.path.expanduser(path)).resolve()
+        self.where, file = path, Path(path).resolve()
         if not file.is_file():
             raise NotADatabaseError(f"There is no file {path}. Check --from.")
         # SQLite cannot make its index of the write-ahead log in a folder that is read-only.
@@ -223,20 +224,10 @@ class _Postgres(Source):
 _TABLE = re.compile(r"\b(?:FROM|JOIN) (?=checkpoint|store)")
 
 
-def is_postgres(given: str) -> bool:
-    return bool(re.match(r"postgres(ql)?(\+\w+)?://", given, re.IGNORECASE))
-
-
 @contextmanager
 def opened(given: str) -> Iterator[Source]:
     """`given` is a file path, `sqlite:///path` or a Postgres URL."""
-    scheme, separator, rest = given.partition("://")
-    if separator and not is_postgres(given) and (scheme != "sqlite" or rest[:1] != "/"):
-        raise ValueError(
-            f"Cannot import from a {scheme[:20]}:// URL like this one. Give a file path, "
-            "sqlite:///path or postgresql://host/database."
-        )
-    source = _Postgres(given) if is_postgres(given) else _Sqlite(rest[1:] if separator else given)
+    source = _Postgres(given) if savers.is_postgres(given) else _Sqlite(savers._path(given))
     try:
         source._look()
         yield source

@@ -165,9 +165,8 @@ class Converter:
 
     def _entry(self, found: Found) -> str:
         if found.ns not in self._entries:
-            self._entries[found.ns] = positions.entry_of(
-                self._load(found.ns, self._newest[found.ns])
-            )
+            newest = self._load(found.ns, self._newest[found.ns])
+            self._entries[found.ns] = positions.entry_of(newest)
         if (known := self._entries[found.ns]) is not None:
             return known
         named = next(filter(None, (node_in(write.path) for write in found.writes)), None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,8 @@ SOURCE_KEY = "LANGGRAPH_AES_KEY"
 
 @dataclass
 class ImportReport:
+    """How many threads and store items an import has copied, and which it has left out."""
+
     imported: int = 0
     updated: int = 0  # imported before, and since continued in the source only
     unchanged: int = 0
@@ -104,7 +106,9 @@ class Transfer:
         self._may_decrypt = decrypt or isinstance(saver._log.serde, EncryptedSerializer)
         self._source, self._saver, self._log, self._cipher = source, saver, saver._log, cipher
         plans = [graph._plan for graph in (graphs if isinstance(graphs, Iterable) else [graphs])]
-        self._graphs = Graphs(plans, _task_names() if plans else ())
+        # Every @task in this process. Nothing else lists those that a graph's code may call.
+        tasks = TaskFunction.in_this_process if plans else ()
+        self._graphs = Graphs(plans, [one.__name__ for one in tasks])
         self._classes = {name: kind for plan in plans for name, kind in plan.classes.items()}
         self._report = ImportReport()
 
@@ -117,10 +121,10 @@ class Transfer:
             except (Unconvertible, PerdureError, ImportError, *MALFORMED) as error:
                 if isinstance(error, StorageError):  # these raise if a whole database is at fault
                     self._log.tables.thread(thread_id), self._source.query("SELECT 1")
-                odd = isinstance(error, MALFORMED) and not isinstance(
-                    error, ValueError | PerdureError
+                says_why = isinstance(
+                    error, Unconvertible | PerdureError | ImportError | ValueError
                 )
-                report.failed[thread_id] = f"it is malformed: {error!r}" if odd else str(error)
+                report.failed[thread_id] = str(error) if says_why else f"it is malformed: {error!r}"
             if progress is not None:
                 progress(done, len(names))
         if only is None and self._source.has_items and hasattr(self._saver, "_database"):
@@ -134,24 +138,27 @@ class Transfer:
             if not (places := source.places(thread_id)):
                 raise Unconvertible(f"{source.where} has no such thread")
             content = fingerprint(places, source.last_writes(thread_id, places))
-            if (here := Here(self._log, thread_id, content)).is_unchanged:
+            here = Here(self._log, thread_id, content)
+            if here.is_unchanged and (here.label or not self._graphs.plans):
                 return "unchanged"
             converter = Converter(source, thread_id, self._decoder(), self._graphs)
             outcome = here.outcome({id for _, id in places}, converter.created_at)
-            if outcome == "kept":
+            if outcome == "unchanged" and converter.label:  # without which no worker takes it
+                outcome = "updated"
+            if outcome in ("unchanged", "kept"):
                 return outcome
-            copy = self._converted(thread_id, converter)
+            copy = self._converted(thread_id, converter, converter.label or here.label)
         here.replace(copy)
         return outcome
 
-    def _converted(self, thread_id: str, converter: Converter) -> Copy:
+    def _converted(self, thread_id: str, converter: Converter, label: str) -> Copy:
         scratch = RowLog(MemoryTables(), self._log.serde)
         with scratch.editing(thread_id) as writer:
             writer.close_now(converter.write(writer))
         copy = copies.read(scratch, thread_id)
         assert copy is not None
         copy.thread = copy.thread._replace(
-            graph=converter.label, created_at=converter.created_at, updated_at=converter.updated_at
+            graph=label, created_at=converter.created_at, updated_at=converter.updated_at
         )
         return copy
 
@@ -189,8 +196,3 @@ class Transfer:
             self._report.items += copied
             if error is not None:
                 self._report.failed_items[name] = error
-
-
-def _task_names() -> Sequence[str]:
-    """Every @task in this process. Nothing else lists those that a graph's code may call."""
-    return [found.__name__ for found in TaskFunction.in_this_process]
