@@ -100,12 +100,16 @@ def test_wrong_usage_creates_no_database(here, folder, arguments, said):
     assert not (folder / ".perdure").exists()
 
 
-def test_a_target_with_a_saver_elsewhere_gets_a_warning(here, folder):
+def test_a_target_with_a_saver_elsewhere_needs_a_choice(here, folder):
     (folder / "own.py").write_text(
         "from app import builder\nfrom perdure.checkpoint import connect\n"
         "graph = builder.compile(connect('own.db'))"
     )
-    assert "own saver is on own.db" in here("worker", "own:graph", "--once").err
+    for command in (("worker", "own:graph", "--once"), ("check", "own:graph")):
+        refused = here(*command)
+        assert (refused.code, "own saver is on own.db" in refused.err) == (2, True)
+    assert not (folder / ".perdure").exists()
+    assert "Warning: a target's own saver" in here("run", "own:graph", "--input", "{}").err
     assert "own saver" not in here("worker", "own:graph", "--once", "--db", "own.db").err
 
 
@@ -168,6 +172,13 @@ def test_run_does_the_children_and_show_counts_them(here):
     assert (done.code, done.json["values"]["log"]) == (0, [1, 0.5, "ZeroDivisionError"])
     assert here("show", "t", "--json").json["children"] == {"done": 2, "failed": 1, "waiting": 0}
     assert "2 done, 1 failed" in here("show", "t").out
+
+
+def test_a_thread_that_waits_for_children_is_not_exported(here):
+    with connect(".perdure/perdure.db") as saver:
+        durable_samples.parent.copy({"checkpointer": saver}).invoke({"value": [1]}, THREAD)
+    refused = here("export", "t")
+    assert (refused.code, "waits for children" in refused.err) == (2, True)
 
 
 def test_a_terminal_shows_the_childrens_progress(start, monkeypatch):

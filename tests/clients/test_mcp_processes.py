@@ -8,6 +8,8 @@ from uuid import uuid4
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
+from perdure.checkpoint import connect
+from perdure.threads import Threads
 from tests.server.protocols.conftest import in_a_loop
 from tests.server.protocols.test_mcp import YES, User, connected, text
 
@@ -45,6 +47,7 @@ async def test_stdio_serves_the_same_and_keeps_prints_from_the_client(tmp_path):
         "    print('running', end='', flush=True)\n    return f\"{word} {interrupt('Who?')}\"\n"
     )
     arguments = ["-m", "perdure", "serve", "--stdio", "noisy.py:greet", "--max-body", "1"]
+    arguments.append("--record")
     env = {key: os.environ[key] for key in ("PYTHONPATH",) if key in os.environ}
     command = StdioServerParameters(command=sys.executable, args=arguments, cwd=tmp_path, env=env)
     user = User({"answer": "Ann"})
@@ -52,3 +55,5 @@ async def test_stdio_serves_the_same_and_keeps_prints_from_the_client(tmp_path):
         assert text(await client.call_tool("greet", {"input": "Hello"})) == "Hello Ann"
         with pytest.raises(MCPError, match="larger than the limit"):
             await client.call_tool("greet", {"input": "x" * 2**20})
+    with connect(tmp_path / ".perdure" / "perdure.db") as saver:
+        assert any(Threads(saver).calls(one.thread_id) for one in Threads(saver).list())

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from perdure._io.driver import now
 from perdure._threads.inspection import Data
 from perdure.cli import render
+from perdure.cli.reports import counted
 from perdure.cli.terminal import Line
 
 ANSWERED = ("answer", "unknown_outcome")  # the kinds of wait that a person ends
@@ -26,8 +27,7 @@ _ENDED = {
 def when(moment: str) -> str:
     seconds = (datetime.fromisoformat(moment) - datetime.fromtimestamp(now(), UTC)).total_seconds()
     unit, size = next((u for u in _UNITS if abs(seconds) >= 2 * u[1]), _UNITS[-1])
-    count = round(abs(seconds) / size)
-    span = f"{count:,} {unit}{'' if count == 1 else 's'}"
+    span = counted(round(abs(seconds) / size), unit)
     return f"{render.local_time(moment)} ({f'in {span}' if seconds > 0 else f'{span} ago'})"
 
 
@@ -62,7 +62,10 @@ def _subject(one: Data) -> Iterator[Line]:
         yield ["  but its end was not recorded. Find out whether it took place."]
         yield [f"  Its idempotency key: {value['key']}"]
     else:
-        yield from render.questions([one])
+        yield [("Question", "bold yellow"), (f" {one['id']}", "dim")]
+        yield from render.block(value)
+        if schema := one["response_schema"]:
+            yield [(f"  The answer must fit {render.compact(schema)}", "dim")]
 
 
 def answer(one: Data) -> Line:
@@ -94,16 +97,14 @@ def remarks(thread: Data) -> Iterator[Line]:
     elif thread["parked"]:
         yield ["It is parked, so no worker takes it up."]
     elif thread["overdue"]:
-        yield [
-            ("Overdue", "bold red"),
-            ": no worker has taken it up. Is one running for its graph?",
-        ]
+        said = ": no worker has taken it up. Is one running for its graph?"
+        yield [("Overdue", "bold red"), said]
     elif thread["due"]:
         yield ["It is due, and goes on when a worker takes it up."]
     elif thread["stopped"] and not thread["waits"]:
         yield ["It was stopped (cancelled, interrupted or drained), and no worker takes it up."]
     elif status == "paused" and not thread["waits"]:
-        yield ["It waits at a breakpoint or after an edit, for a call to continue it."]
+        yield ["It waits at a breakpoint, after an edit or as imported, for a call to continue it."]
     if thread["withheld"] and status != "done":
         yield [
             f"Not stored, being secret or no plain data: {', '.join(thread['withheld'])}. "
@@ -133,6 +134,8 @@ class Commands:
         if thread["cancelled"] or thread["status"] != "paused" or thread["due"] or not waits:
             again = " --context JSON" * ("context" in thread["withheld"])
             yield "To continue", self._run(self.user) + again
+        if thread["status"] == "error" and thread.get("graph") and not thread["parked"]:
+            yield "To have a worker go on", self._about_it("retry")
         by_itself = thread["wake_at"] or any(one["kind"] in ("signal", "children") for one in waits)
         if (by_itself or thread["status"] == "crashed") and not thread["cancelled"]:
             parts = sorted({name.partition(".")[0] for name in thread["withheld"]})
@@ -157,11 +160,12 @@ class Commands:
         elif one["kind"] == "budget":
             yield "To go on", f"{run} --max-{one['value']['limit']} MORE"
         elif one["kind"] == "signal":
-            names = (self.thread_id, one["signal"])
-            if any(name.startswith("-") for name in names):
-                yield "To signal", render.command("signal", *self._db(), "--", *names, "JSON")
-            else:
-                yield "To signal", self._line("signal", *names, "JSON")
+            yield "To signal", self._about_it("signal", one["signal"], "JSON")
+
+    def _about_it(self, command: str, *more: str) -> str:
+        if any(word.startswith("-") for word in (self.thread_id, *more)):
+            return render.command(command, *self._db(), "--", self.thread_id, *more)
+        return self._line(command, self.thread_id, *more)
 
     def _run(self, user: str | None) -> str:
         as_user = () if user is None else ("--user", user)

@@ -91,7 +91,7 @@ def perdure(
     # Under --reload, each new process reads the file as it is then.
     if context.invoked_subcommand != "demo" and "--reload" not in context.obj:
         for note in environment.load(context.obj):
-            stderr().say(("Warning: ", "yellow"), note)
+            stderr().warning(note)
     if context.invoked_subcommand in ("run", "eval", "worker", "serve", "studio"):
         tracing.enable_if_asked()
 

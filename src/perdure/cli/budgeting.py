@@ -8,6 +8,7 @@ import typer
 
 from perdure._model.budgets import Budget
 from perdure._project.errors import UsageError
+from perdure.cli.reports import as_wrong_usage
 
 
 def _limit(metavar: str, help: str) -> Any:
@@ -28,10 +29,8 @@ Prices = Annotated[
 def given(prices: list[str] | None, **limits: Any) -> Budget | None:
     if not prices and all(limit is None for limit in limits.values()):
         return None
-    try:
+    with as_wrong_usage(ValueError):
         return Budget(**limits, prices=dict(map(_price, prices or ())))
-    except ValueError as error:
-        raise UsageError(str(error)) from None
 
 
 def _price(text: str) -> tuple[str, tuple[float, float]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from perdure._core import frontier, state, upgrades
@@ -24,7 +24,7 @@ from perdure._project.errors import UsageError
 from perdure._project.graphs import Served
 from perdure._storage import contexts
 from perdure._storage.log import RowLog
-from perdure._threads import inspection
+from perdure._threads import diagnosis, inspection
 from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
 from perdure.cli.misfits import misfits, rejection
@@ -33,7 +33,6 @@ from perdure.cli.terminal import stderr
 
 # "running" comes first and last, so that a thread that changes its status meanwhile is still seen.
 _UNFINISHED: tuple[Status, ...] = ("running", "crashed", "paused", "stopped", "error", "running")
-_SIGNALS = 1000
 
 
 class Problem(NamedTuple):
@@ -112,7 +111,10 @@ class _Thread:
     def __init__(self, log: RowLog, thread_id: str, plan: Plan) -> None:
         self._log, self._id, self._plan = log, thread_id, plan
         self._reader = log.reader(thread_id, plan)
-        self._namespaces: list[str] | None = None
+
+    @cached_property
+    def _namespaces(self) -> list[str]:
+        return self._log.tables.namespaces(self._id)
 
     def problems(self) -> Iterator[Problem]:
         yield from self._of_graph(self._plan, "", None, "")
@@ -123,7 +125,7 @@ class _Thread:
                 coerce_context(self._plan.context_schema, context)
             except Exception as error:
                 yield Problem("values", f"The context schema rejects it: {rejection(error)}")
-        for signal in self._log.tables.signals(self._id, None, _SIGNALS):
+        for signal in self._log.tables.signals(self._id, None, diagnosis.MAX_SIGNALS):
             yield from _misfits(self._thaw(signal.body), f"signal {signal.name!r}", "")
 
     def _thaw(self, blob: bytes | None) -> Any:
@@ -165,16 +167,11 @@ class _Thread:
     def _calls(self, step: Step, task: Task) -> Iterator[tuple[str, str]]:
         """The checkpoints that the task's subgraph calls would go on from."""
         at, mark = step.checkpoint, task_id(step.checkpoint.id, task.key)
-        if self._namespaces is None:
-            self._namespaces = self._log.tables.namespaces(self._id)
         shared = namespaces.without_ids(namespaces.join(at.ns, TaskKey.of(task.key).node))
-        places: list[tuple[str, str | None]] = [
-            (ns, None) for ns in self._namespaces if mark in ns or ns.startswith(shared)
-        ]
-        places = [(ns, id) for ns, id in places if mark in ns or ":" not in ns]
+        near = (n for n in self._namespaces if mark in n or (n.startswith(shared) and ":" not in n))
         forked = list((at.starts or {}).values())
         own, begun = tuple(f"{at.lineage.address}/{task.key}{end}" for end in "@|"), set()
-        for ns, id in [*places, *forked]:
+        for ns, id in [*((ns, None) for ns in near), *forked]:
             if (saved := self._load(ns, id)) is None:
                 continue
             parents, _, address, _ = saved.checkpoint.lineage
@@ -213,10 +210,8 @@ def _of_step(step: Step, path: str) -> Iterator[Problem]:
 
 def _of_approvals(step: Step) -> Iterator[Problem]:
     """A root task's record holds the questions of all agents under it."""
-    waiting = (task for task in step.tasks if task.record and not step.checkpoint.ns)
-    for task in waiting:
-        assert task.record is not None
-        for question in task.record.pending():
+    for task in () if step.checkpoint.ns else step.tasks:
+        for question in task.record.pending() if task.record else ():
             if question.address.endswith("#approval"):
                 problem = _approvals(step.plan).problem_with(question.interrupt.value)
                 if problem is None:

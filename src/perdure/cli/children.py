@@ -22,7 +22,7 @@ def see_through(saver: Any, thread_id: str, quiet: bool) -> bool:
     """Returns True once the thread can go on, and False if its children wait for something else."""
     log: RowLog = saver._log
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    is_hidden = quiet or not (stderr().is_interactive and stderr().file.isatty())
+    is_hidden = quiet or not stderr().can_redraw
     worker = Worker(checkpointer=saver, _only_children=True)
     with (
         service.logging_to_stderr(logging.ERROR),
@@ -31,19 +31,16 @@ def see_through(saver: Any, thread_id: str, quiet: bool) -> bool:
     ):
         bar, has_work = progress.add_task("Children"), True
         while True:
-            began, counts, thread = (
-                time.monotonic(),
-                log.queue.spawns.counts(thread_id),
-                log.thread(thread_id),
-            )
+            began = time.monotonic()
+            counts, thread = log.queue.spawns.counts(thread_id), log.thread(thread_id)
             progress.update(bar, total=sum(counts), completed=counts.done + counts.failed)
-            is_due = thread is not None and thread.wake_at is not None and thread.wake_at <= now()
-            if is_due or not has_work or thread is None or thread.wake_at is None:
+            wake_at = thread.wake_at if thread else None
+            is_due = wake_at is not None and wake_at <= now()
+            if is_due or not has_work or wake_at is None:
                 break
             has_work = log.queue.spawns.have_work(list(log.child_graphs), now() + _SOON)
             time.sleep(max(_LOOK, 10 * (time.monotonic() - began)))
     if not quiet:
-        stderr().say(
-            ("Children: ", "bold"), advice.children(log.queue.spawns.counts(thread_id)._asdict())
-        )
+        counts = log.queue.spawns.counts(thread_id)
+        stderr().say(("Children: ", "bold"), advice.children(counts._asdict()))
     return is_due

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Annotated
 
 from perdure._project.errors import UsageError
+from perdure._storage.savers import is_postgres
+from perdure.cli.options import option
+from perdure.cli.reports import as_wrong_usage
 
 if TYPE_CHECKING:
     from perdure._storage.queue.runs import QueuedRun
@@ -18,24 +18,17 @@ if TYPE_CHECKING:
     from perdure.worker.temporal import Temporal
 
 
-def _option(name: str, metavar: str, variable: str, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, envvar=variable, help=help)
-
-
 Address = Annotated[
     str | None,
-    _option("--temporal", "HOST:PORT", "PERDURE_TEMPORAL", "Have Temporal schedule the runs."),
+    option("--temporal", "HOST:PORT", "Have Temporal schedule runs.", envvar="PERDURE_TEMPORAL"),
 ]
 # Temporal's own loader reads the variables of these two, and TEMPORAL_API_KEY.
-Namespace = Annotated[
-    str | None,
-    typer.Option("--temporal-namespace", metavar="NAME", help="Or TEMPORAL_NAMESPACE."),
-]
+Namespace = Annotated[str | None, option("--temporal-namespace", "NAME", "Or TEMPORAL_NAMESPACE.")]
 Tls = Annotated[
-    bool, typer.Option("--temporal-tls", help="Or TEMPORAL_TLS. TEMPORAL_API_KEY implies it.")
+    bool, option("--temporal-tls", None, "Or TEMPORAL_TLS. TEMPORAL_API_KEY implies it.")
 ]
 TaskQueue = Annotated[
-    str, _option("--temporal-task-queue", "NAME", "TEMPORAL_TASK_QUEUE", "One for each database.")
+    str, option("--temporal-task-queue", "NAME", "One per database.", envvar="TEMPORAL_TASK_QUEUE")
 ]
 DEFAULT_QUEUE = "perdure"
 
@@ -50,19 +43,15 @@ def temporal_of(
         return None
     import asyncio
 
-    try:
+    with as_wrong_usage(ImportError):
         from perdure.worker.temporal.connection import Temporal
         from perdure.worker.temporal.scheduler import NEEDS_POSTGRES
-    except ImportError as error:
-        raise UsageError(str(error)) from None
-    if not re.match(r"(?i)postgres[\w+]*://", db or ""):
+    if not is_postgres(db or ""):
         raise UsageError(f"{NEEDS_POSTGRES} Give --db postgresql://..., or leave --temporal out.")
     given = {name: value for name, value in (("namespace", namespace), ("tls", tls)) if value}
-    try:
+    with as_wrong_usage(ValueError):
         temporal = Temporal(address, task_queue, **given)
         asyncio.run(temporal.check())
-    except ValueError as error:
-        raise UsageError(str(error)) from None
     return temporal
 
 

@@ -11,7 +11,7 @@ from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
 from perdure._api.graph import AnyGraph
-from perdure._io.aio import _cleanups
+from perdure._io.aio import cleaned_up
 from perdure.cli.exits import INTERRUPTED
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def driver(graph: AnyGraph, loop: asyncio.AbstractEventLoop | None, **call: Any)
                 loop.run_until_complete(task)
             except asyncio.CancelledError:
                 # The run releases its thread only once its sync nodes have returned.
-                loop.run_until_complete(asyncio.wait([task, *_cleanups]))
+                loop.run_until_complete(cleaned_up())
                 raise KeyboardInterrupt from None
 
     return drive_sync if loop is None else drive_async

@@ -1,39 +1,19 @@
-"""Shows experiments, their progress and their differences."""
+"""Shows experiments and their differences."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
-
-from rich.live import Live
 
 from perdure._threads.plain_json import plain
 from perdure.cli import render
 from perdure.cli.reports import counted
-from perdure.cli.terminal import Screen, stderr, styled
+from perdure.cli.terminal import Screen, stderr
 
 if TYPE_CHECKING:
     from perdure.evals import Difference, Experiment, Summary
 
 _SHOWN = 10  # trials or cases of one kind
-
-
-@contextmanager
-def progress(name: str) -> Iterator[Callable[[int, int], None]]:
-    """One line that changes on a terminal, and elsewhere a line for each tenth."""
-    screen, tenth = stderr(), None
-
-    def tell(ended: int, total: int) -> None:
-        nonlocal tenth
-        said = f"{name}: {ended:,} of {counted(total, 'trial')}"
-        if screen.is_interactive:
-            live.update(styled([said]))
-        elif tenth != (tenth := ended * 10 // total):
-            screen.say(said)
-
-    with Live(console=screen, transient=True, redirect_stdout=False) as live:
-        yield tell
 
 
 def show_list(out: Screen, found: Sequence[Summary], as_json: bool) -> None:
@@ -96,13 +76,9 @@ def _show_lowest(out: Screen, experiment: Experiment) -> None:
 
 
 def _show_change(out: Screen, change: Difference, cases: Sequence[Mapping[str, Any]]) -> None:
-    verdict = (
-        ("better", "green")
-        if change.low > 0
-        else ("worse", "red")
-        if change.high < 0
-        else ("no clear change", "yellow")
-    )
+    verdict = ("no clear change", "yellow")
+    if not change.low <= 0 <= change.high:
+        verdict = ("better", "green") if change.low > 0 else ("worse", "red")
     means = f"{change.before:.3f} to {change.after:.3f}: {change.difference:+.3f}"
     out.say(f"  {means} (95% interval {change.low:+.3f} to {change.high:+.3f}), ", verdict)
     for word, numbers in (("worse", change.worse), ("better", change.better)):

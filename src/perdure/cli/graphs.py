@@ -43,7 +43,7 @@ from perdure.worker.graphs import Maker
 Config = dict[str, Any]
 
 
-def of_project(given: Sequence[str] | None, config: str | None) -> Project:
+def of_project(given: Sequence[str] | None = None, config: str | None = None) -> Project:
     with service.needing_the_extra():
         return projects.load(given or (), config)
 
@@ -73,7 +73,7 @@ def of_target(target: str) -> tuple[Served, Project | None]:
     """A target, or a graph of langgraph.json by its name and with that project."""
     if ":" in target or target.endswith(".py") or not os.path.isfile(PROJECT_FILE):
         return of_targets([target])[0], None
-    project = of_project(None, None)
+    project = of_project()
     if target not in project.graphs:
         raise UsageError(
             f"{PROJECT_FILE} has no graph {target!r}. {nearest(target, project.graphs)} "
@@ -130,7 +130,7 @@ def entered(runner: asyncio.Runner, served: Served, making: Any) -> Iterator[Any
         try:
             stack.close()
         except Exception as error:  # which takes nothing from what the graph has done
-            stderr().say(("Warning: ", "yellow"), f"{served.id} did not close: {cause_of(error)}")
+            stderr().warning(f"{served.id} did not close: {cause_of(error)}")
 
 
 def with_store(graph: AnyGraph, store: BaseStore) -> AnyGraph:
@@ -193,10 +193,7 @@ async def _made(
     served: Served, saver: Any, store: BaseStore, given: Config, context: Any
 ) -> AsyncIterator[AnyGraph]:
     stored, kept = await asyncio.to_thread(last_call, saver._log, given[CONF]["thread_id"])
-    if {
-        "run_id",
-        "assistant_id",
-    } <= stored.keys():  # its name may be that of another project's graph
+    if {"run_id", "assistant_id"} <= stored.keys():  # another project's graph may have this name
         raise LookupError("it is in a run of the server, and this worker does not take that.")
     context = kept if context is None else context
     async with for_running(served, saver, store, stored | given[CONF], context) as graph:

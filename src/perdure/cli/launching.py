@@ -75,10 +75,8 @@ class Launch:
         return graphs.with_store(graph, self._store())
 
     def _budget(self) -> Budget | None:
-        stored = self.continues and diagnosis.spending(self.saver._log, self.thread_id).get(
-            "budget"
-        )
-        return Budget(**stored) if stored else None
+        spending = diagnosis.spending(self.saver._log, self.thread_id) if self.continues else {}
+        return Budget(**stored) if (stored := spending.get("budget")) else None
 
 
 def _default_context(graph: AnyGraph) -> Any:

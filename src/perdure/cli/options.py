@@ -19,6 +19,7 @@ from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.savers import Saver, connect
 from perdure._threads.service import Threads
+from perdure.cli.reports import as_wrong_usage
 from perdure.cli.terminal import stderr
 
 _SQLITE = b"SQLite format 3\0"
@@ -27,6 +28,11 @@ _SERVER = re.compile(
     r"(?i)\s*(?:postgres[\w+]*:|(?:host|hostaddr|port|dbname|user|password|service)\s*="
     r"|[^/\\@:]+:[^/\\@]*@)"
 )
+
+
+def option(flag: str, metavar: str | None, help: str, **more: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, **more)
+
 
 Target = Annotated[
     str,
@@ -56,10 +62,8 @@ Limit = Annotated[
 
 def encryption() -> Encryption | None:
     """Keys come from the environment alone, since other users can see a command line."""
-    try:
+    with as_wrong_usage(ValueError, ImportError):
         return Encryption.from_env() if VARIABLE in os.environ else None
-    except (ValueError, ImportError) as error:
-        raise UsageError(str(error)) from None
 
 
 def check_address(option: str, given: str | None) -> None:
@@ -73,23 +77,22 @@ def check_address(option: str, given: str | None) -> None:
 
 def open_saver(db: str | None, create: bool) -> Saver:
     check_address("--db", db)
-    try:
+    with as_wrong_usage(StorageError, ValueError, ImportError):
         saver = connect(DEFAULT_DB if db is None else db, create=create, serde=encryption())
         if create:
             check_latest_thread(saver._log)
         return saver
-    except (StorageError, ValueError, ImportError) as error:
-        raise UsageError(str(error)) from None
 
 
-def warn_of_own_savers(graphs: Iterable[Any], saver: Saver, db: str | None) -> None:
+def compare_savers(graphs: Iterable[Any], db: str | None, must_agree: bool = False) -> None:
     """Without --db, a command may wait for ever at a database that the graphs never write to."""
     owns = (graph.checkpointer for graph in graphs if isinstance(graph.checkpointer, Saver))
-    used = saver._log.tables.where
-    for where in {own._log.tables.where for own in owns if own._log.tables.blocks}:
-        if db is None and os.path.realpath(where) != os.path.realpath(used):
-            said = f"a target's own saver is on {where}, but this uses {used}. Choose with --db."
-            stderr().say(("Warning: ", "yellow"), said)
+    for where in sorted({own._log.tables.where for own in owns if own._log.tables.blocks}):
+        if db is None and os.path.realpath(where) != os.path.realpath(DEFAULT_DB):
+            said = f"target's own saver is on {where}, but"
+            if must_agree:
+                raise UsageError(f"A {said} the default is {DEFAULT_DB}. Choose with --db.")
+            stderr().warning(f"a {said} this uses {DEFAULT_DB}. Choose with --db.")
 
 
 @contextmanager

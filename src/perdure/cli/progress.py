@@ -30,7 +30,7 @@ class Progress:
             transient=True,
             redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
         )
-        self._spins = screen.is_interactive and screen.file.isatty()
+        self._spins = screen.can_redraw
 
     def __enter__(self) -> Self:
         if self._spins:

@@ -27,7 +27,7 @@ def status(name: str, width: int = 0) -> Part:
     return (name.ljust(width), _STYLES.get(name, "red"))
 
 
-def mark(name: str) -> Part:
+def mark(name: str) -> tuple[str, str]:
     return (_MARKS[name], _STYLES.get(name, "red"))
 
 
@@ -117,11 +117,3 @@ def _message(message: dict[str, Any]) -> str:
         said.append(f"calls {call.get('name')}({compact(call.get('args'))[1:-1]})")
     name = f" {message['name']}" if message.get("name") else ""
     return f"{message['type']}{name}: {' '.join(said)}"
-
-
-def questions(interrupts: list[dict[str, Any]]) -> Iterator[Line]:
-    for asked in interrupts:
-        yield [("Question", "bold yellow"), (f" {asked['id']}", "dim")]
-        yield from block(asked["value"])
-        if asked["response_schema"]:
-            yield [(f"  The answer must fit {compact(asked['response_schema'])}", "dim")]

@@ -43,6 +43,10 @@ class Screen(Console):
     def __init__(self, file: IO[str]) -> None:
         super().__init__(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
+    @property
+    def can_redraw(self) -> bool:
+        return self.is_interactive and self.file.isatty()
+
     def say(self, *parts: Part, end: str = "\n") -> None:
         self.print(styled(parts), end=end)
 
@@ -66,6 +70,9 @@ class Screen(Console):
         self.say(("Error: ", "bold red"), first)
         if rest:
             self.paragraph(rest)
+
+    def warning(self, message: str) -> None:
+        self.say(("Warning: ", "yellow"), message)
 
     def json(self, data: Any) -> None:
         self.raw(_json(data).encode() + b"\n")

@@ -4,6 +4,7 @@ import os
 
 from perdure import tracing
 from perdure._project.errors import UsageError
+from perdure.cli.reports import as_wrong_usage
 
 
 def enable_if_asked() -> None:
@@ -12,7 +13,5 @@ def enable_if_asked() -> None:
         return
     if asked not in ("1", "true", "on", "content"):
         raise UsageError(f"PERDURE_TRACING is on, content or off, and not {asked!r:.40}.")
-    try:
+    with as_wrong_usage(ImportError):
         tracing.enable(content=asked == "content")
-    except ImportError as error:
-        raise UsageError(str(error)) from error

@@ -20,10 +20,10 @@ def check(given: options.Targets = None, db: options.Db = None, json: options.Js
     from perdure.cli.checking import survey
 
     screen = terminal.private_stdout() if json else terminal.stdout()
-    served = graphs.of_targets(given) if given else [*graphs.of_project((), None).graphs.values()]
-    with options.open_saver(db, create=False) as saver:
-        options.warn_of_own_savers(graphs.compiled(served), saver, db)
-        report = survey(saver._log, served)
+    served = graphs.of_targets(given) if given else [*graphs.of_project().graphs.values()]
+    options.compare_savers(graphs.compiled(served), db, must_agree=bool(given))
+    with options.reading(db) as log:
+        report = survey(log, served)
     if json:
         screen.json(report)
     else:
@@ -42,11 +42,8 @@ def _report(report: Data) -> Iterator[Line]:
         threads = counted(count, "thread")
         yield [("Not checked: ", "yellow"), f"a graph that {name} calls unseen, in {threads}."]
     for name, count in report["unmade"].items():
-        threads = counted(count, "thread")
-        yield [
-            ("Not checked: ", "yellow"),
-            f"{threads} of {name}, whose factory fails without secrets.",
-        ]
+        said = f"{counted(count, 'thread')} of {name}, whose factory fails without secrets."
+        yield [("Not checked: ", "yellow"), said]
     checked, stuck = counted(report["checked"], "unfinished thread"), len(report["threads"])
     verdict = (f"{stuck:,} could not", "bold red") if stuck else ("none would fail to", "green")
     yield [f"Checked {checked}: ", verdict, " be resumed." if stuck else " resume."]

@@ -10,7 +10,7 @@ from perdure._model.errors import StorageError
 from perdure._project.errors import UsageError
 from perdure._storage.savers import connect, is_postgres
 from perdure.cli import options
-from perdure.cli.reports import counted
+from perdure.cli.reports import as_wrong_usage, counted
 from perdure.cli.terminal import stdout
 
 _COUNTED = {
@@ -38,10 +38,8 @@ def copy(
             "This copies a file to Postgres: perdure copy app.db --db postgresql://host/database. "
             "Between others, move single threads with `perdure export`."
         )
-    try:
+    with as_wrong_usage(StorageError, ValueError):
         source = connect(file, create=False)
-    except (StorageError, ValueError) as error:
-        raise UsageError(str(error)) from None
     with source, options.open_saver(db, create=True) as target:
         from perdure._storage.relocation import CannotCopy, copy_file
 

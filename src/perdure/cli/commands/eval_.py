@@ -17,7 +17,8 @@ from perdure._project import targets
 from perdure._project.errors import UsageError
 from perdure.cli import experiments, options, terminal
 from perdure.cli.exits import FAILED
-from perdure.cli.reports import name_failures
+from perdure.cli.options import option
+from perdure.cli.reports import counting, name_failures
 from perdure.cli.terminal import stderr
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def eval_(
     ] = None,
     name: Annotated[
         str | None,
-        typer.Option("--name", metavar="NAME", help="By default the time. A known one goes on."),
+        option("--name", "NAME", "By default the time. A known one goes on."),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Trials for each case.")] = 1,
     concurrency: Annotated[int, typer.Option(min=1, metavar="N", help="Trials at once.")] = 8,
@@ -105,15 +106,13 @@ def _run(target: str, cases: str, named: list[str], saver: Any, given: Any) -> E
     found = [targets.find(one, "evaluator") for one in named]
     evaluators = [f for one in found for f in (one if isinstance(one, list | tuple) else [one])]
     with asyncio.Runner() as runner, ExitStack() as stack, warnings.catch_warnings():
-        warnings.showwarning = lambda said, *_, **__: stderr().say(
-            ("Warning: ", "yellow"), str(said)
-        )
+        warnings.showwarning = lambda said, *_, **__: stderr().warning(str(said))
         runner.get_loop().set_default_executor(ThreadPoolExecutor(1024))  # for sync nodes
         store = graphs.store_of(saver, project)  # whose index a trial's store takes
         graph = served.graph or stack.enter_context(
             graphs.entered(runner, served, graphs.for_running(served, saver, store, {}, None))
         )
-        told = stack.enter_context(experiments.progress(given["name"]))
+        told = stack.enter_context(counting("trial", f"{given['name']}: "))
         graph = graphs.with_store(graph, store) if project else graph
         return runner.run(
             evals.aevaluate(graph, listed, evaluators, db=saver, on_progress=told, **given)

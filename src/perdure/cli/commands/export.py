@@ -14,6 +14,7 @@ import typer
 from perdure._project.errors import UsageError
 from perdure._threads import inspection
 from perdure.cli import options
+from perdure.cli.reports import as_wrong_usage
 from perdure.cli.terminal import stdout
 
 
@@ -35,7 +36,8 @@ def export(
             raise UsageError(
                 f"Thread {thread_id!r} has not run yet, so there is nothing to export."
             )
-        document = export_thread(saver, thread_id)
+        with as_wrong_usage(ValueError):
+            document = export_thread(saver, thread_id)
     records = {key: document.pop(key) for key in ("checkpoints", "tasks")}
     document |= {key: shown[key] for key in ("values", "next", "interrupts")} | records
     content = jsons.dumps(document, indent=1, allow_nan=False).encode() + b"\n"

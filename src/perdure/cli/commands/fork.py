@@ -10,6 +10,7 @@ from perdure._project.errors import UsageError
 from perdure._threads.data import to_data
 from perdure.cli import options
 from perdure.cli.commands.diff import checkpoint_named
+from perdure.cli.reports import as_wrong_usage
 from perdure.cli.terminal import stdout
 
 
@@ -29,10 +30,8 @@ def fork(
         raise UsageError("NEW_ID is empty. Give an id, or omit it for a random one.")
     with options.threads_with(db, thread_id) as threads:
         end = None if at is None else checkpoint_named(threads._log, thread_id, at)
-        try:
+        with as_wrong_usage(ValueError):
             copy = threads.fork(thread_id, new_id, checkpoint_id=end)
-        except ValueError as error:
-            raise UsageError(str(error)) from None
     if json:
         stdout().json(to_data({"thread_id": copy.thread_id, "status": copy.status}))
     else:

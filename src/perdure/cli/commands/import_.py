@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 import warnings
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -16,8 +15,8 @@ from perdure._model.errors import StorageError
 from perdure._project.errors import UsageError
 from perdure._threads.data import to_data
 from perdure.cli import json_input, options, terminal
-from perdure.cli.reports import counted, name_failures
-from perdure.cli.terminal import stderr, stdout
+from perdure.cli.reports import as_wrong_usage, counted, counting, name_failures
+from perdure.cli.terminal import stdout
 
 if TYPE_CHECKING:
     from perdure.compat.importer import ImportReport
@@ -35,7 +34,7 @@ def import_(
     ],
     graphs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[TARGET...]", help="The graphs, for DeltaChannel keys."),
+        typer.Argument(metavar="[TARGET...]", help="The graphs that wrote the threads."),
     ] = None,
     thread: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Only this thread. May be repeated.")
@@ -70,16 +69,15 @@ def _from_database(
     from perdure.compat.importer import sources, transfer
 
     with ExitStack() as stack:
-        try:  # first, so that a wrong source creates no database
+        # First, so that a wrong source creates no database.
+        with as_wrong_usage(StorageError, ValueError, ImportError):
             opened = stack.enter_context(sources.opened(source))
-        except (StorageError, ValueError, ImportError) as error:
-            raise UsageError(str(error)) from None
         graphs = [for_reading(name) for name in names]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*holds LangGraph's checkpoints")
             saver = stack.enter_context(options.open_saver(db, create=True))
         moving = transfer.Transfer(opened, saver, graphs, decrypt=decrypt)
-        return moving.run(only or None, _Progress().show)
+        return moving.run(only or None, stack.enter_context(counting("thread")))
 
 
 def _from_file(source: str, db: str | None) -> ImportReport:
@@ -96,20 +94,6 @@ def _from_file(source: str, db: str | None) -> ImportReport:
         raise UsageError(f"Cannot import {source}: {error}. Nothing was changed.") from None
     with options.open_saver(db, create=True) as saver:
         return transfer.store_copy(copy, saver)
-
-
-class _Progress:
-    """On a terminal, one line that is redrawn. In a log, a line every few seconds."""
-
-    def __init__(self) -> None:
-        self._shown = -float("inf")
-
-    def show(self, done: int, total: int) -> None:
-        live, last = stderr().is_terminal, done == total
-        if last or time.monotonic() - self._shown >= (0.1 if live else 5):
-            self._shown = time.monotonic()
-            line = f"{done:,} of {counted(total, 'thread')}"
-            stderr().raw(line.encode() + (b"\r" if live and not last else b"\n"))
 
 
 def _summary(report: ImportReport) -> list[str]:

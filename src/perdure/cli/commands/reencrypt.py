@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
-from perdure._project.errors import UsageError
 from perdure._threads.data import to_data
 from perdure.cli import options
-from perdure.cli.reports import counted, name_failures
+from perdure.cli.reports import as_wrong_usage, counted, name_failures
 from perdure.cli.terminal import stdout
 
 
 def reencrypt(db: options.Db = None, json: options.Json = False) -> None:
     """Encrypt all stored threads with the first key in PERDURE_ENCRYPTION_KEY."""
-    with options.open_saver(db, create=False) as saver:
-        try:
-            report = saver.reencrypt()
-        except ValueError as error:
-            raise UsageError(str(error)) from None
+    with options.open_saver(db, create=False) as saver, as_wrong_usage(ValueError):
+        report = saver.reencrypt()
     if json:
         stdout().json(to_data(asdict(report)))
     else:

@@ -20,7 +20,8 @@ from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
 from perdure.cli import json_input, options, terminal
 from perdure.cli.exits import FAILED
-from perdure.cli.reports import counted
+from perdure.cli.options import option
+from perdure.cli.reports import as_wrong_usage, counted
 from perdure.cli.terminal import Line, lines_of, stderr
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def replay(
         list[Path] | None, typer.Argument(metavar="[FILE...]", help="From `perdure export`.")
     ] = None,
     thread: Annotated[
-        list[str] | None, typer.Option("--thread", metavar="ID", help="A thread of the database.")
+        list[str] | None, option("--thread", "ID", "A thread of the database.")
     ] = None,
     last: Annotated[
         int | None,
@@ -69,11 +70,9 @@ def replay(
     screen = terminal.private_stdout() if json else terminal.stdout()
     served, _ = graphs.of_target(target)
     graph = served.graph or graphs.made_for_reading(served)
-    try:
+    with as_wrong_usage(ValueError):
         given = context and json_input.read("--context", context)
         replayer = Replayer(graph, live or (), ignore or (), given)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
     with ExitStack() as stack:
         if files:
             jobs = [(str(file), partial(_of_file, replayer, file)) for file in files]
@@ -111,10 +110,8 @@ def _report(jobs: Sequence[Job], skips_unrecorded: bool) -> Data:
 
     groups: dict[Any, Data] = {}
     report: Data = {"ok": [], "divergences": [], "errors": {}, "unrecorded": []}
-    is_shown = stderr().is_interactive and stderr().file.isatty()
-    for name, job in track(
-        jobs, "Replaying", console=stderr(), transient=True, disable=not is_shown
-    ):
+    is_hidden = not stderr().can_redraw
+    for name, job in track(jobs, "Replaying", console=stderr(), transient=True, disable=is_hidden):
         try:
             found = job().divergence
         except (PerdureError, ValueError, OSError) as error:

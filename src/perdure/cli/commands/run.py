@@ -31,17 +31,11 @@ from perdure._storage.log import RowLog
 from perdure._threads import diagnosis, inspection, listing
 from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
-from perdure.cli import (
-    advice,
-    asking,
-    budgeting,
-    json_input,
-    options,
-    render,
-    terminal,
-)
+from perdure.cli import advice, asking, budgeting, json_input, options, render, terminal
 from perdure.cli.exits import FAILED, INTERRUPTED
+from perdure.cli.options import option
 from perdure.cli.progress import Progress
+from perdure.cli.reports import as_wrong_usage
 from perdure.cli.terminal import Line, stderr
 
 if TYPE_CHECKING:
@@ -60,21 +54,13 @@ _INSTEAD = {
 
 def run(
     target: options.Target,
-    thread: Annotated[
-        str | None, typer.Option("--thread", metavar="ID", help="By default a new one.")
-    ] = None,
-    input: Annotated[
-        str | None, typer.Option("--input", metavar=_JSON, help="Start a turn with this.")
-    ] = None,
+    thread: Annotated[str | None, option("--thread", "ID", "By default a new one.")] = None,
+    input: Annotated[str | None, option("--input", _JSON, "Start a turn with this.")] = None,
     resume: Annotated[
-        str | None, typer.Option("--resume", metavar=_JSON, help="Answer the thread's question.")
+        str | None, option("--resume", _JSON, "Answer the thread's question.")
     ] = None,
-    context: Annotated[
-        str | None, typer.Option("--context", metavar=_JSON, help="The run's context.")
-    ] = None,
-    user: Annotated[
-        str | None, typer.Option("--user", metavar="ID", help="Who runs or answers.")
-    ] = None,
+    context: Annotated[str | None, option("--context", _JSON, "The run's context.")] = None,
+    user: Annotated[str | None, option("--user", "ID", "Who runs or answers.")] = None,
     max_steps: budgeting.Steps = None,
     max_tokens: budgeting.Tokens = None,
     max_cost: budgeting.Cost = None,
@@ -103,10 +89,10 @@ def run(
     budget = budgeting.given(price, **limits, repeats=max_repeats)
     screen = terminal.private_stdout() if json else terminal.stdout()
     served, project = graphs.of_target(target)
+    options.compare_savers(graphs.compiled([served]), db)
     with ExitStack() as stack:
         saver = stack.enter_context(options.open_saver(db, create=input is not None))
         saver._log.records_all = record
-        options.warn_of_own_savers(graphs.compiled([served]), saver, db)
         if input is None:
             options.known_thread(saver._log, thread_id)
         launch = Launch(served, project, saver, thread_id, continues=input is None)
@@ -144,10 +130,8 @@ def _given(thread: str | None, input: str | None, resume: str | None) -> Any:
 def _thread_id(given: str | None) -> str:
     if given == "":  # most likely a shell variable that is not set
         raise UsageError("--thread is empty. Give an id, or omit it to start a new thread.")
-    try:
+    with as_wrong_usage(ValueError):
         return thread_id_of({CONF: {"thread_id": given or uuid.uuid4().hex[:12]}})
-    except ValueError as error:
-        raise UsageError(str(error)) from None
 
 
 def _user_id(given: str | None) -> str | None:
@@ -191,14 +175,14 @@ class _Session:
         if not self.quiet:
             was = "new" if info is None else f"was {listing.status_of(self.log, info)}"
             screen.say(("Thread ", "dim"), (self.thread_id, "bold"), (f" ({was})", "dim"))
-        warning, keys = ("Warning: ", "yellow"), self.graph._plan.input_keys
+        keys = self.graph._plan.input_keys
         if info and info.graph[:1] not in ("", "#") and info.graph not in self.graph._plan.labels:
-            screen.say(warning, f"the thread was last run by another graph, {info.graph!r}.")
+            screen.warning(f"the thread was last run by another graph, {info.graph!r}.")
         if isinstance(given, Command) and info and info.status == "done":
-            screen.say(warning, "the thread has finished, so the answer is not used.")
+            screen.warning("the thread has finished, so the answer is not used.")
         if isinstance(given, dict) and keys and not self.graph._plan.state.bare:
             for key in (key for key in given if key not in keys):
-                screen.say(warning, f"the graph takes no input {key!r}. {nearest(key, keys)}")
+                screen.warning(f"the graph takes no input {key!r}. {nearest(key, keys)}")
 
     def _turn_with_children(self, drive: driving.Drive, given: Any) -> None:
         self._turn(drive, given)
@@ -282,12 +266,7 @@ def _unmatched(error: UnknownInterruptError, waits: list[Data]) -> str:
 
 
 def _report(outcome: Data, standing: Data) -> Iterator[Line]:
-    yield [
-        ("Thread ", "bold"),
-        (outcome["thread_id"], "bold"),
-        ": ",
-        render.status(outcome["status"]),
-    ]
+    yield [(f"Thread {outcome['thread_id']}", "bold"), ": ", render.status(outcome["status"])]
     if outcome["values"] is not None:
         yield from render.block(outcome["values"])
     for wait in standing["waits"]:

@@ -6,36 +6,42 @@ import logging
 import math
 import os
 import sys
-from contextlib import ExitStack, closing, nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+)
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
 
 from perdure._project.errors import UsageError
 from perdure.cli import cluster, options, service
 from perdure.cli.commands.worker import Config, worker_of
+from perdure.cli.options import option
+from perdure.cli.reports import as_wrong_usage
 
 if TYPE_CHECKING:
     from perdure._project.project import Project
+    from perdure.server.backend import Backend
     from perdure.server.settings import Settings
 
 logger = logging.getLogger("perdure.server")
 
 
-def _option(flag: str, metavar: str | None, help: str, **more: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=help, **more)
-
-
-Host = Annotated[str, _option("--host", "ADDRESS", "Any but loopback needs auth.")]
-Port = Annotated[int, _option("--port", "N", "0 takes a free one.", min=0, max=65535)]
-NoAuth = Annotated[bool, _option("--no-auth", None, "Listen beyond loopback without auth.")]
-Hosts = Annotated[list[str] | None, _option("--allow-host", "NAME", "A name to answer to.")]
+Host = Annotated[str, option("--host", "ADDRESS", "Any but loopback needs auth.")]
+Port = Annotated[int, option("--port", "N", "0 takes a free one.", min=0, max=65535)]
+NoAuth = Annotated[bool, option("--no-auth", None, "Listen beyond loopback without auth.")]
+Hosts = Annotated[list[str] | None, option("--allow-host", "NAME", "A name to answer to.")]
 Origins = Annotated[
-    list[str] | None, _option("--allow-origin", "URL", "A site whose pages may call the API.")
+    list[str] | None, option("--allow-origin", "URL", "A site whose pages may call the API.")
 ]
 Urls = Annotated[
-    list[str] | None, _option("--allow-url", "URL", "The start of URLs that the server may call.")
+    list[str] | None, option("--allow-url", "URL", "The start of URLs that the server may call.")
 ]
 
 
@@ -48,26 +54,26 @@ def serve(
     allow_host: Hosts = None,
     allow_origin: Origins = None,
     allow_url: Urls = None,
-    max_body: Annotated[int, _option("--max-body", "MIB", "Of a request.", min=1)] = 25,
+    max_body: Annotated[int, option("--max-body", "MIB", "Of a request.", min=1)] = 25,
     max_queue: Annotated[
-        int, _option("--max-queue", "N", "Unfinished runs.", min=1, max=10**9)
+        int, option("--max-queue", "N", "Unfinished runs.", min=1, max=10**9)
     ] = 10_000,
     concurrency: Annotated[
-        int, _option("--concurrency", "N", "Runs at once.", min=1, max=10**6)
+        int, option("--concurrency", "N", "Runs at once.", min=1, max=10**6)
     ] = 100,
     drain_timeout: Annotated[
-        float, _option("--drain-timeout", "SECONDS", "How long runs get to stop.", min=0)
+        float, option("--drain-timeout", "SECONDS", "How long runs get to stop.", min=0)
     ] = 30.0,
     no_worker: Annotated[
-        bool, _option("--no-worker", None, "Only the API; other processes do the runs.")
+        bool, option("--no-worker", None, "Only the API; other processes do the runs.")
     ] = False,
     loop_only: Annotated[
-        bool, _option("--loop-only", None, "Only the stateless loop, with no database.")
+        bool, option("--loop-only", None, "Only the stateless loop, with no database.")
     ] = False,
     stdio: Annotated[
-        bool, _option("--stdio", None, "Serve MCP on standard input and output, and no HTTP.")
+        bool, option("--stdio", None, "Serve MCP on standard input and output, and no HTTP.")
     ] = False,
-    reload: Annotated[bool, _option("--reload", None, "Restart when the code changes.")] = False,
+    reload: Annotated[bool, option("--reload", None, "Restart when the code changes.")] = False,
     temporal: cluster.Address = None,
     temporal_namespace: cluster.Namespace = None,
     temporal_task_queue: cluster.TaskQueue = cluster.DEFAULT_QUEUE,
@@ -80,20 +86,18 @@ def serve(
     Set PERDURE_API_KEY to require that key of every request.
     """
     service.check_drain_timeout(drain_timeout)
+    running: dict[str, Any] = {"concurrency": concurrency, "drain_timeout": drain_timeout}
+    opened = partial(_backend, db=db, max_queue=max_queue, record=record, of_targets=bool(given))
     if stdio:
         if reload or loop_only or temporal:
             raise UsageError("--stdio goes with none of --reload, --loop-only and --temporal.")
-        working = (
-            None if no_worker else {"concurrency": concurrency, "drain_timeout": drain_timeout}
-        )
-        return _serve_stdio(given, config, db, max_body << 20, max_queue, working)
+        return _serve_stdio(given, config, opened, max_body << 20, None if no_worker else running)
     if reload:
         return _reloading(os.path.dirname(config or "") or ".")
     with service.needing_the_extra():
         from perdure._project import project as projects
         from perdure.server import serving
         from perdure.server.app import api_app
-        from perdure.server.backend import Backend
         from perdure.server.mounting import mounted
 
     with service.logging_to_stderr():
@@ -105,31 +109,40 @@ def serve(
         settings = settings_of(project, host, no_auth, *allowed, max_body=max_body << 20)
         if loop_only:
             return _serve_loop(settings, project.prefix, port, drain_timeout)
-        db = db or os.environ.get("PERDURE_DB")
         via = cluster.temporal_of(
             db, temporal, temporal_namespace, temporal_task_queue, temporal_tls
         )
         with (
             closing(serving.listen(host, port)) as listener,
-            options.open_saver(db, create=True) as saver,
-            closing(Backend(saver, project, max_queue)) as backend,
+            opened(project) as backend,
             cluster.announcing_runs(via if no_worker else None, backend),
         ):
-            saver._log.records_all = record
-            compiled = (one.graph for one in project.graphs.values() if one.graph is not None)
-            options.warn_of_own_savers(compiled, saver, db)
-            backend.offer_runs(to_targets=bool(given))
-            for note in project.notes:
-                logger.warning("%s", note)
-            running = {"concurrency": concurrency, "drain_timeout": drain_timeout}
             scheduler = cluster.scheduler_on(via, concurrency)
             worker = None if no_worker else worker_of(backend, **running, scheduler=scheduler)
             server = serving.Server(mounted(api_app(settings, backend), project.prefix), worker)
             with service.draining(server.stop, drain_timeout):
                 about = (", ".join(project.graphs), serving.url_of(listener) + project.prefix)
-                logger.info("Serving %s at %s on %s.", *about, saver._log.tables.where)
+                logger.info("Serving %s at %s on %s.", *about, backend.log.tables.where)
                 server.serve_on(listener)
     return 0
+
+
+@contextmanager
+def _backend(
+    project: Project, db: str | None, max_queue: int, record: bool, of_targets: bool
+) -> Iterator[Backend]:
+    from perdure.server.backend import Backend
+
+    options.compare_savers(filter(None, (one.graph for one in project.graphs.values())), db)
+    with (
+        options.open_saver(db, create=True) as saver,
+        closing(Backend(saver, project, max_queue)) as backend,
+    ):
+        saver._log.records_all = record
+        backend.offer_runs(to_targets=of_targets)
+        for note in project.notes:
+            logger.warning("%s", note)
+        yield backend
 
 
 def _reloading(folder: str) -> int:
@@ -143,15 +156,13 @@ def _reloading(folder: str) -> int:
 def _serve_stdio(
     given: list[str] | None,
     config: str | None,
-    db: str | None,
+    opened: Callable[[Project], AbstractContextManager[Backend]],
     max_body: int,
-    max_queue: int,
     working: dict[str, Any] | None,
 ) -> int:
     with service.needing_the_extra():
         from perdure._project import project as projects
         from perdure.server.app import api_app
-        from perdure.server.backend import Backend
         from perdure.server.settings import Settings
     with service.needing_the_extra("mcp"):
         import anyio
@@ -161,14 +172,10 @@ def _serve_stdio(
     with service.logging_to_stderr(), ExitStack() as stack:
         with redirect_stdout(sys.stderr):  # the client reads nothing but messages
             project = projects.load(given or (), config)
-        db = db or os.environ.get("PERDURE_DB")
-        saver = stack.enter_context(options.open_saver(db, create=True))
-        backend = stack.enter_context(closing(Backend(saver, project, max_queue)))
-        backend.offer_runs(to_targets=bool(given))
+        backend = stack.enter_context(opened(project))
         app = api_app(Settings(app=project.app, max_body=max_body), backend)
-        logger.info(
-            "Serving %s over MCP on %s.", ", ".join(project.graphs), saver._log.tables.where
-        )
+        where = backend.log.tables.where
+        logger.info("Serving %s over MCP on %s.", ", ".join(project.graphs), where)
         worker = nullcontext() if working is None else worker_of(backend, **working)
         anyio.run(stdio.serve, app, worker)
     return 0
@@ -211,9 +218,7 @@ def settings_of(
     if origins:
         listed = [origin.rstrip("/") for origin in origins]
         cors["allow_origins"] = [*cors.get("allow_origins", ()), *listed]
-    try:
+    with as_wrong_usage(ValueError):
         allowed = AllowList(urls or ())
-    except ValueError as error:
-        raise UsageError(str(error)) from None
     own = (project.app, project.guards_app)
     return Settings(host, key, project.auth, hosts or (), allowed, cors, *own, **limits)

@@ -16,6 +16,8 @@ from perdure._storage.log import RowLog
 from perdure._threads import diagnosis, inspection
 from perdure._threads.data import to_data
 from perdure.cli import json_input, options
+from perdure.cli.options import option
+from perdure.cli.reports import as_wrong_usage
 from perdure.cli.terminal import stderr, stdout
 
 
@@ -29,7 +31,7 @@ def signal(
         bool, typer.Option("--early", help="Queue it even if the thread has not begun.")
     ] = False,
     key: Annotated[
-        str | None, typer.Option("--key", metavar="TEXT", help="A repeat with this key is dropped.")
+        str | None, option("--key", "TEXT", "A repeat with this key is dropped.")
     ] = None,
     db: options.Db = None,
     json: options.Json = False,
@@ -44,14 +46,12 @@ def signal(
                 "To queue a signal for a thread that has yet to begin, add --early."
             )
         doubt = info and _doubt(log, info, name)
-        try:
+        with as_wrong_usage(ValueError, UnstorableValueError):
             log.send(
                 thread_id_of({CONF: {"thread_id": thread_id}}), None, checked_name(name), value, key
             )
-        except (ValueError, UnstorableValueError) as error:
-            raise UsageError(str(error)) from None
     if doubt:
-        stderr().say(("Warning: ", "yellow"), f"{doubt} The signal stays queued.")
+        stderr().warning(f"{doubt} The signal stays queued.")
     if json:
         stdout().json(to_data({"thread_id": thread_id, "name": name, "payload": value}))
     else:

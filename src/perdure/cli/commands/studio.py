@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import closing
 
 from perdure._model.errors import StorageError
-from perdure._project.errors import UsageError
 from perdure._storage import savers
 from perdure._storage.sqlite import SqliteDatabase
 from perdure.cli import options, service
 from perdure.cli.commands import serve
+from perdure.cli.reports import as_wrong_usage
 
 
 def studio(
@@ -53,12 +53,10 @@ def _for_reading(db: str | None) -> savers.Saver:
     """SQLite is told so, since it would otherwise tidy the file when it closes it."""
     where = options.DEFAULT_DB if db is None else db
     options.check_address("--db", db)
-    if where.lower().startswith("postgres") and "://" in where:
+    if savers.is_postgres(where):
         return options.open_saver(db, create=False)
-    try:
+    with as_wrong_usage(StorageError, ValueError):
         database = SqliteDatabase(savers._path(where), create=False, read_only=True)
         saver = savers.SqliteSaver(database, serde=options.encryption())
         saver.setup()
-    except (StorageError, ValueError) as error:
-        raise UsageError(str(error)) from None
     return saver

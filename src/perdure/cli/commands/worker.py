@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +12,7 @@ from perdure._project import targets
 from perdure._project.errors import UsageError
 from perdure.cli import cluster, options, service
 from perdure.cli.commands import prune
+from perdure.cli.options import option
 from perdure.cli.reports import counted
 from perdure.cli.service import logger
 
@@ -26,7 +26,7 @@ _OUTAGES = RetryPolicy(initial_interval=30, max_interval=3600)
 
 Config = Annotated[
     str | None,
-    typer.Option("--config", metavar="FILE", help="Without targets; by default langgraph.json."),
+    option("--config", "FILE", "Without targets; by default langgraph.json."),
 ]
 
 
@@ -79,8 +79,8 @@ def worker(
     prunes = any(flag is not None for flag in (keep_last, max_age, include or None))
     retention = prune.policy(keep_last, max_age, include) if prunes else None
     project = None if given and not config else graphs.of_project(given, config)
-    served = [] if project else graphs.of_targets(given or [])
-    db = db or os.environ.get("PERDURE_DB", db)  # the project's .env may have set it
+    served = [*project.graphs.values()] if project else graphs.of_targets(given or [])
+    options.compare_savers(graphs.compiled(served), db, must_agree=project is None)
     if once and temporal is not None:
         raise UsageError("--once goes straight to the database. Leave it or --temporal out.")
     via = cluster.temporal_of(db, temporal, temporal_namespace, temporal_task_queue, temporal_tls)
@@ -96,7 +96,6 @@ def worker(
     }
     with options.open_saver(db, create=True) as saver, service.logging_to_stderr():
         saver._log.records_all = record
-        options.warn_of_own_savers(graphs.compiled(served), saver, db)
         if project is None:
             running = _for_targets(served, saver, settings)
             names = [one.graph._plan.label if one.graph else one.id for one in served]

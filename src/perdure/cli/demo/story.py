@@ -14,12 +14,12 @@ from typing import Any
 from perdure._threads import listing
 from perdure.cli import asking, options, render
 from perdure.cli.demo import ledger
-from perdure.cli.terminal import Screen, has_user, styled
+from perdure.cli.terminal import Screen, has_user
 
 _TARGET = "perdure.cli.demo.agent:agent"
 _THREAD = "ticket-7"
 _COMPLAINT = "My kettle arrived broken. The order is A-1042."
-_MARKS = dict(map(render.mark, ("done", "paused", "error")))  # type: ignore[arg-type]
+_MARKS = dict(map(render.mark, ("done", "paused", "error")))
 
 
 class DemoFailed(Exception):
@@ -94,8 +94,7 @@ class Story:
                 self.screen.say("   ", (f"✗ {how}", "bold red"), f" while {line}")
             elif line[:1] in _MARKS:
                 name, gap, said = line[1:].partition("  ")
-                parts = ("   ", (line[0], _MARKS[line[0]]), (name, "bold"), gap, said)
-                self.screen.print(styled(parts))
+                self.screen.say("   ", (line[0], _MARKS[line[0]]), (name, "bold"), gap, said)
             elif not line.startswith("Thread "):
                 self._note(line)
 
