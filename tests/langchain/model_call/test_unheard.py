@@ -1,5 +1,6 @@
 """A call that nobody listens to goes around LangChain's callbacks, and is the same call."""
 
+import asyncio
 import gc
 import json
 import re
@@ -70,11 +71,11 @@ def recorded(agent):
     return Threads(agent.graph.checkpointer).calls("s")
 
 
-def all_that_shows(way):
+def all_that_shows(way, run):
     way.provider.reset()
     agent = Agent("Pay.", model=way.chat(*SCRIPT), tools=[way.pay])
-    events = events_of(agent.stream("Go", session_id="s")) if way.streams else []
-    result = events[-1].payload["result"] if events else agent.run_sync("Go", session_id="s")
+    events = result if isinstance(result := run(agent), list) else []
+    result = events[-1].payload["result"] if events else result
     kept = [
         [one.get(key) for key in ("kind", "name", "request", "tools", "usage", "cost", "error")]
         for one in recorded(agent)
@@ -84,15 +85,48 @@ def all_that_shows(way):
     return agent, (way.provider.requests, said, text_in(events), result.usage, kept)
 
 
-def test_it_sends_streams_and_records_the_same_as_a_call_that_is_heard(each, shortcuts):
+def blocking(agent):
+    return agent.run_sync("Go", session_id="s")
+
+
+def awaited(agent):
+    return asyncio.run(agent.run("Go", session_id="s"))
+
+
+def streamed(agent):
+    return events_of(agent.stream("Go", session_id="s"))
+
+
+def streamed_blocking(agent):
+    return list(agent.stream_sync("Go", session_id="s"))
+
+
+@pytest.mark.parametrize("run", [blocking, awaited, streamed, streamed_blocking])
+@pytest.mark.parametrize("name", ["openai", "anthropic"])
+def test_it_sends_streams_and_records_the_same_as_a_call_that_is_heard(
+    provider, name, run, shortcuts
+):
+    each = Way(provider, name, False)
     with get_usage_metadata_callback() as counter:
-        _, heard = all_that_shows(each)
+        _, heard = all_that_shows(each, run)
     assert [one["total_tokens"] for one in counter.usage_metadata.values()] == [4400]
     assert not shortcuts
-    agent, shown = all_that_shows(each)
+    agent, shown = all_that_shows(each, run)
     assert shown == heard and shortcuts == ["model", "tool", "model", "model", "tool", "model"]
     replay(agent, agent.graph.checkpointer).check()
     assert each.paid == [5, 5]
+
+
+@pytest.mark.parametrize("run", [awaited, streamed])
+@pytest.mark.parametrize("reply", [400, 401, 429, 500, Cut("Half of it")])
+def test_it_fails_with_the_same_error(provider, run, reply):
+    def raised(**options):
+        chat = Way(provider, "openai", False).chat(reply, **options)
+        with pytest.raises(Exception) as caught:
+            run(Agent(model=chat, model_retries=0))
+        return caught.type, str(caught.value)
+
+    assert raised() == raised(callbacks=[Ear()])
 
 
 @contextmanager

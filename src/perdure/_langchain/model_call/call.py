@@ -21,8 +21,8 @@ from perdure._io.driver import CLOCK, Driver
 from perdure._langchain import pair
 from perdure._langchain.model_call import endings, failures, silence, tool_calls
 from perdure._langchain.model_call.clients import Setup, set_up
+from perdure._langchain.model_call.openai_replies import OnText
 from perdure._langchain.model_call.requests import sendable
-from perdure._langchain.model_call.text_runs import OnText
 from perdure._langchain.model_call.unheard import UnheardModel
 from perdure._langchain.model_call.watcher import Watcher, watcher_of
 from perdure._model import http_errors

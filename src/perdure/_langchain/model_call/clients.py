@@ -41,7 +41,7 @@ class Setup:
     has_retry_wrapper: bool = False  # `with_retry()`, which leaves streams alone
     may_hang: bool = False  # a client has no limit on its wait
     text_results: bool = False  # a tool's message may hold only text
-    patience: float | None = None  # seconds, if its OpenAI stream is ours to read and to time
+    patience: float | None = None  # seconds, if it is OpenAI's, async, and ours to read
     names: list[str] = field(default_factory=list)
 
 

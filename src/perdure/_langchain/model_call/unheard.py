@@ -21,7 +21,7 @@ from perdure._io.sync import drive
 from perdure._langchain.audience import has_handlers, is_intact, is_unheard
 from perdure._langchain.model_call import silence
 from perdure._langchain.model_call.clients import Setup, untimed
-from perdure._langchain.model_call.text_runs import OnText, TextRuns
+from perdure._langchain.model_call.openai_replies import OnText, TextRuns, converted_in_place
 from perdure._langchain.model_call.watcher import Watcher
 
 _PACKAGES = ("langchain_openai.", "langchain_anthropic.")  # whose models only report tokens
@@ -65,6 +65,9 @@ class UnheardModel(NamedTuple):
         if on_text and patience:
             runs = TextRuns(chat.async_client, on_text)
             chat, told = untimed(chat, async_client=runs), runs.told
+        elif self.patience:
+            chat = chat.model_copy()
+            vars(chat)["_agenerate"] = converted_in_place(self.chat)
 
         async def take(*_: Any, chunk: Any, **__: Any) -> None:
             watcher.on_llm_new_token(run_id=run_id, chunk=chunk)

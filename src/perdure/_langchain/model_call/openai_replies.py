@@ -1,7 +1,4 @@
-"""Passes the text of OpenAI's stream straight on, and hands LangChain each run of it as one event.
-
-Most of what a stream costs is the models that the client and LangChain make of every token.
-"""
+"""Reads OpenAI's replies to async calls that nobody hears, with less work than LangChain does."""
 
 from __future__ import annotations
 
@@ -12,8 +9,34 @@ from typing import Any
 OnText = Callable[[str], Awaitable[None]]
 
 
+def converted_in_place(chat: Any) -> Callable[..., Awaitable[Any]]:
+    """As `chat._agenerate`, which hands each reply to a thread at more cost than converting it."""
+    import openai
+    from langchain_openai.chat_models import base
+
+    on_bad_request = getattr(base, "_handle_openai_bad_request", None)  # these raise its own errors
+    on_error = getattr(base, "_handle_openai_api_error", None)
+
+    async def generate(messages: Any, **options: Any) -> Any:
+        request = chat._get_request_payload(messages, **options)
+        is_plain = "messages" in request and "response_format" not in request
+        if not (is_plain and on_bad_request and on_error) or chat.include_response_headers:
+            return await chat._agenerate(messages, **options)
+        try:
+            return chat._create_chat_result(await chat.async_client.create(**request))
+        except openai.APIError as error:
+            (on_bad_request if isinstance(error, openai.BadRequestError) else on_error)(error)
+            raise
+
+    return generate
+
+
 class TextRuns:
-    """Takes the place of the async client's `chat.completions` for one stream."""
+    """Takes the place of the async client's `chat.completions` for one stream.
+
+    Most of what a stream costs is the objects that the client and LangChain make of every token.
+    So this passes text straight on, and hands LangChain each run of it as one event.
+    """
 
     def __init__(self, completions: Any, on_text: OnText) -> None:
         self.with_raw_response, self._on_text = completions.with_raw_response, on_text
