@@ -24,6 +24,7 @@ Execute = Callable[[str, Sequence[Any]], int]  # returns how many rows it change
 # SQL, its arguments, and what makes the error for the thread if it changes no row.
 Statement = tuple[str, Sequence[Any], Callable[[str], Exception] | None]
 
+EACH = "/* EACH */"  # see `postgres/each.py`
 # The fence: a write selects its thread's key through this, and so finds none once it is stale.
 # The `||` keeps a planner from the index on status, where it would pass every running thread.
 HELD = "thread_id = {} AND token = {} AND status || '' = 'running'"
@@ -67,11 +68,13 @@ _REVISED = "queue_revision = queue_revision + 1"
 _CLAIM = _TAKE_OVER.format("")
 _CLAIM_UNQUEUED = f"{_CLAIM} AND (token = ? OR coalesce(queued_for, 0) = 0)"
 # The queue is fenced through the thread's row, the only one that a waiting UPDATE reads again.
-_CLAIM_FOR_QUEUE = _TAKE_OVER.format(f", {_REVISED}") + " AND (token = ? OR queue_revision = ?)"
+_CLAIM_FOR_QUEUE = (
+    _TAKE_OVER.format(f", {_REVISED} {EACH}") + " AND (token = ? OR queue_revision = ?)"
+)
 _REVISE_QUEUE = f"UPDATE perdure_threads SET {_REVISED} WHERE {_HELD}"
-_HOLD_RUN = (
+HOLD_RUN = (
     "UPDATE perdure_runs SET status = 'running', due_at = 0, attempts = ?, holder = ?, applied = ? "
-    f"WHERE run_id = ? AND EXISTS (SELECT key {_FENCED})"
+    f"{EACH} WHERE run_id = ? AND EXISTS (SELECT key {_FENCED})"
 )
 UNPARK = (
     "UPDATE perdure_runs SET due_at = 0, turn = 0, updated_at = ?, "
@@ -84,9 +87,9 @@ _PROGRESS = f"UPDATE perdure_threads SET crashes = 0 WHERE {_HELD}"
 _OWE_EVENTS = f"UPDATE perdure_threads SET events_owed_since = ? WHERE {_HELD}"
 _RELEASE = (
     "UPDATE perdure_threads SET status = ?, error = ?, updated_at = ?, asked_at = ?, wake_at = {} "
-    "WHERE "
+    f"{EACH} WHERE "
 )
-_RELEASE_IDLE = _RELEASE.format("NULL") + _HELD
+RELEASE_IDLE = _RELEASE.format("NULL") + _HELD
 _RELEASE_WAITING = _RELEASE.format("CASE WHEN cancelling = 0 THEN coalesce(wake_at, ?) END") + _HELD
 
 
@@ -116,7 +119,7 @@ def statements(batch: Batch) -> Iterator[Statement]:
     if (queued := batch.queued_run) is not None:
         if batch.claim is None:
             yield _REVISE_QUEUE, held, stale
-        yield _HOLD_RUN, (queued.attempt, run, int(queued.applied), queued.run_id, *held), None
+        yield HOLD_RUN, (queued.attempt, run, int(queued.applied), queued.run_id, *held), None
     if batch.claim is not None and batch.claim.parked in ("wake", "cancel"):
         action = "interrupt" if batch.claim.parked == "cancel" else None
         yield _UNPARK, (batch.claim.at, action, held[0], *held), None
@@ -144,7 +147,7 @@ def statements(batch: Batch) -> Iterator[Statement]:
         if owes_events:
             yield _OWE_EVENTS, (at, *held), stale
         if wake_at is None:
-            yield _RELEASE_IDLE, (status, error, at, asked_at, *held), stale
+            yield RELEASE_IDLE, (status, error, at, asked_at, *held), stale
         else:
             yield _RELEASE_WAITING, (status, error, at, asked_at, wake_at, *held), stale
 

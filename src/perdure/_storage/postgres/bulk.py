@@ -8,10 +8,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from perdure._storage.batches import HELD, PUT_CHECKPOINT, PUT_CHECKPOINTS, statements
+from perdure._storage.batches import (
+    HELD,
+    HOLD_RUN,
+    PUT_CHECKPOINT,
+    PUT_CHECKPOINTS,
+    RELEASE_IDLE,
+    statements,
+)
 from perdure._storage.escaping import escape
 from perdure._storage.postgres.connection import BYTEA, TEXT, binary_array
 from perdure._storage.postgres.database import RECEIPT
+from perdure._storage.postgres.each import FEW, merged
 from perdure._storage.tables import Batch
 
 _Statement = tuple[str, Sequence[Any]]
@@ -25,7 +33,6 @@ _PUT_ALL = PUT_CHECKPOINTS.format(
     "AS given (ns, long_ns, id, parent, base, source, body, name, holder), "
     f"LATERAL (SELECT key {_HELD}) AS held"
 )
-_FEW = 2  # checkpoints, which are quicker one by one
 
 # The receipt locks the threads that are still their runs', and keeps which those were.
 _RUNS = "array_to_string(runs, ' ')"
@@ -43,21 +50,24 @@ class Combined(NamedTuple):
 def combined(batches: Sequence[Batch], receipt: tuple[int, int]) -> Combined:
     """Each batch keeps its order: its claim, its checkpoints, and then the rest."""
     claims: list[_Statement] = []
-    rows: list[Sequence[Any]] = []
     rest: list[_Statement] = []
+    alike: dict[str, list[Sequence[Any]]] = {PUT_CHECKPOINT: [], HOLD_RUN: [], RELEASE_IDLE: []}
     for batch in batches:
         for place, (sql, arguments, _) in enumerate(statements(batch)):
-            if sql is PUT_CHECKPOINT:
-                rows.append(arguments)
+            if sql in alike:
+                alike[sql].append(arguments)
             else:
                 (claims if place == 0 and batch.claim else rest).append((sql, arguments))
+    holds, releases = ([(sql, one) for one in alike[sql]] for sql in (HOLD_RUN, RELEASE_IDLE))
     names = binary_array(TEXT, [escape(batch.thread_id) for batch in batches])
     tokens = binary_array(TEXT, [batch.run for batch in batches])
     accept = (f"{_ACCEPT} RETURNING {_RUNS}", (*receipt, names, tokens))
-    return Combined([*claims, accept, *_puts(rows), *rest], len(claims))
+    first = [one[:2] for one in merged(claims)]
+    last = [one[:2] for one in merged([*holds, *rest, *releases])]
+    return Combined([*first, accept, *_puts(alike[PUT_CHECKPOINT]), *last], len(first))
 
 
 def _puts(rows: list[Sequence[Any]]) -> list[_Statement]:
-    if len(rows) <= _FEW:
+    if len(rows) <= FEW:
         return [(PUT_CHECKPOINT, row) for row in rows]
     return [(_PUT_ALL, list(map(binary_array, _TYPES, zip(*rows, strict=True))))]

@@ -11,7 +11,7 @@ from perdure._storage.commits import Committer, Split, Write, size_of
 from perdure._storage.keys import Key
 from perdure._storage.postgres import bulk
 from perdure._storage.postgres.connection import SILENT, Connection, Fault, rows
-from perdure._storage.postgres.database import REPEATED, PostgresDatabase
+from perdure._storage.postgres.database import BY_INDEX, REPEATED, PostgresDatabase
 from perdure._storage.postgres.lease import EVICT, ProcessLease
 from perdure._storage.postgres.pool import LOCKED
 from perdure._storage.tables import Batch, busy, stale
@@ -19,7 +19,7 @@ from perdure._storage.tables import Batch, busy, stale
 _LANES = 2  # commits under way at once
 _ONE_PIECE = 2048  # bytes that, with the longest names and SQL, stay within libpq's 8 KB buffer
 
-_OPEN = b"SELECT pg_advisory_xact_lock_shared($1), set_config('lock_timeout', '500', true)"
+_OPEN = BY_INDEX + b", pg_advisory_xact_lock_shared($1), set_config('lock_timeout', '500', true)"
 
 
 class PostgresCommitter(Committer):

@@ -20,6 +20,7 @@ from perdure._storage.batches import Execute
 from perdure._storage.live import new_token
 from perdure._storage.postgres.address import Source, checked_schema, quoted
 from perdure._storage.postgres.connection import Command, Connection, Fault, rows
+from perdure._storage.postgres.each import merged
 from perdure._storage.postgres.pool import ConnectionPool
 from perdure._storage.schema import Group
 from perdure._storage.sql import warn_of_langgraph
@@ -61,10 +62,9 @@ _BEGIN: Command = (b"BEGIN ISOLATION LEVEL READ COMMITTED", ())
 _COMMIT: Command = (b"COMMIT", ())
 # A plan that is made while a table is small would go on reading all of it, however it has grown.
 # One plan then serves all arguments, where a list of them would be planned each time.
-_BY_INDEX: Command = (
+BY_INDEX = (
     b"SELECT set_config('enable_seqscan', 'off', true), "
-    b"set_config('plan_cache_mode', 'force_generic_plan', true)",
-    (),
+    b"set_config('plan_cache_mode', 'force_generic_plan', true)"
 )
 _IMPATIENT = b"SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
 SETUP_LOCK = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'perdure')})"
@@ -245,10 +245,11 @@ class PostgresDatabase:
 
     def together(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> list[int]:
         self.open()
-        commands = [_BY_INDEX, *((self.spell(sql), arguments) for sql, arguments in statements)]
+        parts = list(merged(statements))
+        commands = [(BY_INDEX, ()), *((self.spell(one.sql), one.arguments) for one in parts)]
         with self.explaining():
-            results = self.pool.retrying(lambda connection: connection.run(commands))
-        return [result.command_tuples or 0 for result in results[1:]]
+            _, *results = self.pool.retrying(lambda connection: connection.run(commands))
+        return [n for one, result in zip(parts, results, strict=True) for n in one.counts(result)]
 
     def erase_deleted(self, at_any_cost: bool = False) -> None:
         """Only the server's vacuum reaches its files."""

@@ -18,7 +18,8 @@ from perdure._storage.schema import KEEPS_REQUEST, PARKED, UNFINISHED
 
 T = TypeVar("T")
 
-AS_READ = f"run_id = ? AND attempts = ? AND {UNFINISHED}"
+# The `||` keeps a planner from an index of all unfinished runs.
+AS_READ = "run_id = ? AND attempts = ? AND status || '' IN ('pending', 'running')"
 COLUMNS = (
     *("run_id", "thread_id", "assistant_id", "graph_id", "strategy", "created_at", "updated_at"),
     *("due_at", "user_id", "bound_to", "status", "patience", "identity", "attempts", "holder"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from perdure._io.driver import now
 from perdure._model.records import RunStage
-from perdure._storage.batches import UNPARK
+from perdure._storage.batches import EACH, UNPARK
 from perdure._storage.log import RowLog
 from perdure._storage.queue import spawns
 from perdure._storage.queue.events import COUNT_EVENTS, KEEP_EVENTS, Chunk
@@ -20,7 +20,7 @@ _COUNT = f"UPDATE perdure_threads SET {COUNT_EVENTS} WHERE thread_id IN ({{}})"
 _NOTE = f"UPDATE perdure_threads SET {COUNT_EVENTS}, {TOUCH}, {NOTE_DUE} WHERE thread_id IN ({{}})"
 _END = (
     f"{END}, error = ?, output = ?, checkpoint = ?, request = CASE WHEN ? = 1 THEN request END "
-    f"WHERE {AS_READ} AND coalesce(cancel, '') = ?"
+    f"{EACH} WHERE {AS_READ} AND coalesce(cancel, '') = ?"
 )
 _HAS_ENDED = "EXISTS (SELECT 1 FROM perdure_runs WHERE run_id = ? AND attempts = ? AND status = ?)"
 _PUT_OFF = (
