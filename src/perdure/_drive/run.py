@@ -293,6 +293,8 @@ class Run(Working):
     async def _loop(self) -> None:
         io, journal, fanout = self.io, self.journal, self.fanout
         unhindered = fanout is None and not (self.setup.step_timeout or io.is_async or self.caller)
+        waits = journal is not None and journal.durability == "sync" and journal.writer.background
+        breathes = io.is_async and not waits
         while True:
             step = self.step
             if fanout is not None:
@@ -317,7 +319,7 @@ class Run(Working):
                     self.check_cancelled()
             if fanout is not None:
                 await self._show_committed(fanout)
-            if io.is_async and step.checkpoint.step % _BREATH == _BREATH - 1:
+            if breathes and step.checkpoint.step % _BREATH == _BREATH - 1:
                 await io.sleep(0)
             task = step.tasks[0]
             lone = (

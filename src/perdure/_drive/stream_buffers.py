@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MODES = ("values", "updates", "checkpoints", "tasks", "debug", "messages", "custom", "tools")
 LIVE_MODES = frozenset({"messages", "custom", "tools"})  # emitted while a node runs
+_NO_MODES = frozenset[str]()
 CAPACITY = 256  # chunks that may wait for the caller before their producers wait too
 
 Chunk = tuple[tuple[str, ...], str, Any]  # namespace, mode, payload
@@ -100,7 +101,7 @@ class StreamFanout:
             [o for o in outer.buffers if o.subgraphs] if outer else []
         )
         self.buffers: list[StreamBuffer] = [own, *self.inherited] if own else self.inherited
-        self.modes = frozenset[str]().union(*(buffer.modes for buffer in self.buffers))
+        self.modes = _NO_MODES.union(*(buffer.modes for buffer in self.buffers))
         self.unsent: list[tuple[Chunk, bool]] = []
         # A sync subgraph called on the event loop keeps the very caller it would wait for waiting.
         self._may_wait: bool = (outer is None or outer._may_wait) and (

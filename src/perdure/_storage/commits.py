@@ -14,6 +14,7 @@ from perdure._io import thread_pool
 from perdure._storage.tables import Batch, Settle
 
 _MOST_BATCHES = 256  # in one commit
+_OVERTAKE_AFTER = 0.01  # seconds
 _LARGE = 2**20  # bytes from which a batch goes alone, so that nobody waits behind it
 
 
@@ -72,19 +73,28 @@ class Committer(ABC):
             raise write.error
 
     def submit(self, batch: Batch, settle: Settle) -> asyncio.Future[None]:
-        future = asyncio.get_running_loop().create_future()
-        write = Write(batch, settle, future)
+        loop = asyncio.get_running_loop()
+        write = Write(batch, settle, future := loop.create_future())
         try:
             if _goes_alone(batch):
                 self._start(self._commit_untaken, [write])
             else:
                 with self._lock:
                     self._queue.append(write)
-                self._start_lane()
+                    is_idle, is_first = not self._lanes, len(self._queue) == 1
+                if is_idle:
+                    self._start_lane()
+                elif is_first:
+                    loop.call_later(_OVERTAKE_AFTER, self._overtake, write)
         except BaseException:
             self._withdraw(write)
             raise
         return future
+
+    def _overtake(self, write: Write) -> None:
+        """Larger groups cost less, so an event loop opens another lane only if one is slow."""
+        if not write.taken.locked():
+            self._start_lane()
 
     def _withdraw(self, write: Write) -> None:
         """Its caller will write it again with what comes after it, which it must not overtake."""

@@ -11,6 +11,7 @@ from zlib import crc32
 
 from msgspec.msgpack import Decoder
 
+from perdure._io.collector import uncollected
 from perdure._model.crossings import RecordedCall
 from perdure._model.errors import DamagedRecordError
 from perdure._model.ports import IO, Entry, Storable
@@ -18,7 +19,6 @@ from perdure._model.records import Saved, TaskRecord, full_metadata
 from perdure._storage import bodies, recorded_calls
 from perdure._storage.blobs import Damaged, unseal
 from perdure._storage.bodies import Body
-from perdure._storage.codec.collector import uncollected
 from perdure._storage.codec.template import Series
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED, Tree, pack, unpack

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -10,6 +9,7 @@ from typing import Any
 
 import uvicorn
 
+from perdure._io.collector import serving_for_long
 from perdure._project.errors import UsageError
 from perdure.worker import Worker
 
@@ -47,13 +47,12 @@ class Server(uvicorn.Server):
 
     def serve_on(self, listener: socket.socket) -> None:
         """Until `stop` is called, and the worker has drained."""
-        gc.freeze()  # what has been imported stays, so no collection need walk it
         try:
-            self.run([listener])
+            with serving_for_long():
+                self.run([listener])
         finally:
             self.stop()
             self._threads.shutdown()
-            gc.unfreeze()
         if self._working is not None:
             self._working.result()
         elif not self.started:

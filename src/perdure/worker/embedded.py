@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from math import inf
 from time import monotonic
 
 from perdure._io.aio import ASYNC
@@ -33,6 +34,7 @@ class EmbeddedScheduler:
         self._jobs = Jobs()
         self._left: dict[str, tuple[float, float]] = {}  # until when, unless updated after when
         self._backlog = False  # the last look left threads that only a whole look finds
+        self._took_at = -inf  # when it last started a thread
         self._unreachable = False
         self._advanced = 0  # threads, not counting those whose run was only put off
         self._waiting: deque[ThreadInfo] = deque()  # those that it had no room for
@@ -46,14 +48,16 @@ class EmbeddedScheduler:
         next_look, self._stop = 0.0, stop
         try:
             while not stop.is_set():
-                if whole := not told.done() or monotonic() >= next_look:
+                if whole := monotonic() >= next_look or (self._backlog and not told.done()):
                     next_look = monotonic() + self._poll
                 if told.done():
                     told = asyncio.ensure_future(news.wait(None))
                 if whole or len(self._waiting) <= self._concurrency // 4:  # or it has enough to do
                     await self._look(runner, whole)
                 waits = [stopped, told, *(self._jobs.tasks() if self._backlog else ())]
-                left = max(next_look - monotonic(), self._poll / 10)
+                # Work comes in bursts, so it looks for queued runs more often after some.
+                lull = monotonic() - self._took_at
+                left = max(min(next_look - monotonic(), lull / 4), self._poll / 10)
                 await asyncio.wait(waits, timeout=left, return_when=asyncio.FIRST_COMPLETED)
             await self._jobs.join()
         finally:
@@ -108,7 +112,7 @@ class EmbeddedScheduler:
             return False
         if len(self._jobs) >= self._concurrency or self._jobs.must_wait(thread, runner.max_crashes):
             return None
-        job = self._jobs.start(thread, self._advance(runner, thread))
+        job, self._took_at = self._jobs.start(thread, self._advance(runner, thread)), monotonic()
         job.add_done_callback(lambda _: self._start_next(runner))
         return True
 

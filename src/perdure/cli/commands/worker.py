@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from perdure._io.collector import serving_for_long
 from perdure._model.policies import RetryPolicy
 from perdure._project import targets
 from perdure._project.errors import UsageError
@@ -109,8 +109,8 @@ def worker(
             if once:
                 logger.info("Took up %s.", counted(running.run_once(), "run"))
             else:
-                gc.freeze()  # what has been imported stays, so no collection need walk it
-                running.run_until_stopped()
+                with serving_for_long():
+                    running.run_until_stopped()
         logger.info("Stopped.")
     return 0
 

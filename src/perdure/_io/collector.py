@@ -1,14 +1,17 @@
-"""Keeps the cycle collector from walking a large state again and again while it is being built."""
+"""Keeps the cycle collector from walking the same objects again and again."""
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from perdure._io import forks
 
 T = TypeVar("T")
+
+_YOUNG = 10_000  # objects, which is more than the runs of one commit make
 
 
 class _Pause:
@@ -38,3 +41,16 @@ def uncollected(build: Callable[..., T], *arguments: Any) -> T:
     finally:  # no Python call, whose entry could be interrupted
         _pause.is_on = False
         gc.enable()
+
+
+@contextmanager
+def serving_for_long() -> Iterator[None]:
+    """For a process that is Perdure's own. What it has imported stays, and runs die young."""
+    young, *older = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(young and max(young, _YOUNG), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+        gc.unfreeze()
