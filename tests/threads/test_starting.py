@@ -183,6 +183,16 @@ def test_a_worker_retries_errors_as_its_policy_says(jobs, tmp_path):
     assert (long.status(), threads.get(long.thread_id).status) == ("error", "error")
 
 
+def test_a_thread_that_is_cancelled_before_its_retry_is_not_among_the_failed(jobs, tmp_path):
+    graph, threads = jobs
+    waits = graph.start({"fails": str(tmp_path)}).thread_id
+    work(graph, retry_errors=RetryPolicy(initial_interval=60, retry_on=LookupError))
+    with pytest.raises(LookupError):
+        graph.invoke({"fails": str(tmp_path)}, at("retried"))
+    assert threads.retry("retried") and threads.cancel("retried") and threads.cancel(waits)
+    assert [one.status for one in threads.list()] == ["paused", "paused"] and work(graph) == 0
+
+
 def test_cancel_stops_a_run_that_is_queued_asleep_or_running(jobs, stored):
     graph, threads = jobs
     asleep = graph.start({"naps": 0.01})

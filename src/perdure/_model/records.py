@@ -278,8 +278,9 @@ class ThreadState(Struct):
     begins_turn: bool = False  # this run has new input, and drops whatever was unfinished
 
     def stop(self) -> None:
-        """So that no worker goes on with it."""
-        self.status, self.wake_at = "stopped" if self.status == "crashed" else self.status, None
+        """So that no worker goes on with it, and no retry of all failed threads does."""
+        self.status = "stopped" if self.status in ("crashed", "error") else self.status
+        self.wake_at = None
 
 
 class RunStage(IntEnum):
