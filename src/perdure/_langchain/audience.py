@@ -6,7 +6,9 @@ Telling of a call costs more than making it, so a call that nobody hears goes ar
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
+from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -31,6 +33,19 @@ _TRACING_VARIABLES = [
 ]
 
 
+# Going around the callbacks takes private methods, so it is done only up to these versions.
+_TESTED = {"langchain_core": (1, 9), "langchain_openai": (1, 8), "langchain_anthropic": (1, 9)}
+
+
+@cache
+def is_tested(package: str) -> bool:
+    from importlib.metadata import PackageNotFoundError, version
+
+    with suppress(PackageNotFoundError, KeyError, ValueError):
+        return tuple(map(int, version(package).split(".")[:2])) <= _TESTED[package]
+    return False
+
+
 def is_heard(config: Mapping[str, Any]) -> bool:
     """By a handler in `config`, or by one that adds itself to every call."""
     return bool(
@@ -46,7 +61,7 @@ def is_heard(config: Mapping[str, Any]) -> bool:
 
 def is_unheard(scope: TaskScope, config: Mapping[str, Any] | None, callee: Any) -> bool:
     """Of a call that the running task makes of a model or a tool. A stand-in hears calls too."""
-    return not (
+    return is_tested("langchain_core") and not (
         has_handlers(callee.callbacks)
         or callee.verbose
         or (config and has_handlers(config.get("callbacks")))

@@ -19,6 +19,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
 from langchain_openai import AzureChatOpenAI, ChatOpenAI
 
+from perdure._langchain import audience
 from perdure._langchain.model_call.clients import set_up
 from perdure._langchain.model_call.unheard import UnheardModel
 from perdure._langchain.tools import unheard
@@ -115,6 +116,19 @@ def test_it_sends_streams_and_records_the_same_as_a_call_that_is_heard(
     assert shown == heard and shortcuts == ["model", "tool", "model", "model", "tool", "model"]
     replay(agent, agent.graph.checkpointer).check()
     assert each.paid == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("package", "taken"), [("langchain_core", []), ("langchain_openai", ["tool", "tool"])]
+)
+def test_a_version_that_is_newer_than_those_tested_is_called_in_public(
+    provider, shortcuts, monkeypatch, request, package, taken
+):
+    monkeypatch.setitem(audience._TESTED, package, (1, 0))
+    audience.is_tested.cache_clear()
+    request.addfinalizer(audience.is_tested.cache_clear)
+    all_that_shows(way := Way(provider, "openai", False), awaited)
+    assert (shortcuts, way.paid) == (taken, [5])
 
 
 @pytest.mark.parametrize("run", [awaited, streamed])

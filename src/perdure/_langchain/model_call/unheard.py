@@ -10,7 +10,6 @@ from uuid import UUID, uuid4
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.globals import get_llm_cache
-from langchain_core.language_models._utils import _normalize_messages
 from langchain_core.messages import AIMessageChunk, BaseMessage, convert_to_messages
 from langchain_core.outputs import ChatGenerationChunk, LLMResult
 from langchain_core.runnables import RunnableBinding
@@ -18,13 +17,13 @@ from langchain_core.runnables import RunnableBinding
 from perdure._drive.scope import TaskScope
 from perdure._io.driver import Driver
 from perdure._io.sync import drive
-from perdure._langchain.audience import has_handlers, is_intact, is_unheard
+from perdure._langchain.audience import has_handlers, is_intact, is_tested, is_unheard
 from perdure._langchain.model_call import silence
 from perdure._langchain.model_call.clients import Setup, untimed
 from perdure._langchain.model_call.openai_replies import OnText, TextRuns, converted_in_place
 from perdure._langchain.model_call.watcher import Watcher
 
-_PACKAGES = ("langchain_openai.", "langchain_anthropic.")  # whose models only report tokens
+_PACKAGES = ("langchain_openai", "langchain_anthropic")  # whose models only report tokens
 _OF_RUNNABLES = ("invoke", "ainvoke", "stream", "astream")
 _OF_MODELS = (*_OF_RUNNABLES, "generate", "agenerate", "generate_prompt", "agenerate_prompt")
 _FOR_TRACERS = ("ls_structured_output_format", "structured_output_format")
@@ -43,7 +42,8 @@ class UnheardModel(NamedTuple):
             if model.config_factories or has_handlers(model.config.get("callbacks")):
                 return None
             options, model = {**model.kwargs, **options}, model.bound
-        if not (type(model).__module__.startswith(_PACKAGES) and is_intact(model, _OF_MODELS)):
+        package = type(model).__module__.partition(".")[0]
+        if not (package in _PACKAGES and is_tested(package) and is_intact(model, _OF_MODELS)):
             return None
         if model.cache or get_llm_cache() is not None or not is_unheard(scope, config, model):
             return None  # a cache would answer a stream too
@@ -59,6 +59,8 @@ class UnheardModel(NamedTuple):
         self, io: Driver, watcher: Watcher, sent: list[Any], on_text: OnText | None
     ) -> Any:
         """With `on_text`, it is streamed to that."""
+        from langchain_core.language_models._utils import _normalize_messages
+
         chat, messages, run_id = self.chat, convert_to_messages(sent), uuid4()
         told: list[str] = []  # text that `on_text` has had, and the watcher has not
         patience = self.patience if on_text else None

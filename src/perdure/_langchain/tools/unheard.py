@@ -9,7 +9,6 @@ from uuid import uuid4
 from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool
-from langchain_core.tools.base import _format_output
 
 from perdure._drive import outside
 from perdure._drive.scope import TaskScope
@@ -48,6 +47,8 @@ def may_call(io: Driver, scope: TaskScope, tool: Any, config: Any) -> bool:
 async def call(
     io: Driver, scope: TaskScope, tool: Any, args: dict[str, Any], call_id: str | None, config: Any
 ) -> Any:
+    from langchain_core.tools.base import _format_output
+
     async def make() -> Any:
         whole, context = ensure_config(config), copy_context()
         # Without a parent, `dispatch_custom_event` would raise.
