@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -15,7 +16,9 @@ import pytest
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
+from perdure._storage.batches import EACH
 from perdure._storage.postgres import bulk
+from perdure._storage.postgres.each import merged
 from perdure._storage.tables import Batch
 from perdure.checkpoint import connect
 from perdure.checkpoint.postgres import PostgresSaver
@@ -31,6 +34,7 @@ from perdure.errors import (
 from perdure.store.base import PutOp
 from perdure.store.postgres import AsyncPostgresStore, PostgresStore
 from perdure.types import Command, interrupt
+from perdure.worker import Worker
 from tests.storage.test_stores import INDEX
 from tests.storage.test_tables import AWKWARD, DONE, NEW, begin, noise, row
 from tests.support.graphs import THREAD, Log, Slot, chain, say
@@ -325,6 +329,40 @@ async def test_each_write_of_a_shared_commit_has_its_own_fate(postgres_server, p
         for name, some in rows.items():
             assert set(tables.newest(name, name * 2000, None, 9)) == set(some)
         assert [len(tables.newest(batch.thread_id, "", None, 9)) for batch in late] == [0, 0, 0, 1]
+
+
+def test_updates_that_are_merged_count_and_change_as_they_would_alone(postgres_url):
+    sql = (
+        "UPDATE perdure_threads SET owner = ?, error = ?, wake_at = ?, context = ? "
+        f"{EACH} WHERE thread_id = ? AND token = ?"
+    )
+    with connect(postgres_url) as saver:
+        tables, names = saver._log.tables, [*AWKWARD, "stale"]
+        tokens = [begin(tables, name) + (name == "stale") for name in names]
+        values = [
+            (name if n % 2 else None, b"\0\xff" if n % 3 else None, n / 3 if n else 0, None)
+            for n, name in enumerate(names)
+        ]
+        changes = [(sql, *one, *fence) for one, *fence in zip(values, names, tokens, strict=True)]
+        assert len(list(merged([(sql, [1] * 6) for _ in changes]))) == 1
+        assert saver._log.rows.together(changes) == [1] * len(AWKWARD) + [0]
+        stored = [(r.owner, r.error, r.wake_at) for r in map(tables.thread, names)]
+        assert stored == [*(one[:3] for one in values[:-1]), (None, None, None)]
+
+
+def test_merged_updates_look_their_rows_up_whatever_the_statistics_say(postgres_url):
+    with connect(postgres_url) as saver:
+        graph, database = chain(Log, a=say("a")).compile(saver), saver._log.tables._db
+        for _ in range(20):
+            graph.start({})
+        Worker(graph).run_once()
+        saver.conn.execute("ANALYZE; SET enable_seqscan = off")  # with no run unfinished
+        spelt = [sql.decode() for sql in database._spelt.values() if b"given_place" in sql]
+        assert spelt
+        for sql in spelt:
+            plan = saver.conn.pgconn.exec_(f"EXPLAIN (GENERIC_PLAN) {sql}".encode())
+            text = "".join(plan.get_value(n, 0).decode() for n in range(plan.ntuples))
+            assert re.search(r"Index Cond: \((thread|run)_id = \(?given", text), text
 
 
 # Semantic search

@@ -18,6 +18,7 @@ from perdure.worker.jobs import Jobs
 from perdure.worker.runner import Runner
 
 _LEAVE_FOR = {"taken": 0.1, "unreachable": 1.0, "refused": 60.0}  # seconds
+_GATHER = 0.02  # seconds between a busy worker's looks. Runs that begin together share commits
 _TICKS = 500  # in one look
 
 
@@ -34,7 +35,7 @@ class EmbeddedScheduler:
         self._jobs = Jobs()
         self._left: dict[str, tuple[float, float]] = {}  # until when, unless updated after when
         self._backlog = False  # the last look left threads that only a whole look finds
-        self._took_at = -inf  # when it last started a thread
+        self._took_at = self._looked_at = -inf  # when it last started a thread, and looked
         self._unreachable = False
         self._advanced = 0  # threads, not counting those whose run was only put off
         self._waiting: deque[ThreadInfo] = deque()  # those that it had no room for
@@ -48,6 +49,9 @@ class EmbeddedScheduler:
         next_look, self._stop = 0.0, stop
         try:
             while not stop.is_set():
+                if self._jobs and (early := self._looked_at + _GATHER - monotonic()) > 0:
+                    await asyncio.sleep(early)
+                    continue
                 if whole := monotonic() >= next_look or (self._backlog and not told.done()):
                     next_look = monotonic() + self._poll
                 if told.done():
@@ -78,6 +82,7 @@ class EmbeddedScheduler:
         return self._advanced - before
 
     async def _look(self, runner: Runner, whole: bool) -> None:
+        self._looked_at = monotonic()
         try:
             if whole:
                 await _fire_crons(runner)
