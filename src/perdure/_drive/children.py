@@ -175,4 +175,5 @@ async def _run(scope: TaskScope) -> TaskRecord:
     scope.finished_children[scope.key] = parent.for_retries(record)
     if run.modes:
         events.finished(scope, replace(record, writes=record.writes[-1:]), from_cache, later=False)
+    scope.end()
     return record

@@ -79,6 +79,7 @@ async def _perform(parent: TaskScope, io: Driver, call: Call) -> Any:
         raise
     finally:
         running.discard(scope)
+        scope.end()
     return children.result_of(record, parent)
 
 

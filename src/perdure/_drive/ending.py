@@ -38,6 +38,8 @@ async def end(run: Run, status: Status | None, error: BaseException | None = Non
     elif journal is not None and status == "done":
         await journal.commit(run.io)
         journal.writer.forget(run.step.checkpoint)
+    if status == "done":
+        run.state.meter = None  # which points back at the run
     if run.fanout is not None:
         if run.fanout.own is not None:
             run.fanout.own.release_pauses()

@@ -26,7 +26,7 @@ class Meter:
     def __init__(self, run: Run, spending: Spending | None = None) -> None:
         outer = run.caller.run.metered() if run.caller else None
         self._run, self._read_at = run, now()
-        self._meters: list[Meter] = [*(outer._meters if outer else ()), self]  # the root's first
+        self._outer: list[Meter] = outer._meters if outer else []
         self._lock: threading.RLock = outer._lock if outer else threading.RLock()
         self._asked: Question | None = None
         self.spending: Spending = spending or Spending()
@@ -34,6 +34,11 @@ class Meter:
             with self._lock:
                 name = f"{run.setup.name} {run.plan.label}"
                 self.spending = outer.spending.subgraphs.setdefault(name, self.spending)
+
+    @property
+    def _meters(self) -> list[Meter]:
+        """The root's first."""
+        return [*self._outer, self]
 
     def admit(self, scope: TaskScope, work: str | None = None, is_step: bool = False) -> None:
         """Raise the pause, unless each budget allows something new to start under `scope`."""

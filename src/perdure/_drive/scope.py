@@ -106,6 +106,15 @@ class TaskScope(Working):
         self.attempt = Attempt(last.number + 1, last.first_began, answered=last.answered)
         self._config = None
 
+    def end(self, is_last: bool = False) -> None:
+        """Drop what points back at it, so that its run is freed without the cycle collector.
+
+        Its records of effects stay while a thread that it has left behind could add to its step.
+        """
+        self._config = self.model_watcher = None
+        if is_last:
+            self.attempt.made = None
+
     def per_attempt(self, name: str, make: Callable[[TaskScope, str], Any]) -> Any:
         """An object that is made once in each attempt, such as a count of an effect's calls."""
         with _counting:

@@ -40,6 +40,7 @@ async def awaited(call: Call, watcher: Watcher, seconds: float) -> Any:
         raise
     finally:
         timer.cancel()
+        del check  # which refers to itself, and would keep the run for the cycle collector
 
 
 async def between_chunks(
