@@ -176,5 +176,5 @@ def test_the_commands_of_the_on_call_guide(here, folder, monkeypatch):
     monkeypatch.delenv("MAIL")
     here("retry", "order-7", "order-9")
     here("worker", "app.py:graph", "--once")
-    assert statuses(here) == {"order-7": "done", "order-8": "error", "order-9": "done"}
+    assert statuses(here) == {"order-7": "done", "order-8": "paused", "order-9": "done"}
     assert (folder / "ledger").read_text() == "paid\n" * 3

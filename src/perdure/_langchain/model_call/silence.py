@@ -20,17 +20,9 @@ Call = Callable[[], Coroutine[Any, Any, Any]]
 
 async def awaited(call: Call, watcher: Watcher, seconds: float) -> Any:
     """Cancels the call once the watcher has heard nothing for `seconds`."""
-    loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
-    timer: asyncio.TimerHandle
-
-    def check() -> None:
-        nonlocal timer
-        if left := _left(watcher, seconds):
-            timer = loop.call_later(left, check)
-        else:
-            limit.reschedule(loop.time())
-
-    watcher.heard_at, timer = time.monotonic(), loop.call_later(seconds, check)
+    limit, timer = asyncio.timeout(None), list[asyncio.TimerHandle]()
+    watcher.heard_at = time.monotonic()
+    _check(limit, watcher, seconds, timer)
     try:
         async with limit:
             return await call()
@@ -39,8 +31,18 @@ async def awaited(call: Call, watcher: Watcher, seconds: float) -> Any:
             raise SilentModelError(seconds) from None
         raise
     finally:
-        timer.cancel()
-        del check  # which refers to itself, and would keep the run for the cycle collector
+        timer[0].cancel()
+
+
+def _check(
+    limit: asyncio.Timeout, watcher: Watcher, seconds: float, timer: list[asyncio.TimerHandle]
+) -> None:
+    """`timer` holds that of the next check. A closure would keep the run for the collector."""
+    loop = asyncio.get_running_loop()
+    if (left := _left(watcher, seconds)) or not timer:
+        timer[:] = [loop.call_later(left, _check, limit, watcher, seconds, timer)]
+    else:
+        limit.reschedule(loop.time())
 
 
 async def between_chunks(
