@@ -12,6 +12,7 @@ from perdure._model.labels import Labels
 from perdure._storage.catalog import ThreadEntry
 from perdure._storage.queue.runs import Queue
 from perdure._storage.rows import marks, padded
+from perdure._storage.schema import AWAITS_QUEUE
 
 _RENAMED: dict[ThreadStatus, str] = {
     **dict.fromkeys(("queued", "running", "crashed"), "busy"),
@@ -25,6 +26,16 @@ _STATUS = (
     "WHEN status = 'error' THEN CASE WHEN wake_at IS NULL THEN 'error' ELSE 'busy' END "
     "WHEN status IN ('paused', 'stopped') THEN 'interrupted' ELSE 'idle' END"
 )
+# Where an index finds all the threads of a status, among few others.
+_AMONG = (
+    "key IN (SELECT key FROM perdure_threads WHERE status IN ({}) "
+    f"UNION ALL SELECT key FROM perdure_threads WHERE {AWAITS_QUEUE})"
+)
+_FOUND_BY = {
+    "busy": _AMONG.format("'running', 'error'"),
+    "error": _AMONG.format("'error'"),
+    "interrupted": "status IN ('paused', 'stopped')",
+}
 _SORTED_BY = {
     "thread_id": "thread_id",
     "status": _STATUS,
@@ -78,7 +89,8 @@ class Search:
             wanted = padded(sorted(self.labels))
             tests.append((_LABELLED.format(marks(len(wanted))), [*wanted, len(self.labels)]))
         if self.status is not None:
-            tests.append((f"{_STATUS} = ?", [now(), self.status]))
+            among = _FOUND_BY.get(self.status, "true")
+            tests.append((f"{among} AND {_STATUS} = ?", [now(), self.status]))
         if self.graphs is not None:
             among = marks(len(self.graphs))
             tests.append((f"coalesce(served_as, graph) IN ({among})", self.graphs))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from itertools import chain, filterfalse
-from operator import is_
+from operator import is_, setitem
 from typing import Any
 
 from perdure._storage.codec.copying import MODEL_SLOTS, is_immutable, is_plain_model
@@ -82,8 +82,7 @@ class Template:
             _run(map(vars(BaseModel)[name].__set__, models, values))
         inner = _copies(self._inner[:inner_count])
         holders = fields + inner[::-1]
-        for number, key, container in zip(self._holders, self._keys, inner, strict=False):
-            holders[number][key] = container
+        _run(map(setitem, map(holders.__getitem__, self._holders), self._keys, inner))
         if watch is not None:
             inner += [one for one in (*extras, *privates) if one is not None]
             _fill(watch, models, fields, given, inner)
