@@ -23,6 +23,7 @@ from perdure._memory import ranking
 from perdure._memory.facts import Entry, Fact, Moment, Span, folded, moment, timeline
 from perdure._model.crossings import Crossing, Make
 from perdure._model.ids import digest
+from perdure._model.numbers import whole_number
 from perdure._model.ports import IO, either
 from perdure._storage.stores.items import GetOp, PutOp, SearchOp
 from perdure._storage.stores.vectors import Index
@@ -130,8 +131,7 @@ class FactLog:
     ) -> list[Fact]:
         if not isinstance(query, str):
             raise TypeError(f'The query must be text, or "" for all facts, not {query!r:.100}.')
-        if limit is not None and (type(limit) is not int or limit < 0):
-            raise ValueError(f"limit must be a whole number from 0, or None, not {limit!r:.100}.")
+        limit = None if limit is None else whole_number("limit", limit, 0)
         known, valid = moment("known_at", known_at), moment("valid_at", valid_at)
         spans = timeline(await self.entries(), known)
         when = valid or known or _now()

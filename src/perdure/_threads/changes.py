@@ -32,6 +32,12 @@ def changes_in(path: Path, old: Any, new: Any) -> Iterator[Data]:
         yield {"path": path, "change": "changed", "before": old, "after": new}
 
 
+def dotted(path: Path) -> str:
+    """As in `messages[2].content`."""
+    steps = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    return "".join(steps).removeprefix(".")
+
+
 def _in_list(path: Path, old: list[Any], new: list[Any]) -> Iterator[Data]:
     """A removed item has its old index, and any other its new one."""
     olds, news = ([json.dumps(item, sort_keys=True) for item in items] for items in (old, new))

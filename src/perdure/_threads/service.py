@@ -20,6 +20,7 @@ from perdure._model import labels
 from perdure._model.config import thread_id_of
 from perdure._model.constants import CONF
 from perdure._model.errors import DamagedRecordError, unknown_thread
+from perdure._model.numbers import whole_number
 from perdure._model.records import ThreadInfo
 from perdure._storage import copies
 from perdure._storage.catalog import Catalog
@@ -75,8 +76,7 @@ class Threads:
 
         The most recently updated come first. The next page is `after` the last, or its `cursor`.
         """
-        if limit is not None and (type(limit) is not int or limit < 0):
-            raise ValueError(f"limit must be a whole number from 0, not {limit!r:.100}.")
+        limit = None if limit is None else whole_number("limit", limit, 0)
         statuses = (
             listing.STATUSES if status is None else [one_of("status", status, listing.STATUSES)]
         )

@@ -25,6 +25,7 @@ from perdure._model.crossings import Crossing
 from perdure._model.errors import ChildError, EffectChangedError, GraphInterrupt
 from perdure._model.fingerprints import fingerprint, plain
 from perdure._model.ids import effect_key_of
+from perdure._model.numbers import whole_number
 from perdure._model.ports import QueueWriter
 from perdure._model.records import Question
 from perdure._model.withheld import WITHHELD_CONTEXT
@@ -77,11 +78,8 @@ class _Spawning:
     def __init__(self, graph: Any, inputs: Any, concurrency: int | None, on_error: str) -> None:
         scope = self._scope = current_scope("spawn()")
         self._graph, self._inputs = _checked_graph(graph), _checked_inputs(graph, inputs)
-        if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
-            raise ValueError(
-                f"concurrency must be a whole number from 1, not {concurrency!r:.100}."
-            )
-        self._concurrency = min(concurrency or MAX_CHILDREN, len(self._inputs))
+        most = MAX_CHILDREN if concurrency is None else whole_number("concurrency", concurrency)
+        self._concurrency = min(most, len(self._inputs))
         self._raises = calls.one_of("on_error", on_error, ("raise", "collect")) == "raise"
         self._name, self._position = self._graph._plan.label, scope.count("questions")
 

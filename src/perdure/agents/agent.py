@@ -20,6 +20,7 @@ from perdure._model.budgets import Budget
 from perdure._model.cached import cached_property
 from perdure._model.ids import digest
 from perdure._model.limits import Limits
+from perdure._model.numbers import whole_number
 from perdure._model.snapshots import Config
 from perdure.agents.approvals import Rules
 from perdure.agents.architectures import ReAct, resolve
@@ -30,7 +31,7 @@ from perdure.agents.outputs import OutputSchema
 from perdure.agents.permissions import Policy, checked_policy, is_judge
 from perdure.agents.persistence import Persistence
 from perdure.agents.results import answered, as_tool_result
-from perdure.agents.sessions import Sessions, count
+from perdure.agents.sessions import Sessions
 from perdure.agents.tools import Toolbox
 
 _USUAL_WINDOW = 128_000  # tokens, for a model that does not say
@@ -76,17 +77,17 @@ class Agent(Sessions):
             raise TypeError("approval_handler must be a function of (call) or (call, user_id).")
         self.instructions = instructions
         self.description = instructions.strip()[:300] if description is None else description
-        retries = count("model_retries", model_retries, 0)
+        retries = whole_number("model_retries", model_retries, 0)
         self.model = Model(model, retries, model_timeout, calls.checked_limits(limit))
         self.architecture = resolve(architecture)
         policies = () if permissions is None else (checked_policy(permissions),)
         self.rules = Rules(policies, approval_handler)
         self.output_schema = None if output_schema is None else OutputSchema(output_schema)
-        self.output_retries = count("output_retries", output_retries, 0)
-        self.budget, self.max_turns = budget, count("max_turns", max_turns)
+        self.output_retries = whole_number("output_retries", output_retries, 0)
+        self.budget, self.max_turns = budget, whole_number("max_turns", max_turns)
         self.history = calls.one_of("history", history, ("trim", "summarize"))
         if max_history_tokens is not None:
-            count("max_history_tokens", max_history_tokens)
+            whole_number("max_history_tokens", max_history_tokens)
         self._max_history_tokens = max_history_tokens
         self.version, self._migrations, self.record = version, migrations, record
         self._persistence = Persistence(db, store, memory)

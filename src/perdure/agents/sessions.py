@@ -25,6 +25,7 @@ from perdure._model.budgets import Budget
 from perdure._model.constants import CONF, MISSING
 from perdure._model.control import Command, Interrupt
 from perdure._model.errors import UnknownThreadError
+from perdure._model.numbers import whole_number
 from perdure._model.records import ThreadInfo
 from perdure._storage.log import RowLog
 from perdure._threads import continuing, starting
@@ -420,16 +421,10 @@ def _config(session_id: Any) -> dict[str, Any]:
     return {CONF: {"thread_id": session_id}}
 
 
-def count(argument: str, given: Any, least: int = 1) -> int:
-    if isinstance(given, bool) or not isinstance(given, int) or given < least:
-        raise ValueError(f"{argument} must be a whole number from {least} up, not {given!r:.100}.")
-    return given
-
-
 def _input(prompt: Any, metadata: Any, schema: Any, retries: int | None) -> dict[str, Any]:
     options = {
         "metadata": checked_metadata(metadata),
         "output_schema": None if schema is None else OutputSchema.of(schema).stored(),
-        "output_retries": None if retries is None else count("output_retries", retries, 0),
+        "output_retries": None if retries is None else whole_number("output_retries", retries, 0),
     }
     return {"messages": messages_of(prompt), "run_options": options}

@@ -24,6 +24,7 @@ from perdure._model.budgets import Budget
 from perdure._model.cached import cached_property
 from perdure._model.constants import CONF, END, MISSING, START
 from perdure._model.control import Interrupt
+from perdure._model.numbers import whole_number
 from perdure._model.snapshots import Config
 from perdure._plan.actions import Action, action_of, name_of
 from perdure._threads.handles import RunHandle
@@ -33,7 +34,7 @@ from perdure.agents.context import RUN_KEY, checked_metadata
 from perdure.agents.events import Event
 from perdure.agents.persistence import Persistence
 from perdure.agents.results import Usage, answered
-from perdure.agents.sessions import Sessions, count
+from perdure.agents.sessions import Sessions
 from perdure.agents.state import USAGE_KEY, charge
 from perdure.agents.workflow_graph import (
     GATHER,
@@ -90,7 +91,7 @@ class Workflow:
         if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"A workflow's name must be text that is not empty, not {name!r:.100}.")
         self.name, self.budget, self.record = name or "workflow", budget, record
-        self._design = Design(self.name, count("max_steps", max_steps), name is not None)
+        self._design = Design(self.name, whole_number("max_steps", max_steps), name is not None)
         self.version, self._migrations = version, migrations
         self._persistence = Persistence(db, store, memory)
         self.memory = self._persistence.memory

@@ -19,6 +19,7 @@ from perdure._io.aio import ASYNC
 from perdure._model.constants import CONF, START
 from perdure._model.errors import ChildError, PerdureError, RunFailedError
 from perdure._model.ids import digest
+from perdure._model.numbers import whole_number
 from perdure._storage.catalog import ThreadEntry
 from perdure._storage.log import RowLog
 from perdure._storage.savers import Saver
@@ -143,9 +144,8 @@ class _Launch:
     def __init__(self, design: Design, cases: Cases, repeats: int, concurrency: int) -> None:
         if running_scope() is not None:
             raise RuntimeError("An experiment is a run of its own. Call it from outside any graph.")
-        for option, given in (("repeats", repeats), ("concurrency", concurrency)):
-            if type(given) is not int or given < 1:
-                raise ValueError(f"{option} must be a whole number from 1, not {given!r:.100}.")
+        whole_number("repeats", repeats)
+        whole_number("concurrency", concurrency)
         self._design, self._thread_id = design, PREFIX + design.name
         listed = _checked_cases(cases, design)
         self._input = _State(cases=listed, repeats=repeats, concurrency=concurrency)

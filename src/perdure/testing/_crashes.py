@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any
 
 from perdure._api.graph import AnyGraph
+from perdure._api.wrappers import compiled
 from perdure._drive.config_merging import merge
 from perdure._io.aio import cleaned_up
 from perdure._io.fake_clock import FakeClock
@@ -30,7 +31,6 @@ from perdure._storage.keys import Key
 from perdure._storage.sql import SqlTables
 from perdure._storage.sqlite import SqliteDatabase
 from perdure._storage.tables import Batch, TaskRow
-from perdure.testing._graphs import compiled
 from perdure.worker.runner import Runner
 
 _THREAD = "crash-everywhere"

@@ -11,8 +11,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from perdure._api.graph import AnyGraph, Pregel
-from perdure._api.wrappers import unwrapped
+from perdure._api import wrappers
+from perdure._api.graph import AnyGraph
 from perdure._io import thread_pool
 from perdure._io.aio import ASYNC, cleaned_up, is_set_within
 from perdure._model.errors import StorageError
@@ -211,10 +211,7 @@ def _each(given: Any) -> Iterable[Any]:
 
 
 def _compiled(given: Any, checkpointer: Any) -> AnyGraph:
-    given = unwrapped(given)
-    graph = given.compile() if hasattr(given, "add_node") else given
-    if not isinstance(graph, Pregel):
-        raise TypeError(f"A worker takes graphs, entrypoints and agents, not {given!r:.100}.")
+    graph = wrappers.compiled(given, "A worker takes")
     return graph if checkpointer is None else graph.copy({"checkpointer": checkpointer})
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, create_model
 
+from perdure._model.numbers import whole_number
 from perdure.agents.architectures.members import checked_members, node_of, one_of, roster
 from perdure.agents.flow import Flow
-from perdure.agents.sessions import count
 from perdure.agents.turn import FINISH, Turn
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Debate:
     def __post_init__(self) -> None:
         self._debaters = checked_members(self.debaters, least=2)
         self.members = _with_officers(self._debaters, judge=self.judge)
-        count("rounds", self.rounds)
+        whole_number("rounds", self.rounds)
 
     def build(self, flow: Flow) -> None:
         """Adds the debate's rounds and the judge's step to `flow`."""
@@ -100,7 +100,7 @@ class Blackboard:
         self.members = _with_officers(
             self._writers, coordinator=self.coordinator, decider=self.decider
         )
-        count("max_rounds", self.max_rounds)
+        whole_number("max_rounds", self.max_rounds)
         agent = Field(description="Who works next, or null if the board is enough for an answer")
         self._next = create_model(
             "Next", agent=(one_of(self._writers) | None, agent), task=(str, "")

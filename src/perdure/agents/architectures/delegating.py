@@ -12,6 +12,7 @@ from langchain_core.tools import BaseTool, StructuredTool
 from pydantic import Field, create_model
 
 from perdure._model.crossings import TEAMWORK
+from perdure._model.numbers import whole_number
 from perdure.agents.architectures.members import (
     checked_members,
     checked_role,
@@ -23,7 +24,6 @@ from perdure.agents.architectures.react import ReAct
 from perdure.agents.flow import Flow
 from perdure.agents.outputs import OutputValidationError
 from perdure.agents.results import as_tool_result
-from perdure.agents.sessions import count
 from perdure.agents.tools import Toolbox
 from perdure.agents.turn import FINISH, Turn
 
@@ -120,7 +120,7 @@ class Swarm:
         first = self.entry_agent or next(iter(self.members))
         self._entry = checked_role("entry_agent", first, self.members)
         self._peers = {role: self._peer(role) for role in self.members}
-        count("max_handoffs", self.max_handoffs, 0)
+        whole_number("max_handoffs", self.max_handoffs, 0)
 
     def _peer(self, role: str) -> Agent:
         agent, others = self.members[role], {r: a for r, a in self.members.items() if r != role}

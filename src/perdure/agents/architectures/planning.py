@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, model_validator
 
+from perdure._model.numbers import whole_number
 from perdure.agents.flow import Flow
-from perdure.agents.sessions import count
 from perdure.agents.turn import FINISH, Turn
 
 _REFERENCE = re.compile(r"\{\{(\w+)\}\}")
@@ -29,7 +29,7 @@ class PlanAndExecute:
 
     def build(self, flow: Flow) -> None:
         """Adds the steps that plan, execute and answer to `flow`."""
-        count("max_steps", self.max_steps)
+        whole_number("max_steps", self.max_steps)
         flow.step("plan", self._plan, to=["execute", "answer"])
         flow.step("execute", self._execute, to=["execute", "answer"])
         flow.step("answer", self._answer, to=[FINISH])
@@ -91,7 +91,7 @@ class ReWOO:
 
     def build(self, flow: Flow) -> None:
         """Adds the steps that plan, call the planned tools and answer to `flow`."""
-        count("max_steps", self.max_steps)
+        whole_number("max_steps", self.max_steps)
         flow.step("plan", self._plan, to=["tools", "answer"])
         flow.step("tools", self._call, to=["tools", "answer"])
         flow.step("answer", self._answer, to=[FINISH])

@@ -8,8 +8,8 @@ from itertools import filterfalse
 from langchain_core.messages import AIMessage
 
 from perdure._langchain.model_call import endings, tool_calls
+from perdure._model.numbers import whole_number
 from perdure.agents.flow import Flow
-from perdure.agents.sessions import count
 from perdure.agents.turn import FINISH, Turn
 
 
@@ -26,7 +26,7 @@ class ReAct:
     def build(self, flow: Flow) -> None:
         """Adds the model's step and the tools' step to `flow`, as a loop."""
         if self.max_turns is not None:
-            count("max_turns", self.max_turns)
+            whole_number("max_turns", self.max_turns)
         flow.step("model", self._think, to=["tools", FINISH])
         flow.step("tools", self._act, to=["model", FINISH])
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field
 
+from perdure._model.numbers import whole_number
 from perdure.agents.architectures.members import checked_members
 from perdure.agents.flow import Flow
-from perdure.agents.sessions import count
 from perdure.agents.turn import FINISH, Turn
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Reflexion:
 
     def build(self, flow: Flow) -> None:
         """Adds the steps that attempt, evaluate and reflect to `flow`."""
-        count("max_attempts", self.max_attempts)
+        whole_number("max_attempts", self.max_attempts)
         check_fraction("threshold", self.threshold)
         flow.step("attempt", self._attempt, to=["evaluate"])
         flow.step("evaluate", self._evaluate, to=["reflect", FINISH])
@@ -102,7 +102,7 @@ class SelfRefine:
 
     def build(self, flow: Flow) -> None:
         """Adds the steps that draft and critique to `flow`."""
-        count("max_rounds", self.max_rounds)
+        whole_number("max_rounds", self.max_rounds)
         flow.step("draft", self._draft, to=["critique", FINISH])
         flow.step("critique", self._critique, to=["draft", FINISH])
 
@@ -140,7 +140,7 @@ class ActorCritic:
 
     def build(self, flow: Flow) -> None:
         """Adds the actor's step and the critic's step to `flow`."""
-        count("max_rounds", self.max_rounds)
+        whole_number("max_rounds", self.max_rounds)
         check_fraction("approval_threshold", self.approval_threshold)
         flow.step("actor", self._act, to=["critic"])
         flow.step("critic", self._review, to=["actor", FINISH])

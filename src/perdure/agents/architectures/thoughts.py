@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from perdure._model.numbers import whole_number
 from perdure.agents.architectures.revising import check_fraction
 from perdure.agents.flow import Flow
-from perdure.agents.sessions import count
 from perdure.agents.turn import FINISH, Turn
 
 
@@ -35,7 +35,7 @@ class TreeOfThoughts:
     def build(self, flow: Flow) -> None:
         """Adds the steps of the search to `flow`."""
         for bound in ("branch_factor", "max_depth", "beam_width"):
-            count(bound, getattr(self, bound))
+            whole_number(bound, getattr(self, bound))
         check_fraction("solved_threshold", self.solved_threshold)
         flow.step("propose", self._propose, to=["evaluate"])
         flow.step("evaluate", self._evaluate, to=["propose", "answer"])

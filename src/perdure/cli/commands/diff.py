@@ -12,7 +12,7 @@ from perdure._io.sync import SYNC, drive
 from perdure._project.errors import UsageError
 from perdure._storage.log import RowLog
 from perdure._threads import inspection
-from perdure._threads.changes import changes_in
+from perdure._threads.changes import changes_in, dotted
 from perdure._threads.data import to_data
 from perdure._threads.inspection import Data
 from perdure.cli import options, render
@@ -68,8 +68,7 @@ def _values(log: RowLog, thread_id: str, id: str) -> Any:
 
 
 def _lines(change: Data) -> Iterator[Line]:
-    where = "".join(f"[{part}]" if type(part) is int else f".{part}" for part in change["path"])
-    where = where.removeprefix(".") or "(the value)"
+    where = dotted(change["path"]) or "(the value)"
     for side, sign, style in (("before", "-", "red"), ("after", "+", "green")):
         if side in change:
             yield [(f"{sign} {where}: {render.compact(change[side])}", style)]

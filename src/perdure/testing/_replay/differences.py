@@ -12,7 +12,7 @@ from operator import eq
 from typing import Any, Literal
 
 from perdure._model.crossings import Crossing, RecordedCall
-from perdure._threads.changes import changes_in
+from perdure._threads.changes import changes_in, dotted
 from perdure._threads.data import TYPE, to_data
 
 DivergenceKind = Literal["model", "tool", "effect", "question", "route", "state"]
@@ -122,8 +122,7 @@ def described(call: RecordedCall | Crossing, beside: RecordedCall | Crossing | N
 
 
 def _told(change: dict[str, Any]) -> Iterator[str]:
-    steps = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in change["path"])
-    if path := "".join(steps).removeprefix("."):
+    if path := dotted(change["path"]):
         yield f"{path}:"
     before, after = change.get("before"), change.get("after")
     if isinstance(before, str) and isinstance(after, str):

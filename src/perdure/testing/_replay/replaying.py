@@ -12,6 +12,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from perdure._api import calls
+from perdure._api.wrappers import compiled
 from perdure._core import state
 from perdure._core.step import Step
 from perdure._drive.run import Run
@@ -25,7 +26,6 @@ from perdure._model.errors import ContextWithheldError, GraphChangedError, Setup
 from perdure._model.records import Failure, Frontier
 from perdure._storage.log import RowLog
 from perdure._storage.reader import Stored
-from perdure.testing._graphs import compiled
 from perdure.testing._replay import sources
 from perdure.testing._replay.differences import Divergence, DivergenceKind, comparable, is_same
 from perdure.testing._replay.script import Scene, Script
