@@ -140,8 +140,9 @@ class RowReader:
     def stored_page(self, ns: str, before: str | None, limit: int) -> list[Stored]:
         return _steadily(self._stored_page, ns, before, limit)
 
-    def all_stored(self, ns: str, before: str | None = None) -> Iterator[Stored]:
+    def all_stored(self, ns: str) -> Iterator[Stored]:
         """Those of all branches, newest first, read a page at a time."""
+        before: str | None = None
         while page := self.stored_page(ns, before, _STRIDE):
             before = page[-1].row.id
             yield from page

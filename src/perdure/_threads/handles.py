@@ -18,6 +18,7 @@ from perdure._model.constants import CONF, INTERRUPT
 from perdure._model.control import Interrupt
 from perdure._model.errors import GraphDrained, RunFailedError, WithheldError, unknown_thread
 from perdure._plan.plan import Plan
+from perdure._storage import copies
 from perdure._storage.log import RowLog
 from perdure._storage.queue import ending
 from perdure._storage.queue.events import Event, gap
@@ -196,7 +197,7 @@ class RunHandle(Generic[T]):
 
     def _is_unfinished(self, run: QueuedRun) -> bool:
         stored = self._log.reader(run.thread_id, None).stored("", run.checkpoint)
-        return stored is not None and bool(stored.body["next"] or "sends" in stored.body)
+        return stored is not None and copies.status_at(stored.body) == "paused"
 
 
 def output_in(plan: Plan, values: Any, whole: bool) -> Any:
