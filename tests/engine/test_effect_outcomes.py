@@ -12,10 +12,14 @@ from contextvars import copy_context
 from functools import partial
 from multiprocessing.pool import ThreadPool
 
+import attrs
+import msgspec
 import pytest
 from langchain_core.messages import AIMessage
-from pydantic import BaseModel
+from pydantic import BaseModel, HttpUrl
 
+from perdure._model.records import TaskRecord
+from perdure._model.same_call import StoredArguments
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.durable import effect, effect_key
 from perdure.errors import EffectChangedError
@@ -23,7 +27,7 @@ from perdure.graph import MessagesState
 from perdure.prebuilt import ToolNode
 from perdure.types import Command, interrupt
 from tests.engine.test_effects import Bank, Declined, Killed, graph_of
-from tests.support.graphs import THREAD, Slot, chain
+from tests.support.graphs import THREAD, Log, Slot, chain
 
 
 class Card:
@@ -315,3 +319,70 @@ def test_an_effect_in_another_process_is_refused_only_when_its_node_could_run_ag
         with pytest.raises(RuntimeError, match=r"'pay' called effect 'key_of'.*@task"):
             graph_of(lambda _: call(), InMemorySaver()).invoke({}, THREAD)
         assert len(graph_of(lambda _: {"value": {call(), call()}}, None).invoke({})["value"]) == 2
+
+
+class PrivateCard(BaseModel):
+    _holder: str = ""
+    _client: object = None
+
+    @classmethod
+    def of(cls, holder):
+        (card := cls())._holder = holder
+        return card
+
+
+class LinkedCard(BaseModel):
+    link: HttpUrl
+
+
+class StructCard(msgspec.Struct):
+    holder: str
+
+
+CARDS = {
+    "extra": lambda holder: OpenCard(holder=holder),
+    "nested extra": lambda holder: {"cards": [OpenCard(holder=holder)]},
+    "private": PrivateCard.of,
+    "url": lambda holder: LinkedCard(link=f"https://bank.example/{holder}"),
+    "struct": StructCard,
+    "attrs": attrs.make_class("AttrsCard", ["holder"]),
+}
+
+
+def charging(card_of, holders):
+    """Charges the cards of `holders` as that list stands, and pauses. Returns the charges too."""
+    charged = []
+
+    def node(_):
+        receipts = {}
+        for holder in holders:
+            charge = effect(lambda card, who=holder: charged.append(who) or who, name="charge")
+            receipts[holder] = charge(card_of(holder))
+        interrupt("Sent?")
+        return {"log": [receipts]}
+
+    graph = chain(Log, node=node).compile(InMemorySaver())
+    graph.invoke({}, THREAD)
+    return graph, charged
+
+
+@pytest.mark.parametrize("kind", CARDS)
+def test_all_the_data_of_a_record_tells_calls_apart(kind):
+    graph, charged = charging(CARDS[kind], holders := ["ann", "bo"])
+    holders.reverse()
+    assert graph.invoke(Command(resume=1), THREAD)["log"] == [{"ann": "ann", "bo": "bo"}]
+    assert charged == ["ann", "bo"]
+
+
+def test_a_client_that_a_model_opens_on_first_use_is_no_change():
+    card = PrivateCard.of("ann")
+    graph, charged = charging(lambda _: card, ["ann"])
+    card._client = threading.Lock()
+    assert graph.invoke(Command(resume=1), THREAD)["log"] == [{"ann": "ann"}]
+    assert charged == ["ann"]
+
+
+def test_a_digest_of_format_1_still_matches_a_model_with_extras():
+    written = TaskRecord("charge", effect=("28fa441d9020e170dfc4cf1aa7b38d95", 1))
+    assert StoredArguments({"card": OpenCard(holder="ann"), "api_key": "k"}).match(written)
+    assert not StoredArguments({"card": OpenCard(cents=1), "api_key": "k"}).match(written)

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import Any, Literal, TypeVar, overload
 from uuid import uuid4
 
 from perdure._api.calls import checked_limits, one_of
@@ -15,10 +15,8 @@ from perdure._api.threads import async_driver
 from perdure._drive import children, effects, plain_threads
 from perdure._drive.scope import current_scope
 from perdure._io.sync import SYNC, drive
-from perdure._model.fingerprints import plain
 from perdure._model.hints import signature_of
 from perdure._model.limits import Limit, Limits
-from perdure._model.secrets import looks_secret
 from perdure._plan.actions import Action, is_async, name_of
 
 F = TypeVar("F")
@@ -112,7 +110,7 @@ def _recorded(
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> effects.Call:
         named = _by_name(func, args, kwargs)
-        return effects.Call(node, asks, failures, named, args, kwargs, _as_data(named), purpose)
+        return effects.Call(node, asks, failures, named, args, kwargs, _compared(named), purpose)
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
         if (scope := plain_threads.own_scope()) is not None:
@@ -148,9 +146,8 @@ def _by_name(func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> di
     return dict(signature.bind(*args, **kwargs).arguments)
 
 
-def _as_data(named: dict[str, Any]) -> dict[str, Any]:
-    given = {k: v for k, v in named.items() if k not in _NO_ARGUMENTS or isinstance(v, str | int)}
-    return cast("dict[str, Any]", plain(given, hide=looks_secret))
+def _compared(named: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in named.items() if k not in _NO_ARGUMENTS or isinstance(v, str | int)}
 
 
 def effect_key() -> str:

@@ -15,6 +15,7 @@ from perdure._drive.scope import TaskScope
 from perdure._model.constants import RETURN
 from perdure._model.ids import ticks_of
 from perdure._model.records import Answer, Origin, Question, TaskRecord, leftover_key
+from perdure._model.same_call import StoredArguments
 
 
 def host_of(scope: TaskScope) -> TaskScope:
@@ -37,7 +38,9 @@ def origin_of(scope: TaskScope, address: str, id: str, number: int = 0) -> Origi
     return Origin(address, id, [ticks_of(host_of(scope).step.checkpoint.id), *steps[::-1], number])
 
 
-def take_over(scope: TaskScope, new: TaskRecord) -> TaskRecord | None:
+def take_over(
+    scope: TaskScope, new: TaskRecord, arguments: StoredArguments | None = None
+) -> TaskRecord | None:
     """The earliest leftover of the call that `new` is about to record, as that call's own."""
     if new.origin is None:
         return None
@@ -58,7 +61,8 @@ def take_over(scope: TaskScope, new: TaskRecord) -> TaskRecord | None:
                 if old.origin is not None
                 and key == leftover_key(task.key, old.origin.id)
                 and old.adopted_by in (None, adopted_by)
-                and _call_of(old) == _call_of(new)
+                and (old.name, old.origin.address) == (new.name, new.origin.address)
+                and (arguments.match(old) if arguments else old.effect is None)
             ]
             if free:
                 key = min(free)[-1]
@@ -91,10 +95,6 @@ def _keep(scope: TaskScope, question: Question, record: TaskRecord) -> None:
     if record.origin is not None and host.run.journal is not None:
         key = f"{key_at_host(scope)}|{question.interrupt.id}"
         host.run.journal.record(host.step.checkpoint, key, record, now=True)
-
-
-def _call_of(record: TaskRecord) -> tuple[object, ...]:
-    return record.name, record.origin and record.origin.address, record.effect and record.effect[0]
 
 
 def _callers(scope: TaskScope) -> Iterator[TaskScope]:

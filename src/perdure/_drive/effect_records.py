@@ -19,6 +19,7 @@ from perdure._drive import carried_effects
 from perdure._drive.scope import TaskScope
 from perdure._io.driver import Driver
 from perdure._model.records import Raised, TaskRecord
+from perdure._model.same_call import StoredArguments
 
 
 class Claim(NamedTuple):
@@ -59,27 +60,27 @@ class EffectRecords:
     def key(self, number: int) -> str:
         return effect_task_key(carried_effects.key_at_host(self._parent), self.name, number)
 
-    def claim(self, digest: str, exact_call: Callable[[], Any]) -> Claim | None:
+    def claim(self, arguments: StoredArguments, exact_call: Callable[[], Any]) -> Claim | None:
         """None if the call should have a record, and has none."""
         with self._lock:
             for number, failed_call in self._raised.items():
                 record = self._latest[number]
-                if record.effect and record.effect[0] == digest and failed_call == exact_call():
+                if arguments.match(record) and failed_call == exact_call():
                     del self._raised[number]
                     return Claim(number, record)
             for number, record in self._free.items():
-                if record.effect and record.effect[0] == digest:
+                if arguments.match(record):
                     self._owed.discard(number)
                     return Claim(number, self._free.pop(number))
-            return None if self._owed else self._begin(digest)
+            return None if self._owed else self._begin(arguments)
 
-    def _begin(self, digest: str) -> Claim:
+    def _begin(self, arguments: StoredArguments) -> Claim:
         """Called under the lock, so that no stored number comes after a gap."""
         parent, name, number = self._parent, self.name, len(self._latest)
         id = parent.original_id_of(effect_task_key(parent.key, name, number))
         origin = carried_effects.origin_of(parent, parent.address, id, number)
-        new = TaskRecord(name, effect=(digest, 1), origin=origin)
-        old = carried_effects.take_over(parent, new)
+        new = TaskRecord(name, effect=(arguments.digest, 1), origin=origin)
+        old = carried_effects.take_over(parent, new, arguments)
         self._write(number, old or new)
         return Claim(number, old or new, is_new=old is None)
 

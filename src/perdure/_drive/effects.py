@@ -18,9 +18,8 @@ from perdure._io.driver import Driver
 from perdure._model.constants import RETURN
 from perdure._model.crossings import Crossing
 from perdure._model.errors import EffectChangedError, GraphInterrupt
-from perdure._model.fingerprints import fingerprint
 from perdure._model.records import Failure, TaskRecord
-from perdure._model.same_call import as_it_is_now
+from perdure._model.same_call import StoredArguments, as_it_is_now
 from perdure._plan.plan import Node
 
 _PATIENCE = 50  # times 10 ms: how long concurrent calls get to claim the records that are theirs
@@ -33,8 +32,13 @@ class Call(NamedTuple):
     named: Mapping[str, Any]  # the arguments by name
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    shown: dict[str, Any]  # `named` as plain data, without objects and secrets
+    compared: Mapping[str, Any]  # `named`, without what the runtime fills in
     purpose: str = ""  # of an effect that an agent makes for itself
+
+    @property
+    def shown(self) -> Any:
+        """As plain data, without objects and secrets."""
+        return outside.as_request(self.compared)
 
     def exactly(self) -> Any:
         return as_it_is_now((self.node.action and self.node.action.source, self.named))
@@ -84,10 +88,10 @@ async def _perform(parent: TaskScope, io: Driver, call: Call) -> Any:
 
 
 async def _claim(parent: TaskScope, io: Driver, records: EffectRecords, call: Call) -> Claim:
-    digest = fingerprint(call.shown)
+    arguments = StoredArguments(call.compared)
     parent.progress()
     for _ in range(_PATIENCE):
-        if (claim := records.claim(digest, call.exactly)) is not None:
+        if (claim := records.claim(arguments, call.exactly)) is not None:
             return claim
         await io.sleep(0.01)
     raise EffectChangedError(

@@ -25,7 +25,7 @@ from perdure._model.errors import (
     UnstorableValueError,
     is_invalid_resume,
 )
-from perdure._model.fingerprints import fingerprint, plain
+from perdure._model.fingerprints import data_digest
 from perdure._model.records import TaskRecord, failure_of, total_usage
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def admit(scope: TaskScope, is_step: bool) -> str | None:
     """Pause if the budget is spent. Returns what `repeats` is to count the task as."""
     run, work = scope.run, None
     if run.options.budget is not None and run.options.budget.repeats is not None:
-        work = fingerprint((run.plan.label, scope.node.name, plain(input_of(scope))))[:12]
+        work = data_digest((run.plan.label, scope.node.name, input_of(scope)))[:12]
     run.metered().admit(scope, work, is_step)
     return work
 

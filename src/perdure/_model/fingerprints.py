@@ -12,6 +12,9 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from perdure._model.ids import digest
+from perdure._model.secrets import holds_password
+
+Fields = dict[str, Any] | None  # None for a value that is no record
 
 _PROCESS = os.urandom(8).hex()
 _DEPTH = 100
@@ -24,8 +27,43 @@ def fingerprint(value: Any) -> str:
     return digest(_describe(value, set()))
 
 
+def declared_fields(value: Any) -> Fields:
+    """Of a pydantic model or a dataclass. The digests of format 1 saw no more than these."""
+    kind = type(value)
+    names = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "__dataclass_fields__", ())
+    return {name: getattr(value, name, None) for name in names} or None
+
+
+def _public_fields(value: Any) -> Fields:
+    kind = type(value)
+    if kind.__module__.startswith("pydantic") and kind.__name__.endswith(("Url", "Dsn")):
+        return None if holds_password(url := str(value)) else {"url": url}
+    if hasattr(kind, "__pydantic_extra__") and value.__pydantic_extra__:
+        return {**value.__pydantic_extra__, **(declared_fields(value) or {})}
+    of_attrs = (one.name for one in getattr(kind, "__attrs_attrs__", ()) if one.eq)
+    names = getattr(kind, "__struct_fields__", None) or [*of_attrs]
+    return {name: getattr(value, name, None) for name in names} or declared_fields(value)
+
+
+def _compared_fields(value: Any) -> Fields:
+    """With a model's private data, but without the clients that it opens there on first use."""
+    fields = _public_fields(value)
+    if hasattr(type(value), "__pydantic_private__") and value.__pydantic_private__:
+        private = {k: v for k, v in value.__pydantic_private__.items() if _is_data(v)}
+        return {**private, **(fields or {})} or None
+    return fields
+
+
+def _is_data(value: Any) -> bool:
+    return value is not None and plain(value) != f"<{type(value).__name__}>"
+
+
 def plain(
-    value: Any, hide: Callable[[str], bool] | None = None, depth: int = 0, objects: int = 0
+    value: Any,
+    hide: Callable[[str], bool] | None = None,
+    objects: int = 0,
+    fields_of: Callable[[Any], Fields] = _public_fields,
+    depth: int = 0,
 ) -> Any:
     """The data in `value`, which is the same in every process. Other objects become their
     class's name, and so do the values under keys that `hide` picks.
@@ -34,25 +72,29 @@ def plain(
     """
     kind, deeper = type(value), depth + 1
     if isinstance(value, Enum):
-        return plain(value.value, hide, deeper)
+        return plain(value.value, hide, 0, fields_of, deeper)
     if isinstance(value, _ATOMS) or kind.__module__.partition(".")[0] in _VALUE_MODULES:
         return value
-    fields = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "__dataclass_fields__", ())
     if depth < _DEPTH // 4 and not callable(value) and (objects or not hasattr(kind, "invoke")):
-        if fields:
-            held = attributes(value) if objects else {}  # such as a model's extras and privates
-            value = {**held, **{name: getattr(value, name, None) for name in fields}}
+        if kind not in (dict, list) and (fields := fields_of(value)):
+            value = {**attributes(value), **fields} if objects else fields
         elif objects and not isinstance(value, Collection) and (held := attributes(value)):
             value, objects = held, objects - 1
+        within = (hide, objects, fields_of, deeper)
         if isinstance(value, Mapping):
             return {
-                key: "<hidden>" if hide and hide(str(key)) else plain(item, hide, deeper, objects)
+                key: "<hidden>" if hide and hide(str(key)) else plain(item, *within)
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple | deque | set | frozenset):
-            items = [plain(item, hide, deeper, objects) for item in value]
+            items = [plain(item, *within) for item in value]
             return sorted(items, key=fingerprint) if isinstance(value, set | frozenset) else items
     return f"<{kind.__name__}>"
+
+
+def data_digest(value: Any, hide: Callable[[str], bool] | None = None) -> str:
+    """Of all the data in `value`, by which a later attempt knows it again."""
+    return fingerprint(plain(value, hide, fields_of=_compared_fields))
 
 
 def attributes(value: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Tells a second try of a call from another call whose stored arguments look the same.
+"""Tells a second try of a call from another call.
 
 A stored digest leaves out objects and secrets. Within one process they can still be compared.
 """
@@ -12,10 +12,33 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from perdure._model.fingerprints import attributes
+from perdure._model.cached import cached_property
+from perdure._model.fingerprints import attributes, data_digest, declared_fields, fingerprint, plain
+from perdure._model.records import TaskRecord
+from perdure._model.secrets import looks_secret
 
 _ATOMS = (str, bytes, int, float, type(None))
 _DEPTH = 25
+_SINCE_FORMAT_2 = "2:"
+
+
+class StoredArguments:
+    """The arguments of a call, as its record knows them."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._arguments = arguments
+        self.digest = _SINCE_FORMAT_2 + data_digest(arguments, looks_secret)
+
+    @cached_property
+    def _digest_in_format_1(self) -> str:
+        return fingerprint(plain(self._arguments, looks_secret, fields_of=declared_fields))
+
+    def match(self, record: TaskRecord) -> bool:
+        if record.effect is None:
+            return False
+        stored = record.effect[0]
+        is_new = stored.startswith(_SINCE_FORMAT_2)
+        return stored == (self.digest if is_new else self._digest_in_format_1)
 
 
 class _Object:
@@ -60,6 +83,6 @@ def as_it_is_now(value: Any, depth: int = 0) -> Any:
         ]
     fields = getattr(type(value), "__pydantic_fields__", None)
     if fields := fields or getattr(type(value), "__dataclass_fields__", None):
-        names = (*fields, "__pydantic_extra__")
+        names = (*fields, "__pydantic_extra__", "__pydantic_private__")
         return type(value), [within(getattr(value, name, None)) for name in names]
     return _Object(value)

@@ -23,7 +23,7 @@ from perdure._model.budgets import SHARED
 from perdure._model.constants import MISSING
 from perdure._model.crossings import Crossing
 from perdure._model.errors import ChildError, EffectChangedError, GraphInterrupt
-from perdure._model.fingerprints import fingerprint, plain
+from perdure._model.fingerprints import data_digest
 from perdure._model.ids import effect_key_of
 from perdure._model.numbers import whole_number
 from perdure._model.ports import QueueWriter
@@ -136,7 +136,7 @@ class _Spawning:
     def _found(self) -> tuple[Question, Spawn]:
         """The call's question, and its spawn as that is stored or will be."""
         scope, thread_id = self._scope, self._journal.thread_id
-        digest = fingerprint((self._name, plain(self._inputs)))
+        digest = data_digest((self._name, self._inputs))
         for position in (self._position, f"{self._position}/{digest}"):
             question = questions.pose(
                 scope, lambda _: {"kind": "children"}, position=position, kind="children"

@@ -8,7 +8,7 @@ from typing import Any, Required, TypedDict, cast
 
 from perdure._api.calls import check_user
 from perdure._model.errors import PerdureError
-from perdure._model.fingerprints import fingerprint, plain
+from perdure._model.fingerprints import data_digest
 
 
 class Case(TypedDict, total=False):
@@ -62,4 +62,4 @@ def misspelt(name: str, fields: list[str]) -> str | None:
 
 def digest_of(case: Case) -> str:
     """Of what bears on its trials, so that a note may change."""
-    return fingerprint(plain([case.get(field) for field in FIELDS]))
+    return data_digest([case.get(field) for field in FIELDS])
