@@ -8,12 +8,17 @@ from typing import get_args
 import pytest
 from langchain_core.messages import AIMessage
 
+from perdure.agents import Agent
+from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
+from perdure.durable import spawn
 from perdure.errors import UnknownInterruptError, WithheldError
 from perdure.graph import MessagesState
 from perdure.prebuilt import ToolNode, ToolRuntime
 from perdure.testing import FakeClock, ScriptedModel
+from perdure.threads import Threads
 from perdure.types import Command, StreamMode, interrupt
+from perdure.worker import Worker
 from tests.support.graphs import THREAD, Log, beside, chain, say
 
 
@@ -55,11 +60,59 @@ def test_another_user_is_refused_and_changes_nothing(saver, input):
 def test_the_operator_runs_as_the_owner_and_edits_keep_the_owner(saver):
     graph = chain(Log, a=whoami).compile(saver)
     graph.update_state(THREAD, {"log": ["seeded"]}, as_node="a")
+    Threads(saver).assign(THREAD["configurable"]["thread_id"], "alice")
     graph.invoke({}, THREAD, user_id="alice")
     graph.update_state(THREAD, {"log": []})
     assert graph.invoke({}, THREAD) == {"log": ["seeded", "alice", "alice"]}
     with pytest.raises(PermissionError):
         graph.invoke({}, THREAD, user_id="bob")
+
+
+@pytest.mark.parametrize("input", [{}, None, Command(resume="yes"), Command(update={"log": [1]})])
+@pytest.mark.parametrize("begun", ["paused", "done", "edited"])
+def test_no_user_takes_a_thread_that_the_operator_began(input, begun):
+    with connect(":memory:") as saver:
+        graph = chain(Log, ask=approval() if begun == "paused" else say("a")).compile(saver)
+        if begun == "edited":
+            graph.update_state(THREAD, {"log": ["private"]}, as_node="ask")
+        else:
+            graph.invoke({"log": ["private"]}, THREAD)
+        for call in (graph.invoke, graph.start):
+            with pytest.raises(PermissionError, match=r"operator's.*Threads.assign"):
+                call(input, THREAD, user_id="bob")
+        assert [thread.user_id for thread in Threads(saver).list()] == [None]
+
+
+def test_an_approver_is_a_guest_on_the_operators_thread(saver):
+    graph = chain(Log, ask=approval("bob"), after=whoami).compile(saver)
+    graph.invoke({"log": ["private"]}, THREAD)
+    assert graph.invoke(Command(resume="ok"), THREAD, user_id="bob") == {}
+    assert graph.get_state(THREAD).values == {"log": ["private", "ok", None]}
+
+
+def test_an_assigned_thread_goes_on_as_its_owners_with_its_children():
+    with connect(":memory:") as saver:
+        child = chain(Log, ask=approval()).compile(name="child")
+        parent = chain(Log, a=lambda _: {"log": spawn(child, [{}])}).compile(saver, name="parent")
+        threads, worker = Threads(saver), Worker(parent, child)
+        id = parent.start({}).thread_id
+        worker.run_once()
+        threads.assign(id, "alice")
+        with pytest.raises(PermissionError, match="keeps its owner"):
+            threads.assign(id, "bob")
+        threads.answer(id, "yes", user_id="alice")
+        worker.run_once()
+        assert [thread.status for thread in threads.list(user_id="alice")] == ["done", "done"]
+
+
+def test_an_agents_session_without_an_owner_is_open_only_to_calls_without_a_user():
+    agent = Agent("Help.", model=ScriptedModel(["private", "again"]))
+    agent.graph.invoke({"prompt": "Hi"}, {"configurable": {"thread_id": "s"}})
+    with pytest.raises(PermissionError):
+        agent.messages_sync("s", user_id="bob")
+    with pytest.raises(PermissionError):
+        agent.run_sync("Hi", session_id="s", user_id="bob")
+    assert len(agent.run_sync("Hi", session_id="s").messages) == 4
 
 
 def test_only_the_allowed_answer_and_the_answer_is_on_record(saver):

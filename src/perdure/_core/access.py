@@ -5,7 +5,8 @@ A user of None is the operator: the program itself, or a server's caller with th
 
 from __future__ import annotations
 
-from perdure._model.records import Question
+from perdure._model.constants import ANONYMOUS
+from perdure._model.records import Question, Status
 
 
 def is_theirs(user: str | None, owner: str | None) -> bool:
@@ -13,9 +14,12 @@ def is_theirs(user: str | None, owner: str | None) -> bool:
     return user is None or user == owner
 
 
-def owner_in_run(owner: str | None, user: str | None, answering: bool) -> str | None:
-    """The first user to run a thread becomes its owner, unless they only bring an answer."""
-    return user if owner is None and not answering else owner
+def owner_in_run(owner: str | None, user: str | None, status: Status) -> str | None:
+    """A user gets a thread that holds nothing yet. What the operator has begun stays theirs.
+
+    Only an agent's call without a user may go on with that, since the operator named none either.
+    """
+    return user if owner is None and (status == "new" or user == ANONYMOUS) else owner
 
 
 def may_answer(question: Question, user: str | None, is_guest: bool) -> bool:

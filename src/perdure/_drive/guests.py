@@ -28,7 +28,13 @@ _REMEMBERED = 200  # checkpoints in which a late answer's question is looked for
 _WITHOUT_STATE = (GraphDrained, StaleRunError, StorageError, ThreadBusyError)
 
 
-def not_theirs(thread_id: str, user: str | None) -> PermissionError:
+def not_theirs(thread_id: str, user: str | None, owner: str | None) -> PermissionError:
+    if owner is None:
+        return PermissionError(
+            f"Thread {thread_id!r} was begun without a user_id, so it is the operator's, and "
+            f"{user!r} may only answer an interrupt that names them in `allowed`. Nothing was "
+            "changed. Leave user_id out, or give the thread to its user with Threads.assign."
+        )
     return PermissionError(
         f"Thread {thread_id!r} belongs to another user than {user!r}, who may only answer an "
         "interrupt that names them in `allowed` and has not expired. Nothing was changed."
@@ -39,13 +45,15 @@ def pending_in(saved: Saved | None) -> list[Question]:
     return [q for record in (saved.records.values() if saved else ()) for q in record.pending()]
 
 
-async def refusal(io: IO, reader: Reader, thread_id: str, user: Any, resume: Any) -> Exception:
+async def refusal(
+    io: IO, reader: Reader, thread_id: str, user: Any, owner: str | None, resume: Any
+) -> Exception:
     """The error for an answer that none of the guest's open questions takes."""
     for entry in await reader.page(io, "", None, _REMEMBERED):
         for record in entry.read().records.values():
             if late := _too_late(record, thread_id, user, resume):
                 return late
-    return not_theirs(thread_id, user)
+    return not_theirs(thread_id, user, owner)
 
 
 def _too_late(record: TaskRecord, thread_id: str, user: str, resume: Any) -> Exception | None:

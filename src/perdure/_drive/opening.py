@@ -87,9 +87,8 @@ async def open_root(run: Run, journal: Journal, input: Any) -> None:
     if run.is_guest and not answers.open_to_guest(
         guests.pending_in(saved), run.options.caller_id, input.resume
     ):
-        raise await guests.refusal(
-            run.io, writer, journal.thread_id, run.options.caller_id, input.resume
-        )
+        sent = (journal.thread_id, run.options.caller_id, writer.thread.owner, input.resume)
+        raise await guests.refusal(run.io, writer, *sent)
     continues = saved is not None and (input is None or command is not None)
     _open_meter(run, journal, writer.stored_spending() if continues else None)
     if continues and saved and run.setup.may_record and writer.was_recorded(saved.checkpoint):
@@ -137,12 +136,14 @@ def _admit_user(run: Run, journal: Journal, input: Any) -> None:
     thread = journal.writer.thread
     answering = isinstance(input, Command) and has_answer(input)
     if thread.owner is None:
-        thread.owner = access.owner_in_run(None, run.options.caller_id, answering)
-        return
+        if (caller := run.options.caller_id) is None:
+            return
+        is_let_in = run.options.preauthorized and not (input is None or isinstance(input, Command))
+        thread.owner = caller if is_let_in else access.owner_in_run(None, caller, thread.status)
     run.adopt(user_id=thread.owner)
     only_answers = answering and input.update is None and not input.goto
     if run.is_guest and not (only_answers and not run.config[CONF].get("checkpoint_id")):
-        raise guests.not_theirs(journal.thread_id, run.options.caller_id)
+        raise guests.not_theirs(journal.thread_id, run.options.caller_id, thread.owner)
 
 
 def _admit_turn(run: Run, journal: Journal) -> None:

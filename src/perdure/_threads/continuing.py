@@ -13,6 +13,7 @@ from perdure._io.sync import SYNC, drive
 from perdure._model.constants import CONF
 from perdure._model.errors import UnknownInterruptError
 from perdure._model.records import ThreadInfo
+from perdure._storage.catalog import ThreadEntry
 from perdure._storage.log import RowLog
 from perdure._storage.queue.adding import Draft
 from perdure._storage.queue.runs import QueuedRun
@@ -52,16 +53,18 @@ def answer(log: RowLog, info: ThreadInfo, given: Any, user_id: str | None) -> No
     info = asking_thread(log, info, given, user_id)
     request = {"command": {"resume": given}, "caller": user_id}
     if not access.is_theirs(user_id, info.owner):
-        check_guest(log, info.thread_id, user_id, given)
+        check_guest(log, info, user_id, given)
         request["guest"] = user_id
     _queue(log, info, request)
 
 
-def check_guest(log: RowLog, thread_id: str, user_id: str | None, given: Any) -> None:
+def check_guest(
+    log: RowLog, thread: ThreadInfo | ThreadEntry, user_id: str | None, given: Any
+) -> None:
     """Raises `PermissionError` unless a question names them, or did until it ended."""
-    pending = inspection.pending(inspection.newest(log, thread_id))
-    if not answers.open_to_guest(pending, user_id, given):
-        raise drive(guests.refusal(SYNC, log.reader(thread_id, None), thread_id, user_id, given))
+    id, owner = thread.thread_id, thread.owner
+    if not answers.open_to_guest(inspection.pending(inspection.newest(log, id)), user_id, given):
+        raise drive(guests.refusal(SYNC, log.reader(id, None), id, user_id, owner, given))
 
 
 def resume(log: RowLog, info: ThreadInfo, seen: str | None, user_id: str | None) -> None:

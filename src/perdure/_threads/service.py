@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from uuid import uuid4
 
-from perdure._api.calls import one_of
+from perdure._api.calls import check_user, one_of
 from perdure._api.threads import async_driver
 from perdure._core import access
 from perdure._core.status import ThreadStatus
@@ -195,6 +195,24 @@ class Threads:
             log.queue.catalog.update(old._replace(thread_id=new_id, revision=0), {})
         return self.get(new_id)
 
+    def assign(self, thread_id: str, owner: str) -> None:
+        """Give a thread that has no owner to a user, with all that it holds and its children.
+
+        One that has another owner raises `PermissionError`, and a live run `ThreadBusyError`.
+        """
+        check_user(owner, None)
+        thread_id = self._known(thread_id, None).thread_id
+        with self._log.editing(thread_id, touch=False) as writer:
+            if writer.thread.owner not in (None, owner):
+                raise PermissionError(
+                    f"Thread {thread_id!r} belongs to another user than {owner!r}, and keeps its "
+                    "owner. Nothing was changed."
+                )
+            writer.thread.owner = owner
+        for child in self._log.children(thread_id):
+            if child.owner is None:
+                self.assign(child.thread_id, owner)
+
     def delete(self, thread_id: str, *, user_id: str | None = None) -> None:
         """Deletes a thread.
 
@@ -206,6 +224,7 @@ class Threads:
     aanswer, aresume, aretry = _async_form(answer), _async_form(resume), _async_form(retry)
     asignal, acancel, acalls = _async_form(signal), _async_form(cancel), _async_form(calls)
     afork, adelete, achildren = _async_form(fork), _async_form(delete), _async_form(children)
+    aassign = _async_form(assign)
 
     def _known(self, thread_id: str, user_id: str | None) -> ThreadInfo:
         info = self._log.thread(str(thread_id))

@@ -120,7 +120,7 @@ def _committed(
                 _add_to_thread(log, draft, order)
         run = earlier or log.queue.get(run.run_id) or run
         thread = log.thread(run.thread_id)
-        owner = thread and access.owner_in_run(thread.owner, order.user_id, not is_new_turn)
+        owner = thread and access.owner_in_run(thread.owner, order.user_id, thread.status)
         is_guest = not access.is_theirs(order.user_id, owner)
     return run, is_guest
 
@@ -190,9 +190,9 @@ def _admitted(
 ) -> Draft:
     """Another user than the owner may bring an answer, and nothing else."""
     answers = isinstance(given, Command) and has_answer(given)
-    if access.is_theirs(user_id, access.owner_in_run(thread.owner, user_id, answers)):
+    if access.is_theirs(user_id, access.owner_in_run(thread.owner, user_id, thread.status)):
         return draft
     if not answers or given.update is not None or given.goto or "checkpoint" in draft.request:
-        raise guests.not_theirs(thread.thread_id, user_id)
-    continuing.check_guest(log, thread.thread_id, user_id, given.resume)
+        raise guests.not_theirs(thread.thread_id, user_id, thread.owner)
+    continuing.check_guest(log, thread, user_id, given.resume)
     return draft._replace(request={**draft.request, "guest": user_id})

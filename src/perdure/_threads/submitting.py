@@ -105,7 +105,8 @@ class _AsRead:
         self, answer: object, request: Json, taken: set[str], earlier: Sequence[Draft]
     ) -> list[str] | None:
         info, head, user = self._info, self._head, run_requests.caller(request)
-        is_guest = not (request.get("preauthorized") or access.is_theirs(user, info.owner or user))
+        owner = access.owner_in_run(info.owner, user, info.status)
+        is_guest = not (request.get("preauthorized") or access.is_theirs(user, owner))
         tasks = (
             [(key, head.records.get(key)) for key, _ in inspection.tasks_due(head)] if head else []
         )

@@ -26,7 +26,8 @@ def not_theirs(session_id: str, caller_id: str | None) -> str:
     given = "no user_id" if caller_id == ANONYMOUS else f"user_id={caller_id!r}"
     return (
         f"Session {session_id!r} belongs to another user, and this call has {given}. "
-        "Pass its owner's user_id, or use another session_id."
+        "Pass its owner's user_id, or use another session_id. Threads.assign gives an owner to a "
+        "session that was begun without one."
     )
 
 

@@ -342,10 +342,8 @@ class Sessions:
 
     async def _is_theirs(self, io: Driver, session_id: str, user: str) -> bool:
         """Or would be, once they ran it."""
-        owner = access.owner_in_run(
-            (await self._thread(io, session_id)).owner, user, answering=False
-        )
-        return access.is_theirs(user, owner)
+        thread = await self._thread(io, session_id)
+        return access.is_theirs(user, access.owner_in_run(thread.owner, user, thread.status))
 
     async def _check_owner(self, io: Driver, session_id: str, user_id: str | None) -> None:
         if not await self._is_theirs(io, session_id, user := user_or_anonymous(user_id)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from perdure._core import access
 from perdure._model.constants import MISSING
 from perdure._model.control import Command
 from perdure._project import json_text
@@ -27,7 +28,7 @@ _OUTCOME_HINT = (
 def next_input(thread: dict[str, Any], user: str | None) -> Any:
     """What to go on with, or MISSING to leave the thread paused."""
     screen, owner = stderr(), thread["owner"]
-    is_guest = None not in (user, owner) and user != owner
+    is_guest = not access.is_theirs(user, owner)
     if not thread["waits"]:
         if is_guest:
             return MISSING

@@ -179,7 +179,7 @@ async def _as_guest(api: Access, request: Json, thread_id: str) -> Order | None:
         return None
     try:
         await to_thread(
-            continuing.check_guest, backend.log, thread_id, caller.identity, command["resume"]
+            continuing.check_guest, backend.log, thread, caller.identity, command["resume"]
         )
     except PermissionError:
         return None
