@@ -1,8 +1,11 @@
+import asyncio
 from contextlib import suppress
 
 import pytest
 from langchain_core.messages import AIMessage
 
+from perdure._threads import diagnosis
+from perdure.checkpoint import connect
 from perdure.durable import Budget
 from perdure.errors import UnknownInterruptError, UnknownPriceError
 from perdure.func import entrypoint, task
@@ -179,3 +182,36 @@ def test_an_entrypoints_tasks_count_as_steps(saver):
 def test_a_bad_budget_is_refused(given):
     with pytest.raises(ValueError, match="must be"):
         Budget(**given)
+
+
+@pytest.mark.parametrize("way", ["node", "async node", "unsaved subgraph"])
+def test_a_nodes_tokens_are_stored_while_it_runs(tmp_path, way):
+    """What another process reads of the thread is what a kill would leave."""
+    chat, seen = model(), []
+
+    def stored_tokens():
+        with connect(tmp_path / "app.db") as other:
+            row = other._log.tables.thread(THREAD["configurable"]["thread_id"])
+            return (diagnosis.stored(other._log, row.spending) or {}).get("tokens", 0)
+
+    def node(_):
+        for _ in range(3):
+            if way == "node":
+                chat.invoke("Go on.")
+            else:
+                talk.invoke({})
+            seen.append(stored_tokens())
+
+    async def async_node(_):
+        for _ in range(3):
+            await chat.ainvoke("Go on.")
+        async with asyncio.timeout(30):
+            while stored_tokens() < 2200:
+                await asyncio.sleep(0.01)
+
+    talk = chain(Log, talk=lambda _: chat.invoke("Go on.") and None).compile(False)
+    with connect(tmp_path / "app.db") as saver:
+        builder = chain(Log, a=async_node if way == "async node" else node)
+        asyncio.run(builder.compile(saver, budget=Budget(tokens=9999)).ainvoke({}, THREAD))
+    assert seen == ([] if way == "async node" else [0, 1100, 2200])
+    assert stored_tokens() == 3300

@@ -8,7 +8,10 @@ from dataclasses import asdict
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from perdure._drive.carried_effects import host_of
+from perdure._drive.questions import on_event_loop
 from perdure._io.driver import now
+from perdure._io.sync import SYNC, drive
 from perdure._model.budgets import SHARED, Budget, Spending
 from perdure._model.control import Interrupt
 from perdure._model.errors import GraphInterrupt, UnknownPriceError
@@ -18,6 +21,8 @@ from perdure._model.records import Question
 if TYPE_CHECKING:
     from perdure._drive.run import Run
     from perdure._drive.scope import TaskScope
+
+_OF_MODELS = {"tokens", "cost"}
 
 
 class Meter:
@@ -52,6 +57,21 @@ class Meter:
             self.store()
         scope.questions.asked[question.interrupt.id] = question
         raise GraphInterrupt((question.interrupt,))
+
+    def admit_model_call(self, scope: TaskScope) -> None:
+        """A task may call models for long without a write, so its earlier calls are stored now.
+
+        A crash then loses the count of one call, as it must of a call that is in flight.
+        """
+        self.admit(scope)
+        journal, earlier = scope.run.root.journal, host_of(scope).usage
+        if not (earlier and earlier.calls and journal and journal.writer.background):
+            return
+        if journal.writer.backlog and not journal.defers and self.left().keys() & _OF_MODELS:
+            if on_event_loop(scope):
+                journal.commit_in_background()
+            else:
+                drive(journal.commit(SYNC))
 
     def _exhausted(self, work: str | None, is_step: bool) -> tuple[str, Any] | None:
         budget, spending, root = self._run.options.budget, self.spending, self._meters[0]

@@ -81,7 +81,7 @@ class Watcher(BaseCallbackHandler):
         scope = self._scope
         if scope.run.options.budget is not None:
             try:
-                scope.run.metered().admit(scope)
+                scope.run.metered().admit_model_call(scope)
             except GraphInterrupt:
                 scope.note_raised()
                 raise
