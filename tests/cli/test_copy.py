@@ -8,10 +8,12 @@ import pytest
 
 from perdure.checkpoint import connect
 from perdure.durable import wait_for
+from perdure.errors import StorageError
 from perdure.store.postgres import PostgresStore
 from perdure.store.sqlite import SqliteStore
 from perdure.worker import Worker
 from tests.support.graphs import THREAD, Log, chain
+from tests.support.postgres import schema_of
 
 ID = THREAD["configurable"]["thread_id"]
 
@@ -121,3 +123,27 @@ def test_only_a_file_is_copied_and_only_to_postgres(here, copy, postgres_url, fo
     assert "no database at gone.db" in here("copy", "gone.db", "--db", postgres_url).err
     assert "see `perdure copy`" in here("import", "--from", "app.db").err
     assert {path.name for path in folder.glob("*.db")} == {"app.db"}
+
+
+def test_a_process_that_still_has_the_file_can_only_read_it(here, copy, postgres_url):
+    with connect("app.db") as saver:
+        graph = waiting(saver)
+        assert copy().code == 0
+        with SqliteStore.from_conn_string("app.db") as store:
+            for write in (
+                lambda: graph.invoke(None, THREAD),
+                lambda: graph.invoke({}, thread("new")),
+                lambda: graph.start({}),
+                lambda: graph.signal(THREAD, "go", "second"),
+                lambda: saver.delete_thread(ID),
+                lambda: store.put(("notes",), "late", {}),
+            ):
+                with pytest.raises(StorageError, match="copied to Postgres"):
+                    write()
+        assert here("show", ID, "--db", "app.db").code == 0
+        schema = schema_of(postgres_url)
+        again = here("copy", "app.db", "--db", postgres_url.replace(schema, f"{schema}_2"))
+        assert again.code == 2 and "copied before" in again.err
+        assert here("copy", "app.db", "--undo", "--json").json == {"undone": True}
+        graph.signal(THREAD, "go", "second")
+        assert graph.invoke(None, THREAD) == {"log": ["first", "second"]}

@@ -1,5 +1,6 @@
 """The step from format 1: whole or not at all, once, and the same as a new database."""
 
+import json
 import shutil
 import signal
 import sqlite3
@@ -9,10 +10,14 @@ from contextlib import closing
 
 import pytest
 
+from perdure._project.project import Project
+from perdure._storage.blobs import seal
 from perdure._storage.schema import FORMAT, TABLES
 from perdure.checkpoint import connect
 from perdure.checkpoint.sqlite import SqliteSaver
+from perdure.durable import Encryption
 from perdure.errors import StorageError
+from perdure.server.backend import Backend
 from perdure.threads import Threads
 from tests.formats.test_formats import stored
 from tests.formats.threads import SCHEMA
@@ -57,7 +62,7 @@ class Database:
 
     @property
     def format(self):
-        return int(self.sql("SELECT value FROM perdure_meta")[0][0])
+        return int(self.sql("SELECT value FROM perdure_meta WHERE key = 'format'")[0][0])
 
     def opener(self, dies_at=0):
         command = [sys.executable, "-c", OPENER, self.where, str(dies_at)]
@@ -164,3 +169,23 @@ def test_a_reader_that_may_not_write_is_told_how_to_upgrade(tmp_path):
         pytest.raises(StorageError, match="older format 1"),
     ):
         SqliteSaver(connection).setup()
+
+
+def test_credentials_in_clear_are_encrypted_as_soon_as_there_is_a_key(old, caplog):
+    cron = {"order": {"config": {"configurable": {"api_key": "hush"}}}}
+    clear = seal(json.dumps(cron).encode())
+    is_postgres = "://" in old.where
+    literal = f"decode('{clear.hex()}', 'hex')" if is_postgres else f"x'{clear.hex()}'"
+    old.sql(f"UPDATE perdure_crons SET body = {literal}")
+
+    def serve(serde):
+        """Returns whether the cron is in clear afterwards."""
+        with connect(old.where, serde=serde) as saver:
+            assert {one.body == cron for one in Backend(saver, Project({})).crons.all(None)} == {
+                True
+            }
+        return clear in [bytes(body) for (body,) in old.sql("SELECT body FROM perdure_crons")]
+
+    assert serve(None) == is_postgres == ("credentials in clear" in caplog.text)
+    assert not serve(Encryption(Encryption.new_key()))
+    assert old.sql("SELECT key FROM perdure_meta") == [("format",)]

@@ -8,6 +8,7 @@ import pytest
 from perdure._model.errors import KeyRequiredError, QueueFullError, StorageError
 from perdure._storage.blobs import unseal
 from perdure._storage.relocation import CannotCopy, copy_file
+from perdure._storage.sqlite import fence
 from perdure.checkpoint import connect
 from perdure.durable import Encryption
 from perdure.server.tables.assistants import id_of_graph
@@ -88,6 +89,7 @@ def test_credentials_leave_their_key_file_only_for_another_key(tmp_path, postgre
             copy_file(saver, target)
             assert HUSH in str(target._log.queue.request(run.run_id))
     with connect(path, serde=key) as saver:
+        fence.take_down(saver._database)
         assert saver.reencrypt().complete
     Path(f"{path}-key").unlink()
     with connect(path, serde=key) as saver:

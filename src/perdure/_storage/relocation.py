@@ -1,7 +1,8 @@
 """Copies all that an SQLite file holds into an empty Postgres schema, row for row.
 
 Records stay sealed as they are, so the graph's code is not needed. A key is needed only for
-credentials, since the file's key file does not go with them.
+credentials, since the file's key file does not go with them. The file is fenced off first, so that
+no kill leaves two databases that both go on.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from perdure._model.errors import DamagedRecordError, UnstorableValueError
 from perdure._storage import credentials
 from perdure._storage.batches import Execute
 from perdure._storage.blobs import seal, unseal
@@ -18,6 +20,7 @@ from perdure._storage.postgres.address import quoted
 from perdure._storage.postgres.connection import array
 from perdure._storage.rows import marks
 from perdure._storage.schema import TABLES, Table
+from perdure._storage.sqlite import fence
 from perdure._storage.stores.sealed_vectors import unpack_vector
 
 _Row = Sequence[Any]
@@ -59,16 +62,29 @@ def copy_file(source: Any, target: Any) -> Counter[str]:
             execute(sql, (f"{quoted(postgres.schema)}.{table.name}", table.serial))
         return count
 
-    def copy_all(_: Execute) -> dict[str, int]:
-        tables = _tables_of(source)
-        _prepare(target, tables)
-        return dict(postgres.atomically(lambda run: {t.name: copy_table(run, t) for t in tables}))
+    _check_empty(postgres)
+    for table in _COPIED:
+        file.ensure(table.group)  # or one that is made later would have no fence
+    file.atomically(lambda execute: _fence_off(source, execute))
+    try:
+        tables = [table for table in _COPIED if _has_rows(file, table.name)]
+        for table in tables:
+            postgres.ensure(table.group)
+        return Counter(
+            postgres.atomically(lambda run: {t.name: copy_table(run, t) for t in tables})
+        )
+    except (CannotCopy, DamagedRecordError, UnstorableValueError):  # so nothing was committed
+        fence.take_down(file)
+        raise
 
-    return Counter(file.atomically(copy_all))  # which keeps writers out
 
-
-def _tables_of(source: Any) -> list[Table]:
+def _fence_off(source: Any, execute: Execute) -> None:
     where, present = source._database.where, source._database.tables()
+    if fence.is_up(source._database):
+        raise CannotCopy(
+            f"{where} has been copied before, so its threads might go on twice. If that copy "
+            f"failed or is given up, run `perdure copy {where} --undo`, and try again."
+        )
     for live in source._log.threads("running"):
         raise CannotCopy(
             f"Thread {live.thread_id!r} of {where} is running. Stop every process that uses "
@@ -77,19 +93,20 @@ def _tables_of(source: Any) -> list[Table]:
     for table in sorted(present.difference(TABLES)):
         if table.startswith("perdure_"):
             raise CannotCopy(f"This release does not know {where}'s {table}. Upgrade Perdure.")
-    return [table for table in _COPIED if table.name in present]
+    fence.put_up(execute, (table.name for table in _COPIED))
 
 
-def _prepare(target: Any, tables: list[Table]) -> None:
-    database = target._database
+def _has_rows(database: Any, table: str) -> bool:
+    return bool(database.query(f"SELECT 1 FROM {table} LIMIT 1"))
+
+
+def _check_empty(database: Any) -> None:
     for table in database.tables() & {table.name for table in _COPIED}:
-        if database.query(f"SELECT 1 FROM {table} LIMIT 1"):
+        if _has_rows(database, table):
             raise CannotCopy(
                 f"Schema {database.schema!r} of {database.where} is in use: {table} has rows. "
                 "Name a new one with ?schema=NAME, or move single threads with `perdure export`."
             )
-    for group in {table.group for table in tables}:
-        database.ensure(group)
 
 
 def _pages(rows: Iterable[_Row]) -> Iterator[list[_Row]]:

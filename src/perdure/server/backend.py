@@ -14,6 +14,7 @@ from perdure._project.graphs import Served, by_label
 from perdure._project.project import Project
 from perdure._storage.catalog import Catalog, ThreadEntry
 from perdure._storage.log import RowLog
+from perdure._storage.migrations import clear_credentials
 from perdure._storage.queue import ending
 from perdure._storage.queue.adding import MAX_QUEUE, Draft
 from perdure._storage.queue.events import KEEP_EVENTS
@@ -43,6 +44,7 @@ class Backend:
         self.catalog: Catalog = self.queue.catalog
         self.followers = Followers(self.queue.events)
         self.assistants, self.crons = Assistants(self.log.rows), Crons(self.log.rows)
+        clear_credentials.catch_up(self.log.rows.database, self.log.serde)
         self.store = store_beside(saver, **project.store)
         self.store.setup()
         for served in project.graphs.values():

@@ -6,13 +6,7 @@ the table `perdure_cards`. These go, which fences off any process of that releas
 
 from __future__ import annotations
 
-from contextlib import suppress
-
-import msgspec
-
-from perdure._storage import credentials
-from perdure._storage.blobs import Damaged, seal, serialized, unseal
-from perdure._storage.migrations import Session
+from perdure._storage.migrations import Session, clear_credentials
 from perdure._storage.schema import TABLES, UNFINISHED
 
 _OF_THREADS = (
@@ -78,13 +72,6 @@ _ITEMS = (
     *TABLES["perdure_items"].statements(),
     *TABLES["perdure_sketches"].statements(),
 )
-# Where credentials may lie, and the part of each value that `credentials` judges.
-_PRIVATE = (
-    ("perdure_runs", "request", lambda request: request),
-    ("perdure_runs", "hook", lambda url: {"webhook": url}),
-    ("perdure_crons", "body", lambda cron: cron["order"]),
-    ("perdure_assistant_versions", "body", lambda assistant: assistant),
-)
 
 
 def migrate(session: Session) -> None:
@@ -100,17 +87,4 @@ def migrate(session: Session) -> None:
     for table in filter(present.__contains__, steps):
         for sql in steps[table]:
             session.execute(sql, ())
-    if session.file:
-        with suppress(ImportError):  # without `cryptography`, they stay as they were
-            _encrypt_credentials(session, credentials.KeyFile(session.file))
-
-
-def _encrypt_credentials(session: Session, key_file: credentials.KeyFile) -> None:
-    for table, column, judged in (one for one in _PRIVATE if one[0] in session.tables()):
-        for (row,) in session.query(f"SELECT rowid FROM {table} WHERE {column} IS NOT NULL", ()):
-            [(blob,)] = session.query(f"SELECT {column} FROM {table} WHERE rowid = ?", (row,))
-            with suppress(Damaged):
-                json = None if serialized(blob) else unseal(blob)
-                if json and credentials.may_hold_any(judged(msgspec.json.decode(json))):
-                    sql = f"UPDATE {table} SET {column} = ? WHERE rowid = ?"
-                    session.execute(sql, (seal(json, key_file), row))
+    clear_credentials.migrate(session)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlite3
 
 from perdure._model.errors import DamagedRecordError, NotADatabaseError, StorageError
+from perdure._storage.sqlite import fence
 
 
 def code(error: sqlite3.Error) -> int:
@@ -38,6 +39,8 @@ def explained(error: sqlite3.Error, where: str, timeout: float, read_only: bool)
             cause = "the given connection is read-only. Open it for writing"
         case sqlite3.SQLITE_READONLY | sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_PERM:
             cause = f"{error}. Check the permissions of the file and its folder"
+        case sqlite3.SQLITE_CONSTRAINT if str(error) == fence.REASON:
+            return StorageError(f"Cannot change {where}: {error}.")
         case _ if "same thread" in str(error):
             cause = "the connection is bound to one thread. Pass check_same_thread=False"
         case _:
