@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.provider_replies import Says, error_body, provider_at, spoken
+from tests.support.provider_replies import Says, error_body, event_of, provider_at, spoken
 from tests.support.provider_rules import refusal
 
 READ, WRITTEN = 1000, 100  # the tokens of every reply
@@ -31,11 +31,19 @@ class Status:
     message: str = ""
 
 
+@dataclass
+class Raw:
+    """A body of JSON data or text. For a stream, it is a list of events."""
+
+    body: object
+    kind: str = "application/json"
+
+
 class Provider(ThreadingHTTPServer):
     """Refuses what the real services refuse, and notes why in `refused`.
 
     A reply in `script` is text, a tool call, `Says`, an HTTP status, a `Status`, a `Cut`,
-    `SILENCE`, `HUM`, or a function from the request to one of these.
+    a `Raw`, `SILENCE`, `HUM`, or a function from the request to one of these.
     """
 
     def __init__(self):
@@ -45,7 +53,7 @@ class Provider(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def reset(self):
-        self.script, self.requests, self.refused = [], [], []
+        self.script, self.requests, self.refused, self.envelopes = [], [], [], []
 
     def chat(self, provider, **options):
         """A chat model of "openai" or "anthropic" that calls this server."""
@@ -68,6 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
+        self.server.envelopes.append((self.path, dict(self.headers)))
         self.close_connection = True
         if problem := refusal(provider_at(self.path), request):
             self.server.refused.append(problem)
@@ -86,6 +95,11 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(reply := Status(reply) if isinstance(reply, int) else reply, Status):
             body = error_body(reply.message or f"Status {reply.code}")
             return self._send(reply.code, "application/json", [body], reply.headers)
+        if isinstance(reply, Raw) and request.get("stream"):
+            return self._send(200, "text/event-stream", map(event_of, [*reply.body, "[DONE]"]), {})
+        if isinstance(reply, Raw):
+            text = reply.body if isinstance(reply.body, str) else json.dumps(reply.body)
+            return self._send(200, reply.kind, [text], {})
         cut = reply if isinstance(reply, Cut) else None
         says = _says(cut.text if cut else reply)
         parts = spoken(provider_at(self.path), says, request, (READ, WRITTEN))

@@ -43,10 +43,10 @@ def spoken(provider, says, request, tokens):
     whole, events, closing = speak(says, request, *tokens)
     if not request.get("stream"):
         return [json.dumps(whole)]
-    return [_event(one) for one in events + closing * (says.ending != "cut")]
+    return [event_of(one) for one in events + closing * (says.ending != "cut")]
 
 
-def _event(data):
+def event_of(data):
     name = f"event: {data['type']}\n" if "type" in data else ""
     return f"{name}data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
 

@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
-from types import FunctionType, MethodType
+from operator import attrgetter, is_
+from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from langchain_core.callbacks import base, manager
 from langchain_core.globals import get_debug
@@ -33,8 +35,8 @@ _TRACING_VARIABLES = [
 ]
 
 
-# Going around the callbacks takes private methods, so it is done only up to these versions.
-_TESTED = {"langchain_core": (1, 9), "langchain_openai": (1, 8), "langchain_anthropic": (1, 9)}
+# Going around LangChain relies on what it does inside, so it is done only up to these versions.
+_TESTED = {"langchain_core": (1, 9), "langchain_openai": (1, 8)}
 
 
 @cache
@@ -74,13 +76,30 @@ def has_handlers(callbacks: Any) -> bool:
     return bool(getattr(callbacks, "handlers", callbacks))
 
 
-def is_intact(owner: Any, methods: tuple[str, ...], package: str = "langchain_core.") -> bool:
-    """Whether these are the package's own, which no subclass, tracer or mock has replaced."""
-    for name in methods:
-        method = getattr(owner, name, None)
-        if type(method) is not MethodType or not _is_original(method.__func__, package):
+class Originals:
+    """Functions of a package that a call goes around, unless a tracer or mock has replaced one."""
+
+    def __init__(self, package: str, *names: str) -> None:
+        self._package, self._names = package, frozenset(names)
+        self._get = attrgetter(*names, names[0])  # which gives a tuple only for several
+        self._known: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by class or module
+
+    def are_in(self, owner: Any) -> bool:
+        """`owner` is a module, or an object whose methods they are."""
+        holder = owner if type(owner) is ModuleType else type(owner)
+        try:
+            found = self._get(holder)
+        except AttributeError:
             return False
-    return True
+        if holder is not owner and not vars(owner).keys().isdisjoint(self._names):
+            return False
+        # By identity, since a tracer's wrapper may claim to equal what it wraps.
+        if (known := self._known.get(holder)) and all(map(is_, known, found)):
+            return True
+        if not all(_is_original(function, self._package) for function in found):
+            return False
+        self._known[holder] = found
+        return True
 
 
 def _is_original(function: Any, package: str) -> bool:

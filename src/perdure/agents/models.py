@@ -89,9 +89,11 @@ class Model:
         aloud: bool = True,
     ) -> AIMessage:
         """`runnable` is `chat`, perhaps with tools or a format bound."""
-        request = Request(io, runnable, None, self.retries, self.timeout, limits=self.limits)
-        request.on_text = partial(_emit_text, io) if aloud and has_listener() else None
-        request.on_retry = partial(_emit_retry, io)
+        on_text = partial(_emit_text, io) if aloud and has_listener() else None
+        on_retry = partial(_emit_retry, io)
+        request = Request(
+            io, runnable, None, self.retries, self.timeout, on_text, on_retry, self.limits
+        )
         reply: AIMessage = await recorded(io, "model", lambda _: _ask(request, messages, reduce))
         charge(usage_of_reply(reply, messages, request.model_names))
         return reply

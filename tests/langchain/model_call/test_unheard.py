@@ -20,8 +20,9 @@ from langchain_core.tools import tool
 from langchain_openai import AzureChatOpenAI, ChatOpenAI
 
 from perdure._langchain import audience
+from perdure._langchain.model_call import clients
 from perdure._langchain.model_call.clients import set_up
-from perdure._langchain.model_call.unheard import UnheardModel
+from perdure._langchain.model_call.direct import DirectModel
 from perdure._langchain.tools import unheard
 from perdure.agents import Agent, Budget
 from perdure.checkpoint.memory import InMemorySaver
@@ -49,7 +50,7 @@ def shortcuts(monkeypatch):
     def noting(kind, function):
         return lambda *args: taken.append(kind) or function(*args)
 
-    monkeypatch.setattr(UnheardModel, "reply", noting("model", UnheardModel.reply))
+    monkeypatch.setattr(DirectModel, "reply", noting("model", DirectModel.reply))
     monkeypatch.setattr(unheard, "call", noting("tool", unheard.call))
     return taken
 
@@ -113,7 +114,8 @@ def test_it_sends_streams_and_records_the_same_as_a_call_that_is_heard(
     assert [one["total_tokens"] for one in counter.usage_metadata.values()] == [4400]
     assert not shortcuts
     agent, shown = all_that_shows(each, run)
-    assert shown == heard and shortcuts == ["model", "tool", "model", "model", "tool", "model"]
+    taken = ["model", "tool", "model", "model", "tool", "model"]
+    assert shown == heard and shortcuts == (taken if name == "openai" else ["tool", "tool"])
     replay(agent, agent.graph.checkpointer).check()
     assert each.paid == [5, 5]
 
@@ -129,6 +131,15 @@ def test_a_version_that_is_newer_than_those_tested_is_called_in_public(
     request.addfinalizer(audience.is_tested.cache_clear)
     all_that_shows(way := Way(provider, "openai", False), awaited)
     assert (shortcuts, way.paid) == (taken, [5])
+
+
+def test_a_newer_version_makes_its_own_request(provider, monkeypatch):
+    def is_changed():
+        return "_get_request_payload" in vars(set_up(provider.chat("openai"), False, 1.0).runnable)
+
+    assert is_changed()
+    monkeypatch.setattr(clients, "is_tested", lambda _: False)
+    assert not is_changed()
 
 
 @pytest.mark.parametrize("run", [awaited, streamed])

@@ -21,9 +21,8 @@ from perdure._io.driver import CLOCK, Driver
 from perdure._langchain import pair
 from perdure._langchain.model_call import endings, failures, silence, tool_calls
 from perdure._langchain.model_call.clients import Setup, set_up
-from perdure._langchain.model_call.openai_replies import OnText
+from perdure._langchain.model_call.direct import DirectModel, OnText, direct_model
 from perdure._langchain.model_call.requests import sendable
-from perdure._langchain.model_call.unheard import UnheardModel
 from perdure._langchain.model_call.watcher import Watcher, watcher_of
 from perdure._model import http_errors
 from perdure._model.errors import IncompleteReplyError
@@ -51,13 +50,15 @@ class Request:
     on_retry: Callable[[Exception], Awaitable[None]] | None = None
     limits: Sequence[Limit] = ()  # each try is one call under them
     _setup: Setup = field(init=False)
-    _unheard: UnheardModel | None = field(init=False)
+    _direct: DirectModel | None = field(init=False)
 
     def __post_init__(self) -> None:
         hook.notice_langchain()
-        self._setup = set_up(self.model, self.io.is_async, self.timeout)
-        scope = current_scope("A model call")
-        self._unheard = UnheardModel.of(self._setup, scope, self.config)
+        is_async, streams = self.io.is_async, self.on_text is not None
+        direct = self._direct = direct_model(
+            self.model, self.config, is_async, streams, self.timeout
+        )
+        self._setup = direct.setup if direct else set_up(self.model, is_async, self.timeout)
 
     @property
     def model_names(self) -> list[str]:
@@ -133,9 +134,9 @@ class Request:
             return await self._once(sent)
 
     async def _once(self, sent: Any) -> Any:
-        unheard, on_text = self._unheard, self.on_text and partial(self._tell, self.on_text)
-        if unheard and isinstance(sent, list) and (not on_text or unheard.can_stream(self.io)):
-            call = partial(unheard.reply, self.io, self._watcher, sent, on_text)
+        on_text = self.on_text and partial(self._tell, self.on_text)
+        if self._direct:
+            call = partial(self._direct.reply, self.io, self._watcher, sent, on_text)
         elif on_text:
             call = partial(self._streamed, sent, on_text)
         else:

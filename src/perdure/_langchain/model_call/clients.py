@@ -17,12 +17,16 @@ from langchain_core.runnables import RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.retry import RunnableRetry
 
-from perdure._langchain.audience import is_intact
+from perdure._langchain.audience import Originals, is_tested
 from perdure._langchain.model_call import silence
 from perdure._langchain.model_call.tool_calls import is_broken
 
 _CHUNK_VARIABLE = "LANGCHAIN_OPENAI_STREAM_CHUNK_TIMEOUT_S"
-_SENDING = ("_generate", "_agenerate", "_stream", "_astream")
+_SENDING = Originals("langchain_openai.", "_generate", "_agenerate", "_stream", "_astream")
+_OF_CLIENTS = {
+    package: (Originals(f"{package}.", "post", "request"), Originals(f"{package}.", "create"))
+    for package in ("openai", "anthropic")
+}
 
 _twins: WeakKeyDictionary[Any, tuple[Any, Any]] = (
     WeakKeyDictionary()
@@ -41,7 +45,6 @@ class Setup:
     has_retry_wrapper: bool = False  # `with_retry()`, which leaves streams alone
     may_hang: bool = False  # a client has no limit on its wait
     text_results: bool = False  # a tool's message may hold only text
-    patience: float | None = None  # seconds, if it is OpenAI's, async, and ours to read
     names: list[str] = field(default_factory=list)
 
 
@@ -99,35 +102,54 @@ def _copied(chat: Any, update: dict[str, Any], **attributes: Any) -> Any:
 
 def _openai(chat: Any, setup: Setup) -> Any:
     setup.text_results = True
-    update: dict[str, Any] = {"stream_usage": chat.stream_usage is not False}
-    methods = {"_create_chat_result": partial(_with_broken_arguments, chat._create_chat_result)}
-    part, is_ours = "async_client" if setup.is_async else "client", False
+    clients, methods = {}, {}
+    part = "async_client" if setup.is_async else "client"
     root = getattr(chat, f"root_{part}")
     if root is not None and getattr(chat, part) is root.chat.completions:
-        is_stock = _is_stock(root, root.chat.completions, "openai.")
+        is_stock = _is_stock(root, root.chat.completions, "openai")
         root = _client(root, setup, is_stock)
-        update |= {f"root_{part}": root, part: root.chat.completions}
-        if is_ours := is_stock and is_intact(chat, _SENDING, "langchain_openai."):
+        clients = {f"root_{part}": root, part: root.chat.completions}
+        if is_stock and is_tested("langchain_openai") and _SENDING.are_in(chat):
             methods["_get_request_payload"] = partial(_unconverted, chat._get_request_payload)
-    copy = _copied(chat, update, **methods)
-    is_chosen = "stream_chunk_timeout" in chat.model_fields_set or _CHUNK_VARIABLE in os.environ
-    if not setup.is_async or is_chosen:
-        return copy
-    # LangChain's default ends a stream sooner than we allow, and makes a task for each chunk.
-    allowed = own if isinstance(own := chat.request_timeout, int | float) else setup.timeout
+    copy = _copied_openai(chat, clients, **methods)
+    if setup.is_async and (seconds := patience_with(chat, setup.timeout)):
+        stream = _copied(copy, {"stream_chunk_timeout": None})._astream
+        vars(copy)["_astream"] = partial(silence.between_chunks, seconds, stream)
+    return copy
+
+
+def _copied_openai(chat: Any, update: dict[str, Any], **methods: Any) -> Any:
+    convert = partial(_with_broken_arguments, chat._create_chat_result)
+    update = {**update, "stream_usage": chat.stream_usage is not False}
+    return _copied(chat, update, _create_chat_result=convert, **methods)
+
+
+def with_client(chat: Any, client: Any) -> Any:
+    """A copy of an OpenAI model, whose blocking calls go to `client`."""
+    return _copied_openai(chat, {"client": client, "root_client": client})
+
+
+def stock_client(chat: Any, is_async: bool) -> Any:
+    """That of an OpenAI model, if it is as OpenAI's package made it, and otherwise None."""
+    root = chat.root_async_client if is_async else chat.root_client
+    if type(root).__module__.partition(".")[0] != "openai":
+        return None
+    endpoint = chat.async_client if is_async else chat.client
+    return (
+        root if endpoint is root.chat.completions and _is_stock(root, endpoint, "openai") else None
+    )
+
+
+def patience_with(chat: Any, timeout: float) -> float | None:
+    """The seconds that an OpenAI model's async stream may be silent. None if its owner chose them.
+
+    LangChain's default ends a stream sooner than we allow, and makes a task for each chunk.
+    """
+    if "stream_chunk_timeout" in chat.model_fields_set or _CHUNK_VARIABLE in os.environ:
+        return None
+    allowed = own if isinstance(own := chat.request_timeout, int | float) else timeout
     # A little after the client's own timeout, whose error a fallback may be waiting for.
-    seconds = max(1.1 * allowed, getattr(chat, "stream_chunk_timeout", None) or 0)
-    setup.patience = seconds if is_ours else None
-    stream = _copied(copy, {"stream_chunk_timeout": None})._astream
-    vars(copy)["_astream"] = partial(silence.between_chunks, seconds, stream)
-    return copy
-
-
-def untimed(chat: Any, **update: Any) -> Any:
-    """A copy of a model that has `patience`, for a caller who times its stream."""
-    copy = chat.model_copy(update={"stream_chunk_timeout": None, **update})
-    del vars(copy)["_astream"]
-    return copy
+    return max(1.1 * allowed, getattr(chat, "stream_chunk_timeout", None) or 0)
 
 
 def _unconverted(make: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -159,15 +181,14 @@ def _with_broken_arguments(convert: Callable[..., Any], response: Any, *more: An
 def _anthropic(chat: Any, setup: Setup) -> Any:
     part = "_async_client" if setup.is_async else "_client"  # a cached property
     client = getattr(chat, part)
-    is_stock = _is_stock(client, client.messages, "anthropic.")
+    is_stock = _is_stock(client, client.messages, "anthropic")
     return _copied(chat, {}, **{part: _client(client, setup, is_stock)})
 
 
 def _is_stock(client: Any, endpoint: Any, package: str) -> bool:
     """Whether no tracer or mock looks at a request on its way to being sent."""
-    return is_intact(endpoint, ("create",), package) and is_intact(
-        client, ("post", "request"), package
-    )
+    of_client, of_endpoint = _OF_CLIENTS[package]
+    return of_endpoint.are_in(endpoint) and of_client.are_in(client)
 
 
 def _client(client: Any, setup: Setup, is_stock: bool) -> Any:

@@ -8,7 +8,6 @@ from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 from langchain_core.messages.ai import add_ai_message_chunks
-from langchain_core.outputs import LLMResult
 
 from perdure._drive import outside
 from perdure._drive.scope import TaskScope
@@ -72,16 +71,16 @@ class RecordingWatcher(Watcher):
         call = self.open.pop(run_id, None)
         return call if self._scope.run.setup.records else None
 
-    def on_chat_model_start(
-        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
-    ) -> None:
-        super().on_chat_model_start(serialized, messages, run_id=run_id, **given)
-        self.open[run_id] = outside.OpenCall(self._scope, model_crossing([*messages[0]], given))
+    def _crossing(self, messages: list[BaseMessage], given: Mapping[str, Any]) -> Crossing:
+        return model_crossing([*messages], given)
 
-    def _replied(self, run_id: UUID, response: LLMResult, used: ModelCall | None) -> None:
+    def begin(self, run_id: UUID, crossing: Crossing) -> None:
+        super().begin(run_id, crossing)
+        self.open[run_id] = outside.OpenCall(self._scope, crossing)
+
+    def _replied(self, run_id: UUID, choices: Sequence[Any], used: ModelCall | None) -> None:
         if call := self._ended(run_id):
-            choices = (one for choices in response.generations for one in choices)
-            call.end([_without_headers(getattr(one, "message", one.text)) for one in choices], used)
+            call.end([*map(_without_headers, choices)], used)
 
     def _failed(
         self, run_id: UUID, error: BaseException, used: ModelCall | None, chunks: Chunks

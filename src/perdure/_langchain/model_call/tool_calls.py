@@ -29,6 +29,9 @@ MENDED = "mended_calls"  # in `response_metadata`: the arguments as they were wr
 MOST_TRIES = 3  # replies in a row whose calls are all refused
 GAVE_UP = f"Stopped after {MOST_TRIES} replies in a row whose tool calls could not be run."
 
+_decode = json.JSONDecoder(strict=False, **EXACT).decode
+_encode = json.JSONEncoder(allow_nan=False, skipkeys=True, default=lambda _: None).encode
+
 _INVALID = "invalid_tool_call"
 _CALL_BLOCKS = ("tool_use", "function_call", "tool_call", "tool_call_chunk", _INVALID)
 _NOT_RUN = "Error: the call did not run, because {}. You may call the tool again."
@@ -60,9 +63,16 @@ def is_broken(text: Any) -> bool:
     if not text or not isinstance(text, str):
         return False
     try:
-        return not isinstance(json.loads(text, strict=False, **EXACT), dict)
+        arguments_in(text)
     except (ValueError, RecursionError):
         return True
+    return False
+
+
+def arguments_in(text: str) -> dict[str, Any]:
+    if not isinstance(arguments := _decode(text), dict):
+        raise ValueError("The arguments are no object.")
+    return arguments
 
 
 def _written(reply: BaseMessage) -> Iterator[tuple[Any, Any]]:
@@ -143,7 +153,7 @@ def with_judged_calls(reply: AIMessage) -> AIMessage:
 def _has_nan(call: Mapping[str, Any]) -> bool:
     """Python reads NaN and Infinity, which JSON lacks."""
     try:
-        json.dumps(call["args"], allow_nan=False, skipkeys=True, default=lambda _: None)
+        _encode(call["args"])
     except ValueError:
         return True
     return False

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -20,10 +22,13 @@ from langchain_core.outputs import LLMResult
 from perdure._drive import limits, observer, outside
 from perdure._drive.scope import CURRENT, TaskScope
 from perdure._langchain.model_call import endings, failures, tokens, tool_calls
+from perdure._model.crossings import Crossing
 from perdure._model.errors import GraphInterrupt
 from perdure._model.records import ModelCall
 
 Chunks = Sequence[AIMessageChunk]
+
+_is_unwatched = ContextVar("perdure_unwatched", default=False)
 
 
 class WatcherHook:
@@ -34,7 +39,17 @@ class WatcherHook:
 
     def get(self) -> Watcher | None:
         scope = CURRENT.get() or outside.watched_scope()
-        return None if scope is None else watcher_of(scope)
+        return None if scope is None or _is_unwatched.get() else watcher_of(scope)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For calls that reach no provider."""
+    token = _is_unwatched.set(True)
+    try:
+        yield
+    finally:
+        _is_unwatched.reset(token)
 
 
 def watcher_of(scope: TaskScope) -> Watcher:
@@ -47,7 +62,7 @@ def watcher_of(scope: TaskScope) -> Watcher:
 
 @dataclass(slots=True)
 class _Call:
-    sent: list[BaseMessage]
+    sent: Sequence[BaseMessage]
     asked_for: list[str]
     owes_ending: bool = False  # even if no chunk names the provider
     chunks: list[AIMessageChunk] = field(default_factory=list)
@@ -78,6 +93,16 @@ class Watcher(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
+        about = given.get("metadata") or {}
+        self.begin(run_id, self._crossing(messages[0], given))
+        # Ollama's chunks name it only in the last, which has the ending too.
+        self._calls[run_id].owes_ending = about.get("ls_provider") == "ollama"
+
+    def _crossing(self, messages: list[BaseMessage], given: Mapping[str, Any]) -> Crossing:
+        name = (given.get("metadata") or {}).get("ls_model_name")
+        return Crossing("model", name or "", None, messages=messages)
+
+    def begin(self, run_id: UUID, crossing: Crossing) -> None:
         scope = self._scope
         if scope.run.options.budget is not None:
             try:
@@ -85,10 +110,7 @@ class Watcher(BaseCallbackHandler):
             except GraphInterrupt:
                 scope.note_raised()
                 raise
-        about = given.get("metadata") or {}
-        names = [name] if (name := about.get("ls_model_name")) else []
-        # Ollama's chunks name it only in the last, which has the ending too.
-        self._calls[run_id] = _Call(messages[0], names, about.get("ls_provider") == "ollama")
+        self._calls[run_id] = _Call(crossing.messages, [crossing.name] if crossing.name else [])
 
     def on_llm_new_token(self, *_: Any, run_id: UUID, chunk: Any = None, **given: Any) -> None:
         if self.left_behind and threading.current_thread() in self.left_behind:
@@ -112,17 +134,22 @@ class Watcher(BaseCallbackHandler):
         self._count(used)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **given: Any) -> None:
-        call = self._calls.pop(run_id, None) or _Call([], [])
-        first = next((one for choices in response.generations for one in choices), None)
-        reply = getattr(first, "message", None) or AIMessage(first.text if first else "")
+        made = (one for choices in response.generations for one in choices)
+        choices = [getattr(one, "message", None) or one.text for one in made]
+        self.end(run_id, choices, response.llm_output or {})
+
+    def end(self, run_id: UUID, choices: Sequence[Any], about: Mapping[str, Any]) -> None:
+        """Each choice is a message or text."""
+        call, first = self._calls.pop(run_id, None) or _Call([], []), next(iter(choices), "")
+        reply = AIMessage(first) if isinstance(first, str) else first
         if call.chunks and call.chunks[-1].chunk_position != "last":
             call.note_faults_on(reply)
         self.last_reply = reply
-        used = self._used(call, reply, {**(response.llm_output or {}), **reply.response_metadata})
-        self._replied(run_id, response, used)
+        used = self._used(call, reply, {**about, **reply.response_metadata})
+        self._replied(run_id, choices, used)
         self._count(used)
 
-    def _replied(self, run_id: UUID, response: LLMResult, used: ModelCall | None) -> None:
+    def _replied(self, run_id: UUID, choices: Sequence[Any], used: ModelCall | None) -> None:
         """For a watcher that records."""
 
     def _failed(

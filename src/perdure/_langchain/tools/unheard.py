@@ -13,13 +13,13 @@ from langchain_core.tools import BaseTool, StructuredTool
 from perdure._drive import outside
 from perdure._drive.scope import TaskScope
 from perdure._io.driver import Driver
-from perdure._langchain.audience import is_intact, is_unheard
+from perdure._langchain.audience import Originals, is_unheard
 from perdure._langchain.model_call.recording import tool_crossing
 from perdure._model.hints import signature_of
 from perdure._plan.actions import Action
 
 _PACKAGES = ("langchain_core.", "perdure.")
-_SKIPPED = ("invoke", "ainvoke", "run", "arun")
+_SKIPPED = Originals("langchain_core.", "invoke", "ainvoke", "run", "arun")
 
 
 def is_plain(tool: BaseTool) -> bool:
@@ -39,7 +39,7 @@ def may_call(io: Driver, scope: TaskScope, tool: Any, config: Any) -> bool:
         (tool.coroutine if io.is_async else tool.func)
         and tool.response_format == "content"
         and not (tool.handle_tool_error or tool.handle_validation_error)
-        and is_intact(tool, _SKIPPED)
+        and _SKIPPED.are_in(tool)
         and is_unheard(scope, config, tool)
     )
 

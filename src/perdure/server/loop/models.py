@@ -64,8 +64,8 @@ class Chat:
         given = [_to_langchain(message, self._thinks) for message in messages]
         capped = tokens_left is not None and tokens_left < _ANY_MODEL_WRITES
         model = self._model.bind(max_tokens=tokens_left) if capped else self._model
-        request = Request(async_driver(), model, retries=_RETRIES)
-        request.on_text = hear if self._streams else None
+        heard = hear if self._streams else None
+        request = Request(async_driver(), model, retries=_RETRIES, on_text=heard)
         reply = await request.reply(given)
         reported = tokens.reported("", reply, reply.response_metadata)
         return reply, tokens.with_estimates(reported, "", given, reply)
