@@ -1,11 +1,13 @@
 """Which edits make a target another one. `trial_graph`'s name has the digest of all the terms."""
 
+import contextvars
+import os
 import sys
 from types import ModuleType
 
 import pytest
 
-from perdure.evals import ExperimentChangedError, evaluate, trial_graph
+from perdure.evals import CaseError, ExperimentChangedError, evaluate, trial_graph
 from tests.evals.samples import correct, doubles, graph_of
 
 PROGRAM = '''
@@ -129,3 +131,76 @@ def test_a_global_that_the_user_changes_stops_it_and_one_that_trials_change_does
     with pytest.raises(ExperimentChangedError, match=r"its target \(see FACTOR\).*another name"):
         run("a", 1)
     assert run("c", 1).scores == {"correct": 0}
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(node, **options):
+        given = {"name": "a", "db": tmp_path / "e.db", "concurrency": 1, **options}
+        return evaluate(graph_of(node), doubles(1, 2), [correct], **given)
+
+    return run
+
+
+def test_a_file_that_is_read_at_run_time_is_part_of_the_target(run, tmp_path):
+    (prompt := tmp_path / "prompt.txt").write_text("2")
+    (count := tmp_path / "count").write_text("")
+
+    def node(state):
+        count.write_text(count.read_text() + "x")
+        return {"out": state["n"] * int(prompt.read_text())}
+
+    first = run(node)
+    with pytest.warns(UserWarning, match="nothing is run"):
+        assert run(node) == first
+    prompt.write_text("3")
+    with pytest.raises(ExperimentChangedError, match=r"its files \(see \S*prompt.txt\)"):
+        run(node)
+
+
+def test_a_file_that_is_edited_between_two_trials_fails_the_experiment(run, tmp_path):
+    (prompt := tmp_path / "prompt.txt").write_text("2")
+
+    def node(state):
+        factor = int(prompt.read_text())
+        contextvars.Context().run(prompt.write_text, "30")  # as an editor would
+        return {"out": state["n"] * factor}
+
+    with pytest.raises(ExperimentChangedError, match=r"prompt.txt"):
+        run(node)
+
+
+def test_a_variable_that_the_target_names_is_part_of_it(run, monkeypatch):
+    def node(state):
+        return {"out": state["n"] * int(os.getenv("PERDURE_TEST_FACTOR", "2"))}
+
+    run(node)
+    monkeypatch.setenv("PERDURE_TEST_FACTOR", "3")
+    with pytest.raises(ExperimentChangedError, match=r"see \$PERDURE_TEST_FACTOR"):
+        run(node)
+
+
+STARTED = 1
+
+
+def test_an_experiment_goes_on_once_a_global_of_each_process_is_ignored(run, monkeypatch):
+    def node(state):
+        return {"out": state["n"] * 2 + STARTED * 0}
+
+    def stop(*_):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        run(node, on_progress=stop)
+    monkeypatch.setitem(globals(), "STARTED", 2)
+    with pytest.raises(ExperimentChangedError, match=r"see STARTED.*`ignore`"):
+        run(node)
+    found = run(node, ignore=["STARTED"])
+    assert (found.ended, found.scores) == (2, {"correct": 1})
+
+
+def test_a_secret_in_a_cases_context_is_not_stored_in_clear(tmp_path):
+    given = (graph_of(counting), [{**doubles(1)[0], "context": {"api_key": "hush"}}], [correct])
+    with pytest.raises(CaseError, match="case 0 holds a secret"):
+        evaluate(*given, name="a", db=tmp_path / "e.db")
+    assert evaluate(*given, name="a").scores == {"correct": 1}

@@ -33,6 +33,7 @@ from perdure._storage.blobs import Damaged, check_key, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED
+from perdure._storage.keys import encrypts
 from perdure._storage.migrations.records import upgraded_failure
 from perdure._storage.reader import RowReader
 from perdure._storage.recent import Recent
@@ -99,6 +100,12 @@ class RowLog:
 
     def _forget_other_threads(self) -> None:
         self.recent, self._editing = Recent(), threading.RLock()
+
+    @property
+    def keeps_in_clear(self) -> bool:
+        """Whether what it stores reaches a disk without encryption."""
+        database = self.tables.database
+        return database is not None and database.file != "" and not encrypts(self.serde)
 
     @cached_property
     def rows(self) -> Rows:

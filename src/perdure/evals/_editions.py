@@ -7,8 +7,9 @@ never mix. So this sees more than a graph's identity does: settings, classes and
 from __future__ import annotations
 
 import dis
+import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, get_args, get_origin
 
@@ -32,6 +33,10 @@ _before_trials: dict[tuple[str, str], str] = {}
 def edition_of(code: Any) -> Edition:
     """It is the same in every process, and after trials have changed a count or a cache."""
     return {name: _before_trials.get((name, now), now) for name, now in _digests(code).items()}
+
+
+def without(edition: Edition, ignored: Collection[str]) -> Edition:
+    return {name: found for name, found in edition.items() if name == ITSELF or name not in ignored}
 
 
 def excuse_changes(code: Any, before: Edition) -> None:
@@ -116,9 +121,15 @@ def _is_machinery(name: str, member: Any) -> bool:
 
 
 def _globals_read(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """With those of the user's other modules, as in `prompts.ROUTER`. Secrets may be rotated."""
+    """With those of the user's other modules, as in `prompts.ROUTER`, and the variables of the
+    environment that it names. Secrets may be rotated.
+    """
     codes = [*codes_in(function.__code__)]
     steps = (step for code in codes for step in dis.get_instructions(code))
+    if any({"environ", "getenv"}.intersection(code.co_names) for code in codes):
+        texts = {text for code in codes for text in code.co_consts if isinstance(text, str)}
+        named = (text for text in texts & os.environ.keys() if not looks_secret(text))
+        yield from ((f"${name}", os.environ[name]) for name in named)
     places = [(function.__globals__, [s.argval for s in steps if s.opname == "LOAD_GLOBAL"])]
     for held, names in places:
         for name in (name for name in names if name in held and not name.startswith("__")):

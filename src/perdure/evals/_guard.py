@@ -15,6 +15,7 @@ from perdure._langchain.stand_ins import standing_in
 from perdure._model.crossings import Crossing, Make
 from perdure._model.errors import GraphBubbleUp
 from perdure._model.hints import signature_of
+from perdure.evals._files import FileNotes
 from perdure.evals._store import IN_TRIAL_STORE, TrialStore
 
 _STUB_OR_ALLOW = "Give it a stand-in in `stubs`, or name it in `allow` to let it run."
@@ -46,8 +47,8 @@ class Rules(NamedTuple):
 class Guard:
     """The stand-in of one trial. Every `Memory` keeps its facts in `store` while it is in force."""
 
-    def __init__(self, rules: Rules, trial: TaskScope, store: TrialStore) -> None:
-        self._rules, self._trial, self.store = rules, trial, store
+    def __init__(self, rules: Rules, trial: TaskScope, store: TrialStore, files: FileNotes) -> None:
+        self._rules, self._trial, self.store, self._files = rules, trial, store, files
         self._refused: ForbiddenCallError | None = None
 
     @contextmanager
@@ -64,6 +65,7 @@ class Guard:
 
     async def cross(self, scope: TaskScope, io: Any, crossing: Crossing, make: Make) -> Any:
         kind, name = crossing.kind, crossing.name
+        await self._files.save(io, self._trial)  # before a prompt has any result that is stored
         if kind in ("tool", "effect", "children") and name in self._rules.stubs:
             if not crossing.internal:
                 return await background.call(io, self._stub_call(scope, crossing))

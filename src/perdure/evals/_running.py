@@ -20,15 +20,18 @@ from perdure._model.constants import CONF, START
 from perdure._model.errors import ChildError, PerdureError, RunFailedError
 from perdure._model.ids import digest
 from perdure._model.numbers import whole_number
+from perdure._storage import contexts
 from perdure._storage.catalog import ThreadEntry
+from perdure._storage.codec.freeze import Freezer
+from perdure._storage.keys import VARIABLE
 from perdure._storage.log import RowLog
 from perdure._storage.savers import Saver
 from perdure._threads import spawning
 from perdure._threads.service import Threads
-from perdure.evals import _reading, _targets
+from perdure.evals import _files, _reading, _targets
 from perdure.evals._case_files import read_cases
 from perdure.evals._cases import Case, CaseError, checked_case, digest_of
-from perdure.evals._editions import ITSELF
+from perdure.evals._editions import ITSELF, without
 from perdure.evals._reading import PREFIX, TERMS
 from perdure.evals._results import Experiment
 from perdure.evals._trials import Design, Stubs
@@ -66,6 +69,7 @@ def evaluate(
     concurrency: int = 8,
     allow: Iterable[str] = (),
     stubs: Stubs | None = None,
+    ignore: Iterable[str] = (),
     on_progress: OnProgress | None = None,
 ) -> Experiment:
     """Run `target` on each case, `repeats` times, and score its outputs.
@@ -73,13 +77,14 @@ def evaluate(
     `cases` is a list or a file's path. An evaluator is a function of any of `inputs`, `outputs`
     and `reference_outputs`. A trial that fails scores 0. With a `db`, the same `name` goes on
     where it stopped, or raises `ExperimentChangedError` if the target or the rest has changed.
-    Without a `db`, nothing is kept.
+    `ignore` names the globals, variables and files that may differ. Without a `db`, nothing is
+    kept.
 
     Model calls and ordinary tools run. An effect or a destructive tool fails its trial, unless
     `allow` names it or `stubs` has a function in its place. `on_progress` is told how many trials
     have ended, and of how many.
     """
-    design = Design.of(target, evaluators, name, allow, stubs)
+    design = Design.of(target, evaluators, name, allow, stubs, ignore)
     launch, drained = _Launch(design, cases, repeats, concurrency), threading.Event()
 
     async def work() -> Experiment:
@@ -108,13 +113,14 @@ async def aevaluate(
     concurrency: int = 8,
     allow: Iterable[str] = (),
     stubs: Stubs | None = None,
+    ignore: Iterable[str] = (),
     on_progress: OnProgress | None = None,
 ) -> Experiment:
     """Runs `target` on each case, and scores its outputs.
 
     This is `evaluate`, with async targets and evaluators on the caller's event loop.
     """
-    design = Design.of(target, evaluators, name, allow, stubs)
+    design = Design.of(target, evaluators, name, allow, stubs, ignore)
     return await _Launch(design, cases, repeats, concurrency).perform(db, on_progress)
 
 
@@ -156,21 +162,21 @@ class _Launch:
     async def perform(self, db: Any, on_progress: OnProgress | None) -> Experiment:
         where = ":memory:" if db is None else db
         with _reading.opened(where, create=True) as saver, self._design.in_use():
-            trials = self._design.compiled()
+            entry = await ASYNC.blocking(self._claim_name, saver._log)
+            trials = self._design.compiled(entry.metadata[TERMS].get("trials"))
             parent = _parent_of(trials, self._thread_id, saver)
-            await ASYNC.blocking(self._begin, parent, saver)
+            await ASYNC.blocking(self._begin, parent, saver, entry)
             kind = EmbeddedScheduler if db is None else _AfterWorkers
             scheduler = kind(self._input["concurrency"] + 1, _POLL)
             async with Worker(parent, trials, scheduler=scheduler):
                 await self._until_done(Threads(saver), on_progress)
             name = self._design.name
+            await ASYNC.blocking(self._check_files, saver._log, False)
             return await ASYNC.blocking(_reading.experiment_in, saver._log, name, trials._plan)
 
-    def _begin(self, parent: AnyGraph, saver: Saver) -> None:
+    def _begin(self, parent: AnyGraph, saver: Saver, entry: ThreadEntry) -> None:
         log = saver._log
-        # Before the name is taken, so that a case that cannot be stored can be mended.
-        log.rows.pack_value(self._input["cases"], parent._plan.classes, "the cases")
-        if self._claim_name(log).status == "new":
+        if entry.status == "new":
             parent.start(self._input, {CONF: {"thread_id": self._thread_id}}, key="start")
         elif (thread := log.thread(self._thread_id)) and thread.status == "done":
             warnings.warn(
@@ -182,26 +188,39 @@ class _Launch:
 
     def _claim_name(self, log: RowLog) -> ThreadEntry:
         design, plan = self._design, self._design.target._plan
+        _check_storable(self._input["cases"], log, plan.classes)  # before the name is taken
         own_name = plan.entry if plan.is_entrypoint else design.target.name
         terms = design.terms() | {
             "cases": digest(repr([*map(digest_of, self._input["cases"])])),
             "repeats": self._input["repeats"],
             "total": self._total,
+            "trials": design.label(),
             "names": [one.name for one in design.evaluators],
             "label": plan.target or plan.name or own_name,
         }
         log.queue.catalog.create(ThreadEntry(self._thread_id, None, {TERMS: terms}))
         entry = log.queue.catalog.get(self._thread_id)
         assert entry is not None
-        first = entry.metadata.get(TERMS, {})
+        first = dict(entry.metadata.get(TERMS, {}))
+        first |= {term: without(first.get(term, {}), design.ignored) for term in design.editions}
         if changed := [term for term in _FIXED if first.get(term) != terms[term]]:
             told = (_change_in(term, first.get(term), terms[term]) for term in changed)
-            raise ExperimentChangedError(
-                f"Since experiment {design.name!r} was begun, there is a change in its "
-                f"{' and '.join(told)}, so its scores would not be this one's. Give this one "
-                f"another name, or delete the thread {self._thread_id!r} to start over."
-            )
+            raise self._changed(" and ".join(told))
+        self._check_files(log, until_now=True)
         return entry
+
+    def _check_files(self, log: RowLog, until_now: bool) -> None:
+        entry = log.queue.catalog.get(self._thread_id)
+        if entry and (paths := _files.changed(entry.metadata, self._design.ignored, until_now)):
+            raise self._changed(f"files (see {', '.join(paths[:5])})")
+
+    def _changed(self, what: str) -> ExperimentChangedError:
+        excuse = " If what it names has no bearing on the scores, list that in `ignore` to go on."
+        return ExperimentChangedError(
+            f"Since experiment {self._design.name!r} was begun, there is a change in its {what}, "
+            "so its scores would not be this one's. Give this one another name, or delete the "
+            f"thread {self._thread_id!r} to start over.{excuse if '(see ' in what else ''}"
+        )
 
     async def _until_done(self, threads: Threads, on_progress: OnProgress | None) -> None:
         told = None
@@ -228,8 +247,11 @@ class _Launch:
 
 def _change_in(term: str, old: Any, new: Any) -> str:
     """Of an edition, it names the globals that differ."""
-    shared = old.keys() & new.keys() - {ITSELF} if isinstance(old, dict) else ()
-    names = sorted(name for name in shared if old[name] != new[name])
+    if not isinstance(old, dict):
+        return term
+    # Other code reads other globals, and then only those that both have say anything.
+    known = old.keys() | new.keys() if old.get(ITSELF) == new[ITSELF] else old.keys() & new.keys()
+    names = sorted(name for name in known - {ITSELF} if old.get(name) != new.get(name))
     return f"{term} (see {', '.join(names[:5])})" if names else term
 
 
@@ -251,6 +273,20 @@ def _checked_cases(given: Cases, design: Design) -> list[Case]:
             f"first has the keys {[*cases[0]]!r:.200}."
         )
     return cases
+
+
+def _check_storable(cases: list[Case], log: RowLog, classes: Mapping[str, type]) -> None:
+    """Cases are stored whole, so a context with a secret cannot be withheld as a run's is."""
+    log.rows.pack_value(cases, classes, "the cases")
+    if not log.keeps_in_clear:
+        return
+    freezer = Freezer(classes, log.serde)
+    for number, case in enumerate(cases):
+        if contexts.holds_secret(freezer.freeze(case.get("context"))):
+            raise CaseError(
+                f"The context of case {number} holds a secret, which would be stored in clear. "
+                f"Have the target read it from the environment, or set {VARIABLE}."
+            )
 
 
 def _parent_of(trials: AnyGraph, name: str, saver: Saver) -> AnyGraph:

@@ -24,9 +24,11 @@ from perdure._storage.caches import InMemoryCache
 from perdure._storage.log import RowLog
 from perdure.evals import _answering, _targets, _usage
 from perdure.evals._cases import Case
-from perdure.evals._editions import Edition, edition_of, excuse_changes
+from perdure.evals._editions import Edition, edition_of, excuse_changes, without
 from perdure.evals._evaluators import Evaluator, checked_evaluators
+from perdure.evals._files import FileNotes
 from perdure.evals._guard import Guard, Rules
+from perdure.evals._reading import PREFIX
 from perdure.evals._results import Verdict, ends_no_trial, error_text
 from perdure.evals._store import TrialStore
 
@@ -49,9 +51,10 @@ def trial_graph(
     name: str,
     allow: Iterable[str] = (),
     stubs: Stubs | None = None,
+    ignore: Iterable[str] = (),
 ) -> AnyGraph:
     """What to give a worker so that it helps with the experiment that has these arguments."""
-    return Design.of(target, evaluators, name, allow, stubs).compiled()
+    return Design.of(target, evaluators, name, allow, stubs, ignore).compiled()
 
 
 # With slots, a worker does not find the target in here, and so leaves its real threads alone.
@@ -65,20 +68,30 @@ class Design:
     rules: Rules
     parts: dict[str, Any]  # the user's code, by the argument that gave it
     editions: dict[str, Edition]  # of those
+    ignored: frozenset[str]  # globals, variables and files that may differ
+    files: FileNotes
 
     @classmethod
-    def of(cls, target: Any, evaluators: Any, name: Any, allow: Any, stubs: Any) -> Design:
+    def of(
+        cls, target: Any, evaluators: Any, name: Any, allow: Any, stubs: Any, ignore: Any
+    ) -> Design:
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME):
             raise ValueError(f"name must be text of 1 to {MAX_NAME} characters, not {name!r:.100}.")
         graph, judges = _targets.graph_of(target), checked_evaluators(evaluators)
         rules, functions = Rules.of(allow, stubs), [one.function for one in judges]
         parts = {"target": graph, "evaluators": functions, "stubs": rules.stubs}
         editions = {term: edition_of(part) for term, part in parts.items()}
-        return cls(name, graph, judges, rules, parts, editions)
+        ignored = frozenset([ignore] if isinstance(ignore, str) else map(str, ignore))
+        return cls(name, graph, judges, rules, parts, editions, ignored, FileNotes(PREFIX + name))
 
     def terms(self) -> dict[str, Any]:
         """What must be the same for every trial, whichever process runs it."""
-        return {**self.editions, "allow": sorted(self.rules.allow)}
+        heeded = {term: without(one, self.ignored) for term, one in self.editions.items()}
+        return {**heeded, "allow": sorted(self.rules.allow)}
+
+    def label(self) -> str:
+        """The name of its trials' graph."""
+        return f"trial:{self.name}:{fingerprint(self.terms())[:8]}"
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -89,11 +102,11 @@ class Design:
             for term, part in self.parts.items():
                 excuse_changes(part, self.editions[term])
 
-    def compiled(self) -> AnyGraph:
+    def compiled(self, label: str | None = None) -> AnyGraph:
         builder = StateGraph(_State, output_schema=Verdict)
         builder.add_node("target", self._run_target).add_node("score", self._score)
         builder.add_edge(START, "target").add_conditional_edges("target", _onward, ["score", END])
-        graph: AnyGraph = builder.compile(name=f"trial:{self.name}:{fingerprint(self.terms())[:8]}")
+        graph: AnyGraph = builder.compile(name=label or self.label())
         graph._plan.classes = {**self.target._plan.classes, **graph._plan.classes}
         return graph
 
@@ -106,8 +119,9 @@ class Design:
             calls = await ASYNC.blocking(_usage.stored_calls, log, thread_id, scope.ns)
         began, update = monotonic(), dict[str, Any](thread_id=thread_id, error=None)
         try:
-            with Guard(self.rules, scope, store).in_force():
-                update["outputs"] = await self._call(scope, state["case"], store)
+            async with self.files.taken(scope):
+                with Guard(self.rules, scope, store, self.files).in_force():
+                    update["outputs"] = await self._call(scope, state["case"], store)
         except BaseException as error:
             if ends_no_trial(error):
                 raise
@@ -139,7 +153,8 @@ class Design:
         """Each evaluator is a task, so that a crash does not pay for a judge twice."""
         given = (state["case"]["inputs"], state["outputs"], state["case"].get("outputs"))
         marking = (task(name=one.name)(one.marks)(*given) for one in self.evaluators)
-        return {"marks": await asyncio.gather(*marking)}
+        async with self.files.taken(current_scope("A trial")):
+            return {"marks": await asyncio.gather(*marking)}
 
 
 def _onward(state: _State) -> str:

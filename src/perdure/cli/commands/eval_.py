@@ -48,6 +48,9 @@ def eval_(
     stub: Annotated[
         Texts, typer.Option(metavar="NAME=MODULE:NAME", help="Call this function in its place.")
     ] = None,
+    ignore: Annotated[
+        Texts, typer.Option(metavar="NAME", help="Go on although this global or file differs.")
+    ] = None,
     compare: Annotated[
         str | None, typer.Option(metavar="NAME", help="Show the change from this experiment.")
     ] = None,
@@ -86,6 +89,7 @@ def eval_(
                 name = datetime.now(UTC).strftime("%Y%m%d-%H%M%S.%f")[:-3] if name is None else name
                 given = {"name": name, "repeats": repeats, "concurrency": concurrency}
                 given |= {"allow": allow or (), "stubs": dict(map(_stub, stub or ()))}
+                given["ignore"] = ignore or ()
                 after = _run(target, str(cases), evaluator or [], saver, given)
             changes = evals.compare(before, after) if before else None
         except (UnknownThreadError, ValueError, TypeError, FileNotFoundError) as error:
