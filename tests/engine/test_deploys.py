@@ -55,6 +55,27 @@ def test_a_renamed_node_keeps_its_questions_effects_and_subgraph(saver):
     assert done == ["effect", "first"]
 
 
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_renamed_node_keeps_the_state_of_its_subgraphs(saver, paused):
+    def build(outer, inner, renamed=None, within=None):
+        def count(state):
+            return {"log": [interrupt("?") if paused and len(state["log"]) == 1 else "x"]}
+
+        counter = chain(Log, count=count).compile(True)
+        middle = chain(Slot, **{inner: lambda _: {"value": len(counter.invoke({})["log"])}})
+        return chain(Slot, **{outer: middle.compile(renamed=within)}).compile(
+            saver, renamed=renamed
+        )
+
+    old, new = build("a", "b"), build("x", "y", {"a": "x"}, {"b": "y"})
+    old.invoke({}, THREAD)
+    old.invoke({}, THREAD)
+    if paused:
+        assert new.invoke(Command(resume=1), THREAD) == {"value": 2}
+    assert [new.invoke({}, THREAD)["value"] for _ in "ab"] == [3, 4]
+    assert build("x", "y").invoke({}, THREAD) == {"value": 5}
+
+
 def test_renaming_reaches_sends_joins_and_the_choices_of_finished_tasks(saver):
     def build(early, sent, chosen, **options):
         builder = chain(Log, **{early: say("early")})

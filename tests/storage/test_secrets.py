@@ -7,9 +7,12 @@ import pytest
 
 from perdure._model.secrets import holds_password, looks_secret
 from perdure._storage.blobs import unseal
+from perdure.agents import Agent, Workflow
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
+from perdure.durable import Encryption
 from perdure.errors import ContextWithheldError, DamagedRecordError
+from perdure.testing import ScriptedModel
 from perdure.types import Command, interrupt
 from tests.storage.kit import sql
 from tests.support.graphs import THREAD, Slot, chain
@@ -208,3 +211,19 @@ def test_damaged_context_is_reported_and_can_be_replaced(tmp_path):
         with pytest.raises(DamagedRecordError, match="Pass context="):
             graph.invoke(Command(resume=1), THREAD)
         assert graph.invoke(Command(resume=1), THREAD, context={"a": 2}) == {"value": "{'a': 2}"}
+
+
+def test_the_metadata_of_an_agent_or_a_workflow_keeps_no_secret_in_clear(tmp_path):
+    def runners(db):
+        flow = Workflow(db=db).add_node("same", lambda value: value).add_edge("__start__", "same")
+        return Agent("Help.", model=ScriptedModel(["Hi"]), db=db), flow
+
+    secret = {"crm": {"api_key": "hush"}}
+    with connect(tmp_path / "a.db") as saver:
+        for runner in runners(saver):
+            for call in (runner.run_sync, runner.start):
+                with pytest.raises(ValueError, match=r"metadata\['crm'\] looks like a secret"):
+                    call("Hi", metadata=secret)
+    with connect(tmp_path / "a.db", serde=Encryption(Encryption.new_key())) as saver:
+        for runner in (*runners(saver), *runners(None)):
+            assert runner.run_sync("Hi", metadata=secret).output == "Hi"

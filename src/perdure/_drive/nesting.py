@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from perdure._core.resume import is_at_breakpoint
@@ -46,7 +48,7 @@ async def open_nested(run: Run, caller: TaskScope, input: Any) -> None:
             fork(run, enter(run, start), starts)
             return
         base = await _inherited(run, journal) if run.setup.keeps_state else None
-    if input is None and base is not None:
+    if input is None and base is not None and base.checkpoint.ns == run.ns:
         enter(run, base)
     else:
         begin(run, base, input)
@@ -65,8 +67,22 @@ async def _own_checkpoint(run: Run, journal: Journal, since: str) -> Saved | Non
 
 async def _inherited(run: Run, journal: Journal) -> Saved | None:
     """A stateful subgraph's newest checkpoint, skipping the branches that time travel left."""
-    id = await journal.newest(run.io, run.ns)
-    for after, until in reversed(run.root.lineage.gaps):
-        if id is not None and after < id < until:
-            id = await journal.newest(run.io, run.ns, after)
-    return None if id is None else await journal.load(run.io, run.ns, id)
+    found = []
+    for ns in _under_all_names(run):
+        id = await journal.newest(run.io, ns)
+        for after, until in reversed(run.root.lineage.gaps):
+            if id is not None and after < id < until:
+                id = await journal.newest(run.io, ns, after)
+        found += [(id, ns)] if id else []
+    return await journal.load(run.io, *max(found)[::-1]) if found else None
+
+
+def _under_all_names(run: Run) -> Iterator[str]:
+    """Its namespace, and those that it had before nodes around it were renamed."""
+    names = [[name] for name in namespaces.segments(run.ns)]
+    while run.caller is not None:
+        run = run.caller.run
+        if run.plan.renamed:
+            own = names[len(namespaces.node_names(run.ns)) if run.ns else 0]
+            own += [old for old, new in run.plan.renamed.items() if new == own[0]]
+    return map("|".join, product(*names))

@@ -10,6 +10,8 @@ from typing import Any
 from perdure._drive.scope import TaskScope, running_scope
 from perdure._model.config import user_metadata
 from perdure._model.constants import ANONYMOUS, CONF
+from perdure._model.secrets import holds_secrets
+from perdure._storage.keys import VARIABLE
 
 RUN_KEY = "run_context"  # the state key that holds a run's "run_id" and "metadata"
 APPROVAL = "approval"  # there too, in the thread of a call that waits for someone else
@@ -70,7 +72,17 @@ def user_or_anonymous(user_id: str | None) -> str:
     return ANONYMOUS if user_id is None else user_id
 
 
-def checked_metadata(given: Any) -> dict[str, Any]:
+def checked_metadata(given: Any, graph: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
         raise TypeError(f"metadata must be a dict, not {given!r:.100}.")
-    return dict(given or {})
+    metadata = dict(given or {})
+    for key in (key for key, value in metadata.items() if holds_secrets({key: value})):
+        scope = running_scope()  # a run without a session is stored with its caller
+        logs = (getattr(graph.checkpointer, "_log", None), scope and scope.run.root.setup.log)
+        if any(getattr(log, "keeps_in_clear", False) for log in logs):
+            raise ValueError(
+                f"metadata[{key!r}] looks like a secret, and would be stored with the session in "
+                f"clear. Have the tool look it up by the user's id, or set {VARIABLE}. If it is "
+                "no secret, give it another name."
+            )
+    return metadata

@@ -75,7 +75,7 @@ class Sessions:
         A session belongs to its first `user_id`, and None is the anonymous user. Inside a node
         or tool, a call without `session_id` is part of the calling run.
         """
-        input = _input(prompt, metadata, output_schema, output_retries)
+        input = _input(prompt, metadata, self.graph, output_schema, output_retries)
         return await self._execute(self._new_run(aio.ASYNC, session_id, user_id, budget), input)
 
     def run_sync(
@@ -93,7 +93,7 @@ class Sessions:
 
         This is the blocking form of `run`. It works where an event loop is running too.
         """
-        input = _input(prompt, metadata, output_schema, output_retries)
+        input = _input(prompt, metadata, self.graph, output_schema, output_retries)
         return drive(self._execute(self._new_run(SYNC, session_id, user_id, budget), input))
 
     def start(
@@ -113,7 +113,7 @@ class Sessions:
     ) -> RunHandle[RunResult]:
         """Commit a run for any worker to perform. The last four options are `graph.start`'s."""
         order = Order(user_id, context, delay, key_in_task(key), if_busy, budget, self._result_of)
-        input = _input(prompt, metadata, output_schema, output_retries)
+        input = _input(prompt, metadata, self.graph, output_schema, output_retries)
         return self._start(input, session_id, order)
 
     async def astart(self, prompt: Prompt, **options: Any) -> RunHandle[RunResult]:
@@ -164,7 +164,11 @@ class Sessions:
 
         The last is "completed", with the result, or "error", after which the error is raised.
         """
-        input = None if prompt is None else _input(prompt, metadata, output_schema, output_retries)
+        input = (
+            None
+            if prompt is None
+            else _input(prompt, metadata, self.graph, output_schema, output_retries)
+        )
         run, input = await self._opened(aio.ASYNC, input, session_id, answer, user_id, budget)
         async with aclosing(self._events(run, input, prompt)) as stream:
             async for event in stream:
@@ -183,7 +187,11 @@ class Sessions:
         budget: Budget | None = None,
     ) -> Iterator[Event]:
         """Yields the events of a run or a resume. The blocking form of `stream`."""
-        input = None if prompt is None else _input(prompt, metadata, output_schema, output_retries)
+        input = (
+            None
+            if prompt is None
+            else _input(prompt, metadata, self.graph, output_schema, output_retries)
+        )
         run, input = drive(self._opened(SYNC, input, session_id, answer, user_id, budget))
         take, started = self._listen(run, prompt)
         yield started
@@ -300,7 +308,7 @@ class Sessions:
         self, io: Driver, prompt: Prompt, output_schema: Any = None
     ) -> RunResult:
         run = self._new_run(io, None, None, None)
-        return await self._execute(run, _input(prompt, None, output_schema, None))
+        return await self._execute(run, _input(prompt, None, self.graph, output_schema, None))
 
     async def _resume(
         self, io: Driver, session_id: str, answer: Any, user_id: str | None, budget: Budget | None
@@ -419,9 +427,11 @@ def _config(session_id: Any) -> dict[str, Any]:
     return {CONF: {"thread_id": session_id}}
 
 
-def _input(prompt: Any, metadata: Any, schema: Any, retries: int | None) -> dict[str, Any]:
+def _input(
+    prompt: Any, metadata: Any, graph: Any, schema: Any, retries: int | None
+) -> dict[str, Any]:
     options = {
-        "metadata": checked_metadata(metadata),
+        "metadata": checked_metadata(metadata, graph),
         "output_schema": None if schema is None else OutputSchema.of(schema).stored(),
         "output_retries": None if retries is None else whole_number("output_retries", retries, 0),
     }

@@ -173,7 +173,7 @@ class Workflow:
     ) -> WorkflowResult:
         """Run from START to the end, or to a pause. Sessions and users are as for an agent."""
         return await _Runs(self).perform(
-            ASYNC, _input(value, metadata), session_id, user_id, budget
+            ASYNC, _input(value, metadata, self.graph), session_id, user_id, budget
         )
 
     def run_sync(self, value: Any = None, **options: Any) -> WorkflowResult:
@@ -194,7 +194,7 @@ class Workflow:
     ) -> RunHandle[WorkflowResult]:
         """Commit a run for any worker to perform. The last three options are `graph.start`'s."""
         order = Order(user_id, None, delay, key_in_task(key), if_busy, budget, _result_of)
-        return _Runs(self)._start(_input(value, metadata), session_id, order)
+        return _Runs(self)._start(_input(value, metadata, self.graph), session_id, order)
 
     async def astart(self, value: Any = None, **options: Any) -> RunHandle[WorkflowResult]:
         """Commits a run for a worker, and returns its handle. The async form of `start`."""
@@ -231,7 +231,7 @@ class Workflow:
         """The events of `run` or, given a session and no value, of `resume`; its agents' too."""
         goes_on = value is MISSING and (session_id is not None or answer is not MISSING)
         runs, value = _Runs(self), None if value is MISSING else value
-        input = None if goes_on else _input(value, metadata)
+        input = None if goes_on else _input(value, metadata, self.graph)
         run, input = await runs._opened(ASYNC, input, session_id, answer, user_id, budget)
         async with aclosing(runs._events(run, input, value)) as events:
             async for event in events:
@@ -321,8 +321,8 @@ def _result_of(
     )
 
 
-def _input(value: Any, metadata: Any) -> dict[str, Any]:
-    return {"input": value, "run_options": {"metadata": checked_metadata(metadata)}}
+def _input(value: Any, metadata: Any, graph: Any) -> dict[str, Any]:
+    return {"input": value, "run_options": {"metadata": checked_metadata(metadata, graph)}}
 
 
 def _edge(source: Any, target: Any) -> tuple[str, str]:
@@ -362,4 +362,4 @@ async def _ask(agent: Agent, io: Driver, value: Any) -> Any:
 
 
 async def _nested(runs: _Runs, io: Driver, value: Any) -> Any:
-    return (await runs.perform(io, _input(value, None), None, None, None)).output
+    return (await runs.perform(io, _input(value, None, runs.graph), None, None, None)).output
