@@ -52,11 +52,11 @@ def settings_of(run: Run) -> dict[str, Any]:
     ):
         settings[CONF] = given
     if run.plan.name is None:
-        settings[IDENTITY] = identity_of(run.plan)
+        settings[IDENTITY] = stored_identity(run.plan)
     return settings | dict(run.options.repeatable)
 
 
-def identity_of(plan: Plan) -> list[Any]:
+def stored_identity(plan: Plan) -> list[Any]:
     """The fields of a `GraphIdentity`, as they are stored."""
     return [*plan.identity._replace(target=plan.target)]
 

@@ -19,11 +19,7 @@ WITHHELD = b""  # there was a context, and it is not stored
 def dump(context: Any, freezer: Freezer, serde: Serializer | None) -> bytes | None:
     if context is None or context is WITHHELD_CONTEXT:
         return None if context is None else WITHHELD
-    try:
-        tree = freezer.freeze(context)
-        return WITHHELD if holds_secret(tree) else seal(tree, serde)
-    except (Unstorable, TypeError):
-        return WITHHELD
+    return WITHHELD if (tree := _to_store(context, freezer)) is None else seal(tree, serde)
 
 
 def dump_settings(
@@ -35,17 +31,18 @@ def dump_settings(
     kept = dict(settings)
     for part in kept.keys() & {"configurable", "metadata"}:
         given = settings[part]
-        kept[part] = {k: v for k, v in given.items() if _may_store({k: v}, freezer)}
+        kept[part] = {k: v for k, v in given.items() if _to_store({k: v}, freezer)}
         if part == "configurable" and len(kept[part]) < len(given):
             kept["withheld"] = [str(key) for key in given if key not in kept[part]]
     return seal(freezer.freeze(kept), serde)
 
 
-def _may_store(value: Any, freezer: Freezer) -> bool:
+def _to_store(value: Any, freezer: Freezer) -> Tree:
+    """None if it holds a secret, or cannot be stored."""
     try:
-        return not holds_secret(freezer.freeze(value))
+        return None if holds_secret(tree := freezer.freeze(value)) else tree
     except (Unstorable, TypeError):
-        return False
+        return None
 
 
 def load(blob: bytes | None, thawer: Thawer, serde: Serializer | None) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from perdure._model.errors import DamagedRecordError, UnstorableValueError
+from perdure._model.pages import pages
 from perdure._storage import contexts, credentials
 from perdure._storage.batches import Execute
 from perdure._storage.blobs import Damaged, seal, unseal
@@ -115,5 +116,5 @@ def padded(values: Sequence[T]) -> list[T]:
 
 def in_lists(sql: str, values: Sequence[Any], *before: Any) -> list[Statement]:
     """`sql`, whose `{}` is an `IN` list, as often as it takes to cover `values`."""
-    parts = (padded(values[start : start + _AT_ONCE]) for start in range(0, len(values), _AT_ONCE))
+    parts = map(padded, pages(values, _AT_ONCE))
     return [(sql.format(marks(len(part))), *before, *part) for part in parts]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from perdure._core import status
 from perdure._core.status import InQueue, ThreadStatus
@@ -55,3 +57,14 @@ def listed(
     return (
         info for info in infos if len(wanted) == len(STATUSES) or status_of(log, info) in wanted
     )
+
+
+def cursor_in(text: str | None) -> Cursor | None:
+    """Reads a time and a thread's id, with a space between them."""
+    if text is None:
+        return None
+    moment, _, thread_id = str(text).partition(" ")
+    with suppress(ValueError):
+        if math.isfinite(float(moment)):
+            return float(moment), thread_id
+    raise ValueError(f"after must be a thread from `list`, or its cursor, not {text!r:.100}.")

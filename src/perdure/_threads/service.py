@@ -26,7 +26,6 @@ from perdure._storage import copies
 from perdure._storage.catalog import Catalog
 from perdure._storage.log import RowLog
 from perdure._storage.queue.spawns import ChildCounts
-from perdure._storage.tables import Cursor
 from perdure._threads import continuing, diagnosis, handles, inspection, listing, recordings, views
 from perdure._threads.following import followers_of
 from perdure._threads.handles import RunEvent
@@ -80,7 +79,8 @@ class Threads:
         statuses = (
             listing.STATUSES if status is None else [one_of("status", status, listing.STATUSES)]
         )
-        found = listing.listed(self._log, statuses, _cursor(after), user_id)
+        place = listing.cursor_in(after.cursor if isinstance(after, ThreadView) else after)
+        found = listing.listed(self._log, statuses, place, user_id)
         fitting = (
             info
             for info in found
@@ -248,17 +248,3 @@ class Threads:
                 if user_id is not None:
                     asked = [one for one in asked if access.may_answer(one, user_id, is_guest)]
                 yield from views.shown(log, info, asked)
-
-
-def _cursor(after: ThreadView | str | None) -> Cursor | None:
-    if after is None:
-        return None
-    moment, _, thread_id = (
-        after.cursor if isinstance(after, ThreadView) else str(after)
-    ).partition(" ")
-    try:
-        return float(moment), thread_id
-    except ValueError:
-        raise ValueError(
-            f"after must be a thread from `list`, or its cursor, not {after!r:.100}."
-        ) from None

@@ -19,7 +19,7 @@ from perdure._drive import guests, outside
 from perdure._drive.config_merging import merge
 from perdure._drive.opening import coerce_context, nothing_to_continue
 from perdure._drive.questions import When, deadline
-from perdure._drive.recovery import identity_of
+from perdure._drive.recovery import stored_identity
 from perdure._drive.scope import running_scope
 from perdure._io.driver import now
 from perdure._model import foreign
@@ -136,7 +136,7 @@ def _run(graph: AnyGraph, config: Json, order: Order) -> QueuedRun:
         run_id = derived_id(repr((plan.label, order.user_id, checked_key(order.key))))
     thread_id = thread_id_of({CONF: {"thread_id": run_id, **config[CONF]}})
     times = (at, at, due_at if due_at > now() else 0.0)
-    mark = None if plan.name is not None else msgspec.json.encode(identity_of(plan)).decode()
+    mark = None if plan.name is not None else msgspec.json.encode(stored_identity(plan)).decode()
     return QueuedRun(
         run_id, thread_id, "", plan.label, strategy, *times, order.user_id, identity=mark
     )

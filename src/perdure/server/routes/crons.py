@@ -178,9 +178,8 @@ async def get_cron(api: Api, cron_id: Id) -> Response:
 async def update_cron(api: Api, cron_id: Id, given: CronChange) -> Response:
     """`metadata` is merged, and other fields are replaced."""
     asked = accepting.request_of(api, given)
-    named = given.model_fields_set - {"metadata"} | {
-        "durability"
-    }  # `checkpoint_during` sets it too
+    # `checkpoint_during` sets the durability too.
+    named = (given.model_fields_set - {"metadata"}) | {"durability"}
     while True:
         changes = {key: asked[key] for key in named & asked.keys()}
         value = {"payload": changes, "schedule": given.schedule, "metadata": dict(given.metadata)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from asyncio import to_thread
 from contextlib import suppress
 from typing import Any, Literal
@@ -14,6 +13,7 @@ from perdure._io.driver import now
 from perdure._model.constants import CONF, MISSING
 from perdure._model.errors import ThreadMovedError, UnknownInterruptError
 from perdure._storage.tables import Cursor
+from perdure._threads import listing
 from perdure._threads.inspection import Data
 from perdure.server.errors import Refused, not_found
 from perdure.server.routes.common import Access, Limit, Offset, new_router, reply
@@ -31,12 +31,8 @@ _TOO_LATE = (UnknownInterruptError.__name__, ThreadMovedError.__name__)
 
 
 def _cursor(text: str | None) -> Cursor | None:
-    if text is None:
-        return None
-    moment, _, thread_id = text.partition(" ")
     with suppress(ValueError):
-        if math.isfinite(float(moment)):
-            return float(moment), thread_id
+        return listing.cursor_in(text)
     raise Refused(422, "This address names no page. Go back to the newest threads.")
 
 

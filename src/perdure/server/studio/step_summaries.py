@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from perdure._drive.imported import IMPORTED
 from perdure._model import ids
 from perdure._model.errors import DamagedRecordError
+from perdure._model.pages import pages
 from perdure._model.records import NOTHING, PATCH, ModelCall, TaskKey, TaskUsage
 from perdure._storage import bodies
 from perdure._storage.blobs import Damaged, unseal
@@ -71,8 +72,7 @@ class StepSummaries:
         self, thread_id: str, links: list[CheckpointRef]
     ) -> Iterator[tuple[CheckpointRef, StepSummary]]:
         reader = self._log.reader(thread_id, None)
-        for start in range(0, len(links), _BATCH):
-            batch = links[start : start + _BATCH]
+        for batch in pages(links, _BATCH):
             span = self._log.tables.span(thread_id, batch[0].ns, batch[0].id, batch[-1].id)
             rows = {row.id: row for row in span}
             for link in batch:

@@ -14,6 +14,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure._model.pages import pages
 from perdure.worker.graphs import logger
 
 T = TypeVar("T")
@@ -101,8 +102,8 @@ class TemporalClient:
         def on(item: T, client: Client) -> Awaitable[object]:
             return call(client, item)
 
-        for first in range(0, len(items), _AT_ONCE):
-            if not await self.call(*(partial(on, one) for one in items[first : first + _AT_ONCE])):
+        for some in pages(items, _AT_ONCE):
+            if not await self.call(*(partial(on, one) for one in some)):
                 return False
         return True
 
