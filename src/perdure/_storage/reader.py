@@ -19,7 +19,6 @@ from perdure._model.records import Saved, TaskRecord, full_metadata
 from perdure._storage import bodies, recorded_calls
 from perdure._storage.blobs import Damaged, unseal
 from perdure._storage.bodies import Body
-from perdure._storage.codec.template import Series
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MALFORMED, Tree, pack, unpack
 from perdure._storage.dedup import expand, referred
@@ -27,7 +26,7 @@ from perdure._storage.delta import patch
 from perdure._storage.expansion import Expansion
 from perdure._storage.recent import Kept
 from perdure._storage.tables import Row, TaskRow
-from perdure._storage.tracker import Chain, inheriting, revive
+from perdure._storage.tracker import Chain, Series, revive
 
 if TYPE_CHECKING:
     from perdure._storage.log import RowLog
@@ -72,6 +71,7 @@ class RowReader:
         self.thawer = Thawer(graph.classes if graph else None, log.serde)
         self.expansion = Expansion()
         self._passed: dict[str, list[Kept]] = {}  # states on the way to the last one rebuilt, by ns
+        self._series: Series = {}
 
     async def load(self, io: IO, ns: str, id: str | None = None) -> Saved | None:
         return await self._do(io, self._load, ns, id)
@@ -82,7 +82,7 @@ class RowReader:
 
     async def page(self, io: IO, ns: str, before: str | None, limit: int) -> list[Entry]:
         page = await self._do(io, self.stored_page, ns, before, limit)
-        thaw = partial(self.thaw, series=Series(self.thawer))
+        thaw = partial(self.thaw, series=self._series)
         return [Entry(one.row.id, self.metadata(one), partial(thaw, one)) for one in page]
 
     def metadata(self, stored: Stored) -> dict[str, Any]:
@@ -232,7 +232,8 @@ class RowReader:
             span = self._span(kept.id, row)
             if kept.is_for(span.get(kept.id)) and _descends(row, kept.id, span):
                 chain = self._patched(kept.chain, self._path(row, body, span, kept.id))
-                return inheriting(chain, kept.chain)
+                chain.lenders = kept.chain.lenders
+                return chain
         return self._chain(row, body, {})
 
     def _span(self, first: str, last: Row) -> dict[str, Row]:

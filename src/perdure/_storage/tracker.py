@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from operator import is_
 from typing import Any
 
 from msgspec import Struct, field
 
 from perdure._model.constants import SCALARS
 from perdure._storage.codec.freeze import Freezer, Unstorable, too_large
-from perdure._storage.codec.template import Series, Template, is_worth_one
+from perdure._storage.codec.identities import agree
+from perdure._storage.codec.lender import Lender, is_worth_lending
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, Tree, is_list, pack
 from perdure._storage.codec.watch import Watch
 from perdure._storage.dedup import SENT, Document
 from perdure._storage.delta import SET, Delta, appended, diff
+
+Series = dict[str, Lender]  # by key, for one who reads many checkpoints of a thread
 
 
 class _Seen(Struct):
@@ -23,7 +25,7 @@ class _Seen(Struct):
 
     value: Any  # for a list, a copy, since reducers return a new list of the same items
     watch: Watch
-    template: Template | None = None  # what its first items were made from
+    lender: Lender | None = None  # where its first items are from
 
 
 class Chain(Struct):
@@ -35,7 +37,7 @@ class Chain(Struct):
     limit: int = 0  # the cost at which another snapshot is next considered
     size: int = 0  # a reader's high estimate of the state's bytes; see `Expansion`
     seen: dict[str, _Seen] = field(default_factory=dict)
-    templates: dict[str, Template] = field(default_factory=dict)  # between two runs
+    lenders: dict[str, Lender] = field(default_factory=dict)  # between two runs
 
     def bare(self) -> Chain:
         """Without what only one run at a time may use."""
@@ -91,7 +93,7 @@ def track(
 def _only_grew(seen: _Seen, value: Any, untouched: bool) -> bool:
     kept = seen.value is value
     if type(seen.value) is list and type(value) is list:
-        kept = len(value) >= len(seen.value) and all(map(is_, seen.value, value))
+        kept = len(value) >= len(seen.value) and agree(seen.value, value)
     return kept and (untouched or seen.watch.intact())
 
 
@@ -99,7 +101,7 @@ def _grown(tree: Tree, seen: _Seen, value: Any, freezer: Freezer) -> tuple[Tree,
     if type(value) is not list or len(value) == len(tree):
         return tree, None, seen
     added = freezer.at_once().freeze_items(value, len(tree), seen.watch, MAX_RECORD)
-    return tree + added, appended(len(tree), added), _Seen(value.copy(), seen.watch, seen.template)
+    return tree + added, appended(len(tree), added), _Seen(value.copy(), seen.watch, seen.lender)
 
 
 def _frozen(value: Any, freezer: Freezer, limit: int) -> tuple[Tree, _Seen]:
@@ -110,36 +112,30 @@ def _frozen(value: Any, freezer: Freezer, limit: int) -> tuple[Tree, _Seen]:
 
 
 def worth_keeping(chain: Chain) -> Chain:
-    """`chain` for the next run: with no live object, since the run's caller may hold any of them.
+    """`chain` for the next run: without its live values, since the run's caller may hold them.
 
     Decoding a long conversation is what would make each turn much slower than the last, so long
-    lists of models get a template.
+    lists get a lender.
     """
     kept = chain.bare()
     for key, seen in chain.seen.items():
-        if is_worth_one(chain.document[key]):
-            kept.templates[key] = seen.template or Template()
+        if is_worth_lending(chain.document[key]):
+            kept.lenders[key] = seen.lender or Lender()
     return kept
 
 
-def inheriting(chain: Chain, ancestor: Chain) -> Chain:
-    """`chain`, with `ancestor`'s templates for those lists that have only grown since."""
-    for key, template in ancestor.templates.items():
-        if is_list(tree := chain.document.get(key, "")) and template.starts(tree):
-            chain.templates[key] = template
-    return chain
-
-
 def revive(chain: Chain, thawer: Thawer, series: Series | None = None) -> dict[str, Any]:
-    """New live values for `chain`. Those from a template are watched from the start."""
-    templates, chain.templates = chain.templates, {}
+    """Live values for `chain` that nobody else holds. Its lenders' are watched from the start."""
+    lenders, chain.lenders = chain.lenders, {}
     values = {}
     for key, tree in chain.document.items():
         if key == SENT:
             continue
-        if (template := templates.get(key)) is None:
-            values[key] = series.thaw(key, tree) if series else thawer.thaw(tree)
+        if key in lenders and is_list(tree):
+            values[key] = lenders[key].lend(tree, thawer, watch := Watch())
+            chain.seen[key] = _Seen(values[key].copy(), watch, lenders[key])
+        elif series is not None and is_worth_lending(tree):
+            values[key] = series.setdefault(key, Lender()).lend(tree, thawer)
         else:
-            values[key] = template.copy(tree, thawer, watch := Watch())
-            chain.seen[key] = _Seen(values[key].copy(), watch, template)
+            values[key] = thawer.thaw(tree)
     return values

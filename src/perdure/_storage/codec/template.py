@@ -1,144 +1,115 @@
-"""Makes new copies of a long list of models, several times faster than thawing it again.
+"""Makes new copies of a list's items, several times faster than thawing them again.
 
-A template holds thawed items that nobody else ever sees, taken apart into their containers. A
-copy of them all, and its watch, then take a few passes in C.
+A template holds thawed items that nobody else ever sees, taken apart into their models and
+containers. A copy of them all then takes a few passes in C.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
-from itertools import chain, filterfalse
-from operator import is_, setitem
-from typing import Any
+from collections.abc import Callable, Iterable
+from operator import call, setitem
+from typing import Any, NamedTuple
 
+from perdure._model.constants import SCALARS
 from perdure._storage.codec.copying import MODEL_SLOTS, is_immutable, is_plain_model
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.codec.trees import MODEL, Tree, is_list
-from perdure._storage.codec.watch import Watch
-
-_CONTAINERS = (dict, list)
-_LONG = 32  # items
+from perdure._storage.codec.trees import Tree
 
 
-def is_worth_one(tree: Tree) -> bool:
-    """Whether `tree` is a long list of models, by its first item."""
-    return is_list(tree) and len(tree) >= _LONG and type(tree[0]) is list and tree[0][:1] == [MODEL]
+class Copy(NamedTuple):
+    """Some items, and all their parts that can change. No part is in two places."""
 
-
-class Series:
-    """Thaws the checkpoints of a history, whose long lists mostly begin with the same trees."""
-
-    def __init__(self, thawer: Thawer) -> None:
-        self._thawer = thawer
-        self._last: dict[str, tuple[list[Tree], Template]] = {}
-
-    def thaw(self, key: str, tree: Tree) -> Any:
-        if is_worth_one(tree):
-            last, template = self._last.get(key, (None, None))
-            if last and template and all(map(is_, last, tree)):
-                self._last[key] = max(last, tree, key=len), template
-                return template.copy(tree, self._thawer)
-            self._last[key] = tree, Template()  # filled only if a second list can use it
-        return self._thawer.thaw(tree)
+    items: list[Any]  # None for one that does not come apart
+    models: list[Any]
+    fields: list[dict[str, Any]]  # of each model
+    given: list[set[str]]  # the names of each model's fields that were set
+    containers: list[Any]  # all other dicts and lists
 
 
 class Template:
+    """A part has a number: models count up from 1, containers down from -1, and 0 is None."""
+
     def __init__(self) -> None:
-        self._trees: list[Tree] = []  # of the items so far
-        self._others: list[int] = []  # the places of those that do not come apart
-        # For each of the rest: its class, and its `MODEL_SLOTS`.
+        self._items: list[int] = []
         self._kinds: list[type] = []
-        self._slots: tuple[list[Any], ...] = ([], [], [], [])
-        # For each container in their fields: what holds it, and under which key. A holder is the
-        # number of a model or, counting down from -1, of another container.
-        self._inner: list[Any] = []
+        self._fields: list[dict[str, Any]] = []
+        self._given: list[set[str]] = []
+        self._extras: list[int] = []
+        self._privates: list[int] = []
+        self._copiers: list[Callable[[], Any]] = []  # of each container
+        # For each part that is in fields or a container: in which, and under what key.
+        self._inner: list[int] = []
         self._holders: list[int] = []
         self._keys: list[Any] = []
-        self._counts = [(0, 0, 0)]  # of others, models and containers, in the first so many items
+        self._counts = [(0, 0, 0)]  # of models, containers and inner parts, in so many items
 
-    def starts(self, trees: list[Tree]) -> bool:
-        return len(trees) >= len(self._trees) and all(map(is_, self._trees, trees))
-
-    def copy(self, trees: list[Tree], thawer: Thawer, watch: Watch | None = None) -> list[Any]:
+    def copy(self, trees: list[Tree], thawer: Thawer) -> Copy:
         """New values of `trees`, which are this template's as far as both go."""
-        for tree in trees[len(self._trees) :]:
-            self._add(tree, thawer.thaw(tree))
-        others, models, inner = self._counts[len(trees)]
-        # Without any, their class may be absent, and pydantic too.
-        items = self._models(models, inner, watch) if models else []
-        for place in self._others[:others]:
-            items.insert(place, thawer.thaw(trees[place]))
-            if watch is not None:
-                thawer.freezer().freeze(items[place], watch)
-        return items
+        for item in map(thawer.thaw, trees[len(self._items) :]):
+            self._items.append(self._add(item) if _comes_apart(item) else 0)
+            self._counts.append((len(self._kinds), len(self._copiers), len(self._inner)))
+        model_count, container_count, inner_count = self._counts[len(trees)]
+        models: list[Any] = list(map(object.__new__, self._kinds[:model_count]))
+        fields = list(map(dict.copy, self._fields[:model_count]))
+        given = list(map(set.copy, self._given[:model_count]))
+        containers = list(map(call, self._copiers[:container_count]))
+        part, holder = _by_number(models, containers), _by_number(fields, containers)
+        _run(
+            map(
+                setitem,
+                map(holder, self._holders[:inner_count]),
+                self._keys,
+                map(part, self._inner),
+            )
+        )
+        if models:  # without any, pydantic may be absent
+            from pydantic import BaseModel
 
-    def _models(self, count: int, inner_count: int, watch: Watch | None) -> list[Any]:
-        from pydantic import BaseModel
+            slots: Any = fields, given, map(part, self._extras), map(part, self._privates)
+            for name, values in zip(MODEL_SLOTS, slots, strict=True):
+                _run(map(vars(BaseModel)[name].__set__, models, values))
+        return Copy(list(map(part, self._items[: len(trees)])), models, fields, given, containers)
 
-        models: list[Any] = list(map(object.__new__, self._kinds[:count]))
-        fields, given, extras, privates = slots = [_copies(one[:count]) for one in self._slots]
-        for name, values in zip(MODEL_SLOTS, slots, strict=True):
-            _run(map(vars(BaseModel)[name].__set__, models, values))
-        inner = _copies(self._inner[:inner_count])
-        holders = fields + inner[::-1]
-        _run(map(setitem, map(holders.__getitem__, self._holders), self._keys, inner))
-        if watch is not None:
-            inner += [one for one in (*extras, *privates) if one is not None]
-            _fill(watch, models, fields, given, inner)
-        return models
+    def _add(self, part: Any) -> int:
+        if part is None:
+            return 0
+        if type(part) is dict or type(part) is list:
+            self._copiers.append(part.copy)
+            return self._add_inner(part, -len(self._copiers))
+        extra, private = self._add(part.__pydantic_extra__), self._add(part.__pydantic_private__)
+        self._kinds.append(type(part))
+        self._fields.append(part.__dict__)
+        self._given.append(part.__pydantic_fields_set__)
+        self._extras.append(extra)
+        self._privates.append(private)
+        return self._add_inner(part.__dict__, len(self._kinds))
 
-    def _add(self, tree: Tree, item: Any) -> None:
-        if _comes_apart(item):
-            self._add_inner(item.__dict__, len(self._kinds))
-            self._kinds.append(type(item))
-            for name, values in zip(MODEL_SLOTS, self._slots, strict=True):
-                values.append(getattr(item, name))
-        else:
-            self._others.append(len(self._trees))
-        self._trees.append(tree)
-        self._counts.append((len(self._others), len(self._kinds), len(self._inner)))
-
-    def _add_inner(self, holder: Any, number: int) -> None:
+    def _add_inner(self, holder: Any, number: int) -> int:
         for key, value in holder.items() if type(holder) is dict else enumerate(holder):
-            if type(value) in _CONTAINERS:
-                self._inner.append(value)
+            if type(value) not in SCALARS and not is_immutable(value):
+                self._inner.append(self._add(value))
                 self._holders.append(number)
                 self._keys.append(key)
-                self._add_inner(value, -len(self._inner))
+        return number
 
 
-def _copies(containers: list[Any]) -> list[Any]:
-    return [None if one is None else one.copy() for one in containers]
+def _by_number(up: list[Any], down: list[Any]) -> Callable[[int], Any]:
+    return [None, *up, *reversed(down)].__getitem__
 
 
 def _run(calls: Iterable[Any]) -> None:
     deque(calls, maxlen=0)
 
 
-def _fill(
-    watch: Watch, models: list[Any], fields: list[Any], given: list[Any], inner: list[Any]
-) -> None:
-    """Show a new watch all that the freezer would have."""
-    filled = list(filter(None, inner))
-    watch.empties = list(filterfalse(None, inner))
-    watch.sized = fields + given + filled
-    watch.sizes = list(map(len, watch.sized))
-    dicts = fields + [one for one in filled if type(one) is dict]
-    watch.containers = [*filled, *map(dict.values, dicts)]
-    watch.items = list(chain.from_iterable(watch.containers))
-    watch.owners, watch.names, watch.attributes = models.copy(), ["__dict__"] * len(models), fields
-
-
-def _comes_apart(item: Any) -> bool:
-    """Whether it is a model in which nothing can change but the dicts and lists in its fields."""
-    if not is_plain_model(type(item)):
-        return False
-    rest = [*(item.__pydantic_extra__ or {}).values(), *(item.__pydantic_private__ or {}).values()]
-    return all(map(is_immutable, rest)) and _is_plain(item.__dict__)
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is dict:
-        return all(map(is_immutable, value)) and all(map(_is_plain, value.values()))
-    return all(map(_is_plain, value)) if type(value) is list else is_immutable(value)
+def _comes_apart(value: Any) -> bool:
+    """Whether it is a dict, a list or a model, in which nothing can change but more of those."""
+    if (kind := type(value)) is dict:
+        if not SCALARS.issuperset(map(type, value)):
+            return False
+        value = value.values()
+    elif kind is not list:
+        if not is_plain_model(kind):
+            return False
+        value = value.__dict__, value.__pydantic_extra__, value.__pydantic_private__
+    return all(_comes_apart(v) or is_immutable(v) for v in value if type(v) not in SCALARS)

@@ -4,9 +4,9 @@ A value is unchanged if each container in it still holds the very same objects i
 order. Checking that is a few passes in C, and is exact where `==` is not.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import chain
-from operator import is_
+from operator import call, is_
 from typing import Any
 
 
@@ -14,6 +14,7 @@ class Watch:
     __slots__ = (
         "attributes",
         "blind",
+        "checks",
         "containers",
         "empties",
         "items",
@@ -32,6 +33,7 @@ class Watch:
         self.owners: list[Any] = []
         self.names: list[str] = []
         self.attributes: list[Any] = []
+        self.checks: list[Callable[[], bool]] = []  # for the parts that have a watch of their own
         self.blind = False  # some part can change unseen, such as an array's buffer
 
     def container(self, container: Collection[Any]) -> None:
@@ -67,6 +69,7 @@ class Watch:
                 and list(map(len, self.sized)) == self.sizes
                 and all(map(is_, chain.from_iterable(self.containers), self.items))
                 and all(map(is_, map(getattr, self.owners, self.names), self.attributes))
+                and all(map(call, self.checks))
             )
         except AttributeError:
             return False

@@ -14,12 +14,12 @@ from perdure._model.records import Checkpoint, Frontier, Saved, TaskRecord, Writ
 from perdure._model.snapshots import Config
 from perdure._storage import bodies
 from perdure._storage.codec.freeze import Freezer
-from perdure._storage.codec.template import Series
 from perdure._storage.interop import base, tuples
 from perdure._storage.interop.base import WRITES_IDX_MAP, CheckpointTuple, PendingWrite
 from perdure._storage.log import NO_GRAPH, RowLog
 from perdure._storage.reader import RowReader, Stored
 from perdure._storage.tables import STORED
+from perdure._storage.tracker import Series
 
 _PAGE = 100
 _FOREIGN = "|"  # starts the key of a write that `put_writes` stored, and no task's
@@ -53,7 +53,7 @@ def listed(
         reader, ns = log.reader(thread_id, NO_GRAPH), located.get("checkpoint_ns")
         spaces = log.tables.namespaces(thread_id) if ns is None else [ns]
         each = (_rows(reader, ns, only, older_than, size) for ns in spaces)
-        series = Series(reader.thawer)
+        series: Series = {}
         for stored in merge(*each, key=lambda stored: stored.row.id, reverse=True):
             if not wanted or matches(_metadata(reader, stored), wanted):
                 yield _tuple(log, reader, stored, series)
