@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from perdure.checkpoint import connect
-from perdure.durable import sleep, wait_for
+from perdure.durable import effect, sleep, wait_for
 from perdure.errors import UnknownInterruptError, UnstorableValueError
 from perdure.func import entrypoint
 from perdure.testing import FakeClock
@@ -291,3 +291,17 @@ async def test_a_slow_look_for_a_signal_leaves_the_thread_due_and_the_loop_free(
         answered.set()
         assert await Worker(graph).arun_once() == 1
         assert graph.get_state(THREAD).values == {"value": 1}
+
+
+def test_no_worker_wakes_the_copy_of_a_sleeping_thread(saver):
+    paid = []
+    pay = effect(lambda: paid.append(1), name="pay")
+    graph = chain(Log, nap=lambda _: sleep(5), pay=lambda _: pay()).compile(saver, name="order")
+    with FakeClock() as clock:
+        graph.invoke({}, THREAD)
+        saver.copy_thread(THREAD["configurable"]["thread_id"], "copy")
+        clock.advance(5)
+        Worker(graph).run_once()
+        assert paid == [1]
+        graph.invoke(None, {"configurable": {"thread_id": "copy"}})
+        assert paid == [1, 1]

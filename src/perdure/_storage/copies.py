@@ -103,8 +103,9 @@ def fork(log: RowLog, source: str, target: str, at: str | None = None) -> bool:
     if at is not None:
         _rewind(log, copy, at)
     fresh = log.tables.new_run()
+    # A worker that woke the copy too would repeat the original's effects, under other keys.
     copy.thread = copy.thread._replace(
-        thread_id=target, run=fresh, created_at=now(), updated_at=now()
+        thread_id=target, run=fresh, created_at=now(), updated_at=now(), wake_at=None
     )
     write(log, copy)
     return True
