@@ -150,8 +150,8 @@ def _compress(payload: bytes) -> bytes:
 def _decompress(payload: bytes) -> bytes:
     import zstandard
 
-    most = min(_ANY_SIZE + _MOST_RATIO * len(payload), MAX_RECORD)
-    if not 0 <= zstandard.frame_content_size(payload) <= most:
+    size = zstandard.frame_content_size(payload)
+    if not 0 <= size <= MAX_RECORD or size > _ANY_SIZE + _MOST_RATIO * len(payload):
         raise ValueError("it claims an impossible size")
     decompressor = _context("decompressor", zstandard.ZstdDecompressor)
     return decompressor.decompress(payload, allow_extra_data=True)  # type: ignore[no-any-return]

@@ -39,7 +39,7 @@ _COSTLY = 2**16  # a chain that even a process that only reads had better keep
 _STRIDE = 100  # rows
 _DAMAGE = (Damaged, *MALFORMED)
 
-_Path = list[tuple[Row, Body]]
+_Path = list[tuple[Row, Body | None]]  # a body is decoded when it is needed, and soon freed
 
 
 class _Link(TypedDict, total=False):
@@ -241,18 +241,20 @@ class RowReader:
 
     def _path(self, row: Row, body: Body, span: dict[str, Row], after: str | None) -> _Path:
         """The rows that lead to `row` from its snapshot, or from the checkpoint `after`."""
-        path = [(row, body)]
+        path: _Path = [(row, body)]
         while row.base != row.id and (after is None or row.parent != after):
             if row.parent not in span:
+                self._body(row)  # which says so if it is the column that is damaged
                 with self.reading(row):
                     raise Damaged(f"checkpoint {row.parent}, which it builds on, is missing")
             row = span.pop(row.parent or "")
-            path.append((row, self._body(row, _unpack_link)))
+            path.append((row, None))
         return path[::-1]
 
     def _patched(self, chain: Chain, path: _Path) -> Chain:
         own: dict[int, Tree] = {}
-        for row, body in path:
+        for row, known in path:
+            body = known or self._body(row, _unpack_link)
             try:
                 delta, size = body["state"], chain.size
                 cost = len(pack(delta)) + ROW_COST

@@ -17,6 +17,8 @@ from perdure._storage.codec.trees import Tree
 _CONTAINERS = {trees.TUPLE.code: tuple, trees.SET.code: set, trees.FROZENSET.code: frozenset}
 _NESTED = frozenset({list, dict})
 _MODEL_PARTS: tuple[Any, ...] = (dict, list, dict | None, dict | None)
+_MODEL = trees.MODEL.code
+_NO_MORE: tuple[Any, ...] = ([{}, None], [None, None])
 _set = object.__setattr__
 
 
@@ -32,6 +34,7 @@ class Thawer:
         self._declared = declared
         self._fallback = fallback
         self._resolved: dict[str, type | None] = {}
+        self._shapes: dict[tuple[Any, ...], tuple[type, set[str]]] = {}  # see `_model_like_last`
 
     def freezer(self) -> Freezer:
         """One that stores what this reads."""
@@ -52,6 +55,8 @@ class Thawer:
         if type(tree[0]) is not Ext:
             return self._each(tree)
         code = tree[0].code
+        if code == _MODEL and _has_only_fields(tree):
+            return self._model_like_last(tree)
         if code in _CONTAINERS:
             return _CONTAINERS[code](map(self.thaw, tree[1:]))
         if code == trees.MAP.code:
@@ -60,6 +65,24 @@ class Thawer:
             return int.from_bytes(tree[1], signed=True)
         if code == trees.TEXT.code:
             return tree[1].decode("utf-8", "surrogatepass")
+        return self._instance(code, tree)
+
+    def _model_like_last(self, tree: Tree) -> Any:
+        """Most models of a state have a few shapes, so the class is asked about each only once."""
+        _, name, fields, unset, extra, _ = tree
+        if (known := self._shapes.get(shape := (name, *fields, extra is None, *unset))) is None:
+            model = self._instance(_MODEL, tree)
+            if unset != trees.DUMPED and _is_as_stored(model, fields, extra):
+                self._shapes[shape] = type(model), model.__pydantic_fields_set__.copy()
+            return model
+        model = object.__new__(known[0])
+        _set(model, "__dict__", self.thaw(fields))
+        _set(model, "__pydantic_fields_set__", known[1].copy())
+        _set(model, "__pydantic_extra__", None if extra is None else {})
+        _set(model, "__pydantic_private__", None)
+        return model
+
+    def _instance(self, code: int, tree: Tree) -> Any:
         try:
             if code == trees.FOREIGN.code and self._fallback is not None:
                 return self._fallback.loads_typed((tree[1], tree[2]))
@@ -93,7 +116,7 @@ class Thawer:
             member = _member(kind, *parts) if kind and issubclass(kind, Enum) else None
             absent = {"name": parts[0], "value": parts[1]}
             return Unresolved(name, absent, tree) if member is None else member
-        if code == trees.MODEL.code:
+        if code == _MODEL:
             if not all(map(isinstance, parts, _MODEL_PARTS)):
                 raise ValueError(f"these are not the parts of a {name}")
             if kind is not None and parts[1] == trees.DUMPED:
@@ -107,6 +130,21 @@ class Thawer:
         if code != trees.OBJECT.code:
             raise ValueError(f"unknown tag {code}")
         return _object_or_data(kind, name, tree, {**parts[0]}, *parts[1:])
+
+
+def _has_only_fields(tree: Tree) -> bool:
+    """Whether a model's tree is whole, and has no extra or private attributes."""
+    return tree[4:] in _NO_MORE and type(tree[2]) is dict and type(tree[3]) is list
+
+
+def _is_as_stored(model: Any, fields: dict[str, Any], extra: Any) -> bool:
+    """Whether its class is there, and has added nothing to it."""
+    return (
+        classes.is_model(kind := type(model))
+        and not getattr(kind, "__pydantic_root_model__", True)
+        and kind.__pydantic_fields__.keys() == fields.keys()
+        and (model.__pydantic_extra__, model.__pydantic_private__) == (extra, None)
+    )
 
 
 def _member(kind: type[Enum], name: str | None, value: Any) -> Any:
