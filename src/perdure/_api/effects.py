@@ -84,11 +84,6 @@ def effect(
     return decorate if func is None else decorate(func)
 
 
-def own_effect(func: Callable[..., Any], purpose: str) -> Callable[..., Any]:
-    """An effect by which an agent records its model's reply, or its approval handler's."""
-    return _recorded(func, purpose, False, (), (), purpose)
-
-
 def _exception_classes(given: Any) -> tuple[type[BaseException], ...]:
     listed = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
     if not all(isinstance(one, type) and issubclass(one, Exception) for one in listed):
@@ -102,7 +97,6 @@ def _recorded(
     asks: bool,
     failures: tuple[type[BaseException], ...],
     limits: tuple[Limit, ...],
-    purpose: str = "",
 ) -> Callable[..., Any]:
     action = Action(func, None, func) if is_async(func) else Action(func, func, None)
     node = children.child_node(name, action, hidden=True, limits=limits)
@@ -110,7 +104,7 @@ def _recorded(
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> effects.Call:
         named = _by_name(func, args, kwargs)
-        return effects.Call(node, asks, failures, named, args, kwargs, _compared(named), purpose)
+        return effects.Call(node, asks, failures, named, args, kwargs, _compared(named))
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
         if (scope := plain_threads.own_scope()) is not None:

@@ -73,7 +73,7 @@ async def gather(
     scopes = []
     for n, (name, action) in enumerate(calls):
         scope = child(parent, io, child_node(name, action, hidden=True), ((), {}), first + n)
-        alone = len(calls) == 1 and _ends_step(parent)
+        alone = len(calls) == 1 and ends_step(parent) and parent.run.fanout is None
         tool = tools[n] if tools else None
         scope.role = Role((*parent.role.slot, slot + n), config, alone, tool=tool)
         scope.span = parent.span
@@ -101,11 +101,12 @@ async def gather(
     return [outcomes[scope][0] for scope in scopes]
 
 
-def _ends_step(parent: TaskScope) -> bool:
+def ends_step(parent: TaskScope) -> bool:
     """Whether the step closes as soon as this task's calls return, with no user code between."""
     node, alone = parent.node, parent.step.is_lone and parent.parent is None
     is_thin = node.action is not None and "_only_makes_calls" in vars(type(node.action.source))
-    return alone and is_thin and node.plain and not node.routers and parent.run.fanout is None
+    is_last = is_thin or parent.attempt.ends_with_next_call
+    return alone and is_last and node.plain and not node.routers
 
 
 async def _collect(keep: Callable[[TaskScope, Any], None], scope: TaskScope) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from perdure._drive import children, effect_failures, outside, questions
 from perdure._drive.attempt import attempt, is_failure
 from perdure._drive.effect_records import Claim, EffectRecords, effect_task_key
 from perdure._drive.scope import Role, TaskScope, ambient_config
+from perdure._drive.task_config import LazyConfig
 from perdure._drive.tasks import reopen
 from perdure._io.driver import Driver
 from perdure._model.constants import RETURN
@@ -20,6 +21,7 @@ from perdure._model.crossings import Crossing
 from perdure._model.errors import EffectChangedError, GraphInterrupt
 from perdure._model.records import Failure, TaskRecord
 from perdure._model.same_call import StoredArguments, as_it_is_now
+from perdure._model.snapshots import Config
 from perdure._plan.plan import Node
 
 _PATIENCE = 50  # times 10 ms: how long concurrent calls get to claim the records that are theirs
@@ -85,6 +87,37 @@ async def _perform(parent: TaskScope, io: Driver, call: Call) -> Any:
         running.discard(scope)
         scope.end()
     return children.result_of(record, parent)
+
+
+def may_go_unrecorded(parent: TaskScope) -> bool:
+    """Whether the task's own record, committed as soon as its next call returns, will do for that.
+
+    Only for a call that may be repeated if a crash leaves its outcome unknown.
+    """
+    run = parent.run
+    is_durable = run.caller is None and run.journal is not None and run.journal.durability == "sync"
+    return is_durable and run.span is None and not parent.repeats and children.ends_step(parent)
+
+
+async def unrecorded(parent: TaskScope, io: Driver, call: Call, number: int) -> Any:
+    """Under the key that `perform` would give it, by which questions and replays know it."""
+    scope = children.child(parent, io, call.node, (call.args, call.kwargs), number)
+    scope.key = effect_task_key(parent.key, call.node.name, number)
+    scope.role = Role(config=cast("Config", LazyConfig(parent)))
+    try:
+        scope.run.check_cancelled()
+        if scope.run.options.budget is not None:
+            scope.run.metered().admit(scope)
+        return children.result_of(await attempt(scope), parent)
+    except GraphInterrupt as paused:
+        parent.note_pause(paused.args[0])
+        raise
+    except Exception:
+        reopen(scope)
+        raise
+    finally:
+        scope.pass_usage_up()
+        scope.end()
 
 
 async def _claim(parent: TaskScope, io: Driver, records: EffectRecords, call: Call) -> Claim:

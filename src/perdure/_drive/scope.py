@@ -64,6 +64,7 @@ class Attempt(Working):
     answered: Question | None = None  # the last question that it got an answer to
     told_results: Sequence[Question] = ()  # those by which a person gave an effect's result
     outcome: tuple[Any, Sequence[Target]] = (None, ())  # what the node returned, and its goto
+    ends_with_next_call: bool = False  # after which it neither waits nor runs a user's code
     relays: bool = False  # its outcome is a Command that a subgraph sent up
     on_thread: Callable[[], None] | None = None  # called once its sync code has got a thread
     made: dict[str, Any] | None = None  # see `per_attempt`

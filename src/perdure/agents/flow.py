@@ -1,4 +1,4 @@
-"""Builds an agent's graph: "begin", the steps of its architecture, and "finish"."""
+"""Builds an agent's graph: "begin", its architecture's steps, and "finish" for a typed result."""
 
 from __future__ import annotations
 
@@ -88,7 +88,8 @@ class Flow:
         return self._builder
 
     def _add(self, name: str, step: Step, to: Sequence[str]) -> None:
-        agent = self.agent
+        agent, is_untyped = self.agent, self.agent.output_schema is None
+        ends = [END] * (is_untyped and FINISH in to and END not in to)
 
         async def logic(io: Driver, state: Mapping[str, Any]) -> Command[Any]:
             RULES.set(agent.rules.within(RULES.get()))  # a node's context is its own
@@ -103,6 +104,8 @@ class Flow:
                     f"Step {name!r} returned {following!r:.100}. It must return one of {[*to]}, "
                     "or turn.finish(text)."
                 )
+            if following == FINISH and is_untyped and not state[RUN_KEY].get("output_schema"):
+                following = END
             own = {"notes": turn.notes, "kept": turn.kept}
             update = turn.update | {k: v for k, v in own.items() if v != state.get(k, {})}
             return Command(update=update, goto=following)
@@ -116,7 +119,7 @@ class Flow:
                 return drive(logic(SYNC, state))
             return background.block_on(awaited(state))
 
-        self._add_node(name, Action(AgentStep(agent, step), blocking, awaited), to)
+        self._add_node(name, Action(AgentStep(agent, step), blocking, awaited), [*to, *ends])
 
     def _add_node(self, name: str, action: Action, to: Any = None) -> None:
         self._builder.add_node(name, action.func, input_schema=AgentState, destinations=to)

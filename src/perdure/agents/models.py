@@ -9,17 +9,16 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from perdure._api.effects import own_effect
-from perdure._drive import outside
+from perdure._drive import children, effects, outside
 from perdure._drive.scope import current_scope
 from perdure._io.background import Logic
 from perdure._io.driver import Driver
-from perdure._io.sync import drive
 from perdure._langchain.model_call.call import Request
 from perdure._langchain.model_call.clients import with_each_fallback
+from perdure._langchain.pair import both_forms
 from perdure._model.cached import cached_property
 from perdure._model.limits import Limit
-from perdure._plan.actions import is_runnable
+from perdure._plan.actions import Action, is_runnable
 from perdure.agents import providers
 from perdure.agents.events import EventKind, emit, has_listener
 from perdure.agents.spending import usage_of_reply
@@ -128,11 +127,11 @@ async def recorded(io: Driver, name: str, logic: Logic[Any]) -> Any:
 
     So a prompt that was reworded while a run waited does not invalidate the run's records.
     """
-    position = next(current_scope("An agent").per_attempt(f"{name} position", lambda *_: count()))
-
-    async def awaited(position: int) -> Any:
-        return await logic(io)
-
-    if io.is_async:
-        return await own_effect(awaited, name)(position)
-    return own_effect(lambda position: drive(logic(io)), name)(position)
+    scope = current_scope("An agent")
+    position = next(scope.per_attempt(f"{name} position", lambda *_: count()))
+    node = children.child_node(name, Action(logic, *both_forms(logic)), hidden=True)
+    named = {"position": position}
+    call = effects.Call(node, False, (), named, (), {}, named, name)
+    if effects.may_go_unrecorded(scope):
+        return await effects.unrecorded(scope, io, call, position)
+    return await effects.perform(scope, io, call)

@@ -23,6 +23,7 @@ from perdure._langchain import pair
 from perdure._langchain.model_call import endings
 from perdure._langchain.model_call.call import require_whole
 from perdure._langchain.model_call.tool_calls import without_calls
+from perdure._model.constants import SCALARS
 from perdure._model.control import Command
 from perdure._model.errors import IncompleteReplyError
 from perdure._plan.actions import Action
@@ -36,7 +37,7 @@ from perdure.agents.results import RunResult, answered
 if TYPE_CHECKING:
     from perdure.agents.agent import Agent
 
-FINISH = "finish"  # the node that every architecture ends in
+FINISH = "finish"  # what ends a run, and the node that validates a typed result
 
 _UNFINISHED = "perdure_unfinished"  # the key of a job's result if it got no answer
 
@@ -49,8 +50,8 @@ class Turn:
 
     def __init__(self, agent: Agent, io: Driver, state: Mapping[str, Any]) -> None:
         self.agent, self.io, self.state = agent, io, state
-        self.notes: dict[str, Any] = deepcopy(state.get("notes") or {})
-        self.kept: dict[str, Any] = deepcopy(state.get("kept") or {})
+        self.notes: dict[str, Any] = _copy_of(state.get("notes") or {})
+        self.kept: dict[str, Any] = _copy_of(state.get("kept") or {})
         self.update: dict[str, Any] = {"messages": []}
         self._ending = endings.COMPLETED  # of the last `reply`
 
@@ -162,7 +163,11 @@ class Turn:
         messages = await context_window.fitted(self)
         parts = [self.agent.instructions, *instructions, self._summary()]
         system = "\n\n".join(filter(None, parts))
-        return [SystemMessage(system), *messages] if system else messages
+        return [SystemMessage(system, id=None), *messages] if system else messages
+
+    def _end_with_next_call(self) -> None:
+        """For a step that then only returns, so that the call and the step share one commit."""
+        current_scope("A step").attempt.ends_with_next_call = True
 
     def _summary(self) -> str:
         return context_window.summary_note(self.kept.get("summary"))
@@ -226,6 +231,10 @@ class Turn:
             if isinstance(result, dict) and _UNFINISHED in result:
                 raise IncompleteReplyError(*result[_UNFINISHED])
         return results
+
+
+def _copy_of(notes: dict[str, Any]) -> dict[str, Any]:
+    return dict(notes) if all(type(one) in SCALARS for one in notes.values()) else deepcopy(notes)
 
 
 def _whole_text(reply: AIMessage) -> str:

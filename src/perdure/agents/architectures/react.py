@@ -37,7 +37,9 @@ class ReAct:
     async def _think(self, turn: Turn) -> str:
         shape = turn.schema
         asked = await turn.context(self.briefing(), shape.request if shape else "")
-        reply = await turn.reply(asked, await turn.tools(), shape)
+        tools = await turn.tools()
+        turn._end_with_next_call()
+        reply = await turn.reply(asked, tools, shape)
         turn.say(reply)
         turn.notes["turns"] = turn.notes.get("turns", 0) + 1
         return "tools" if tool_calls.all_calls(reply) else turn.finish(endings.text_of(reply))
@@ -45,11 +47,12 @@ class ReAct:
     async def _act(self, turn: Turn) -> str:
         reply = next(m for m in reversed(turn.messages) if isinstance(m, AIMessage))
         calls = tool_calls.judged_calls(reply)
+        final = {one.name for one in await turn.tools() if one.return_direct}
+        turn._end_with_next_call()
         results = await turn.use_tools(filterfalse(tool_calls.is_invalid, calls))
         turn.say(*results, *map(tool_calls.refusal_of, filter(tool_calls.is_invalid, calls)))
         if tool_calls.has_tried_enough(turn.messages):
             return turn.finish(tool_calls.GAVE_UP, tool_calls.fault_of(reply))
-        final = {one.name for one in await turn.tools() if one.return_direct}
         for result in results:
             if result.name in final and result.status != "error":
                 return turn.finish(str(result.text))
