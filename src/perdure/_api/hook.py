@@ -37,20 +37,24 @@ def with_message_ids(value: Any, convert: bool = True) -> Any:
 
     With `convert`, the dicts in a list that spell out a message become one.
     """
-    from uuid import uuid4  # which is slow to import
-
     items = value if isinstance(value, list) else [value]
     if convert and any(map(_spells_a_message, items)):
         if items is not value:
-            return {**value, "id": value.get("id") or str(uuid4())}
+            return {**value, "id": value.get("id") or _new_id()}
         as_message = langchain().as_message
         value = items = [as_message(one) if _spells_a_message(one) else one for one in items]
     if (messages := sys.modules.get("langchain_core.messages.base")) is not None:
         kinds = {kind for kind in set(map(type, items)) if issubclass(kind, messages.BaseMessage)}
         for item in items if kinds else ():
             if type(item) in kinds and item.id is None:
-                item.id = str(uuid4())
+                item.id = _new_id()
     return value
+
+
+def _new_id() -> str:
+    from uuid import uuid4  # which is slow to import
+
+    return str(uuid4())
 
 
 def _spells_a_message(item: Any) -> bool:

@@ -12,10 +12,10 @@ from functools import cache
 from operator import attrgetter, is_
 from types import FunctionType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from langchain_core.callbacks import base, manager
 from langchain_core.globals import get_debug
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import (
     _configure_hooks,
     _tracing_v2_is_enabled,
@@ -27,6 +27,7 @@ from langsmith.utils import get_env_var
 
 from perdure._drive.outside import stand_in_of
 from perdure._drive.scope import TaskScope, ambient_config
+from perdure._drive.task_config import LazyConfig
 from perdure._langchain.model_call.watcher import WatcherHook
 
 _TRACING_VARIABLES = [
@@ -67,9 +68,18 @@ def is_unheard(scope: TaskScope, config: Mapping[str, Any] | None, callee: Any) 
         has_handlers(callee.callbacks)
         or callee.verbose
         or (config and has_handlers(config.get("callbacks")))
-        or is_heard(ambient_config() or {})
+        or is_heard(_inherited())
         or stand_in_of(scope) is not None
     )
+
+
+def _inherited() -> Mapping[str, Any]:
+    """A config with the same callbacks as the running code's own, which is slow to build."""
+    config: Any = var_child_runnable_config.get()
+    while type(config) is LazyConfig and not (config.scope.span or config.scope.pulse):
+        given = config.scope.role.config
+        config = config.scope.run.config if given is None else given
+    return (ambient_config() or {}) if config is None else config
 
 
 def has_handlers(callbacks: Any) -> bool:
@@ -82,7 +92,7 @@ class Originals:
     def __init__(self, package: str, *names: str) -> None:
         self._package, self._names = package, frozenset(names)
         self._get = attrgetter(*names, names[0])  # which gives a tuple only for several
-        self._known: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by class or module
+        self._known: tuple[Any, ...] = ()  # the last that were found to be the package's
 
     def are_in(self, owner: Any) -> bool:
         """`owner` is a module, or an object whose methods they are."""
@@ -94,11 +104,11 @@ class Originals:
         if holder is not owner and not vars(owner).keys().isdisjoint(self._names):
             return False
         # By identity, since a tracer's wrapper may claim to equal what it wraps.
-        if (known := self._known.get(holder)) and all(map(is_, known, found)):
+        if self._known and all(map(is_, self._known, found)):
             return True
         if not all(_is_original(function, self._package) for function in found):
             return False
-        self._known[holder] = found
+        self._known = found
         return True
 
 

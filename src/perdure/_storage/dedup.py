@@ -76,7 +76,7 @@ def _sources(state: Document, inner_too: bool) -> list[_Source]:
     room = _SOURCE_DEPTH if inner_too else 0
     sources = []
     for key, value in state.items():
-        for path, part in _big_parts([key], value, room) if key != SENT else ():
+        for path, part in _big_parts([key], value, room) if value and key != SENT else ():
             marks = _marks(part)
             sources.append(_Source(path, part, marks, list(map(_bytes_of, marks))))
     return sources

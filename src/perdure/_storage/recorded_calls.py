@@ -88,7 +88,8 @@ def tied(call: Frozen, document: Document) -> Body:
         for n, tree in enumerate(trees):
             places.setdefault(_mark(tree), []).append((key, n))
     lists = [_ranges(trees, sources, places) for trees in call.lists]
-    return {"call": [call.head, lists, share(call.outcome, document)]}
+    is_new = call.head[0] == "model"  # whose reply repeats nothing of the state
+    return {"call": [call.head, lists, call.outcome if is_new else share(call.outcome, document)]}
 
 
 def _mark(tree: Tree) -> Hashable:

@@ -90,8 +90,10 @@ def shown(call: ToolCall) -> dict[str, Any]:
 
 async def _ruling(io: Driver, call: ToolCall) -> str:
     """The strictest of the policies' rulings."""
+    if not (policies := RULES.get().policies):
+        return "ask" if call.destructive else "allow"
     user_id, strictest = get_run_context().user_id, 0
-    for policy in RULES.get().policies or (Permissions(),):
+    for policy in policies:
         try:
             if isinstance(policy, Permissions):
                 ruling = policy(call, user_id)

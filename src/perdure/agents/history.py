@@ -42,7 +42,8 @@ def groups(messages: Sequence[BaseMessage]) -> list[Group]:
 
 
 def _call_ids(message: BaseMessage) -> list[str]:
-    return [id for call in all_calls(message) if (id := call["id"])]
+    calls = all_calls(message) if isinstance(message, AIMessage) else ()
+    return [id for call in calls if (id := call["id"])]
 
 
 def first_kept(all: Sequence[Group], limit: int, undercounted: Mapping[str, int]) -> int:

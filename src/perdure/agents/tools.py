@@ -27,7 +27,7 @@ from perdure._model.crossings import TEAMWORK
 from perdure._model.errors import EffectChangedError, StaleRunError, StorageError, UnknownPriceError
 from perdure._plan.actions import is_async
 from perdure.agents import approvals, arguments
-from perdure.agents.events import EventKind, emit
+from perdure.agents.events import EventKind, emit, has_listener
 from perdure.agents.functions import of_function
 from perdure.agents.mcp_servers import MCPServer, server_in
 from perdure.agents.offered_tools import offered, own_name
@@ -108,7 +108,8 @@ class GuardedTools(ToolNode):
         given, tool = request.tool_call, request.tool
         name, marks = (own_name(tool), tool.metadata or {}) if tool else (given["name"], {})
         call = ToolCall(given["id"] or "", name, given["args"], is_destructive(tool))
-        await emit(io, EventKind.TOOL_CALL, call=approvals.shown(call))
+        if has_listener():
+            await emit(io, EventKind.TOOL_CALL, call=approvals.shown(call))
         attempt = partial(self._attempt, io, shape, config)
         if tool is not None and (unknown := arguments.unknown_in(tool, given["args"])):
             result = error_reply(

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from uuid import UUID, uuid4
 
+import msgspec
 from langchain_core.globals import get_llm_cache
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
@@ -94,13 +95,17 @@ class DirectModel(NamedTuple):
         import openai
 
         streams, run_id, received = on_text is not None, uuid4(), _Received(on_text)
-        arguments, crossing, error = self._asked(sent, streams)
+        messages = type(sent) is list and openai_format.as_sent(sent, self.form.system_role)
+        if is_plain := bool(messages):
+            crossing, error = self.form.crossing._replace(messages=sent), None
+        else:
+            arguments, crossing, error = rehearsal.asked(self.chat, self.options, streams, sent)
+            messages = arguments.get("messages", [])
         watcher.begin(run_id, crossing)
         try:
             if error is not None:
                 raise error
-            body = {"messages": arguments["messages"], **self.form.body}
-            receive = partial(self._receive, io, body, received)
+            receive = partial(self._receive, io, messages, is_plain, received)
             await (silence.awaited(receive, watcher, self.patience) if self.patience else receive())
         except openai.APIError as raised:
             error = raised
@@ -116,20 +121,19 @@ class DirectModel(NamedTuple):
         tape = rehearsal.Tape(received.data(), error)
         return rehearsal.reply_in(tape, self.chat, self.options, streams, watcher, run_id)
 
-    def _asked(self, sent: Any, streams: bool) -> rehearsal.Asked:
-        _, system_role, crossing = self.form
-        if type(sent) is list and (messages := openai_format.as_sent(sent, system_role)):
-            return rehearsal.Asked({"messages": messages}, crossing._replace(messages=sent))
-        return rehearsal.asked(self.chat, self.options, streams, sent)
-
-    async def _receive(self, io: Driver, body: dict[str, Any], received: _Received) -> None:
+    async def _receive(
+        self, io: Driver, messages: Any, is_plain: bool, received: _Received
+    ) -> None:
         import openai
 
-        timeout = self.client.timeout or self.setup.timeout
+        client, body = self.client, {"messages": messages, **self.form.body}
+        timeout = client.timeout or self.setup.timeout
         options = {"max_retries": 0, "timeout": timeout, "security": {"bearer_auth": True}}
-        post = partial(
-            self.client.post, "/chat/completions", cast_to=object, body=body, options=options
-        )
+        options |= {"headers": {}, "params": {}}  # whose defaults the client would copy deeply
+        # Azure's client reads the body, to choose an address.
+        as_bytes = is_plain and type(client) in (openai.OpenAI, openai.AsyncOpenAI)
+        sent = {"content": msgspec.json.encode(body)} if as_bytes else {"body": body}
+        post = partial(client.post, "/chat/completions", cast_to=object, options=options, **sent)
         if received.on_text is None:
             received.keep_whole(await post() if io.is_async else post())
         elif io.is_async:

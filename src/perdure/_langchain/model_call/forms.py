@@ -50,7 +50,7 @@ def _rehearsed(chat: Any, options: dict[str, Any], streams: bool) -> Form | None
     try:
         arguments, crossing, _ = rehearsal.asked(chat, options, streams, [SystemMessage("")])
         signature_of(Completions.create).bind(None, **arguments)
-        body, tools = json.loads(json.dumps([arguments, crossing.tools]))
+        body, tools = json.loads(json.dumps([arguments, crossing.tools], allow_nan=False))
         (system,), extra = body.pop("messages"), body.pop("extra_body", None) or {}
     except Exception:
         return None

@@ -16,6 +16,7 @@ from msgspec import Struct, convert
 from perdure._langchain.model_call.tool_calls import Call, arguments_in
 
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
+_EMPTY = AIMessage("", name=None)
 _SENT_TOO = frozenset(("name", "tool_calls", "function_call", "audio", "__openai_role__"))
 
 _Ending = Literal["stop", "tool_calls"]
@@ -147,14 +148,9 @@ def whole_reply(data: Any, run_id: Any) -> AIMessage | None:
         "logprobs": None,
         "normalized_finish_reason": _normalized(choice.finish_reason, calls),
     }
-    return AIMessage(
-        choice.message.content or "",
-        additional_kwargs={"refusal": None},
-        response_metadata=about,
-        id=f"lc_run--{run_id}-0",
-        tool_calls=calls,
-        usage_metadata=usage,
-    )
+    reply = _reply(choice.message.content or "", calls, usage, about, f"lc_run--{run_id}-0")
+    reply.additional_kwargs["refusal"] = None
+    return reply
 
 
 def streamed_reply(data: list[Any], run_id: Any) -> AIMessage | None:
@@ -179,13 +175,15 @@ def streamed_reply(data: list[Any], run_id: Any) -> AIMessage | None:
             service_tier=last.service_tier,
         ),
     }
-    return AIMessage(
-        "".join(one.delta.content or "" for one in deltas),
-        response_metadata=about,
-        id=f"lc_run--{run_id}",
-        tool_calls=calls,
-        usage_metadata=usage,
-    )
+    text = "".join(one.delta.content or "" for one in deltas)
+    return _reply(text, calls, usage, about, f"lc_run--{run_id}")
+
+
+def _reply(text: str, calls: list[Call], usage: Any, about: dict[str, Any], id: str) -> AIMessage:
+    """Its parts have been validated, so it is a copy, which is quicker to make."""
+    parts = {"content": text, "tool_calls": calls, "usage_metadata": usage, "id": id}
+    others = {"response_metadata": about, "additional_kwargs": {}, "invalid_tool_calls": []}
+    return _EMPTY.model_copy(update=parts | others)
 
 
 def _joined(deltas: list[_Said]) -> list[_ToolCall]:

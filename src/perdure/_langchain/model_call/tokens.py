@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Prices = Mapping[str, Sequence[float]]
 
+_as_json = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=str).encode
+
 _PER_MESSAGE = 4
 _PER_ATTACHMENT = 1000  # about an image or a page. Its bytes say little.
 _UNREAD = ("signature", "encrypted_content", "partial_json", "extras")  # keys of a block
@@ -32,7 +34,7 @@ def in_text(text: str) -> float:
 
 
 def in_data(data: Any) -> float:
-    return in_text(json.dumps(data, ensure_ascii=False, skipkeys=True, default=str))
+    return in_text(_as_json(data))
 
 
 def estimate(messages: Iterable[BaseMessage]) -> int:
@@ -42,7 +44,7 @@ def estimate(messages: Iterable[BaseMessage]) -> int:
 def _in_message(message: BaseMessage) -> int:
     content = message.content
     size = in_text(content) if isinstance(content, str) else sum(map(_in_block, content))
-    for call in getattr(message, "tool_calls", ()):
+    for call in vars(message).get("tool_calls", ()):  # pydantic is slow to say that it has none
         size += in_data([call["name"], call["args"]])
     return math.ceil(size) + _PER_MESSAGE
 
@@ -107,34 +109,36 @@ def price(call: ModelCall, prices: Prices) -> float | None:
     """In dollars, by `prices` or else by the public list. None if neither has the model."""
     if given := prices.get(call.model):
         return (call.read * given[0] + call.written * given[1]) / 1e6
+    return _public_price(call, int(time.time()) // 60)
+
+
+@lru_cache(maxsize=64)
+def _public_price(call: ModelCall, minute: int) -> float | None:
+    """Asked for twice of an agent's call. Kept only briefly, since prices change."""
     in_cache = call.cache_read + call.cache_written
     for_minutes = call.cache_written - call.cache_written_for_an_hour
     counts = (call.read - in_cache, call.written, call.cache_read, for_minutes)
-    rates = _rates(call.model, minute := int(time.time()) // 60)
+    rates = _rates(call.model, minute)
     if rates is None or min(counts) < 0:
-        listed = _listed(call, minute)
+        listed = _listed(call)
         return listed and float(listed.total_price)
     return float(sum(map(mul, rates, (1, *counts, call.cache_written_for_an_hour))))
 
 
 @lru_cache(maxsize=64)
-def _rates(model: str, minute: int) -> list[Decimal] | None:
+def _rates(model: str, _minute: int) -> list[Decimal] | None:
     """The price of a call and of each kind of token, if they do not depend on the call's size."""
     from genai_prices.types import TieredPrices
 
     # Cached tokens count as read too, and those for an hour as written to the cache.
     kinds = [(1, 0), (0, 1), (1, 0, 1), (1, 0, 0, 1), (1, 0, 0, 1, 1)]
-    empty, *single = listed = [
-        _listed(ModelCall(model, *kind), minute) for kind in [(0, 0), *kinds]
-    ]
+    empty, *single = listed = [_listed(ModelCall(model, *kind)) for kind in [(0, 0), *kinds]]
     if None in listed or TieredPrices in map(type, vars(empty.model_price).values()):
         return None
     return [empty.total_price, *(one.total_price - empty.total_price for one in single)]
 
 
-@lru_cache(maxsize=64)
-def _listed(call: ModelCall, _minute: int) -> Any:
-    """Slow, and asked for twice of an agent's call. Kept only briefly, since prices change."""
+def _listed(call: ModelCall) -> Any:
     from genai_prices import Usage, calc_price
 
     used = Usage(

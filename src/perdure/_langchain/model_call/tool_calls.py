@@ -32,6 +32,7 @@ GAVE_UP = f"Stopped after {MOST_TRIES} replies in a row whose tool calls could n
 _decode = json.JSONDecoder(strict=False, **EXACT).decode
 _encode = json.JSONEncoder(allow_nan=False, skipkeys=True, default=lambda _: None).encode
 
+_NO_FLOATS = frozenset((str, int, bool, type(None)))
 _INVALID = "invalid_tool_call"
 _CALL_BLOCKS = ("tool_use", "function_call", "tool_call", "tool_call_chunk", _INVALID)
 _NOT_RUN = "Error: the call did not run, because {}. You may call the tool again."
@@ -152,8 +153,10 @@ def with_judged_calls(reply: AIMessage) -> AIMessage:
 
 def _has_nan(call: Mapping[str, Any]) -> bool:
     """Python reads NaN and Infinity, which JSON lacks."""
+    if type(args := call["args"]) is dict and _NO_FLOATS.issuperset(map(type, args.values())):
+        return False
     try:
-        _encode(call["args"])
+        _encode(args)
     except ValueError:
         return True
     return False

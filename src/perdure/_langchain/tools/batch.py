@@ -19,6 +19,7 @@ from perdure._model.ids import digest
 from perdure._plan.actions import Action, Want
 
 _WANTS_CONFIG = (Want("config", None, False),)
+_as_json = json.JSONEncoder(sort_keys=True, default=lambda value: type(value).__name__).encode
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Job:
     def label(self) -> str:
         """Names the arguments too: no record or approval may pass to a different call."""
         try:
-            text = json.dumps(self.call["args"], sort_keys=True, default=lambda v: type(v).__name__)
+            text = _as_json(self.call["args"])
         except (TypeError, ValueError):
             text = ""
         return f"{self.name}#{digest(text)[:12]}"

@@ -7,15 +7,16 @@ from contextlib import suppress
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from langchain_core.tools import BaseTool, InjectedToolArg
+from langchain_core.tools import BaseTool, InjectedToolArg, StructuredTool
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
 from langchain_core.utils.pydantic import get_fields
 
 from perdure._langchain.tools.requests import ToolRuntime
-from perdure._langchain.tools.unheard import is_plain
 from perdure._model.constants import MISSING
 from perdure._model.foreign import rebuilt
-from perdure._model.hints import required_hints
+from perdure._model.hints import required_hints, signature_of
+
+_PACKAGES = ("langchain_core.", "perdure.")
 
 
 class InjectedState(InjectedToolArg):
@@ -33,7 +34,7 @@ class Injection:
     """One tool's signature, read once."""
 
     def __init__(self, tool: BaseTool) -> None:
-        self.tool, self.is_plain = tool, is_plain(tool)
+        self.tool, self.is_plain = tool, _is_plain(tool)
         self.state: dict[str, str | None] = {}  # by parameter: the key, or None for all of it
         self.store: list[str] = []
         self.runtime: dict[str, Any] = {}  # by parameter: LangGraph's class, if it wants that
@@ -104,6 +105,17 @@ class Injection:
 
 def value_in(state: Any, key: str, default: Any = None) -> Any:
     return state.get(key, default) if isinstance(state, Mapping) else getattr(state, key, default)
+
+
+def _is_plain(tool: BaseTool) -> bool:
+    """Whether it is only a function, which does not ask for LangChain's callbacks."""
+    if not (isinstance(tool, StructuredTool) and type(tool).__module__.startswith(_PACKAGES)):
+        return False
+    try:
+        functions = filter(None, (tool.func, tool.coroutine))
+        return all("callbacks" not in signature_of(one).parameters for one in functions)
+    except (TypeError, ValueError):  # it publishes no signature
+        return False
 
 
 def _hints(tool: BaseTool) -> dict[str, Any]:

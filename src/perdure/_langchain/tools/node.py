@@ -209,7 +209,7 @@ async def _invoke(
             and type(args) is dict
             and unheard.may_call(io, scope, tool, config)
         ):
-            return await unheard.call(io, scope, tool, args, call["id"], config)
+            return await unheard.call(io, scope, injection, args, call["id"], config)
         return await pair.run(io, tool, {**call, "args": args, "type": "tool_call"}, config)
     except ValidationError as error:
         if not is_failure(error):

@@ -8,29 +8,16 @@ from uuid import uuid4
 
 from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
-from langchain_core.tools import BaseTool, StructuredTool
 
 from perdure._drive import outside
 from perdure._drive.scope import TaskScope
 from perdure._io.driver import Driver
 from perdure._langchain.audience import Originals, is_unheard
 from perdure._langchain.model_call.recording import tool_crossing
-from perdure._model.hints import signature_of
+from perdure._langchain.tools.injection import Injection
 from perdure._plan.actions import Action
 
-_PACKAGES = ("langchain_core.", "perdure.")
 _SKIPPED = Originals("langchain_core.", "invoke", "ainvoke", "run", "arun")
-
-
-def is_plain(tool: BaseTool) -> bool:
-    """Whether it is only a function, which does not ask for LangChain's callbacks."""
-    if not (isinstance(tool, StructuredTool) and type(tool).__module__.startswith(_PACKAGES)):
-        return False
-    try:
-        functions = filter(None, (tool.func, tool.coroutine))
-        return all("callbacks" not in signature_of(one).parameters for one in functions)
-    except (TypeError, ValueError):  # it publishes no signature
-        return False
 
 
 def may_call(io: Driver, scope: TaskScope, tool: Any, config: Any) -> bool:
@@ -45,9 +32,16 @@ def may_call(io: Driver, scope: TaskScope, tool: Any, config: Any) -> bool:
 
 
 async def call(
-    io: Driver, scope: TaskScope, tool: Any, args: dict[str, Any], call_id: str | None, config: Any
+    io: Driver,
+    scope: TaskScope,
+    injection: Injection,
+    args: dict[str, Any],
+    call_id: str | None,
+    config: Any,
 ) -> Any:
-    from langchain_core.tools.base import _format_output
+    from langchain_core.tools.base import FILTERED_ARGS, _format_output
+
+    tool: Any = injection.tool
 
     async def make() -> Any:
         whole, context = ensure_config(config), copy_context()
@@ -59,8 +53,9 @@ async def call(
         content = await io.call(action, context, given, named | {"config": whole}, None)
         return _format_output(content, None, call_id, tool.name, "success")
 
-    if scope.run.setup.records and (
-        crossing := tool_crossing(tool.name, tool._filter_injected_args(args), tool.metadata)
-    ):
-        return await outside.cross(scope, io, crossing, make)
+    if scope.run.setup.records:
+        may_hide = injection.hidden or not args.keys().isdisjoint(FILTERED_ARGS)
+        shown = tool._filter_injected_args(args) if may_hide else args
+        if crossing := tool_crossing(tool.name, shown, tool.metadata):
+            return await outside.cross(scope, io, crossing, make)
     return await make()
