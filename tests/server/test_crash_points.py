@@ -12,6 +12,7 @@ import pytest
 from perdure._model.errors import StorageError
 from perdure._project.graphs import Served
 from perdure._project.project import Project
+from perdure._threads.submitting import submit
 from perdure.checkpoint import connect
 from perdure.graph import START, StateGraph
 from perdure.server.backend import Backend
@@ -76,7 +77,7 @@ def test_each_input_and_answer_is_applied_once_wherever_the_worker_dies(durabili
             backend.catalog.create(thread := backend.new_thread(None, None, {}))
             orders = [{**order, "durability": durability} for order in ORDERS]
             drafts = [backend.draft(assistant, order, thread.thread_id) for order in orders]
-            backend.enqueue(drafts)
+            submit(backend.log, drafts)
             with dying(saver, at) as dead:
                 loop.run(work(backend, dead))
             loop.run(work(backend))

@@ -1,11 +1,18 @@
 """Each user's share of the queue, and the credentials that wait in it."""
 
+import asyncio
 import stat
 from pathlib import Path
 
 import pytest
 
-from perdure._model.errors import KeyRequiredError, QueueFullError, StorageError
+from perdure._model.errors import (
+    KeyRequiredError,
+    QueueFullError,
+    StorageError,
+    ThreadBusyError,
+    UnknownInterruptError,
+)
 from perdure._storage.blobs import unseal
 from perdure._storage.relocation import CannotCopy, copy_file
 from perdure._storage.sqlite import fence
@@ -25,9 +32,20 @@ SECRETS = [
 ]
 
 
+def draft(backend, thread_id=None, **request):  # noqa: F811
+    assistant = backend.assistants.get(id_of_graph("g"))
+    return backend.draft(assistant, {"input": {}, **request}, thread_id)
+
+
 def send(backend, **request):  # noqa: F811
-    draft = backend.draft(backend.assistants.get(id_of_graph("g")), {"input": {}, **request}, None)
-    return backend.enqueue([draft])[0].run
+    return asyncio.run(backend.enqueue(lambda: [draft(backend, **request)]))[0].run
+
+
+def send_at_once(backend, makers):  # noqa: F811
+    async def main():
+        return await asyncio.gather(*map(backend.enqueue, makers), return_exceptions=True)
+
+    return asyncio.run(main())
 
 
 def store_each(backend, request):  # noqa: F811
@@ -45,6 +63,35 @@ def test_no_user_can_fill_the_queue(backend):  # noqa: F811
             while send(backend, after_seconds=60, user=user and {"identity": user}):
                 accepted[user] += 1
     assert accepted == {"ann": 8, "bob": 4, "cy": 2, None: 2}
+
+
+def test_requests_that_come_together_share_a_commit(postgres_url):
+    with connect(postgres_url) as saver:
+        served = serving(saver)
+        sent = send_at_once(served, [lambda: [draft(served)]] * 20)
+        sql = "SELECT count(*), count(DISTINCT xmin::text) FROM perdure_runs"
+        assert served.queue.rows.query(sql) == [[20, 1]]
+        for (one,) in sent:
+            thread = served.catalog.get(one.run.thread_id)
+            assert (thread.served_as, thread.graph, thread.is_busy) == ("g", "g", True)
+
+
+def test_each_of_the_requests_that_come_together_has_its_own_fate(backend):  # noqa: F811
+    backend.catalog.create(backend.new_thread("idle", None, {}))
+    busy, answer = send(backend).thread_id, {"input": None, "command": {"resume": 1}}
+    fates = send_at_once(
+        backend,
+        [
+            lambda: [draft(backend)],
+            lambda: [draft(backend), draft(backend, busy, multitask_strategy="reject")],
+            lambda: [draft(backend, "idle", **answer)],
+            lambda: [1 / 0],
+            lambda: [draft(backend, busy)],
+        ],
+    )
+    kinds = [list, ThreadBusyError, UnknownInterruptError, ZeroDivisionError, list]
+    assert all(map(isinstance, fates, kinds)), fates
+    assert backend.queue.rows.query("SELECT count(*) FROM perdure_runs") == [[3]]
 
 
 @pytest.mark.parametrize("secret", [*SECRETS, {"user": {"identity": "ann", "odd": HUSH}}])

@@ -7,6 +7,7 @@ import pytest
 
 from perdure._project.graphs import Served
 from perdure._project.project import Project
+from perdure._threads.submitting import submit
 from perdure.checkpoint import connect
 from perdure.durable import wait_for
 from perdure.graph import START, StateGraph
@@ -50,7 +51,7 @@ def backend(tmp_path):
 def queue(backend, **order):
     backend.catalog.create(backend.new_thread("t", None, {}))
     draft = backend.draft(backend.assistants.get(id_of_graph("graph")), order, "t")
-    backend.enqueue([draft])
+    submit(backend.log, [draft])
 
 
 def statuses(backend):

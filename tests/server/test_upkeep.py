@@ -17,7 +17,7 @@ from perdure._storage import live, schema
 from perdure._storage.encryption import Encryption
 from perdure._storage.log import NO_GRAPH
 from perdure._storage.queue.events import Chunk, Event
-from perdure._storage.queue.settling import RunOutcome, settle
+from perdure._storage.queue.settling import RunEnding, RunOutcome, settle
 from perdure._storage.tables import Batch, Claim, QueuedClaim, Release
 from perdure._threads.submitting import submit
 from perdure.agents import Memory
@@ -85,7 +85,11 @@ def fill(backend, id, owner="alice"):
     run = claim(backend, run, backend.log.tables.new_run(), Release("done", None, 0.0))
     chunk = Chunk(run.run_id, id, 1, [Event(n, "values", b"{}") for n in (1, 2)])
     output, error = map(backend.log.rows.pack, ({"n": 2}, {"why": "none"}))
-    settle(backend.log, [chunk], [(run, RunOutcome("success", output, error, keeps_request=True))])
+    settle(
+        backend.log,
+        [chunk],
+        [RunEnding(run, RunOutcome("success", output, error, keeps_request=True))],
+    )
     body = {"of": id, "order": {}}
     backend.crons.create(Cron(f"of {id}", owner, id, id_of_graph("g"), 0, 0, None, body))
     return run
@@ -188,7 +192,7 @@ def test_forget_names_a_run_of_the_users_that_is_under_way_on_anothers_thread(db
     with Memory(db) as memory:
         with pytest.raises(ThreadBusyError, match="shared"):
             memory.forget(user_id="alice")
-        settle(backend.log, (), [(run, RunOutcome("success", keeps_request=True))])
+        settle(backend.log, (), [RunEnding(run, RunOutcome("success", keeps_request=True))])
         live.leave(tables, token)
         memory.forget(user_id="alice")
     assert backend.queue.last_kept("shared", begun=True) is None and backend.catalog.get("shared")

@@ -1,6 +1,7 @@
 """The Postgres savers and stores: what they are given, where they write, and what it costs."""
 
 import asyncio
+import enum
 import logging
 import math
 import random
@@ -18,6 +19,7 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from perdure._storage.batches import EACH
 from perdure._storage.postgres import bulk
+from perdure._storage.postgres.arrays import TYPES, binary_array, kind_of
 from perdure._storage.postgres.each import merged
 from perdure._storage.tables import Batch
 from perdure.checkpoint import connect
@@ -348,6 +350,17 @@ def test_updates_that_are_merged_count_and_change_as_they_would_alone(postgres_u
         assert saver._log.rows.together(changes) == [1] * len(AWKWARD) + [0]
         stored = [(r.owner, r.error, r.wake_at) for r in map(tables.thread, names)]
         assert stored == [*(one[:3] for one in values[:-1]), (None, None, None)]
+
+
+def test_an_array_keeps_what_subclasses_and_nulls_hold(postgres_url):
+    class Name(enum.StrEnum):
+        ANN = "ann"
+
+    with connect(postgres_url) as saver:
+        for items in ([Name.ANN], ["é", None, ""], [b"\0", None], [2**63 - 1, None], [0, 0.1]):
+            kind = kind_of(items)
+            sql, given = f"SELECT unnest(?::{TYPES[kind].name}[])", [binary_array(kind, items)]
+            assert [one for (one,) in saver._log.tables._db.query(sql, given)] == items
 
 
 def test_merged_updates_look_their_rows_up_whatever_the_statistics_say(postgres_url):

@@ -48,10 +48,14 @@ class Bridge(Protocol):
     def on_any_event(self, callbacks: Any, notify: Callable[[], None]) -> Any:
         """`callbacks`, and a handler that calls `notify` whenever a Runnable reports anything."""
 
-    def listens(self, run: Run) -> bool:
-        """Whether any callback, tracer or stream wants to hear of the run."""
+    def is_heard(self, run: Run) -> bool:
+        """Whether any callback or tracer wants to hear of the run."""
 
     async def open_span(self, run: Run, input: Any) -> Span: ...
 
 
 installed: Bridge | None = None
+
+
+def is_heard(run: Run) -> bool:
+    return installed is not None and installed.is_heard(run)

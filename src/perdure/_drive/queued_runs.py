@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 from perdure._core import resume
-from perdure._drive import recovery
+from perdure._drive import bridge, recovery
 from perdure._drive.journal import Journal
 from perdure._io.driver import now
 from perdure._model.constants import CONF
@@ -28,7 +28,8 @@ class AlreadyOver(PerdureError):
 async def admit(run: Run, journal: Journal, start: QueuedStart, input: Any) -> Any:
     """The input to open the run with: its own, or None to go on."""
     writer, thread = cast(QueueWriter, journal.writer), journal.writer.thread
-    writer.stage_queued(start)
+    # A tracer must not hear of an end that is not stored yet.
+    writer.stage_queued(start, start.leaves_end and not bridge.is_heard(run))
     if start.attempt > 1 and thread.status == "crashed" and thread.crashes >= start.max_crashes:
         raise CrashesWorkersError(
             f"The run's worker died {thread.crashes} times in a row before it finished a task. "

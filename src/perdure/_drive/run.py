@@ -217,7 +217,9 @@ class Run(Working):
 
     async def execute(self, input: Any) -> None:
         input = foreign.native(input)
-        if bridge.installed is not None and bridge.installed.listens(self):
+        if bridge.installed is not None and (
+            "messages" in self.modes or "tools" in self.modes or bridge.installed.is_heard(self)
+        ):
             self.span = await bridge.installed.open_span(self, input)
         try:
             try:

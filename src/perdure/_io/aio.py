@@ -169,9 +169,7 @@ class _AsyncDriver:
         return await future
 
     async def blocking(self, function: Callable[..., T], /, *args: Any) -> T:
-        future: Future[T] = offload.submit(partial(copy_context().run, function, *args))
-        await self.wait(future)
-        return future.result()
+        return await offload.call(partial(copy_context().run, function, *args))
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

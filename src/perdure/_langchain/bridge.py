@@ -41,8 +41,8 @@ class _Bridge:
     def on_any_event(self, callbacks: Any, notify: Callable[[], None]) -> Any:
         return self.merge_callbacks(callbacks or [], [_Pulse(notify)])
 
-    def listens(self, run: Run) -> bool:
-        return "messages" in run.modes or "tools" in run.modes or is_heard(run.config)
+    def is_heard(self, run: Run) -> bool:
+        return is_heard(run.config)
 
     async def open_span(self, run: Run, input: Any) -> bridge.Span:
         return await spans.open_graph(run, input)

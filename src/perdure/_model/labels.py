@@ -14,7 +14,8 @@ _ITEM = None  # in a path: any item of a list
 
 def of(metadata: Mapping[str, Any]) -> Labels:
     """What `metadata` can be found by."""
-    return within(metadata) | {_label((key,), value) for key, value in metadata.items()}
+    nested = (item for item in metadata.items() if isinstance(item[1], Mapping | list))
+    return within(metadata) | {_label((key,), value) for key, value in nested}
 
 
 def within(wanted: Mapping[str, Any] | None) -> Labels:

@@ -175,8 +175,11 @@ class QueueWriter(Writer, Protocol):
     async def note_answered(self, io: IO, answer: QueuedAnswer) -> None:
         """The log has it, so its run must not give it again."""
 
-    def stage_queued(self, start: QueuedStart) -> None:
-        """Claim this queued run with the thread, and note when its input has been stored."""
+    def stage_queued(self, start: QueuedStart, leaves_end: bool) -> None:
+        """Claim this queued run with the thread, and note when its input has been stored.
+
+        If it `leaves_end`, the last write of a run that is done may be left to its worker.
+        """
 
 
 class Holder(Protocol):

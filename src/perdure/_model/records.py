@@ -301,6 +301,7 @@ class QueuedStart(NamedTuple):
     stage: RunStage
     max_crashes: int
     new_thread: object  # the thread's row, if that came with the run and no run has written to it
+    leaves_end: bool  # its worker may make its last write, with the end of the queued run
     wakes: bool = False  # it stands for a timer or a signal, and so ends unless one is due
     as_before: bool = False  # it takes the config and options of the thread's last call
     checkpoint_seen: str | None = None  # the thread must still stand there

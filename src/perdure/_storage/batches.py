@@ -31,12 +31,12 @@ HELD = "thread_id = {} AND token = {} AND status || '' = 'running'"
 _HELD = HELD.format("?", "?")
 # Where writers run side by side, the dialect unwraps the comment, so that a takeover waits.
 _FENCED = f"FROM perdure_threads WHERE {_HELD} /* FOR UPDATE */"
-PUT_CHECKPOINTS = (
-    "INSERT INTO perdure_checkpoints (thread, ns, long_ns, id, parent, base, source, body) {} "
+PUT_CHECKPOINT = (
+    "INSERT INTO perdure_checkpoints (thread, ns, long_ns, id, parent, base, source, body) "
+    f"SELECT key, ?, ?, ?, ?, ?, ?, ? FROM perdure_threads {EACH} WHERE {_HELD} /* FOR UPDATE */ "
     "ON CONFLICT (thread, ns, id) DO UPDATE SET "
     "parent = excluded.parent, base = excluded.base, source = excluded.source, body = excluded.body"
 )
-PUT_CHECKPOINT = PUT_CHECKPOINTS.format(f"SELECT key, ?, ?, ?, ?, ?, ?, ? {_FENCED}")
 _PUT_TASK = (
     "INSERT INTO perdure_tasks (thread, ns, checkpoint, key, long_key, body) "
     f"SELECT key, ?, ?, ?, ?, ? {_FENCED} "
@@ -85,12 +85,12 @@ _UNPARK = f"{UNPARK} AND EXISTS (SELECT key {_FENCED})"
 _SPEND = f"UPDATE perdure_threads SET spending = ? WHERE {_HELD}"
 _PROGRESS = f"UPDATE perdure_threads SET crashes = 0 WHERE {_HELD}"
 _OWE_EVENTS = f"UPDATE perdure_threads SET events_owed_since = ? WHERE {_HELD}"
-_RELEASE = (
-    "UPDATE perdure_threads SET status = ?, error = ?, updated_at = ?, asked_at = ?, wake_at = {} "
-    f"{EACH} WHERE "
+RELEASE = (  # its gaps are for the waking time, and for more to set
+    "UPDATE perdure_threads SET status = ?, error = ?, updated_at = ?, asked_at = ?, "
+    f"wake_at = {{}}{{}} {EACH} WHERE {_HELD}"
 )
-RELEASE_IDLE = _RELEASE.format("NULL") + _HELD
-_RELEASE_WAITING = _RELEASE.format("CASE WHEN cancelling = 0 THEN coalesce(wake_at, ?) END") + _HELD
+RELEASE_IDLE = RELEASE.format("NULL", "")
+_RELEASE_WAITING = RELEASE.format("CASE WHEN cancelling = 0 THEN coalesce(wake_at, ?) END", "")
 
 
 def check_key_of_new_thread(batch: Batch, key: Key) -> None:

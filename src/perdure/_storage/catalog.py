@@ -13,7 +13,7 @@ from perdure._model.labels import Labels
 from perdure._model.pages import pages
 from perdure._model.records import Status
 from perdure._storage.live import new_token
-from perdure._storage.rows import Json, Rows, Transaction, padded
+from perdure._storage.rows import Json, Rows, Transaction, marks, padded
 
 _SELECT = (
     "SELECT thread_id, owner, metadata, served_as, graph, status, revision, created_at, "
@@ -22,8 +22,8 @@ _SELECT = (
 )
 _INSERT = (
     "INSERT INTO perdure_threads (thread_id, owner, metadata, token, created_at, updated_at, "
-    "touched_at, temporary, ttl, expiry, expires_at, status, graph, crashes) "
-    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'new', '', 0) ON CONFLICT DO NOTHING"
+    "touched_at, temporary, ttl, expiry, expires_at, served_as, graph, queued_for, "
+    f"status, crashes) VALUES ({marks(14)}, 'new', 0) ON CONFLICT DO NOTHING"
 )
 _UPDATE = (
     "UPDATE perdure_threads SET metadata = ?, revision = revision + 1, touched_at = ?, "
@@ -83,7 +83,8 @@ class Catalog:
     def insert(self, execute: Transaction, thread: ThreadEntry) -> bool:
         at, blob = now(), self._rows.pack(thread.metadata)
         life = (thread.temporary, thread.ttl, thread.expiry, thread.ttl and at + thread.ttl)
-        if not execute(_INSERT, *thread[:2], blob, new_token(), at, at, at, *life):
+        of_run = (thread.served_as, thread.graph, thread.queued_for)
+        if not execute(_INSERT, *thread[:2], blob, new_token(), at, at, at, *life, *of_run):
             return False
         if not thread.temporary:
             _label(execute, thread.thread_id, labels.of(thread.metadata))

@@ -10,12 +10,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from perdure._io import thread_pool
+from perdure._io import baton, thread_pool
 from perdure._storage.tables import Batch, Settle
 
 _MOST_BATCHES = 256  # in one commit
 _OVERTAKE_AFTER = 0.01  # seconds
-_LARGE = 2**20  # bytes from which a batch goes alone, so that nobody waits behind it
 
 
 class Split(Exception):
@@ -35,6 +34,7 @@ class Write:
         self.unsettled.acquire()
 
     def wait(self) -> None:
+        baton.until_free(self.unsettled)
         with self.unsettled:
             pass
 
@@ -58,7 +58,7 @@ class Committer(ABC):
         write = Write(batch, None, None)
         try:
             # The garbage collector may close a stream in the middle of this thread's own commit.
-            if _goes_alone(batch) or getattr(self._here, "committing", False):
+            if batch.goes_alone or getattr(self._here, "committing", False):
                 self._commit([write])
             elif self._takes_lane(write):
                 self._commit([write])
@@ -76,7 +76,7 @@ class Committer(ABC):
         loop = asyncio.get_running_loop()
         write = Write(batch, settle, future := loop.create_future())
         try:
-            if _goes_alone(batch):
+            if batch.goes_alone:
                 self._start(self._commit_untaken, [write])
             else:
                 with self._lock:
@@ -127,7 +127,7 @@ class Committer(ABC):
 
     def _start(self, job: Callable[[Any], None], argument: Any) -> None:
         try:
-            thread_pool.start(partial(job, argument))
+            thread_pool.start(partial(baton.passed_on(job), argument))
         except RuntimeError:  # the interpreter is ending
             job(argument)
 
@@ -163,15 +163,6 @@ class Committer(ABC):
     @abstractmethod
     def _send(self, group: list[Write]) -> None:
         """Commit them together, and set the `error` of each that is refused."""
-
-
-def _goes_alone(batch: Batch) -> bool:
-    """One that may have to be rolled back cannot share its transaction."""
-    return bool(batch.needs or batch.removed) or size_of(batch) > _LARGE
-
-
-def size_of(batch: Batch) -> int:
-    return sum([len(row.body) for row in batch.checkpoints] + [len(t.body) for t in batch.tasks])
 
 
 def _settle(group: list[Write]) -> None:

@@ -30,7 +30,9 @@ def dump_settings(
         return None
     kept = dict(settings)
     for part in kept.keys() & {"configurable", "metadata"}:
-        given = settings[part]
+        if _to_store(given := dict(settings[part]), freezer) is not None:
+            kept[part] = given
+            continue
         kept[part] = {k: v for k, v in given.items() if _to_store({k: v}, freezer)}
         if part == "configurable" and len(kept[part]) < len(given):
             kept["withheld"] = [str(key) for key in given if key not in kept[part]]

@@ -329,6 +329,9 @@ class MemoryTables:
     def drop(self, run: int) -> None:
         """No other process sees these tables."""
 
+    def released(self, run: int) -> None:
+        """No other process sees these tables."""
+
     def alive(self, run: int) -> bool:
         return False
 

@@ -30,6 +30,11 @@ def _escaped(arguments: Sequence[Any]) -> list[Any]:
     return [escape(value) if type(value) is str else value for value in arguments]
 
 
+def escaped(statements: Sequence[Statement]) -> list[tuple[str, Sequence[Any]]]:
+    """As a `Database` takes them."""
+    return [(sql, _escaped(values)) for sql, *values in statements]
+
+
 class Rows:
     def __init__(self, database: Database, serde: Serializer | None) -> None:
         self.database, self._serde = database, serde
@@ -53,7 +58,7 @@ class Rows:
 
     def together(self, statements: Sequence[Statement]) -> list[int]:
         """One transaction that is safe to repeat. Returns how many rows each statement changed."""
-        return self.database.together([(sql, _escaped(values)) for sql, *values in statements])
+        return self.database.together(escaped(statements))
 
     def pack(self, data: Any, request: Mapping[str, Any] | None = None) -> bytes:
         """JSON data, sealed as the log's records are. `request` may hold credentials."""

@@ -14,6 +14,8 @@ FORMAT = 2
 Group = Literal["meta", "postgres", "log", "events", "queue", "limits", "server", "store", "cache"]
 
 UNFINISHED = "status IN ('pending', 'running')"  # of a queued run
+# The same, for a run that is named: the `||` keeps a planner from an index of all such runs.
+AT_WORK = "status || '' IN ('pending', 'running')"
 AWAITS_QUEUE = "(queued_for IS NOT NULL OR start_error IS NOT NULL)"  # of a thread
 READY = "status = 'pending' AND due_at = 0"
 # Two values of a run's `due_at`. A parked run is due again when its thread is, or has been used.

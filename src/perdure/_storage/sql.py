@@ -70,7 +70,10 @@ class Database(Protocol):
         """`work` in a transaction. A dialect may call it again after a fault."""
 
     def together(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> list[int]:
-        """One transaction and one round trip, which must be safe to repeat. Returns the counts."""
+        """One transaction and one round trip, which must be safe to repeat. Returns the counts.
+
+        Where one INSERT with `EACH` adds no row, its repeats may all count 0.
+        """
 
     def erase_deleted(self, at_any_cost: bool = False) -> None:
         """Remove what is left of deleted rows from the files, if this process can reach them."""
@@ -314,3 +317,6 @@ class SqlTables(SqlRows):
 
     def new_run(self) -> int:
         return new_token()
+
+    def released(self, run: int) -> None:
+        """A run's lock is all that stands for it."""

@@ -17,6 +17,8 @@ STORED: tuple[Status, ...] = ("done", "error", "paused", "stopped", "running")  
 # Threads are listed by their status or, as "queue", if a queued run waits or has failed to start.
 Listing = Status | Literal["queue"]
 
+_LARGE = 2**20  # bytes of a batch
+
 Cursor = tuple[float, str]  # a place in a list of threads: (updated_at, thread_id)
 # What a deletion takes: "all", or that only if the thread is "idle" with no run queued, or just the
 # "log", which leaves a thread with metadata or queued runs as a new one. A "child" goes whole, and
@@ -155,6 +157,15 @@ class Batch(Struct):
         )
 
     @property
+    def size(self) -> int:
+        return sum([len(r.body) for r in self.checkpoints] + [len(t.body) for t in self.tasks])
+
+    @property
+    def goes_alone(self) -> bool:
+        """It shares no commit if it may have to be rolled back, or would keep others waiting."""
+        return bool(self.needs or self.removed) or self.size > _LARGE
+
+    @property
     def empty(self) -> bool:
         return not self.checkpoints and not self.tasks and self.only_adds
 
@@ -263,6 +274,9 @@ class Tables(Protocol):
 
     def drop(self, run: int) -> None:
         """Safe to call again, and at whatever point an earlier call or `hold` was interrupted."""
+
+    def released(self, run: int) -> None:
+        """`run` has let its thread go in a commit that was not made by `write`."""
 
     def alive(self, run: int) -> bool:
         """Whether another process holds `run`."""

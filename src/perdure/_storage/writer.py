@@ -6,6 +6,8 @@ import threading
 from collections.abc import Awaitable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from perdure._io.driver import now
 from perdure._model.crossings import RecordedCall
 from perdure._model.ports import IO, Holder, Storable
@@ -67,7 +69,8 @@ class RowWriter(RowReader):
         self._settings: bytes | None = None
         self._owes_progress = self.records_calls = False
         self._queued: QueuedClaim | None = None  # until its input is known to be stored
-        self._keeps_token = False
+        self._keeps_token = self._leaves_end = False
+        self.last_batch: Batch | None = None  # left to its worker; see `close`
         self.release: Release | None = None  # how it has left the thread
         if row is not None:
             status = "crashed" if row.status == "running" else row.status
@@ -167,10 +170,10 @@ class RowWriter(RowReader):
 
     # Staging
 
-    def stage_queued(self, start: QueuedStart) -> None:
+    def stage_queued(self, start: QueuedStart, leaves_end: bool) -> None:
         """The token then stands for the queued run too, and is alive until `drop_token`."""
         self._queued = QueuedClaim(start.run_id, start.attempt, start.revision, bool(start.stage))
-        self._keeps_token = True
+        self._keeps_token, self._leaves_end = True, leaves_end
 
     @property
     def is_closed(self) -> bool:
@@ -424,8 +427,27 @@ class RowWriter(RowReader):
         # With no record left to seal, nothing can fail before the write, which lets the thread go.
         ready = self._claimed and not (self._dirty or self._closed)
         usual = io.is_async and ready and ending is not None and ending.error is None
+        if usual and self._leaves_end and self._left_to_worker(self._release(ending)):
+            return
         landing = self._submitted(self._release(ending)) if usual else None
         await (landing or self._do(io, self.close_now, ending))
+
+    def _left_to_worker(self, release: Release | None) -> bool:
+        """It writes `last_batch` with the end of the queued run, or else calls `close` again."""
+        is_done = release is not None and release.status == "done" and release.wake_at is None
+        if not is_done or self._queued is not None or not self._flushing.acquire(blocking=False):
+            return False
+        try:
+            if not (self._in_flight or self._unsettled or self._staged.goes_alone):
+                self.last_batch = replace(self._staged, release=release)
+                self.release, self._leaves_end = release, False
+        finally:
+            self._flushing.release()
+        return self.last_batch is not None
+
+    def note_last_batch_written(self) -> None:
+        self._tables.released(self.run)
+        self._leave(keep=True)
 
     def close_now(self, ending: Ending | None) -> None:
         self._await_landing()

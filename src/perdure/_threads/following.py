@@ -23,7 +23,7 @@ from perdure._storage.queue.events import Chunk, Event, Events, ThreadEvents
 HEARTBEAT = 5.0  # seconds
 BEYOND = 2**62  # every event's id, for one who waits only for the end
 
-_POLL = 0.05  # seconds between looks at the runs of other processes
+_FIRST_POLL, _POLL = 0.01, 0.05  # seconds between looks at the runs of other processes
 _MAILBOX = 4  # chunks
 
 
@@ -106,6 +106,7 @@ class Followers:
         return events
 
     async def _poll(self) -> None:
+        pause = _FIRST_POLL
         while run_ids := list(self._followers):
             began = monotonic()
             with suppress(StorageError):  # followers wait for the database to come back
@@ -113,7 +114,8 @@ class Followers:
                 for run_id in run_ids:
                     for follower in self._followers.get(run_id, ()):
                         _note(follower, progress.get(run_id))
-            await asyncio.sleep(max(_POLL, 4 * (monotonic() - began)))
+            await asyncio.sleep(max(pause, 4 * (monotonic() - began)))
+            pause = min(1.5 * pause, _POLL)
 
 
 def followers_of(log: RowLog, by_thread: bool) -> Followers:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from perdure._core import access, answers, resume
 from perdure._io.driver import now
+from perdure._io.gathering import outcome_of
 from perdure._model.control import Command, has_answer
-from perdure._model.errors import UnknownInterruptError, thread_moved, unknown_thread
+from perdure._model.errors import StorageError, UnknownInterruptError, thread_moved, unknown_thread
 from perdure._storage.log import RowLog
 from perdure._storage.queue import adding
 from perdure._storage.queue.adding import MAX_QUEUE, Draft, QueueChanged
@@ -50,6 +52,28 @@ def submit(
             bound.append(draft)
         with suppress(QueueChanged):
             return bound if adding.add(log.queue, bound, run_requests.shown, most, only_if) else []
+
+
+def submit_each(
+    log: RowLog, batches: Sequence[Sequence[Draft]], most: int
+) -> list[Sequence[Draft] | Exception]:
+    """What `submit` gives or raises for each. Those that nothing refuses share a commit."""
+    outcomes: dict[int, Sequence[Draft] | Exception] = {}
+    sharing = {
+        n: one
+        for n, one in enumerate(batches)
+        if not any(_needs_binding(draft.request) for draft in one)
+    }
+    if len(sharing) > 1:
+        shared = outcome_of(submit, log, [*chain(*sharing.values())], most)
+        if not isinstance(shared, Exception):
+            outcomes |= sharing
+        elif type(shared) is StorageError:  # they may be stored, so they are not tried again
+            outcomes |= dict.fromkeys(sharing, shared)
+    return [
+        outcomes[n] if n in outcomes else outcome_of(submit, log, one, most)
+        for n, one in enumerate(batches)
+    ]
 
 
 def _answer_in(request: Json) -> Command[object] | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
 from perdure._api.graph import AnyGraph
 from perdure._io.driver import now
+from perdure._io.gathering import Gatherer, outcome_of
 from perdure._plan.identity import owner_among
 from perdure._project.graphs import Served, by_label
 from perdure._project.project import Project
@@ -23,7 +25,7 @@ from perdure._storage.stores.for_saver import store_beside
 from perdure._threads import run_requests
 from perdure._threads.following import Followers
 from perdure._threads.service import Threads
-from perdure._threads.submitting import submit
+from perdure._threads.submitting import submit_each
 from perdure.server import wire
 from perdure.server.hosting import ServerHost
 from perdure.server.settings import run_timeout
@@ -32,6 +34,10 @@ from perdure.server.tables.crons import Crons
 from perdure.server.tables.graphs import offer
 from perdure.server.wire import Json
 from perdure.worker import Worker
+
+Drafting = Callable[[], Sequence[Draft]]
+
+_LANES = 4  # of Postgres's connections, for accepting runs, and as many for reading their ends
 
 
 class Backend:
@@ -43,6 +49,8 @@ class Backend:
         self.queue: Queue = self.log.queue
         self.catalog: Catalog = self.queue.catalog
         self.followers = Followers(self.queue.events)
+        lanes = _LANES if self.log.rows.database.file is None else 1  # SQLite has one connection
+        self._intake, self._reads = Gatherer(self._enqueue_each, lanes), Gatherer(_make_each, lanes)
         self.assistants, self.crons = Assistants(self.log.rows), Crons(self.log.rows)
         clear_credentials.catch_up(self.log.rows.database, self.log.serde)
         self.store = store_beside(saver, **project.store)
@@ -83,6 +91,15 @@ class Backend:
             served = served.unlabelled()
         return served.opened(self.saver, self.store, config, purpose, context)
 
+    # What each run asks of the database. Requests that come together share the trip.
+
+    async def enqueue(self, make: Drafting) -> Sequence[Draft]:
+        """Queue all that `make`, which may block, returns, or none of them."""
+        return await self._intake.ask(make)
+
+    async def parts(self, run: QueuedRun, *columns: str) -> Any:
+        return await self._reads.ask(partial(self.queue.parts, run.run_id, *columns))
+
     # Threads and runs. These block.
 
     def new_thread(self, thread_id: str | None, owner: str | None, metadata: Json) -> ThreadEntry:
@@ -112,10 +129,16 @@ class Backend:
             run = run._replace(patience=Patience.PARKED_RUNS.value)
         return Draft(run, request, thread)
 
-    def enqueue(self, drafts: Sequence[Draft]) -> list[Draft]:
-        for draft in drafts:
+    def _enqueue_each(self, makers: list[Drafting]) -> list[Sequence[Draft] | Exception]:
+        made = _make_each([partial(self._storable, make) for make in makers])
+        drafted = [one for one in made if not isinstance(one, Exception)]
+        queued = iter(submit_each(self.log, drafted, self.max_queue))
+        return [one if isinstance(one, Exception) else next(queued) for one in made]
+
+    def _storable(self, make: Drafting) -> Sequence[Draft]:
+        for draft in (drafts := make()):
             self.log.rows.check_may_store(draft.request)
-        return submit(self.log, drafts, self.max_queue)
+        return drafts
 
     def cancel(self, run: QueuedRun, action: str) -> bool:
         """False if the run is over."""
@@ -134,6 +157,10 @@ class Backend:
 
     def close(self) -> None:
         self.store.close()
+
+
+def _make_each(makers: Sequence[Callable[[], Any]]) -> list[Any]:
+    return [outcome_of(make) for make in makers]
 
 
 def describe(run: QueuedRun, shown: Json) -> Json:

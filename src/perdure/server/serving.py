@@ -9,6 +9,7 @@ from typing import Any
 
 import uvicorn
 
+from perdure._io import own_loop
 from perdure._io.collector import serving_for_long
 from perdure._project.errors import UsageError
 from perdure.worker import Worker
@@ -35,7 +36,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """The worker has an event loop of its own, so no node can hold up a request or a heartbeat."""
+    """The worker has an event loop of its own, so no node can hold a request up for long."""
 
     def __init__(self, app: Any, worker: Worker | None = None) -> None:
         options: Any = {"access_log": False, "log_config": None, "server_header": False}
@@ -49,7 +50,7 @@ class Server(uvicorn.Server):
         """Until `stop` is called, and the worker has drained."""
         try:
             with serving_for_long():
-                self.run([listener])
+                own_loop.run(self.serve([listener]))
         finally:
             self.stop()
             self._threads.shutdown()

@@ -43,7 +43,7 @@ class _Traced:
     def on_any_event(self, callbacks: Any, notify: Any) -> Any:
         return self.untraced.on_any_event(callbacks, notify)
 
-    def listens(self, run: Run) -> bool:
+    def is_heard(self, run: Run) -> bool:
         return True
 
     async def open_span(self, run: Run, input: Any) -> bridge.Span:

@@ -23,14 +23,14 @@ from perdure._model.records import Ending, Failure, Question, QueuedStart, RunSt
 from perdure._plan.plan import Plan
 from perdure._storage.migrations import queued_runs as format_1
 from perdure._storage.queue.runs import Patience, QueuedRun
-from perdure._storage.queue.settling import RunOutcome
+from perdure._storage.queue.settling import RunEnding, RunOutcome
 from perdure._storage.rows import Json
 from perdure._storage.tables import ThreadRow, busy
 from perdure._storage.writer import RowWriter
 from perdure._threads import inspection, run_requests
 from perdure._threads.handles import output_in
 from perdure._threads.plain_json import with_interrupts
-from perdure.worker.recording import Publisher, Recorder
+from perdure.worker.recording import Publisher, Recorder, last_batch_of
 
 
 class FailedEarlier(PerdureError):
@@ -46,7 +46,7 @@ class Attempt:
         self, recorder: Recorder, queued: QueuedRun, request: Json, thread: ThreadRow
     ) -> None:
         self.queued, self.request, self.thread = queued, request, thread
-        self.recorder, self._log = recorder, recorder.log
+        self._log = recorder.log
         resumes = queued.attempts > 0 or thread.start_error is not None
         self.publisher = Publisher(recorder, *queued[:2], queued.attempts + 1, resumes)
         self.run: Run | None = None
@@ -76,6 +76,7 @@ class Attempt:
             await self._stage(input),
             max_crashes,
             self.thread if self.thread.status == "new" else None,
+            not request.get("budgeted"),  # what such a child has used is read from its thread
             **{key: request[key] for key in QueuedStart._field_defaults if key in request},
         )
         options = replace(
@@ -193,6 +194,24 @@ class Attempt:
 
     async def publish(self, mode: str, payload: Any) -> None:
         """An event of the attempt's own, whether or not it has claimed the run."""
-        if not self.claimed:
-            self.publisher.attempt = self.queued.attempts
-        await self.publisher.publish(mode, payload)
+        if self.claimed:
+            return await self.publisher.publish_of(self.run, mode, payload)
+        self.publisher.attempt = self.queued.attempts
+        return await self.publisher.publish(mode, payload)
+
+    async def end(self, outcome: RunOutcome) -> bool:
+        """In one commit with its last write and events. False if the run has changed meanwhile."""
+        held = self.queued._replace(attempts=self.queued.attempts + 1)
+        try:
+            settled = await self.publisher.end(RunEnding(held, outcome, last_batch_of(self.run)))
+            if settled.released and self.writer is not None:
+                self.writer.note_last_batch_written()
+        finally:
+            await self.close()
+        return settled.was_as_read
+
+    async def close(self) -> None:
+        """Make the run's last write by itself, if that is still to be made."""
+        if self.writer is not None and last_batch_of(self.run):
+            await self.writer.close(ASYNC, Ending("done"))
+            await self.publisher.send_held()

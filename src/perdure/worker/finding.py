@@ -18,7 +18,7 @@ from perdure._storage.log import RowLog
 from perdure._storage.queue import ending, turns
 from perdure._storage.queue.adding import Draft
 from perdure._storage.queue.runs import Patience, QueuedRun
-from perdure._storage.queue.settling import RunOutcome, settle
+from perdure._storage.queue.settling import RunEnding, RunOutcome, settle
 from perdure._storage.rows import Json
 from perdure._storage.tables import ThreadRow
 from perdure._threads import run_requests
@@ -135,7 +135,7 @@ class Finder:
         if info.status == "running" or ending.is_held(log, run):
             return "taken"
         if _must_wait(run, info, bool(parked)):
-            settle(log, (), [(run, RunOutcome("pending", token=row.run))])
+            settle(log, (), [RunEnding(run, RunOutcome("pending", token=row.run))])
             return self.next_run(thread_id) if is_due else "put off"
         if not self._takes(run) or (classes := self._classes(run, row)) is None:
             return "refused"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from math import inf
 from typing import Any
 
 from perdure._drive.recovery import ConfigWithheld, NotDue
@@ -85,7 +84,7 @@ async def settle(
         if outcome is not None and outcome.status != "pending":
             status = {"success": attempt.status, "interrupted": "cancelled"}.get(outcome.status)
             await attempt.publish("end", {"status": status or "error"})
-        if not await _shares_commit(attempt, outcome):
+        if not await _shares_commit(log, attempt, outcome):
             await attempt.publisher.drain()
             await ASYNC.blocking(lambda: ending.finish(log, _as_held(log, attempt), outcome))
     except (*_NOT_THE_RUNS, GraphDrained) as error:
@@ -100,13 +99,14 @@ async def settle(
     return "ran" if attempt.claimed or not (outcome and outcome.status == "pending") else "put off"
 
 
-async def _shares_commit(attempt: Attempt, outcome: RunOutcome | None) -> bool:
-    """The usual endings leave nothing to do to the thread, and need no more reading."""
+async def _shares_commit(log: RowLog, attempt: Attempt, outcome: RunOutcome | None) -> bool:
+    """The usual endings need no more reading."""
     is_usual = outcome is not None and outcome.status in ("success", "pending")
-    if outcome is None or not is_usual or not attempt.claimed or attempt.thread.temporary:
+    if outcome is None or not (is_usual and attempt.claimed and await attempt.end(outcome)):
         return False
-    await attempt.publisher.drain(inf)
-    return await attempt.recorder.end(_as_held(attempt.recorder.log, attempt), outcome)
+    if attempt.thread.temporary and outcome.status == "success" and not outcome.keeps_request:
+        await ASYNC.blocking(ending.clear_temporary, log, attempt.queued.thread_id)
+    return True
 
 
 def _as_held(log: RowLog, attempt: Attempt) -> QueuedRun:
@@ -123,7 +123,11 @@ async def _outcome(
 ) -> RunOutcome | None:
     """None if the run is to be deleted. Raises if it should be tried again."""
     try:
-        return await work()
+        try:
+            return await work()
+        except BaseException:
+            await attempt.close()
+            raise
     except NotDue:
         if attempt.queued.attempts:  # its thread has been used since it was read
             raise busy(attempt.queued.thread_id) from None

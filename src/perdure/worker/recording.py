@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import aclosing, suppress
-from typing import Any
+from math import inf
+from typing import Any, cast
 
 from perdure._api import calls
 from perdure._drive.run import Run
@@ -15,14 +16,15 @@ from perdure._model.config import COORDINATES
 from perdure._model.constants import CONF
 from perdure._storage.log import RowLog
 from perdure._storage.queue.events import Chunk, Event
-from perdure._storage.queue.runs import QueuedRun
-from perdure._storage.queue.settling import RunOutcome, settle
+from perdure._storage.queue.settling import RunEnding, Settled, settle
+from perdure._storage.tables import Batch
+from perdure._storage.writer import RowWriter
 from perdure._threads.plain_json import dumps
 
 _GATHER = 0.01  # seconds between two commits that end no run, at the least
 _UNSENT = 2**20  # bytes of one run that may wait for the database
 
-_Ending = tuple[QueuedRun, RunOutcome, "asyncio.Future[bool]"]
+_Ending = tuple[RunEnding, "asyncio.Future[Settled]"]
 
 
 class Recorder:
@@ -37,10 +39,10 @@ class Recorder:
         self._unsent.setdefault(publisher, []).append(event)
         self._keep_committing()
 
-    async def end(self, run: QueuedRun, outcome: RunOutcome) -> bool:
-        """With or after the events sent so far. False if the run has changed since it was read."""
-        stored: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._endings.append((run, outcome, stored))
+    async def end(self, ending: RunEnding) -> Settled:
+        """With or after the events sent so far."""
+        stored: asyncio.Future[Settled] = asyncio.get_running_loop().create_future()
+        self._endings.append((ending, stored))
         if self._gathering is not None and not self._gathering.done():
             self._gathering.set_result(None)
         self._keep_committing()
@@ -56,11 +58,11 @@ class Recorder:
             batch, endings, began = self._unsent, self._endings, loop.time()
             self._unsent, self._endings = {}, []
             chunks = [
-                Chunk(one.run_id, one.thread_id, one.attempt, sent, one.closes)
+                Chunk(one.run_id, one.thread_id, one.attempt, sent, one.closes, one.holder)
                 for one, sent in batch.items()
             ]
             try:
-                ended = await ASYNC.blocking(settle, self.log, chunks, [one[:2] for one in endings])
+                ended = await ASYNC.blocking(settle, self.log, chunks, [one for one, _ in endings])
             except BaseException as error:
                 self._fail(batch, endings, error)
                 if isinstance(error, asyncio.CancelledError):
@@ -68,9 +70,9 @@ class Recorder:
                 continue
             for publisher, events in batch.items():
                 publisher.settle(sum(len(event.data) for event in events), None)
-            for (*_, stored), was_as_read in zip(endings, ended, strict=True):
+            for (_, stored), settled in zip(endings, ended, strict=True):
                 with suppress(asyncio.InvalidStateError):  # its worker has stopped waiting
-                    stored.set_result(was_as_read)
+                    stored.set_result(settled)
             if not self._endings:
                 self._gathering = loop.create_future()
                 await asyncio.wait([self._gathering], timeout=began + _GATHER - loop.time())
@@ -82,7 +84,7 @@ class Recorder:
         for publisher in batch:
             self._unsent.pop(publisher, None)
             publisher.settle(0, error)
-        for *_, stored in (*endings, *self._endings):
+        for _, stored in (*endings, *self._endings):
             with suppress(asyncio.InvalidStateError):
                 stored.set_exception(error)
         self._endings = []
@@ -101,9 +103,10 @@ class Publisher:
     ) -> None:
         self.run_id, self.thread_id, self.attempt = run_id, thread_id, attempt
         self.closes: int | None = None  # see `Chunk`
+        self.holder: int | None = None  # see `Chunk`
         self._recorder = recorder
         self._last: int | None = None if resumes else 0  # the id of the run's last event
-        self._early: list[tuple[str, bytes, Sequence[str]]] = []
+        self._held: list[tuple[str, bytes, Sequence[str]]] = []
         self._waiting = 0  # bytes
         self._failure: BaseException | None = None
         self._settled = asyncio.Event()
@@ -124,10 +127,27 @@ class Publisher:
     async def publish_of(
         self, run: Run | None, mode: str, payload: Any, ns: Sequence[str] = ()
     ) -> None:
-        """Until the run is claimed, another worker may get it, and its events are held back."""
-        self._early.append((mode, dumps(payload), ns))
-        while self._early and run and run.journal and run.journal.claimed:
-            await self._send(*self._early.pop(0))
+        """Events are held back until the run is claimed, since another worker may get it, and
+        while its last write is still to be made."""
+        self._held.append((mode, dumps(payload), ns))
+        if run and run.journal and run.journal.claimed and not last_batch_of(run):
+            await self.send_held()
+
+    async def send_held(self) -> None:
+        while self._held:
+            await self._ready(_UNSENT)
+            self._send(*self._held.pop(0))
+
+    async def end(self, ending: RunEnding) -> Settled:
+        """Store it. Events that tell of its last batch share that one's fate."""
+        if ending.last_batch is None:
+            await self.drain(inf)
+        else:
+            await self._ready(inf)
+            self.holder = ending.last_batch.run
+            while self._held:
+                self._send(*self._held.pop(0))
+        return await self._recorder.end(ending)
 
     async def close(self, run: Run, token: int | None, status: str) -> None:
         """End the events of a run that is not in the queue."""
@@ -136,14 +156,18 @@ class Publisher:
         await self.drain()
 
     async def publish(self, mode: str, payload: Any) -> None:
-        await self._send(mode, dumps(payload), ())
+        """Whether or not the run is claimed."""
+        await self._ready(_UNSENT)
+        self._send(mode, dumps(payload), ())
 
-    async def _send(self, mode: str, data: bytes, ns: Sequence[str]) -> None:
-        await self.drain(_UNSENT)
+    async def _ready(self, unsent: float) -> None:
+        await self.drain(unsent)
         if self._last is None:
             stored = await ASYNC.blocking(self._recorder.log.events.progress, [self.run_id])
             self._last = self._last or stored.get(self.run_id, 0)
-        self._last += 1
+
+    def _send(self, mode: str, data: bytes, ns: Sequence[str]) -> None:
+        self._last = (self._last or 0) + 1
         self._waiting += len(data)
         self._recorder.send(self, Event(self._last, mode, data, ns))
 
@@ -159,6 +183,12 @@ class Publisher:
         self._waiting -= size
         self._failure = self._failure or failure
         self._settled.set()
+
+
+def last_batch_of(run: Run | None) -> Batch | None:
+    """The write that the run has left to its worker, unless that has been made."""
+    writer = cast("RowWriter | None", run and run.journal and run.journal.writer)
+    return None if writer is None or writer.is_closed else writer.last_batch
 
 
 def _without_config(mode: str, payload: Any) -> Any:

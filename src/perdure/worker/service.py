@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from perdure._api import wrappers
 from perdure._api.graph import AnyGraph
-from perdure._io import thread_pool
+from perdure._io import own_loop, thread_pool
 from perdure._io.aio import ASYNC, cleaned_up, is_set_within
 from perdure._model.errors import StorageError
 from perdure._model.policies import RetryPolicy, retry_policies
@@ -200,7 +200,7 @@ def _on_own_loop(work: Coroutine[Any, Any, T]) -> Future[T]:
             done.set_exception(error)
         await cleaned_up()
 
-    threading.Thread(target=copy_context().run, args=(asyncio.run, main()), daemon=True).start()
+    threading.Thread(target=copy_context().run, args=(own_loop.run, main()), daemon=True).start()
     return done
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure._model.errors import StorageError
 from perdure._storage.batches import check_key_of_new_thread, run_all, statements
-from perdure._storage.commits import Committer, Split, Write, size_of
+from perdure._storage.commits import Committer, Split, Write
 from perdure._storage.keys import Key
 from perdure._storage.postgres import bulk
 from perdure._storage.postgres.connection import SILENT, Connection, Fault, rows
@@ -107,4 +107,4 @@ def _is_ordinary(batch: Batch) -> bool:
     changes = batch.claim or batch.release or batch.tasks or batch.taken or batch.progressed
     if changes or batch.queued_run or batch.spending is not None or len(batch.checkpoints) != 1:
         return False
-    return not batch.closed or (len(batch.closed) == 1 and size_of(batch) < _ONE_PIECE)
+    return not batch.closed or (len(batch.closed) == 1 and batch.size < _ONE_PIECE)

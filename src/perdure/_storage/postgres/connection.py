@@ -7,23 +7,22 @@ from __future__ import annotations
 
 import os
 import selectors
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
 from itertools import repeat
 from typing import Any
 
 import psycopg
-from psycopg import pq
+from psycopg import postgres, pq
+from psycopg.adapt import AdaptersMap, Transformer
 from psycopg.pq.abc import PGresult
 
+from perdure._io import baton
 from perdure._storage.postgres.address import Address
 
 Command = tuple[bytes, Sequence[Any]]
 
 LOST, SILENT, UNREACHABLE = "08006", "silent", "08001"
-
-BYTEA, TEXT = 17, 25  # the oids of types
 
 _MOST_PREPARED = 200
 _LARGE = 2**20
@@ -39,19 +38,8 @@ _DEFAULTS: dict[str, Any] = {
 _SYNC, _FAILED = int(pq.ExecStatus.PIPELINE_SYNC), int(pq.ExecStatus.FATAL_ERROR)
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
-
-def _integer(data: bytes) -> int:
-    return int.from_bytes(data, signed=True)
-
-
-_DECODERS: dict[int, Callable[[bytes], Any]] = {  # by the type's oid; any other is text
-    16: lambda data: data != b"\0",
-    BYTEA: bytes,
-    20: _integer,
-    21: _integer,
-    23: _integer,
-    701: lambda data: struct.unpack(">d", data)[0],
-}
+_LOADERS = AdaptersMap(types=postgres.types)  # apart from the shared ones, which an app may replace
+postgres.register_default_adapters(_LOADERS)
 
 
 class Fault(Exception):
@@ -144,7 +132,7 @@ class Connection:
                 results.append(result)
 
     def _wait(self) -> None:
-        if not self._selector.select(self._patience):
+        if not baton.aside(self._selector.select, self._patience):
             raise Fault(SILENT, f"the server gave no answer for {self._patience:g}s")
         self._raw.consume_input()
 
@@ -176,20 +164,11 @@ def _encoded(arguments: Sequence[Any]) -> tuple[list[bytes | None], list[int], i
 
 
 def rows(result: PGresult) -> list[Any]:
-    decoders = [_DECODERS.get(result.ftype(n), bytes.decode) for n in range(result.nfields)]
-    get = result.get_value
-    return [
-        tuple([None if (v := get(row, n)) is None else read(v) for n, read in enumerate(decoders)])
-        for row in range(result.ntuples)
-    ]
-
-
-def binary_array(kind: int, items: Sequence[Any]) -> bytes:
-    """An argument for `text[]` or `bytea[]`."""
-    parts = [struct.pack(">5i", 1, 1, kind, len(items), 1)]  # one dimension, which may hold NULL
-    for value in _encoded(items)[0]:
-        parts += (b"\xff\xff\xff\xff",) if value is None else (len(value).to_bytes(4), value)
-    return b"".join(parts)
+    if not result.ntuples:
+        return []
+    loader = Transformer(_LOADERS)
+    loader.set_pgresult(result)
+    return loader.load_rows(0, result.ntuples, tuple)
 
 
 def array(numbers: Any) -> str:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import psycopg
 
-from perdure._io import forks
+from perdure._io import baton, forks
 from perdure._model.errors import StorageError, UnstorableValueError
 from perdure._storage.postgres.address import Source
 from perdure._storage.postgres.connection import SILENT, UNREACHABLE, Connection, Fault
@@ -75,6 +75,8 @@ class ConnectionPool:
                 f"{self.source.known} has been closed. Use it inside its `with` block."
             )
         turns, taken = self._turns, list[None]()
+        if not self._idle:  # it will wait for a connection
+            baton.give()
         try:
             # One C call takes the turn and notes it, so that no signal handler can come between.
             taken.extend(map(turns.get, [True], [self.timeout]))

@@ -23,6 +23,7 @@ class PostgresTables(SqlRows):
     def _start(self) -> None:
         self._lease = own = lease.ProcessLease(self._database)
         self.new_run, self.hold, self.drop, self.alive = own.new_run, own.hold, own.drop, own.alive
+        self.released = own.released
         self._committer = PostgresCommitter(self._database, own, self._key)
 
     def write(self, batch: Batch) -> None:

@@ -81,10 +81,13 @@ def add(
         if only_if is not None and not only_if(execute):
             return False
         for thread_id, group in groupby(ordered, lambda draft: draft.run.thread_id):
-            _lock(queue, execute, same := list(group))
+            same = list(group)
+            if not (is_new := len(same) == 1 and _creates_thread(queue, execute, same[0])):
+                _lock(queue, execute, same)
             for draft in same:
                 _insert(execute, draft, values[draft.run.run_id], most)
-            execute(NOTE_QUEUE, thread_id)
+            if not is_new:
+                execute(NOTE_QUEUE, thread_id)
         return True
 
     if added := queue.rows.atomically(work):
@@ -121,6 +124,15 @@ def _values(queue: Queue, draft: Draft, shown: Json) -> list[Any]:
             sealed[0] = rows.pack_request(request, draft.classes, "the run's request")
         sealed[1] = rows.pack(url, {"webhook": url}) if (url := request.get("webhook")) else None
     return [*run[:_GIVEN], rows.pack(shown), *sealed, run.forget_at, *turn_of(run)]
+
+
+def _creates_thread(queue: Queue, execute: Transaction, draft: Draft) -> bool:
+    """As `_lock` and `NOTE_QUEUE` would leave it."""
+    if (thread := draft.thread) is None or (run := draft.run).over:
+        return False
+    served_as = run.graph_id if run.assistant_id else None
+    thread = thread._replace(served_as=served_as, graph=run.graph_id, queued_for=run.due_at)
+    return queue.catalog.insert(execute, thread)
 
 
 def _lock(queue: Queue, execute: Transaction, drafts: Sequence[Draft]) -> None:

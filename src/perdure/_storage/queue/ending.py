@@ -9,7 +9,7 @@ from perdure._model.errors import ThreadBusyError
 from perdure._storage import live, retention
 from perdure._storage.log import RowLog
 from perdure._storage.queue.runs import QueuedRun
-from perdure._storage.queue.settling import RunOutcome, settle
+from perdure._storage.queue.settling import RunEnding, RunOutcome, settle
 
 INTERRUPTED = RunOutcome("interrupted")
 
@@ -54,12 +54,17 @@ def finish(log: RowLog, run: QueuedRun, outcome: RunOutcome | None) -> None:
             log.events.tell_ended(run.run_id)
         else:
             keeps = goes_on or outcome.keeps_request or outcome.status in ("error", "timeout")
-            if not settle(log, (), [(now, outcome._replace(keeps_request=keeps))])[0]:
+            ending = RunEnding(now, outcome._replace(keeps_request=keeps))
+            if not settle(log, (), [ending])[0].was_as_read:
                 continue
         if row is not None and row.temporary and not goes_on:
-            with suppress(ThreadBusyError):
-                log.delete(thread_id, "log")  # its client is yet to read the output
+            clear_temporary(log, thread_id)
         return
+
+
+def clear_temporary(log: RowLog, thread_id: str) -> None:
+    with suppress(ThreadBusyError):
+        log.delete(thread_id, "log")  # its client is yet to read the output
 
 
 def _stop_thread(log: RowLog, run: QueuedRun) -> None:

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from perdure._io.driver import now
+from perdure._storage.batches import EACH, HELD
 from perdure._storage.migrations.records import upgraded_event
 from perdure._storage.rows import Rows, Statement, in_lists
-from perdure._storage.schema import UNFINISHED
+from perdure._storage.schema import AT_WORK, UNFINISHED
 from perdure._storage.sql import OPEN
 
 KEEP_EVENTS = 600.0  # seconds after a run's end
@@ -27,11 +28,13 @@ COUNT_EVENTS = (
 )
 _APPEND = (
     "INSERT INTO perdure_events SELECT ?, ?, ?, thread_id, events + ?, ? FROM perdure_threads "
-    "WHERE thread_id = ? {} ON CONFLICT DO NOTHING"
+    f"{EACH} WHERE {{}} ON CONFLICT DO NOTHING"
 )
-_APPEND_ALONE = _APPEND.format("")
+_APPEND_ALONE = _APPEND.format("thread_id = ?")
+_APPEND_OF_HOLDER = _APPEND.format(HELD.format("?", "?"))
 _APPEND_OF_QUEUED = _APPEND.format(
-    f"AND EXISTS (SELECT 1 FROM perdure_runs WHERE run_id = ? AND attempts = ? AND {UNFINISHED})"
+    "thread_id = ? AND EXISTS "
+    f"(SELECT 1 FROM perdure_runs WHERE run_id = ? AND attempts = ? AND {AT_WORK})"
 )
 _PAID = "UPDATE perdure_threads SET events_owed_since = NULL WHERE thread_id = ? AND token = ?"
 _OF_OPEN_RUNS = (
@@ -61,6 +64,7 @@ class Chunk(NamedTuple):
     attempt: int | None  # of its queued run, if it has one
     events: Sequence[Event]  # none, for a listener, if the run has ended
     closes: int | None = None  # the token of a run that is not queued, if these are its last
+    holder: int | None = None  # the token that must still hold the thread, if they tell of a write
 
 
 class Events:
@@ -75,11 +79,13 @@ class Events:
         """One for each, to run before `COUNT_EVENTS` while the threads are locked."""
         added: Counter[str] = Counter()
         statements: list[Statement] = []
-        for run_id, thread_id, attempt, events, _ in chunks:
+        for run_id, thread_id, attempt, events, _, holder in chunks:
             added[thread_id] += len(events)
             body = self.rows.pack([(e.id, e.mode, e.data.decode(), e.ns) for e in events])
             row = (run_id, events[-1].id, body, added[thread_id])
-            if attempt is None:
+            if holder is not None:
+                statements.append((_APPEND_OF_HOLDER, *row, None, thread_id, holder))
+            elif attempt is None:
                 statements.append((_APPEND_ALONE, *row, now() + KEEP_EVENTS, thread_id))
             else:
                 statements.append((_APPEND_OF_QUEUED, *row, None, thread_id, run_id, attempt))
@@ -93,7 +99,7 @@ class Events:
             listener(chunks)
 
     def tell_ended(self, run_id: str) -> None:
-        self.tell([Chunk(run_id, "", 0, ())])
+        self.tell([end_of(run_id)])
 
     def after(self, run_id: str, id: int) -> list[Event]:
         """Some of the next events, if there are any."""
@@ -142,3 +148,7 @@ class ThreadEvents(Events):
 
 def gap(upto: int) -> Event:
     return Event(upto, GAP, b"null")
+
+
+def end_of(run_id: str) -> Chunk:
+    return Chunk(run_id, "", 0, ())

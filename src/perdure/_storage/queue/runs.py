@@ -14,12 +14,11 @@ from perdure._storage.migrations.records import upgraded_request
 from perdure._storage.queue import spawns
 from perdure._storage.queue.events import KEEP_EVENTS, Events
 from perdure._storage.rows import Json, Rows, Transaction
-from perdure._storage.schema import KEEPS_REQUEST, PARKED, UNFINISHED
+from perdure._storage.schema import AT_WORK, KEEPS_REQUEST, PARKED, UNFINISHED
 
 T = TypeVar("T")
 
-# The `||` keeps a planner from an index of all unfinished runs.
-AS_READ = "run_id = ? AND attempts = ? AND status || '' IN ('pending', 'running')"
+AS_READ = f"run_id = ? AND attempts = ? AND {AT_WORK}"
 COLUMNS = (
     *("run_id", "thread_id", "assistant_id", "graph_id", "strategy", "created_at", "updated_at"),
     *("due_at", "user_id", "bound_to", "status", "patience", "identity", "attempts", "holder"),

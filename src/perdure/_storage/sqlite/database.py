@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from perdure._io import forks
+from perdure._io import baton, forks
 from perdure._model.errors import (
     NotADatabaseError,
     StorageError,
@@ -38,6 +38,7 @@ _TYPES = {
 _LOG_STEP = wal.LIMIT // 16  # growth after which a checkpoint that readers held up is tried again
 _MEASURE_EVERY = 0.003  # seconds between looks at the log's size, in which it cannot grow much
 _READERS = 0.25  # seconds for which an ordinary deletion waits for readers of the old pages
+_ALONE = partial(baton.aside, statements.changed)  # a statement that is its own commit
 
 _inherited: dict[str, list[sqlite3.Connection | None]] = {}  # by path; never to be used or closed
 
@@ -127,7 +128,7 @@ class SqliteDatabase:
     def execute(self, sql: str, arguments: Sequence[Any] = ()) -> int:
         if self._borrowed:
             return self.atomically(lambda execute: execute(sql, arguments))
-        return self._use(self._write, statements.changed, sql, arguments)  # type: ignore[no-any-return]
+        return self._use(self._write, _ALONE, sql, arguments)  # type: ignore[no-any-return]
 
     def atomically(self, work: Callable[[Execute], T]) -> T:
         return self._use(self._write, statements.transact, work)  # type: ignore[no-any-return]
@@ -136,6 +137,7 @@ class SqliteDatabase:
         return self.atomically(lambda execute: [execute(*one) for one in statements])
 
     def _use(self, action: Callable[..., T], *args: Any) -> T:
+        baton.until_free(self._lock)
         with self._lock:
             while True:
                 try:

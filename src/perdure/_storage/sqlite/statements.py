@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
+from perdure._io import baton
 from perdure._storage.batches import Execute
 from perdure._storage.sqlite import wal
 
@@ -56,9 +57,9 @@ def transact(connection: sqlite3.Connection, work: Callable[[Execute], T]) -> T:
         name = f"perdure_{next(_savepoints)}"
         begin, commit, undo = f"SAVEPOINT {name}", f"RELEASE {name}", f"ROLLBACK TO {name}"
     try:
-        connection.execute(begin)
+        baton.aside(connection.execute, begin)  # another process may be writing
         result = work(partial(changed, connection))
-        connection.execute(commit)
+        baton.aside(connection.execute, commit)
     except BaseException:
         try:  # noqa: SIM105 (`suppress` is Python, whose entry can be interrupted)
             connection.execute(undo)

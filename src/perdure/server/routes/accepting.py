@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from asyncio import to_thread
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 from uuid import uuid4
 
@@ -195,21 +196,18 @@ async def start(api: Access, given: NewRun, thread_id: str | None) -> Draft:
     return (await submit(api, [await order_of(api, given, thread_id)]))[0]
 
 
-async def submit(api: Access, orders: list[Order]) -> list[Draft]:
-    def work() -> list[Draft]:
-        queued = api.backend.enqueue([_draft(api, order) for order in orders])
-        for order, draft in zip(orders, queued, strict=True):
-            used = {"graph_id": draft.run.graph_id, "assistant_id": draft.run.assistant_id}
-            if order.thread is not None and not used.items() <= order.thread.metadata.items():
-                api.backend.catalog.update(order.thread, used)
-        return queued
-
+async def submit(api: Access, orders: list[Order]) -> Sequence[Draft]:
     try:
-        return await to_thread(work)
+        queued = await api.backend.enqueue(lambda: [_draft(api, order) for order in orders])
     except PermissionError as error:
         if error.errno is not None:
             raise
         raise Refused(403, f"PermissionError: {error}") from None
+    for order, draft in zip(orders, queued, strict=True):
+        used = {"graph_id": draft.run.graph_id, "assistant_id": draft.run.assistant_id}
+        if order.thread is not None and not used.items() <= order.thread.metadata.items():
+            await to_thread(api.backend.catalog.update, order.thread, used)
+    return queued
 
 
 def _draft(api: Access, order: Order) -> Draft:

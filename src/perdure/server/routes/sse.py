@@ -148,7 +148,8 @@ async def _events(
     if run.over and run.forget_at is None:
         yield frame("gap", b'{"reason":"expired"}')
         return
-    asked = (await to_thread(api.backend.run_json, run))["kwargs"].get("stream_mode", ())
+    (shown,) = await api.backend.parts(run, "shown")
+    asked = shown["kwargs"].get("stream_mode", ()) if shown else ()
     wanted = [mode for mode in asked if modes is None or mode in modes]
     mask, translated = ErrorMask.of_run(api.reader, run.run_id), frames.Frames(wanted)
 
@@ -175,7 +176,7 @@ def result(api: Access, run: QueuedRun, cancels: bool = False, withheld: bool = 
     """The run's output or error, once it is over."""
 
     async def ending() -> bytes:
-        error, output = await to_thread(api.backend.queue.parts, run.run_id, "error", "output")
+        error, output = await api.backend.parts(run, "error", "output")
         error = api.error_of(run, error, withheld)
         output = {} if withheld else output_for_clients(run, output)
         if error is None and output is None:
@@ -186,7 +187,7 @@ def result(api: Access, run: QueuedRun, cancels: bool = False, withheld: bool = 
 
 
 async def error_of(api: Access, run: QueuedRun, withheld: bool = False) -> Any:
-    (record,) = await to_thread(api.backend.queue.parts, run.run_id, "error")
+    (record,) = await api.backend.parts(run, "error")
     return api.error_of(run, record, withheld)
 
 
