@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure._drive import bridge
@@ -140,6 +140,9 @@ class LazyConfig(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.scope.config())
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.scope.config().items()
 
     def copy(self) -> dict[str, Any]:
         return self.scope.config().copy()

@@ -5,13 +5,13 @@ import inspect
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Annotated, Any, get_args, get_origin, overload
-from weakref import WeakSet
 
 from langchain_core.runnables import RunnableConfig, run_in_executor
 from langchain_core.tools import BaseTool, StructuredTool
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from perdure._langchain.schemas import readable
+from perdure._langchain.tools.injection import plain_arguments
 from perdure._langchain.tools.node import NEEDS_APPROVAL, needs_approval
 from perdure._langchain.tools.requests import ToolRuntime
 from perdure._model.hints import required_hints, signature_of, written_hints
@@ -19,7 +19,6 @@ from perdure._plan.actions import is_async, name_of
 from perdure.agents.permissions import Approval
 
 _CONFIGS = (RunnableConfig, RunnableConfig | None)
-_own_schemas: WeakSet[Any] = WeakSet()  # each lists the parameters of a function, and no more
 
 
 class FunctionTool(StructuredTool):
@@ -38,11 +37,8 @@ class FunctionTool(StructuredTool):
         return self.function(*args, **kwargs)
 
     def _to_args_and_kwargs(self, tool_input: Any, tool_call_id: str | None) -> Any:
-        schema: Any = self.args_schema
-        # LangChain searches a schema for injected arguments on each call, which is slow.
-        is_plain = schema in _own_schemas and not getattr(self, "_injected_args_keys", True)
-        if is_plain and type(tool_input) is dict:
-            return (((), vars(schema.model_validate(tool_input))),), {}
+        if (named := plain_arguments(self, tool_input)) is not None:
+            return (((), named),), {}
         return (super()._to_args_and_kwargs(tool_input, tool_call_id),), {}
 
     def _run(self, given: Any, *, config: RunnableConfig) -> Any:  # type: ignore[override]
@@ -175,9 +171,7 @@ def _arguments(
         # The types of a runtime's state and context are for the reader, and need no validating.
         hint = ToolRuntime if get_origin(hint) is ToolRuntime else readable(hint)
         fields[key] = hint, ... if is_required else parameter.default
-    schema = create_model(name, __config__=ConfigDict(arbitrary_types_allowed=True), **fields)
-    _own_schemas.add(schema)
-    return schema
+    return create_model(name, __config__=ConfigDict(arbitrary_types_allowed=True), **fields)
 
 
 def _as_function(given: Any) -> Any:

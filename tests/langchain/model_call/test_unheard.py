@@ -6,7 +6,9 @@ import json
 import re
 import weakref
 from contextlib import contextmanager, nullcontext
+from decimal import Decimal
 from functools import wraps
+from typing import Annotated
 
 import openai
 import pytest
@@ -15,9 +17,11 @@ from langchain_core.callbacks import (
     dispatch_custom_event,
     get_usage_metadata_callback,
 )
+from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import tool
+from langchain_core.tools import InjectedToolCallId, StructuredTool, tool
 from langchain_openai import AzureChatOpenAI, ChatOpenAI
+from pydantic import BaseModel, Field, model_serializer
 
 from perdure._langchain import audience
 from perdure._langchain.model_call import clients
@@ -26,7 +30,8 @@ from perdure._langchain.model_call.direct import DirectModel
 from perdure._langchain.tools import unheard
 from perdure.agents import Agent, Budget
 from perdure.checkpoint.memory import InMemorySaver
-from perdure.prebuilt import create_react_agent
+from perdure.graph import START, MessagesState, StateGraph
+from perdure.prebuilt import ToolNode, create_react_agent
 from perdure.testing import ScriptedModel, replay
 from perdure.threads import Threads
 from tests.agents.provider_mock import HUM, Cut
@@ -243,3 +248,47 @@ def test_a_tool_has_its_config_and_may_send_events(listener, shortcuts):
     assert graph.invoke({"messages": ["Go"]}, config)["messages"][-2].content == "here"
     heard = {None: [], "run": ["", "looking", "here", "Done."], "tool": ["here"]}[listener]
     assert (ear.heard, shortcuts) == (heard, [] if listener else ["tool"])
+
+
+class Order(BaseModel):
+    item: str = Field(alias="Item")
+    count: int = 1
+    parts: list[Decimal] = Field(default_factory=list)
+
+
+class WithSecret(Order):
+    note: str = Field("", exclude=True)
+
+
+class Open(Order, extra="allow"):
+    pass
+
+
+class WithId(Order):
+    call_id: Annotated[str, InjectedToolCallId]
+
+
+class WithArgs(Order):
+    args: list[str] = []
+
+
+class Dumped(Order):
+    @model_serializer
+    def only_the_item(self):
+        return {"item": self.item}
+
+
+@pytest.mark.parametrize("schema", [Order, WithSecret, Open, WithId, WithArgs, Dumped])
+@pytest.mark.parametrize("args", [{"Item": "a", "parts": ["1.5"], "note": "b"}, {"count": "x"}])
+def test_a_tool_gets_the_arguments_that_langchain_would_give_it(schema, args, shortcuts):
+    order = StructuredTool.from_function(
+        lambda **got: repr(got), None, "order", "Order.", args_schema=schema
+    )
+    builder = StateGraph(MessagesState).add_node(ToolNode([order])).add_edge(START, "tools")
+    given = {"messages": [AIMessage("", tool_calls=[{"name": "order", "args": args, "id": "a"}])]}
+    heard, unheard = (
+        builder.compile().invoke(given, {"callbacks": callbacks})["messages"][-1].content
+        for callbacks in ([Ear()], [])
+    )
+    assert (unheard, shortcuts) == (heard, ["tool"])
+    assert ("'item': 'a'" in heard) == ("Item" in args)

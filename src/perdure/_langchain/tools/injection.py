@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
+from weakref import WeakKeyDictionary
 
 from langchain_core.tools import BaseTool, InjectedToolArg, StructuredTool
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
 from langchain_core.utils.pydantic import get_fields
+from pydantic import BaseModel
 
 from perdure._langchain.tools.requests import ToolRuntime
 from perdure._model.constants import MISSING
@@ -17,6 +19,7 @@ from perdure._model.foreign import rebuilt
 from perdure._model.hints import required_hints, signature_of
 
 _PACKAGES = ("langchain_core.", "perdure.")
+_plain_schemas: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
 class InjectedState(InjectedToolArg):
@@ -105,6 +108,40 @@ class Injection:
 
 def value_in(state: Any, key: str, default: Any = None) -> Any:
     return state.get(key, default) if isinstance(state, Mapping) else getattr(state, key, default)
+
+
+def plain_arguments(tool: BaseTool, given: Any) -> dict[str, Any] | None:
+    """Validated, as the tool's function takes them. None unless they are just its schema's fields.
+
+    LangChain gives the same, but searches the schema for injected arguments on each call.
+    """
+    schema: Any = tool.args_schema
+    if not (type(given) is dict and isinstance(schema, type) and issubclass(schema, BaseModel)):
+        return None
+    if (is_plain := _plain_schemas.get(schema)) is None:
+        is_plain = _plain_schemas[schema] = _is_plain_schema(schema)
+    if not is_plain or getattr(tool, "_injected_args_keys", True):
+        return None
+    valid = schema.model_validate(given)
+    return {name: getattr(valid, name) for name in schema.model_fields}
+
+
+def _is_plain_schema(schema: type[BaseModel]) -> bool:
+    """LangChain passes on the keys that a dump has, and has rules for two names."""
+    fields, config = schema.model_fields, schema.model_config
+    marks = (
+        mark for hint in get_all_basemodel_annotations(schema).values() for mark in _marks(hint)
+    )
+    return bool(fields) and not (
+        fields.keys() & {"args", "kwargs"}
+        or any(field.exclude or getattr(field, "exclude_if", None) for field in fields.values())
+        or config.get("extra") == "allow"
+        or config.get("serialize_by_alias")
+        or schema.model_computed_fields
+        or schema.__pydantic_root_model__
+        or schema.__pydantic_decorators__.model_serializers
+        or any(_is(mark, (InjectedToolArg, _DirectlyInjectedToolArg)) for mark in marks)
+    )
 
 
 def _is_plain(tool: BaseTool) -> bool:

@@ -8,16 +8,17 @@ from uuid import uuid4
 
 from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
+from langchain_core.tools import StructuredTool
 
 from perdure._drive import outside
 from perdure._drive.scope import TaskScope
 from perdure._io.driver import Driver
 from perdure._langchain.audience import Originals, is_unheard
 from perdure._langchain.model_call.recording import tool_crossing
-from perdure._langchain.tools.injection import Injection
+from perdure._langchain.tools.injection import Injection, plain_arguments
 from perdure._plan.actions import Action
 
-_SKIPPED = Originals("langchain_core.", "invoke", "ainvoke", "run", "arun")
+_SKIPPED = Originals("langchain_core.", "invoke", "ainvoke", "run", "arun", "_parse_input")
 
 
 def may_call(io: Driver, scope: TaskScope, tool: Any, config: Any) -> bool:
@@ -48,7 +49,8 @@ async def call(
         # Without a parent, `dispatch_custom_event` would raise.
         manager = (AsyncCallbackManager if io.is_async else CallbackManager)([], None, uuid4())
         context.run(var_child_runnable_config.set, {**whole, "callbacks": manager})
-        given, named = tool._to_args_and_kwargs(dict(args), call_id)
+        plain = plain_arguments(tool, dict(args)) if type(tool) is StructuredTool else None
+        given, named = ((), plain) if plain else tool._to_args_and_kwargs(dict(args), call_id)
         action = Action(tool, tool._run, tool._arun)
         content = await io.call(action, context, given, named | {"config": whole}, None)
         return _format_output(content, None, call_id, tool.name, "success")
