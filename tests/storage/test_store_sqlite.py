@@ -73,23 +73,29 @@ async def test_the_async_store_opens_and_sweeps_by_coroutines(path):
         assert keys(store.search(NS)) == ["kept"]
 
 
-@pytest.mark.parametrize("read", [lambda s: s.search(("docs",)), SqliteStore.list_namespaces])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda store: store.search(("docs",)),
+        lambda store: store.search(("docs",), filter={"n": 5}),
+        lambda store: store.search((), filter={"kind": "a", "n": {"$in": [5, 6]}}),
+        SqliteStore.list_namespaces,
+    ],
+)
 def test_more_items_in_the_same_namespaces_take_no_more_work(read):
     with SqliteStore(":memory:") as store:
         work = []
         for numbers in (range(1100), range(1100, 3300)):
-            for start in numbers[::100]:
-                store.batch(
-                    [PutOp(("docs", str(n % 2)), str(n), {}) for n in range(start, start + 100)]
-                )
+            values = {n: {"n": n, "kind": "a"} for n in numbers}
+            store.batch([PutOp(("docs", str(n % 2)), str(n), one) for n, one in values.items()])
             work.append(steps := [])
-            store.conn.set_progress_handler(partial(steps.append, 1), 100)
+            store.conn.set_progress_handler(partial(steps.append, 1), 10)
             assert read(store)
             store.conn.set_progress_handler(None, 0)
     assert 0 < len(work[1]) < 1.2 * len(work[0])
 
 
-def test_sweeping_and_deleting_leave_no_vectors(path):
+def test_sweeping_and_deleting_leave_no_vectors_or_terms(path):
     with SqliteStore(path, index=INDEX) as store:
         store.batch([PutOp(NS, "a", {"text": "x"}, ttl=0), PutOp(NS, "b", {"text": "y"})])
         assert sql(path, "SELECT count(*) FROM perdure_vectors") == [(2,)]
@@ -97,6 +103,7 @@ def test_sweeping_and_deleting_leave_no_vectors(path):
         store.delete(NS, "b")
     assert sql(path, "SELECT count(*) FROM perdure_vectors") == [(0,)]
     assert sql(path, "SELECT count(*) FROM perdure_sketches") == [(0,)]
+    assert sql(path, "SELECT count(*) FROM perdure_terms") == [(0,)]
 
 
 @pytest.mark.parametrize("metric", ["cosine", "l2", "inner_product"])
@@ -130,6 +137,7 @@ def test_an_encrypted_item_has_neither_terms_nor_sketches(path):
         saver.reencrypt(plain_items=True)
         store.put(NS, "new", {"text": "x"})
         assert sql(path, shown) == [(0, 0)]
+        assert sql(path, "SELECT count(*) FROM perdure_terms") == [(0,)]
         assert keys(store.search(NS, query="x", filter={"text": "x"})) == ["old", "new"]
 
 

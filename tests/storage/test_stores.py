@@ -11,7 +11,7 @@ from decimal import Decimal
 
 import pytest
 
-from perdure._storage.stores import ranges
+from perdure._storage.stores import ranges, term_index
 from perdure._storage.stores import store as engine
 from perdure.config import get_store
 from perdure.store.base import (
@@ -187,10 +187,23 @@ FILTERS = [
 ]
 
 
-def test_a_filter_finds_exactly_the_matching_items(store):
+@pytest.mark.parametrize("few", [0, 500], ids=["by namespace", "by term"])
+def test_a_filter_finds_exactly_the_matching_items(store, monkeypatch, few):
+    monkeypatch.setattr(term_index, "_FEW", few)
     store.batch([PutOp(NS, key, value) for key, value in PRODUCTS.items()])
     for wanted, expected in FILTERS:
         assert sorted(keys(store.search(NS, filter=wanted))) == sorted(expected.split()), wanted
+
+
+def test_a_filter_keeps_to_its_prefix_and_to_live_items(open_store, wait):
+    store = open_store(ttl={"refresh_on_read": False})
+    for value in ({"n": 1}, {"n": 1, "price": Decimal(1)}):  # with terms, and without
+        for namespace in (("a",), ("a", "b"), ("ab",), ("b",)):
+            store.put(namespace, "/".join(namespace), value)
+        store.put(("a",), "brief", value, ttl=1)
+        wait(2)
+        assert sorted(keys(store.search(("a",), filter={"n": 1}))) == ["a", "a/b"]
+        assert len(store.search((), filter={"n": 1})) == 4
 
 
 def test_a_filter_goes_by_the_newest_value_however_many_fields_it_has(store):

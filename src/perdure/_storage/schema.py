@@ -34,9 +34,10 @@ class Table(NamedTuple):
     key: tuple[str, ...] = ()  # given where it has `sealed` columns
     sealed: tuple[str, ...] = ()  # beside the records of the log and the store
     of_thread: str | None = None  # picks the rows that are deleted with a thread, given its id
+    options: str = ""
 
     def statements(self) -> Iterator[str]:
-        yield f"CREATE TABLE IF NOT EXISTS {self.name} ({self.columns})"
+        yield f"CREATE TABLE IF NOT EXISTS {self.name} ({self.columns}){self.options}"
         for name, on in self.indexes.items():
             yield f"CREATE INDEX IF NOT EXISTS {self.name}_{name} ON {self.name} {on}"
 
@@ -73,6 +74,7 @@ _DECLARED = (
         events_owed_since {real}""",
         {
             "recent": "(status, updated_at, thread_id)",
+            "created": "(created_at, thread_id) WHERE temporary = 0",
             "children": "(parent, thread_id) WHERE parent IS NOT NULL",
             "due": "(graph, wake_at) WHERE wake_at IS NOT NULL",
             "owned": "(owner) WHERE owner IS NOT NULL",
@@ -215,9 +217,18 @@ _DECLARED = (
         terms TEXT, UNIQUE (ns, key)""",
         {
             "recent": "(ns, updated_at, expires_at, terms)",
+            "opaque": "(terms, ns) WHERE terms IS NULL",
             "expiry": "(expires_at) WHERE expires_at IS NOT NULL",
         },
         serial="id",
+    ),
+    Table(
+        "perdure_terms",
+        "store",
+        """item BIGINT NOT NULL REFERENCES perdure_items (id) ON DELETE CASCADE,
+        term {text} NOT NULL, ns {text} NOT NULL, PRIMARY KEY (item, term)""",
+        {"items": "(term, ns, item)"},
+        options="{in_key_order}",
     ),
     Table(
         "perdure_vectors",

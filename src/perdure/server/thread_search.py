@@ -68,7 +68,8 @@ class Search:
         self, queue: Queue, sort_by: str, descending: bool, limit: int, offset: int
     ) -> list[ThreadEntry]:
         where, arguments = self._where()
-        order = f"{_SORTED_BY[sort_by]} {'DESC' if descending else 'ASC'}, thread_id"
+        way = "DESC" if descending else "ASC"  # for both, so that an index has the order
+        order = f"{_SORTED_BY[sort_by]} {way}, thread_id {way}"
         arguments += [now()] * (sort_by == "status")
         return queue.catalog.select(
             f"{where} ORDER BY {order} LIMIT ? OFFSET ?", *arguments, limit, offset

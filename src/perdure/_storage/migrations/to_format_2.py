@@ -70,6 +70,7 @@ _ITEMS = (
     "ALTER TABLE perdure_items ADD COLUMN terms TEXT",
     "DROP INDEX perdure_items_recent",
     *TABLES["perdure_items"].statements(),
+    *TABLES["perdure_terms"].statements(),
     *TABLES["perdure_sketches"].statements(),
 )
 

@@ -41,6 +41,7 @@ _TYPES = {
     "{blob}": "BYTEA",
     "{real}": "DOUBLE PRECISION",
     "/* FOR UPDATE */": "FOR NO KEY UPDATE",
+    "{in_key_order}": "",
 }
 _BEFORE_TABLE = re.compile(
     r"\b(?:FROM|INTO|UPDATE|JOIN|USING|ON|REFERENCES|INDEX|TABLE(?: IF NOT EXISTS)?)\s+(?=perdure_)"

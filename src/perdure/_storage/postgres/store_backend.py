@@ -41,6 +41,7 @@ class PostgresBackend(SqlBackend):
     _db: PostgresDatabase
     for_each = ", LATERAL (SELECT id, updated_at {}) AS own"
     embedding = "array_send(embedding)"
+    cascades = True  # a statement of its own could strip an item that is renewed before the next
 
     def __init__(
         self,

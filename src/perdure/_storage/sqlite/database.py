@@ -34,6 +34,7 @@ _TYPES = {
     "blob": "BLOB",
     "vector": "BLOB",
     "real": "REAL",
+    "in_key_order": " WITHOUT ROWID",
 }
 _LOG_STEP = wal.LIMIT // 16  # growth after which a checkpoint that readers held up is tried again
 _MEASURE_EVERY = 0.003  # seconds between looks at the log's size, in which it cannot grow much

@@ -24,9 +24,9 @@ class Range:
     def __init__(self, start: str, at: int) -> None:
         self._at = at
         # A namespace's text ends in ".", which "/" follows.
-        self._end: Query = (
-            (f"ns < ? AND {LIVE}", (start[:-1] + "/", at)) if start else (LIVE, (at,))
-        )
+        end = start[:-1] + "/"
+        self._end: Query = (f"ns < ? AND {LIVE}", (end, at)) if start else (LIVE, (at,))
+        self.spaces: Query = ("ns >= ? AND ns < ?", (start, end)) if start else ("true", ())
         self.where, self.arguments = f"ns >= ? AND {self._end[0]}", (start, *self._end[1])
 
     def namespaces(self) -> tuple[Query, Query]:

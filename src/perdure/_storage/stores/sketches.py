@@ -26,7 +26,7 @@ _PAGE, _SCORED = 900, 200  # sketches, and items with their vectors, held at a t
 
 
 class SqliteBackend(SqlBackend):
-    beside_items = ("perdure_vectors", "perdure_sketches")
+    beside_items = (*SqlBackend.beside_items, "perdure_sketches")
 
     def add_vectors(self, execute: Execute, one: Sequence[str], vectors: Sequence[Vector]) -> None:
         super().add_vectors(execute, one, vectors)

@@ -23,6 +23,7 @@ from perdure._storage.escaping import escape, unescape
 from perdure._storage.keys import Key, encrypts
 from perdure._storage.rows import marks
 from perdure._storage.sql import Database
+from perdure._storage.stores import term_index
 from perdure._storage.stores.backend import Address, Change, Row, Scope
 from perdure._storage.stores.items import Namespace
 from perdure._storage.stores.ranges import LIVE, NEWEST_FIRST, Query, Range
@@ -44,6 +45,8 @@ _PUT = (
     "THEN excluded.created_at ELSE perdure_items.created_at END"
 )
 _RENEW = f"UPDATE perdure_items SET expires_at = ? + lifetime WHERE {ONE}"
+_DROP = "DELETE FROM {} WHERE item IN (SELECT id FROM perdure_items WHERE {})"
+_ADD_TERMS = term_index.ADD.format(ONE)
 _FEW, _PAGE = 20, 200  # rows held at a time
 
 
@@ -99,12 +102,14 @@ class SqlBackend:
 
     def _where(self, scope: Scope) -> Query:
         under = Range(_text(scope.prefix), scope.at)
-        where = under.where
+        where, arguments = under.where, under.arguments
         # A deserializer may make any value of the one that the terms stand for.
         groups = required_terms(scope.filter) if scope.filter and not self._deserializer else []
+        if groups and (few := term_index.few_candidates(self._db, under, groups)):
+            where, arguments = f"id IN ({few[0]}) AND {LIVE}", (*few[1], scope.at)
         for group in groups:
             where += f" AND (terms IS NULL{' OR terms LIKE ?' * len(group)})"
-        return where, (*under.arguments, *(f"%{term}%" for group in groups for term in group))
+        return where, (*arguments, *(f"%{term}%" for group in groups for term in group))
 
     def scan(self, scope: Scope, enough: int | None) -> Iterator[Row]:
         if enough is None:
@@ -161,17 +166,19 @@ class SqlBackend:
             self._delete(execute, ONE, one)
             return
         execute(_PUT, (*one, *body, now, now, ttl, None if ttl is None else now + ttl))
-        self._drop_vectors(execute, ONE, one)
+        self._drop_beside(execute, ONE, one)
+        if body[1]:
+            execute(_ADD_TERMS, one)
         self.add_vectors(execute, one, vectors)
 
     def _delete(self, execute: Execute, where: str, arguments: Sequence[Any]) -> int:
-        self._drop_vectors(execute, where, arguments)  # SQLite cascades only if told to
+        if not self.cascades:
+            self._drop_beside(execute, where, arguments)
         return execute(f"DELETE FROM perdure_items WHERE {where}", arguments)
 
-    def _drop_vectors(self, execute: Execute, where: str, arguments: Sequence[Any]) -> None:
-        items = f"SELECT id FROM perdure_items WHERE {where}"
+    def _drop_beside(self, execute: Execute, where: str, arguments: Sequence[Any]) -> None:
         for table in self.beside_items:
-            execute(f"DELETE FROM {table} WHERE item IN ({items})", arguments)
+            execute(_DROP.format(table, where), arguments)
 
     def sweep(self, now: int) -> int:
         count = self._db.atomically(lambda run: self._delete(run, "expires_at <= ?", (now,)))
@@ -190,7 +197,14 @@ class SqlBackend:
         """Replace bodies by encrypted ones. An item that was put meanwhile stays as it is."""
         sql = f"UPDATE perdure_items SET body = ?, terms = NULL WHERE {ONE} AND body = ?"
         rows = sorted((_columns(address), old, new) for address, old, new in bodies)
-        self._db.atomically(lambda run: [run(sql, (new, *one, old)) for one, old, new in rows])
+        forget = _DROP.format("perdure_terms", f"{ONE} AND terms IS NULL")
+
+        def work(execute: Execute) -> None:
+            for one, old, new in rows:
+                execute(sql, (new, *one, old))
+                execute(forget, one)
+
+        self._db.atomically(work)
 
     def vectors(self) -> Iterator[list[StoredVector]]:
         """Every vector as it is stored, a page at a time."""
@@ -237,7 +251,11 @@ class SqlBackend:
 
     for_each = "CROSS JOIN perdure_items WHERE id IN (SELECT id {})"  # see `Range.newest`
     embedding = "embedding"  # how to select one for `unpack`
-    beside_items: tuple[str, ...] = ("perdure_vectors",)  # the tables that `add_vectors` fills
+    beside_items: tuple[str, ...] = (
+        "perdure_terms",
+        "perdure_vectors",
+    )  # the tables that a put fills
+    cascades = False  # whether an item takes its rows in those with it
 
     def add_vectors(self, execute: Execute, one: Sequence[str], vectors: Sequence[Vector]) -> None:
         if self.seals_vectors:

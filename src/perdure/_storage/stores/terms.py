@@ -13,7 +13,8 @@ from zlib import crc32
 from perdure._storage.codec import trees
 from perdure._storage.codec.trees import Tree
 
-_MOST = 64  # of an item, which must fit an entry of an index, and of a filter
+WIDTH = 6  # characters of a term
+MOST = 64  # of an item, which must fit an entry of an index, and of a filter
 _SCALARS = (str, int, float, bool)
 # What equals no text or number, and has no fields for a filter to look into.
 _COLLECTIONS = (trees.TUPLE, trees.SET, trees.FROZENSET)
@@ -30,12 +31,12 @@ def terms_of(value: Tree) -> str | None:
             trees.is_list(tree) or tree[0] in _COLLECTIONS or tree[:2] in _OTHERS
         ):
             return None
-    return "".join(terms) if len(terms) <= _MOST else None
+    return "".join(terms) if len(terms) <= MOST else None
 
 
 def required_terms(wanted: Mapping[str, Any]) -> list[list[str]]:
     """Groups of terms. An item that passes the filter has one of each group."""
-    groups, room = [], _MOST
+    groups, room = [], MOST
     for path, choices in _equalities(wanted, ""):
         if 0 < len(choices) <= room and all(type(one) in _SCALARS for one in choices):
             groups.append([_term(path, one) for one in choices])
@@ -67,4 +68,4 @@ def _equalities(wanted: Any, path: str) -> Iterator[tuple[str, list[Any]]]:
 def _term(path: str, value: str | float) -> str:
     if not isinstance(value, str):  # equal numbers get the same text, whatever their types
         value = repr(value) if isinstance(value, float) and value % 1 != 0 else hex(int(value))
-    return f"{crc32(f'{path}={value}'.encode(errors='surrogatepass')) >> 8:06x}"
+    return f"{crc32(f'{path}={value}'.encode(errors='surrogatepass')) >> 8:0{WIDTH}x}"
