@@ -18,7 +18,7 @@ def test_a_first_page_takes_no_more_work_among_more_threads(tmp_path, descending
                 lambda run, new=entries: [queue.catalog.insert(run, e) for e in new]
             )
             work.append(steps := [])
-            connection.set_progress_handler(partial(steps.append, 1), 10)
+            connection.set_progress_handler(partial(steps.append, 1), 1)
             found = Search().find(queue, "created_at", descending, 1, 1)
             connection.set_progress_handler(None, 0)
             assert [one.thread_id for one in found] == [str(numbers[-2] if descending else 101)]

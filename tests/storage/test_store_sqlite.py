@@ -86,10 +86,11 @@ def test_more_items_in_the_same_namespaces_take_no_more_work(read):
     with SqliteStore(":memory:") as store:
         work = []
         for numbers in (range(1100), range(1100, 3300)):
-            values = {n: {"n": n, "kind": "a"} for n in numbers}
-            store.batch([PutOp(("docs", str(n % 2)), str(n), one) for n, one in values.items()])
+            puts = [PutOp(("docs", str(n % 2)), str(n), {"n": n, "kind": "a"}) for n in numbers]
+            for start in range(0, len(puts), 100):
+                store.batch(puts[start : start + 100])
             work.append(steps := [])
-            store.conn.set_progress_handler(partial(steps.append, 1), 10)
+            store.conn.set_progress_handler(partial(steps.append, 1), 1)
             assert read(store)
             store.conn.set_progress_handler(None, 0)
     assert 0 < len(work[1]) < 1.2 * len(work[0])
