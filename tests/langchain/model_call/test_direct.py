@@ -199,6 +199,10 @@ CALL = {"name": "add", "args": {"a": "ü\n", "b": [1.5, None]}, "id": "one"}
         [SystemMessage("Be.", additional_kwargs={"__openai_role__": "developer"})],
         [HumanMessage("Go", additional_kwargs={"name": "Ann"}), HumanMessage("On", name="")],
         [AIMessage("", additional_kwargs={"audio": {"id": "a"}}), ChatMessage("Go", role="user")],
+        [
+            AIMessage("", tool_calls=[CALL | {"args": {"a": {1}}}]),
+            ToolMessage("", tool_call_id="one"),
+        ],
         [("system", "Be."), {"role": "user", "content": "Go"}],
         ChatPromptValue(messages=[HumanMessage("Go")]),
         "Go",
@@ -225,6 +229,11 @@ def test_settings_hold(provider, settings, bound, direct, streams):
     model = provider.chat("openai", **settings).bind(**bound)
     reply, messages = stream(*TEXT) if streams else whole(), [SystemMessage("Be.")]
     assert is_direct(provider, model, reply, messages, is_async=streams) == direct
+
+
+@pytest.mark.parametrize("base", ["", "/a%20b/v1/", "/v1?team=a"])
+def test_any_base_url_leads_to_the_same_address(provider, base):
+    assert is_direct(provider, provider.chat("openai", base_url=provider.url + base), whole())
 
 
 @pytest.mark.parametrize("reply", [whole(prompt_filter_results=[]), stream(*TEXT)])

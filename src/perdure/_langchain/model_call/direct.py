@@ -28,6 +28,7 @@ from perdure._langchain.model_call.watcher import Watcher
 
 OnText = Callable[[str], Awaitable[None]]
 
+_PATH = "/chat/completions"
 _MODULE = "langchain_openai.chat_models.base"
 # What a direct call goes around, and programs replace to watch or change it.
 _OF_MODELS = Originals(
@@ -105,7 +106,7 @@ class DirectModel(NamedTuple):
         try:
             if error is not None:
                 raise error
-            receive = partial(self._receive, io, messages, is_plain, received)
+            receive = partial(received.take, io, self._poster(messages, is_plain))
             await (silence.awaited(receive, watcher, self.patience) if self.patience else receive())
         except openai.APIError as raised:
             error = raised
@@ -121,29 +122,23 @@ class DirectModel(NamedTuple):
         tape = rehearsal.Tape(received.data(), error)
         return rehearsal.reply_in(tape, self.chat, self.options, streams, watcher, run_id)
 
-    async def _receive(
-        self, io: Driver, messages: Any, is_plain: bool, received: _Received
-    ) -> None:
+    def _poster(self, messages: Any, is_plain: bool) -> Callable[..., Any]:
+        """What makes the request, and gives its response as JSON data."""
         import openai
 
         client, body = self.client, {"messages": messages, **self.form.body}
         timeout = client.timeout or self.setup.timeout
         options = {"max_retries": 0, "timeout": timeout, "security": {"bearer_auth": True}}
         options |= {"headers": {}, "params": {}}  # whose defaults the client would copy deeply
-        # Azure's client reads the body, to choose an address.
-        as_bytes = is_plain and type(client) in (openai.OpenAI, openai.AsyncOpenAI)
-        sent = {"content": msgspec.json.encode(body)} if as_bytes else {"body": body}
-        post = partial(client.post, "/chat/completions", cast_to=object, options=options, **sent)
-        if received.on_text is None:
-            received.keep_whole(await post() if io.is_async else post())
-        elif io.is_async:
-            async with await post(stream=True, stream_cls=openai.AsyncStream[object]) as stream:
-                async for event in stream:
-                    await received.on_text(received.text_of(event))
-        else:
-            with post(stream=True, stream_cls=openai.Stream[object]) as stream:
-                for event in stream:
-                    await received.on_text(received.text_of(event))
+        post = partial(client.post, cast_to=object, options=options)
+        is_openais = type(client) in (openai.OpenAI, openai.AsyncOpenAI)  # Azure's reads the body
+        if not (is_plain and is_openais):
+            return partial(post, _PATH, body=body)
+        # The client is slow to join an address, and to look through a body for images.
+        base = str(client.base_url)
+        is_folder = base.endswith("/") and "?" not in base and "#" not in base
+        address = base[:-1] + _PATH if is_folder else _PATH
+        return partial(post, address, content=msgspec.json.encode(body))
 
     def _usual_reply(self, data: list[Any], streams: bool, run_id: UUID) -> AIMessage | None:
         if type(self.chat).__name__ != "ChatOpenAI" or self.chat.output_version:
@@ -157,18 +152,32 @@ class _Received:
     """A response as JSON data. The events of a stream that only add text are joined."""
 
     def __init__(self, on_text: OnText | None) -> None:
-        self.on_text = on_text
         self.texts: list[str] = []
+        self._on_text = on_text
         self._data: list[Any] = []
         self._kept = 0  # of the texts, those that `_data` holds
 
-    def keep_whole(self, data: Any) -> None:
+    async def take(self, io: Driver, post: Callable[..., Any]) -> None:
+        import openai
+
+        if self._on_text is None:
+            self._keep_whole(await post() if io.is_async else post())
+        elif io.is_async:
+            async with await post(stream=True, stream_cls=openai.AsyncStream[object]) as stream:
+                async for event in stream:
+                    await self._on_text(self._text_of(event))
+        else:
+            with post(stream=True, stream_cls=openai.Stream[object]) as stream:
+                for event in stream:
+                    await self._on_text(self._text_of(event))
+
+    def _keep_whole(self, data: Any) -> None:
         if isinstance(data, str):  # its server did not call it JSON
             with suppress(ValueError):
                 data = json.loads(data)
         self._data.append(data)
 
-    def text_of(self, event: Any) -> str:
+    def _text_of(self, event: Any) -> str:
         """Keeps the event too."""
         text = ""
         match event:

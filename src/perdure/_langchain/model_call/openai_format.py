@@ -25,29 +25,25 @@ _Tier = Literal["auto", "default", "scale"] | None  # the others have counts of 
 
 def as_sent(messages: Sequence[Any], system_role: str) -> list[dict[str, Any]] | None:
     """The `messages` of a request, if each is plain text, with or without tool calls."""
-    sent = []
-    for message in messages:
-        kind = type(message)
-        if kind not in (AIMessage, ToolMessage, HumanMessage, SystemMessage):
-            return None
-        if type(text := message.content) is not str or _SENT_TOO & message.additional_kwargs.keys():
-            return None
-        one: dict[str, Any] = {"content": text}
-        if message.name is not None and kind is not ToolMessage:
-            if not message.name:
-                return None
-            one["name"] = message.name
-        if kind is ToolMessage:
-            one["role"], one["tool_call_id"] = "tool", message.tool_call_id
-        elif kind is not AIMessage:
-            one["role"] = "user" if kind is HumanMessage else system_role
-        elif message.invalid_tool_calls:
-            return None
-        else:
-            one["role"] = "assistant"
-            if calls := message.tool_calls:
-                one["content"], one["tool_calls"] = text or None, [*map(_call_as_sent, calls)]
-        sent.append(one)
+    roles: dict[type, str] = {HumanMessage: "user", AIMessage: "assistant", ToolMessage: "tool"}
+    roles[SystemMessage] = system_role
+    try:
+        return [_message_as_sent(message, roles[type(message)]) for message in messages]
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _message_as_sent(message: Any, role: str) -> dict[str, Any]:
+    text, name = message.content, message.name
+    if type(text) is not str or name == "" or not _SENT_TOO.isdisjoint(message.additional_kwargs):
+        raise ValueError("The message is more than text.")
+    if role == "tool":
+        return {"content": text, "role": role, "tool_call_id": message.tool_call_id}
+    sent: dict[str, Any] = {"content": text, "role": role, **({"name": name} if name else {})}
+    if role == "assistant" and message.invalid_tool_calls:
+        raise ValueError("The message has an invalid call.")
+    if role == "assistant" and message.tool_calls:
+        sent |= {"content": text or None, "tool_calls": [*map(_call_as_sent, message.tool_calls)]}
     return sent
 
 
