@@ -39,7 +39,7 @@ CASES = [
     Case("loop-postgres", "min_wall_us", 3, "µs/step", floor="insert-postgres"),
     Case("chat-sqlite", "last20_wall_ms", 5, "ms/turn", most_bytes=3),
     Case("chat-postgres", "last20_wall_ms", 5, "ms/turn", most_bytes=4),
-    Case("conversation", "min_wall_us", 2, "µs", most_bytes=5),
+    Case("conversation", "min_wall_us", 2, "µs", most_bytes=5, floor="bare-conversation"),
     Case("concurrent", "steps_per_s", 6, "steps/s"),
 ]
 MOST_ROWS = 18  # per conversation

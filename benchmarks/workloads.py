@@ -288,27 +288,35 @@ def chat_with_delta_channel(opts: Options, kind: str) -> Figures:
     return chat(opts, kind, TypedDict("Chat", {"messages": Annotated[list, delta]}))
 
 
-def conversation(opts: Options) -> Figures:
-    """Per conversation of two user messages and three tool calls, net of the empty schema."""
-    lc, graphs = import_module("langchain_core.messages"), api(opts, "graph")
-    models, prebuilt = import_module("langchain_core.language_models"), api(opts, "prebuilt")
-    roles = ["human", "ai", "tool", "ai", "tool", "ai", "human", "ai", "tool", "ai"]
-    threads = 50 * opts.scale
-    texts = prose(threads * len(roles), 300)
+ROLES = ["human", "ai", "tool", "ai", "tool", "ai", "human", "ai", "tool", "ai"]
 
-    def lookup(entry: int) -> str:
-        """Return one entry."""
-        return texts[entry]
+
+def scripted_model(texts: list[str]) -> Any:
+    """It says those of `texts` that are its own by `ROLES`, and asks a tool for the tool's."""
+    lc = import_module("langchain_core.messages")
 
     def script() -> Iterator[Any]:
-        for n, role in enumerate(roles * threads):
-            if role == "ai" and roles[(n + 1) % len(roles)] == "tool":
+        for n, role in enumerate(ROLES * (len(texts) // len(ROLES))):
+            if role == "ai" and ROLES[(n + 1) % len(ROLES)] == "tool":
                 call = {"name": "lookup", "args": {"entry": n + 1}, "id": f"call_{n}"}
                 yield lc.AIMessage(texts[n], tool_calls=[call])
             elif role == "ai":
                 yield lc.AIMessage(texts[n])
 
-    model = models.GenericFakeChatModel(messages=script())
+    return import_module("langchain_core.language_models").GenericFakeChatModel(messages=script())
+
+
+def conversation(opts: Options) -> Figures:
+    """Per conversation of two user messages and three tool calls, net of the empty schema."""
+    lc, graphs = import_module("langchain_core.messages"), api(opts, "graph")
+    prebuilt, threads = api(opts, "prebuilt"), 50 * opts.scale
+    texts = prose(threads * len(ROLES), 300)
+
+    def lookup(entry: int) -> str:
+        """Return one entry."""
+        return texts[entry]
+
+    model = scripted_model(texts)
     graph = graphs.StateGraph(graphs.MessagesState)
     graph.add_node("agent", lambda s: {"messages": [model.invoke(s["messages"])]})
     graph.add_node("tools", prebuilt.ToolNode([lookup])).add_edge("tools", "agent")
@@ -317,15 +325,44 @@ def conversation(opts: Options) -> Figures:
         app, empty = graph.compile(checkpointer=opened), storage("postgres", where)
 
         def converse(n: int) -> object:
-            mine = texts[n * len(roles) : (n + 1) * len(roles)]
+            mine = texts[n * len(ROLES) : (n + 1) * len(ROLES)]
             for said in (mine[0], mine[6]):
                 update = {"messages": [lc.HumanMessage(said)]}
                 messages = app.invoke(update, thread(n), durability="sync")["messages"]
             return [m.type for m in messages], [m.content for m in messages] == mine
 
-        figures = timed(converse, (roles, True), 1, repeats=threads)
+        figures = timed(converse, (ROLES, True), 1, repeats=threads)
         grown = {k: (v - empty[k]) / threads for k, v in storage("postgres", where).items()}
     return figures | grown | {"raw_bytes": sum(map(len, texts)) / threads}
+
+
+def bare_conversation(opts: Options) -> Figures:
+    """The floor under `conversation`: its model calls, and a committed INSERT of each message."""
+    lc, threads = import_module("langchain_core.messages"), 50 * opts.scale
+    texts = prose(threads * len(ROLES), 300)
+    model = scripted_model(texts)
+
+    def converse(n: int) -> object:
+        messages: list[Any] = []
+        for place, role in enumerate(ROLES, n * len(ROLES)):
+            if role == "ai":
+                messages.append(model.invoke(messages))
+            elif role == "tool":
+                (call,) = messages[-1].tool_calls
+                messages.append(
+                    lc.ToolMessage(texts[call["args"]["entry"]], tool_call_id=call["id"])
+                )
+            else:
+                messages.append(lc.HumanMessage(texts[place]))
+            connection.execute("INSERT INTO said VALUES (%s, %s)", (place, messages[-1].content))
+        return [message.type for message in messages]
+
+    with (
+        database(opts, "postgres") as where,
+        import_module("psycopg").connect(where, autocommit=True) as connection,
+    ):
+        connection.execute("CREATE TABLE said (id INTEGER PRIMARY KEY, body TEXT)")
+        return timed(converse, ROLES, 1, repeats=threads)
 
 
 def concurrent(opts: Options, steps: int = 10) -> Figures:
@@ -420,6 +457,7 @@ WORKLOADS: dict[str, Callable[[Options], Figures]] = {
     "growth-fanout": fanout_growth,
     "bare-loop": bare_loop,
     "conversation": conversation,
+    "bare-conversation": bare_conversation,
     "concurrent": concurrent,
 }
 
