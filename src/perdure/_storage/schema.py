@@ -147,7 +147,7 @@ _DECLARED = (
         hook {blob}, hook_at {real}, hook_tries INTEGER NOT NULL DEFAULT 0, user_id TEXT,
         applied INTEGER, bound_to TEXT, patience INTEGER NOT NULL DEFAULT 0, identity TEXT,
         turn BIGINT NOT NULL DEFAULT 0, checkpoint TEXT, spawn_id {text}, place INTEGER,
-        spent TEXT""",
+        spent TEXT, reserved_at {real}""",
         {
             "thread": "(thread_id, number)",
             "open": f"(thread_id, number) WHERE {UNFINISHED}",

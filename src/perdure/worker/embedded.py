@@ -86,7 +86,7 @@ class EmbeddedScheduler:
         try:
             if whole:
                 await _fire_crons(runner)
-            found = await ASYNC.blocking(self._find, runner, whole)
+            found = await ASYNC.blocking(self._find_own, runner, whole)
         except StorageError as error:
             if not self._unreachable:
                 logger.error("The worker waits for its database. %s", error)
@@ -97,6 +97,17 @@ class EmbeddedScheduler:
 
     def _find(self, runner: Runner, whole: bool = True) -> list[ThreadInfo]:
         return (runner.due if whole else runner.queued)(2 * self._concurrency + len(self._left))
+
+    def _find_own(self, runner: Runner, whole: bool) -> list[ThreadInfo]:
+        """It reserves no more than it can begin at once, or an idle worker would get none."""
+        found, room = self._find(runner, whole), max(self._concurrency - len(self._jobs), 0)
+        new = [one for one in found if one.thread_id not in self._jobs and not self._leaves(one)]
+        return runner._finder.reserved(found, new[:room])
+
+    def _leaves(self, thread: ThreadInfo) -> bool:
+        until, updated_at = self._left.get(thread.thread_id, (0.0, 0.0))
+        is_left = thread.updated_at == updated_at and monotonic() < until
+        return is_left or thread.status == "running"
 
     def _start(self, runner: Runner, found: list[ThreadInfo], whole: bool = True) -> int:
         if whole:
@@ -109,11 +120,10 @@ class EmbeddedScheduler:
 
     def _take(self, runner: Runner, thread: ThreadInfo) -> bool | None:
         """Whether it has started the thread. None if that must wait for room."""
-        until, updated_at = self._left.get(thread.thread_id, (0.0, 0.0))
         if thread.thread_id in self._jobs:
             self._jobs.heed(thread)
             return False
-        if thread.status == "running" or (thread.updated_at == updated_at and monotonic() < until):
+        if self._leaves(thread):
             return False
         if len(self._jobs) >= self._concurrency or self._jobs.must_wait(thread, runner.max_crashes):
             return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
-from functools import partial
 from time import monotonic
 from uuid import uuid4
 
@@ -28,7 +27,6 @@ from perdure.worker.ports import Host, Outcome
 
 _LOOKED_AT = 100  # due threads of each graph, before a worker starts
 _CONTENDED_FOR = 5.0  # seconds after another worker has taken a run from under this one
-_FRONT = 4  # runs of any lane that it then still looks at
 
 Found = tuple[QueuedRun, Json, ThreadRow]
 
@@ -39,7 +37,7 @@ class Finder:
     def __init__(self, log: RowLog, graphs: Sequence[AnyGraph | Maker], host: Host | None) -> None:
         self._log, self._given, self._host = log, graphs, host
         self._offers: dict[str, turns.Offer] = {}  # of the last look, by thread id
-        self._contended_until, self._lane = 0.0, 0
+        self._contended_until = 0.0
         self._note_graphs()
 
     def _note_graphs(self) -> None:
@@ -71,19 +69,26 @@ class Finder:
             return []
         if self._spawned != self._log.child_graphs:
             self._note_graphs()
-        ready = partial(turns.ready, self._log.queue, self._served, self.graphs.labels)
-        if monotonic() < self._contended_until:
-            self._lane += 1
-            own = ready(limit, self._lane)
-            offers = _spread(ready(max(limit - len(own), _FRONT)), own)
-        else:
-            offers = ready(limit)
+        offers = turns.ready(
+            self._log.queue, self._served, self.graphs.labels, limit, self._has_rival
+        )
         self._offers = {offer.run.thread_id: offer for offer in offers}
         return [awaiting(offer.run) for offer in offers]
 
     def note_rival(self) -> None:
         self._contended_until = monotonic() + _CONTENDED_FOR
-        self._lane = random.randrange(turns.LANES)
+
+    @property
+    def _has_rival(self) -> bool:
+        return monotonic() < self._contended_until
+
+    def reserved(self, found: list[ThreadInfo], wanted: Sequence[ThreadInfo]) -> list[ThreadInfo]:
+        """Beside other workers, it keeps only the ready runs that are `wanted` and it gets."""
+        if not (self._has_rival and (offers := self._offers)):
+            return found
+        ready = [offers[one.thread_id] for one in wanted if one.thread_id in offers]
+        got = {offer.run.thread_id for offer in turns.reserve(self._log.queue, ready)}
+        return [one for one in found if one.thread_id in got or one.thread_id not in offers]
 
     def look_for_lookalikes(self) -> None:
         """Have `graphs` note the crashed and due threads that it cannot place."""
@@ -183,14 +188,6 @@ def _in_turn(woken: list[ThreadInfo], queued: list[ThreadInfo]) -> list[ThreadIn
     """So that neither many timers nor many runs keep the other kind waiting."""
     paired = [thread for pair in zip(woken, queued, strict=False) for thread in pair]
     return [*paired, *woken[len(queued) :], *queued[len(woken) :]]
-
-
-def _spread(front: list[turns.Offer], own: list[turns.Offer]) -> list[turns.Offer]:
-    """Those of its own lane go first, but for the first of each of several users at the front."""
-    firsts = [*{offer.run.user_id: offer for offer in reversed(front)}.values()]
-    random.shuffle(front)
-    ordered = (*(firsts if len(firsts) > 1 else ()), *own, *front)
-    return [*{offer.run.run_id: offer for offer in ordered}.values()]
 
 
 def awaiting(run: QueuedRun) -> ThreadInfo:

@@ -35,7 +35,7 @@ from perdure._storage.queue.settling import RunOutcome
 from perdure._threads import run_requests
 from perdure.worker import children, outcomes
 from perdure.worker.attempt import Attempt
-from perdure.worker.finding import Finder
+from perdure.worker.finding import Finder, Found
 from perdure.worker.graphs import KnownGraphs, Maker, logger
 from perdure.worker.ports import Host, Outcome, Timetable
 from perdure.worker.recording import Publisher, Recorder
@@ -177,14 +177,13 @@ class Runner:
     async def _advance_in_queue(self, thread: ThreadInfo) -> Outcome | None:
         """None if no queued run stands for what the thread has to do."""
         finder, thread_id = self._finder, thread.thread_id
-        if (offered := finder.offered(thread_id)) is not None:
-            outcome = await self._perform(Attempt(self._recorder, *offered))
-            if outcome == "taken":
+        found: Found | Outcome | None = finder.offered(thread_id)
+        if found is None:
+            found = await ASYNC.blocking(finder.next_run, thread_id)
+        if isinstance(found, tuple):
+            if (outcome := await self._perform(Attempt(self._recorder, *found))) == "taken":
                 finder.note_rival()
             return outcome
-        found = await ASYNC.blocking(finder.next_run, thread_id)
-        if isinstance(found, tuple):
-            return await self._perform(Attempt(self._recorder, *found))
         if thread.status != "crashed" and thread.wake_at is None:
             return found or "taken"
         if found is not None:

@@ -19,7 +19,7 @@ _OF_THREADS = (
 _OF_RUNS = (
     *("user_id TEXT", "applied INTEGER", "bound_to TEXT", "patience INTEGER NOT NULL DEFAULT 0"),
     *("identity TEXT", "turn BIGINT NOT NULL DEFAULT 0", "checkpoint TEXT", "spawn_id {text}"),
-    *("place INTEGER", "spent TEXT"),
+    *("place INTEGER", "spent TEXT", "reserved_at {real}"),
 )
 _OF_EVENTS = ("thread_id {text}", "upto BIGINT", "forget_at {real}")
 _THREADS = (

@@ -7,10 +7,12 @@ first of all. So a user who has none ready goes to the front, however many other
 from __future__ import annotations
 
 from collections.abc import Collection
-from itertools import chain, groupby, zip_longest
+from itertools import chain, compress, groupby, zip_longest
+from time import time
 from typing import Any, NamedTuple
 
 from perdure._io.driver import now
+from perdure._storage.batches import EACH
 from perdure._storage.queue.runs import COLUMNS, IS_NEXT, Queue, QueuedRun
 from perdure._storage.schema import DELAYED, READY
 from perdure._storage.tables import ThreadRow
@@ -22,8 +24,9 @@ NEXT_TURN = (
     f"WHERE {READY} AND graph_id = ? AND coalesce(user_id, '') = ?) AS turns)"
 )
 
-LANES = 8
-
+_RESERVED_FOR = 0.25  # seconds, on either side of now, since workers' clocks differ
+_IS_FREE = "(reserved_at IS NULL OR reserved_at NOT BETWEEN ? AND ?)"
+_RESERVE = f"UPDATE perdure_runs SET reserved_at = ? {EACH} WHERE run_id = ? AND {_IS_FREE}"
 _SMALL = 16_384  # bytes of a request that is fetched before a worker has room for its run
 _FIRST_OF_GRAPH = (
     f"SELECT * FROM (SELECT {', '.join(f'r.{column}' for column in COLUMNS)}, r.turn, "
@@ -31,7 +34,7 @@ _FIRST_OF_GRAPH = (
     "THEN r.request END AS request, t.token, t.owner, t.queue_revision, t.temporary, t.parent "
     "FROM perdure_runs r CROSS JOIN perdure_threads t WHERE t.thread_id = r.thread_id "
     "AND r.status = 'pending' AND r.due_at = 0 AND r.graph_id = ? AND r.assistant_id {} '' "
-    f"AND r.number % ? = ? AND {IS_NEXT} ORDER BY r.turn, r.number LIMIT ?) AS first"
+    f"AND {_IS_FREE} AND {IS_NEXT} ORDER BY r.turn, r.number LIMIT ?) AS first"
 )
 _GRAPHS, _DELAYED_RUNS = 100, 1000  # in one statement, and in one transaction
 
@@ -49,26 +52,37 @@ def ready(
     served: Collection[str],
     labels: Collection[str],
     limit: int,
-    lane: int | None = None,
+    only_free: bool = False,
 ) -> list[Offer]:
     """The next run of each thread that has none running, of these graphs, in their turns.
 
-    Each run is in one of `LANES`, so that workers can keep out of each other's way.
+    With `only_free`, it leaves out those that a worker has reserved.
     """
-    among = (1, 0) if lane is None else (LANES, lane % LANES)
+    lately = _around(time()) if only_free else (0.0, 0.0)
     wanted, at = [*(("<>", id) for id in served), *(("=", label) for label in labels)], now()
     rows = []
     for start in range(0, len(wanted), _GRAPHS):
         some = wanted[start : start + _GRAPHS]
         sql = " UNION ALL ".join(_FIRST_OF_GRAPH.format(test) for test, _ in some)
         rows += queue.rows.query(
-            sql, *chain.from_iterable((id, *among, at, limit) for _, id in some)
+            sql, *chain.from_iterable((id, *lately, at, limit) for _, id in some)
         )
     graph, turn, number = COLUMNS.index("graph_id"), len(COLUMNS), COLUMNS.index("number")
     rows.sort(key=lambda row: (row[graph], row[turn], row[number]))
     by_graph = [list(same) for _, same in groupby(rows, lambda row: row[graph])]
     by_graph.sort(key=lambda same: same[0][number])
     return [_offer(row) for row in chain(*zip_longest(*by_graph)) if row][:limit]
+
+
+def reserve(queue: Queue, offers: Collection[Offer]) -> list[Offer]:
+    """Those that no other worker has reserved. It is only a courtesy: the claim decides."""
+    ordered, at = sorted(offers, key=lambda offer: offer.run.thread_id), time()  # as claims lock
+    wishes = [(_RESERVE, at, offer.run.run_id, *_around(at)) for offer in ordered]
+    return [*compress(ordered, queue.rows.together(wishes))] if wishes else []
+
+
+def _around(at: float) -> tuple[float, float]:
+    return at - _RESERVED_FOR, at + _RESERVED_FOR
 
 
 def _offer(row: list[Any]) -> Offer:
