@@ -1,10 +1,11 @@
-"""How CPU time and peak memory grow with size. Linux only.
+"""How CPU time and peak memory grow with size, and whether that meets its targets.
 
     python -m benchmarks.growth                # every case, each size in a fresh process
     python -m benchmarks.growth chat send      # only the cases whose names start so
     python -m benchmarks.growth --profile chat 2000
 
 Times are `time.process_time`, so they leave out the waits for the disk and for other processes.
+It needs Linux, and Git for the rows that are compared with the last release.
 """
 
 import argparse
@@ -17,15 +18,16 @@ import pstats
 import resource
 import signal
 import sqlite3
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from contextlib import closing, contextmanager
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, NamedTuple, TypedDict
 
-from benchmarks.processes import ENVIRONMENT, ROOT, until, usage
+from benchmarks.processes import ENVIRONMENT, ROOT, last_release, until, usage
 from benchmarks.serve_compare import GRAPH, serving
 from perdure.checkpoint import connect
 from perdure.checkpoint.memory import InMemorySaver
@@ -34,8 +36,10 @@ from perdure.graph import END, START, StateGraph
 from perdure.types import Command, Send, interrupt
 from perdure.worker import Worker
 
-MOST_SECONDS = 180  # for one size
+MOST_SECONDS = 300  # for one size
 PEAK = "peak memory"
+# The most that ten times the size may cost, by what the job needs. Half of each is for noise.
+FLAT, LINEAR, QUADRATIC = 2.5, 20, 200
 
 CASES = {}
 FOLDER = ""
@@ -50,19 +54,32 @@ def case(*sizes):
     return register
 
 
-def report(what, value, unit):
-    print(json.dumps([what, value, unit]), flush=True)
+class Measure(NamedTuple):
+    value: float
+    unit: str
+    most: float  # over the size before; if the unit is "times", the value itself
+    faster: float | None  # the least, in times the last release, at the largest size
+
+
+def report(what, value, unit, most=LINEAR, faster=None):
+    print(json.dumps([what, value, unit, most, faster]), flush=True)
+
+
+def milliseconds(work):
+    began = time.process_time()
+    work()
+    return (time.process_time() - began) * 1000
 
 
 @contextmanager
-def timed(what, per=1):
+def timed(what, per=1, **targets):
     began = time.process_time()
     if PROFILE:
         PROFILE.enable()
     yield
     if PROFILE:
         PROFILE.disable()
-    report(what, (time.process_time() - began) * 1000 / per, "ms")
+    report(what, (time.process_time() - began) * 1000 / per, "ms", **targets)
 
 
 def thread(name="t"):
@@ -114,7 +131,7 @@ def send_async_sqlite(size):
     graph = fan_out(size, add_one_async).compile(connect(path()))
     with timed("ainvoke"):
         assert asyncio.run(graph.ainvoke({}, thread()))["total"] == size
-    report("OS threads", threading.active_count(), "")
+    report("OS threads", threading.active_count(), "", FLAT)
 
 
 @case(200, 2_000)
@@ -133,7 +150,7 @@ def send_then_route(size):
     builder = StateGraph(Found).add_node("node", lambda n: {"seen": {str(n): {"done": True}}})
     builder.add_conditional_edges(START, lambda _: [Send("node", n) for n in range(size)])
     graph = builder.add_conditional_edges("node", lambda _: END).compile()
-    with timed("a router after each Send, and a dict of as many entries"):
+    with timed("a router after each Send, and a dict of as many entries", most=QUADRATIC):
         graph.invoke({"seen": {str(n): {"done": False} for n in range(size)}})
 
 
@@ -169,7 +186,7 @@ def chat_graph(plain=False):
 
 
 def turn(graph, name="t"):
-    graph.invoke({"messages": [{"role": "user", "content": text()}]}, thread(name))
+    return graph.invoke({"messages": [{"role": "user", "content": text()}]}, thread(name))
 
 
 @case(200, 2_000)
@@ -184,14 +201,38 @@ def chat(size):
         graph.get_state(thread())
     with timed("history, newest 10"):
         list(graph.get_state_history(thread(), limit=10))
-    subprocess.run(child("first_read", size, FOLDER), check=True)
+    reads = [subprocess.check_output(child("first_read", size, FOLDER)) for _ in range(7)]
+    report("first read in a fresh process", min(map(float, reads)), "ms", faster=3)
 
 
 @case()
 def first_read(_size):
     graph = chat_graph()
-    with timed("first read in a fresh process"):
-        graph.get_state(thread())
+    print(milliseconds(lambda: graph.get_state(thread())))
+
+
+@case(2_000)
+def turn_ratio(size):
+    """In pairs that are timed back to back, since the machine's speed shifts."""
+    graph, last, pairs, turns = chat_graph(), {}, 10, 3
+
+    def dropping(name):
+        turn(graph, name)
+
+    def holding(name):
+        last[name] = turn(graph, name)
+
+    def cost(way, name):
+        way(name)  # after the other thread's turns, the processor's cache is cold
+        return statistics.mean(milliseconds(lambda: way(name)) for _ in range(turns - 1))
+
+    for way, what in ((dropping, "drops each result"), (holding, "holds the last result")):
+        long, short = f"long {what}", f"short {what}"
+        for name, length in ((long, size), (short, size // 10)):
+            for _ in range(length - pairs * turns // 2):
+                way(name)
+        ratio = statistics.median(cost(way, long) / cost(way, short) for _ in range(pairs))
+        report(f"over turn {size // 10}, for a caller who {what}", ratio, "times", most=3)
 
 
 @case(200, 2_000)
@@ -210,10 +251,19 @@ def history_of_chat(size):
     graph = chat_graph()
     for _ in range(size):
         turn(graph)
-    with timed("walk all checkpoints"):
+    with timed("walk all checkpoints", most=QUADRATIC, faster=10):
         assert sum(1 for _ in graph.get_state_history(thread())) == 3 * size
     with timed("saver.list with a filter that matches none"):
         assert not list(graph.checkpointer.list(thread(), filter={"step": -7}))
+
+
+@case(50, 500)
+def history_in_a_list(size):
+    graph = chat_graph()
+    for _ in range(size):
+        turn(graph)
+    with timed("list of all checkpoints", most=QUADRATIC, faster=1):
+        assert len(list(graph.get_state_history(thread()))) == 3 * size
 
 
 def clone_threads(count):
@@ -224,6 +274,7 @@ def clone_threads(count):
             "key": "i",
             "thread": "i",
             "thread_id": "'t' || i",
+            "created_at": "created_at - i",
             "updated_at": "updated_at - i",
         }
         for table in ("perdure_threads", "perdure_checkpoints", "perdure_tasks"):
@@ -246,16 +297,17 @@ def threads(size):
     clone_threads(size)
     worker = Worker(graph)
     worker.run_once()
-    with timed("worker's poll", per=20):
+    with timed("worker's poll", per=20, most=FLAT):
         for _ in range(20):
             assert worker.run_once() == 0
-    with timed("saver.list(None, limit=10)"):
+    with timed("saver.list(None, limit=10)", most=FLAT):
         assert len(list(saver.list(None, limit=10))) == 10
     for extra in (["--limit", "20"], ["--status", "error"]):
         before = children_cpu()
         command = [sys.executable, "-m", "perdure", "threads", "--db", path(), *extra]
         subprocess.run(command, check=True, capture_output=True)
-        report(f"perdure threads {' '.join(extra)}, with start-up", children_cpu() - before, "ms")
+        what = f"perdure threads {' '.join(extra)}, with start-up"
+        report(what, children_cpu() - before, "ms", FLAT)
     with served() as (client, pid):
         for what, body in [
             ("first page", {}),
@@ -263,9 +315,9 @@ def threads(size):
             ("by metadata", {"metadata": {"a": 1}}),
         ]:
             before = usage(pid).seconds
-            for _ in range(10):
+            for _ in range(100):
                 client.post("/threads/search", json={"limit": 10, **body}).raise_for_status()
-            report(f"POST /threads/search, {what}", (usage(pid).seconds - before) * 100, "ms")
+            report(f"POST /threads/search, {what}", (usage(pid).seconds - before) * 10, "ms", FLAT)
 
 
 @case(1_000, 10_000)
@@ -277,7 +329,7 @@ def sleepers(size):
         graph.invoke({}, thread())
         clone_threads(size)
         clock.advance(seconds=61)
-        with timed("wake all"):
+        with timed("wake all", most=11):
             assert Worker(graph).run_once() == size
 
 
@@ -302,20 +354,24 @@ def filled_store(size, dims=0):
 @case(10_000, 100_000)
 def store(size):
     items = filled_store(size)
-    with timed("search, first 10"):
-        items.search(("docs",))
-    with timed("search, a filter that matches one"):
-        assert len(items.search(("docs",), filter={"n": 5})) == 1
-    with timed("list_namespaces"):
-        items.list_namespaces()
+    with timed("search, first 10", per=20, most=FLAT):
+        for _ in range(20):
+            items.search(("docs",))
+    with timed("search, a filter that matches one", per=20, most=FLAT, faster=10):
+        for n in range(20):
+            assert len(items.search(("docs",), filter={"n": n})) == 1
+    with timed("list_namespaces", per=20, most=FLAT):
+        for _ in range(20):
+            items.list_namespaces()
 
 
 @case(10_000, 100_000)
 def store_vectors(size):
     items = filled_store(size, dims=384)
     items.search(("docs", "u1"), query="warm")
-    with timed("query over all, 384 dims"):
-        assert len(items.search(("docs",), query="note")) == 10
+    with timed("query over all, 384 dims", per=5, faster=10):
+        for _ in range(5):
+            assert len(items.search(("docs",), query="note")) == 10
 
 
 @case(1_000, 10_000)
@@ -345,7 +401,7 @@ def effects_gathered(size):
 
     with timed("asyncio.gather"):
         asyncio.run(one_node(node).compile(connect(path())).ainvoke({}, thread()))
-    report("OS threads", threading.active_count(), "")
+    report("OS threads", threading.active_count(), "", FLAT)
 
 
 @contextmanager
@@ -371,43 +427,68 @@ def server(size):
             client.post("/runs/batch", json=[run] * 250).raise_for_status()
             assert until(lambda: not db.execute(unfinished).fetchone()[0], every=0.1)
         after = usage(pid)
-    report("one run", (after.seconds - before.seconds) * 1000 / size, "ms")
-    report("the server's memory at the start", before.megabytes, "MB")
-    report("the server's memory after", after.megabytes, "MB")
+    report("one run", (after.seconds - before.seconds) * 1000 / size, "ms", FLAT)
+    report("the server's memory at the start", before.megabytes, "MB", FLAT)
+    report("the server's memory after", after.megabytes, "MB", FLAT)
 
 
 def child(name, size, folder):
     return [sys.executable, "-m", "benchmarks.growth", "--child", name, str(size), folder]
 
 
-def in_fresh_process(name, size):
+def in_fresh_process(name, size, released=False):
     with tempfile.TemporaryDirectory() as folder:
-        options = {"cwd": ROOT, "env": ENVIRONMENT, "text": True, "start_new_session": True}
+        env = ENVIRONMENT | (last_release(folder) if released else {})
+        options = {"cwd": ROOT, "env": env, "text": True, "start_new_session": True}
         process = subprocess.Popen(child(name, size, folder), stdout=subprocess.PIPE, **options)
         try:
             output, _ = process.communicate(timeout=MOST_SECONDS)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             output, _ = process.communicate()
-    return {what: (value, unit) for what, value, unit in map(json.loads, output.splitlines())}
+    return {what: Measure(*rest) for what, *rest in map(json.loads, output.splitlines())}
 
 
 def table(prefixes):
-    """False if a case has failed or run out of time."""
-    print("| Case | Sizes | Measure | At each size | Last step |\n|---|---|---|---|---|")
-    whole = True
+    """False if a case has failed, run out of time or missed a target."""
+    print("| Case | Sizes | Measure | At each size | Last step | Against the last release |")
+    print("|---|---|---|---|---|---|")
+    good = True
     for name, (_, sizes) in CASES.items():
         if not sizes or not name.startswith(tuple(prefixes or [""])):
             continue
         found = [in_fresh_process(name, size) for size in sizes]
-        whole &= all(PEAK in one for one in found)
+        good &= all(PEAK in one for one in found)
+        compares = any(measure.faster for measure in found[-1].values())
+        old = in_fresh_process(name, sizes[-1], released=True) if compares else {}
         counts = " / ".join(f"{size:,}" for size in sizes)
-        for what, (_, unit) in found[0].items():
-            values = [one[what][0] if what in one else None for one in found]
+        for what, measure in found[0].items():
+            values = [one[what].value if what in one else None for one in found]
             shown = " / ".join("unfinished" if v is None else f"{v:,.{v < 100:d}f}" for v in values)
-            ratio = f"{values[-1] / values[-2]:.1f}x" if all(values[-2:]) else ""
-            print(f"| {name} | {counts} | {what} | {shown} {unit} | {ratio} |", flush=True)
-    return whole
+            verdicts = growth(values, measure), gain(values[-1], old.get(what), measure.faster)
+            good &= not any(verdict.endswith("missed") for verdict in verdicts)
+            cells = name, counts, what, f"{shown} {measure.unit}", *verdicts
+            print(f"| {' | '.join(cells)} |", flush=True)
+    return good
+
+
+def growth(values, measure):
+    if measure.unit == "times":
+        ratio = values[0]
+    elif len(values) > 1 and all(values[-2:]):
+        ratio = values[-1] / values[-2]
+    else:
+        return ""
+    return f"{ratio:.1f}x, at most {measure.most}x" + ", missed" * (ratio > measure.most)
+
+
+def gain(value, old, least):
+    if not least:
+        return ""
+    if not (value and old):
+        return "unfinished, so missed"
+    told = f"{old.value:,.0f} {old.unit}: {old.value / value:.1f}x, at least {least}x"
+    return told + ", missed" * (old.value < least * value)
 
 
 def main():
@@ -430,7 +511,7 @@ def main():
             CASES[name][0](int(size))
         pstats.Stats(PROFILE).sort_stats("cumulative").print_stats(25)
     elif not table(options.cases):
-        sys.exit("A case has failed, or run out of time.")
+        sys.exit("A case has failed, run out of time or missed a target.")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
+RELEASE = "1bb3db9"
 ENVIRONMENT = {**os.environ, "LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
 
 
@@ -24,6 +25,13 @@ def database(kind, folder):
 
     with Server(fsync=True) as server:
         yield server.url, server
+
+
+def last_release(folder):
+    """Unpacks its source there, and returns the variables that make a process import it."""
+    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+    subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    return {"PYTHONPATH": str(Path(folder) / "src")}
 
 
 def perdure(*arguments):

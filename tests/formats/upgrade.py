@@ -2,10 +2,10 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from benchmarks.processes import last_release
 from perdure.checkpoint import connect
 from perdure.durable import Encryption
 from perdure.threads import Threads
@@ -13,16 +13,12 @@ from tests.server.servers import Gate, Server, until
 from tests.storage.kit import on_disk
 from tests.support.databases import new_database
 
-RELEASE, ROOT = "1bb3db9", Path(__file__).parents[2]
 HUSH = "hunter2"
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
-    subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
-    return {"PYTHONPATH": str(folder / "src")}
+    return last_release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.mark.parametrize("key", [{}, {"PERDURE_ENCRYPTION_KEY": Encryption.new_key()}], ids=len)
