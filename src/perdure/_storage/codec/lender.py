@@ -77,7 +77,9 @@ class _Block:
 
     def _from_template(self, trees: list[Tree], thawer: Thawer, watch: Watch | None) -> list[Any]:
         """With None for each item that does not come apart."""
-        if (loan := self._take_back()) is None:
+        loan = self._take_back()
+        # Items that were made turn by turn lie all over memory, so a full block is made once more.
+        if loan is None or len(loan.items) < len(trees) == _BLOCK:
             copy, made = self._template.copy(trees, thawer), self._made_in_a_row
             self._made_in_a_row += 1
             if watch is None and made % _RETRY >= _LOANS:  # this reader keeps what it gets

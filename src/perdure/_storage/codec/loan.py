@@ -49,7 +49,7 @@ class Loan:
         filled = list(filter(None, containers))
         dicts = list(filter(dict.__instancecheck__, filled))
         self.items += items
-        self._parts += chain(models, fields, given, containers)
+        self._parts += models + fields + given + containers
         self._models += models
         self._fields += fields
         self._given += given

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import cache
 from operator import call, setitem
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from perdure._model.constants import SCALARS
 from perdure._storage.codec.copying import MODEL_SLOTS, is_immutable, is_plain_model
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import Tree
+
+_CONTAINERS = frozenset({dict, list})
 
 
 class Copy(NamedTuple):
@@ -64,19 +67,17 @@ class Template:
             )
         )
         if models:  # without any, pydantic may be absent
-            from pydantic import BaseModel
-
             slots: Any = fields, given, map(part, self._extras), map(part, self._privates)
-            for name, values in zip(MODEL_SLOTS, slots, strict=True):
-                _run(map(vars(BaseModel)[name].__set__, models, values))
+            for set_slot, values in zip(_slot_setters(), slots, strict=True):
+                _run(map(set_slot, models, values))
         return Copy(list(map(part, self._items[: len(trees)])), models, fields, given, containers)
 
     def _add(self, part: Any) -> int:
         if part is None:
             return 0
-        if type(part) is dict or type(part) is list:
+        if type(part) in _CONTAINERS:
             self._copiers.append(part.copy)
-            return self._add_inner(part, -len(self._copiers))
+            return self._add_inner(part, -len(self._copiers)) if part else -len(self._copiers)
         extra, private = self._add(part.__pydantic_extra__), self._add(part.__pydantic_private__)
         self._kinds.append(type(part))
         self._fields.append(part.__dict__)
@@ -87,7 +88,7 @@ class Template:
 
     def _add_inner(self, holder: Any, number: int) -> int:
         for key, value in holder.items() if type(holder) is dict else enumerate(holder):
-            if type(value) not in SCALARS and not is_immutable(value):
+            if type(value) in _CONTAINERS or not (type(value) in SCALARS or is_immutable(value)):
                 self._inner.append(self._add(value))
                 self._holders.append(number)
                 self._keys.append(key)
@@ -102,14 +103,24 @@ def _run(calls: Iterable[Any]) -> None:
     deque(calls, maxlen=0)
 
 
+@cache
+def _slot_setters() -> list[Callable[[Any, Any], None]]:
+    from pydantic import BaseModel
+
+    return [vars(BaseModel)[name].__set__ for name in MODEL_SLOTS]
+
+
 def _comes_apart(value: Any) -> bool:
     """Whether it is a dict, a list or a model, in which nothing can change but more of those."""
     if (kind := type(value)) is dict:
-        if not SCALARS.issuperset(map(type, value)):
+        if value and not SCALARS.issuperset(map(type, value)):
             return False
         value = value.values()
     elif kind is not list:
         if not is_plain_model(kind):
             return False
         value = value.__dict__, value.__pydantic_extra__, value.__pydantic_private__
-    return all(_comes_apart(v) or is_immutable(v) for v in value if type(v) not in SCALARS)
+    for inner in value:
+        if type(inner) not in SCALARS and not (_comes_apart(inner) or is_immutable(inner)):
+            return False
+    return True
