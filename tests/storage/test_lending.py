@@ -1,5 +1,6 @@
 """The items of a long list are handed out again only where nobody can tell."""
 
+import gc
 import os
 import random
 import sys
@@ -22,6 +23,7 @@ from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.watch import Watch
 from perdure.checkpoint.memory import InMemorySaver
 from perdure.graph import MessagesState, add_messages
+from perdure.types import interrupt
 from tests.storage.kit import encoded
 from tests.storage.test_ownership import Card, Note, idle, thread
 from tests.support.graphs import THREAD, chain
@@ -337,6 +339,21 @@ def test_a_turn_makes_only_the_newest_messages(made, held):
         kept = kept or []
         del result
     assert 0 < sum(made) <= 2
+
+
+@reuses
+@pytest.mark.parametrize("node", [idle, lambda _: interrupt("?")], ids=["ends", "pauses"])
+@pytest.mark.parametrize("mode", ["values", "messages"])
+def test_a_stream_lets_go_of_its_messages_without_the_cycle_collector(made, node, mode):
+    graph = chain(MessagesState, node=node).compile(InMemorySaver())
+    graph.invoke({"messages": ["hello"] * 40}, THREAD)
+    gc.disable()
+    try:
+        for _ in range(4):
+            list(graph.stream({"messages": ["more"]}, THREAD, stream_mode=mode))
+    finally:
+        gc.enable()
+    assert made == [40, 1, 1, 1]
 
 
 @reuses

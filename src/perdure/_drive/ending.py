@@ -69,6 +69,7 @@ async def end_early(run: Run, error: BaseException) -> bool:
     if isinstance(error, GraphInterrupt):
         await end(run, "paused")
         if run.caller is None:
+            error.__traceback__ = None  # its frames would hold the state in a cycle
             _show_pause(run, tuple(error.args[0]))
             if run.span is not None:
                 await run.span.paused(run, run.state.interrupts)

@@ -90,7 +90,9 @@ class Parallel:
                 run.check_may_start(task)
                 await self._perform_task(task)
         except BaseException as error:
-            self.raised[task] = error
+            # A pause's traceback would hold the state in a cycle, and nobody reads it.
+            is_pause = isinstance(error, GraphInterrupt)
+            self.raised[task] = error.with_traceback(None) if is_pause else error
             if not isinstance(error, GraphBubbleUp) and not is_invalid_resume(error):
                 self.group.cancel()
         finally:

@@ -68,7 +68,7 @@ async def perform(run: Run, task: Task, lone: bool, step: Step | None = None) ->
         await journal.commit(run.io)
     if run.modes:
         events.finished(scope, record, cached=cached, later=lone)
-    if scope._config is not None or scope.attempt.made is not None:
+    if scope._config is not None or scope.model_watcher or scope.attempt.made is not None:
         scope.end(is_last=lone)
 
 

@@ -11,7 +11,8 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 
 from perdure._drive.ownership import copied
-from perdure._drive.scope import TaskScope
+from perdure._drive.run import Run
+from perdure._drive.scope import Attempt
 from perdure._drive.stream_buffers import StreamBuffer
 from perdure._model import namespaces
 from perdure._model.constants import TAG_NOSTREAM
@@ -25,15 +26,15 @@ T = TypeVar("T")
 class Listener(BaseCallbackHandler):
     run_inline = True
 
-    def __init__(self, scope: TaskScope, buffers: Sequence[StreamBuffer]) -> None:
-        self.scope = scope
+    def __init__(self, run: Run, attempt: Attempt, buffers: Sequence[StreamBuffer]) -> None:
+        self.run, self.attempt = run, attempt  # not the task's scope, which would make a cycle
         self.buffers = buffers
         self._readers = [buffer for buffer in buffers if "messages" in buffer.modes]
         self._models: dict[UUID, dict[str, Any]] = {}  # the metadata of each running model
         self._tools: dict[UUID, str] = {}  # the call id of each running tool
 
     def _put(self, buffers: Sequence[StreamBuffer], mode: str, payload: Any) -> None:
-        run = self.scope.run
+        run = self.run
         for buffer in buffers:
             if mode in buffer.modes:
                 buffer.put((namespaces.segments(run.ns), mode, payload))
@@ -48,7 +49,7 @@ class Listener(BaseCallbackHandler):
         buffers = [o for o in self._readers if not once or message.id not in o.seen_messages]
         for buffer in buffers:
             buffer.seen_messages.add(message.id)
-        self._put(buffers, "messages", (copied(self.scope.run, message), metadata))
+        self._put(buffers, "messages", (copied(self.run, message), metadata))
 
     def note_input(self, input: Any) -> None:
         """What a node was given is no news when it returns it."""
@@ -56,7 +57,7 @@ class Listener(BaseCallbackHandler):
             buffer.seen_messages.update(m.id for m in _messages_in(input) if m.id is not None)
 
     def note_output(self, output: Any, metadata: dict[str, Any]) -> None:
-        if self.scope.attempt.relays:
+        if self.attempt.relays:
             self.note_input(output)
         elif self._readers:
             for message in _messages_in(output):
@@ -109,7 +110,7 @@ class Listener(BaseCallbackHandler):
             self._tool_event("tool-error", id, message=str(error))
 
     def _tool_event(self, event: str, id: str, **fields: Any) -> None:
-        told = copied(self.scope.run, {"event": event, "tool_call_id": id, **fields})
+        told = copied(self.run, {"event": event, "tool_call_id": id, **fields})
         self._put(self.buffers, "tools", told)
 
 

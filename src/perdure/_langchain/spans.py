@@ -51,7 +51,7 @@ async def open_graph(run: Run, input: Any) -> Span:
         heard = [buffer for buffer in listener.buffers if buffer.subgraphs and run.caller is None]
         manager.remove_handler(listener)
         if heard:
-            manager.add_handler(Listener(listener.scope, heard))
+            manager.add_handler(Listener(listener.run, listener.attempt, heard))
     name, id = config.get("run_name") or run.setup.name, config.get("run_id")
     return Span(await _done(manager.on_chain_start(None, input, id, name=name)), run.io.is_async)
 
@@ -185,9 +185,9 @@ def _listen(manager: BaseCallbackManager, scope: TaskScope) -> Listener | None:
     if fanout is None or fanout.modes.isdisjoint(("messages", "tools")):
         return None
     for listener in _listeners(manager):
-        if listener.scope.run.root is scope.run.root:
+        if listener.run.root is scope.run.root:
             manager.remove_handler(listener)
-    manager.add_handler(listener := Listener(scope, fanout.buffers))
+    manager.add_handler(listener := Listener(scope.run, scope.attempt, fanout.buffers))
     return listener
 
 
