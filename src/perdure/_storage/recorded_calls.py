@@ -59,7 +59,18 @@ def frozen(call: RecordedCall, freezer: Freezer, state: Chain | None) -> Frozen:
     times = [round(call.at * 1000), round(call.seconds * 1000)]
     head = [call.kind, call.name, call.node, call.place, flags, *times, list(call.usage or ())]
     outcome = [*result, tree(list(call.error or ())), tree(list(call.asked))]
-    return Frozen(tree(head), [[tree(call.request)], messages, [*map(tree, call.tools)]], outcome)
+    # Tools are JSON data, and so their own trees. Most are those of the call before.
+    sent = state.document.get(SENT, ()) if state and call.tools else ()
+    earlier = {pack(one): one for one in sent if type(one) is dict}
+    tools = [(earlier and earlier.get(_packed(one))) or tree(one) for one in call.tools]
+    return Frozen(tree(head), [[tree(call.request)], messages, tools], outcome)
+
+
+def _packed(value: Any) -> bytes:
+    try:
+        return pack(value)
+    except Exception:
+        return b""
 
 
 def _stored_trees(state: Chain) -> dict[int, Tree]:
