@@ -150,7 +150,7 @@ def send_then_route(size):
     builder = StateGraph(Found).add_node("node", lambda n: {"seen": {str(n): {"done": True}}})
     builder.add_conditional_edges(START, lambda _: [Send("node", n) for n in range(size)])
     graph = builder.add_conditional_edges("node", lambda _: END).compile()
-    with timed("a router after each Send, and a dict of as many entries", most=QUADRATIC):
+    with timed("a router after each Send, and a dict of as many entries"):
         graph.invoke({"seen": {str(n): {"done": False} for n in range(size)}})
 
 

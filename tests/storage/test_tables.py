@@ -163,6 +163,8 @@ def test_the_successor_is_the_first_child_that_a_step_made(tables):
     begin(tables, checkpoints=[row("a"), *children])
     assert tables.successor("t", "", "a") == row("d", "a")
     assert tables.successor("t", "", "e") is None
+    assert tables.later_successors("t", "", "a", "c")[0] == row("d", "a")
+    assert tables.later_successors("t", "", "a", "e") == []
 
 
 def test_rows_are_replaced_closed_and_removed(tables):

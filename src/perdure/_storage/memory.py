@@ -131,6 +131,12 @@ class MemoryTables:
             later = (rows[n] for n in range(bisect_right(rows, id, key=_by_id), len(rows)))
             return next((row for row in later if row.parent == id and row.source == "loop"), None)
 
+    def later_successors(self, thread_id: str, ns: str, first: str, last: str) -> list[Row]:
+        with self._lock:
+            rows = self._rows(thread_id, ns)
+            later = rows[bisect_right(rows, last, key=_by_id) :]
+        return [r for r in later if r.parent and first <= r.parent <= last and r.source == "loop"]
+
     def tasks(self, thread_id: str, ns: str, first: str, last: str) -> list[TaskRow]:
         with self._lock:
             thread = self._threads.get(thread_id)

@@ -166,11 +166,12 @@ class RowReader:
             tasks.setdefault(task.checkpoint, []).append(task)
         opened = [(row, self._body(row)) for row in rows]
         successors = {row.parent: body for row, body in opened if row.source == "loop"}
+        if before is not None:
+            for later in self._tables.later_successors(self.thread_id, ns, rows[-1].id, rows[0].id):
+                successors.setdefault(later.parent, self._unless_damaged(later))
         known: dict[str, Chain] = {}
         page = []
         for row, body in reversed(opened):
-            if row.id not in successors and before is not None:
-                successors[row.id] = self._successor(row)
             records = self._records(row, tasks.get(row.id, []), successors.get(row.id, {}))
             known[row.id] = (
                 self._chain(row, body, known)
@@ -196,9 +197,12 @@ class RowReader:
 
     def _successor(self, row: Row) -> Body:
         later = self._tables.successor(self.thread_id, row.ns, row.id)
-        # Its damage costs `row` the results of its tasks, and must not cost it its state.
+        return self._unless_damaged(later) if later else {}
+
+    def _unless_damaged(self, successor: Row) -> Body:
+        """Its damage costs its parent the results of its tasks, and must not cost it its state."""
         with suppress(DamagedRecordError):
-            return self._body(later) if later else {}
+            return self._body(successor)
         return {}
 
     def _records(self, row: Row, tasks: list[TaskRow], successor: Body) -> Body:

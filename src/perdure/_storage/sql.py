@@ -200,6 +200,10 @@ class SqlRows:
         clause = "AND id > ? AND parent = ? AND source = 'loop' ORDER BY id LIMIT 1"
         return next(iter(self._rows(thread_id, ns, clause, escape(id), escape(id))), None)
 
+    def later_successors(self, thread_id: str, ns: str, first: str, last: str) -> list[Row]:
+        clause = "AND id > ? AND parent BETWEEN ? AND ? AND source = 'loop' ORDER BY id"
+        return self._rows(thread_id, ns, clause, escape(last), escape(first), escape(last))
+
     def _rows(self, thread_id: str, ns: str, clause: str, *arguments: Any) -> list[Row]:
         sql = f"{_CHECKPOINTS} {clause}"
         found = self._db.query(sql, (escape(thread_id), short(ns), *arguments))

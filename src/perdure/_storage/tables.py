@@ -231,6 +231,9 @@ class Tables(Protocol):
     def successor(self, thread_id: str, ns: str, id: str) -> Row | None:
         """The checkpoint that closed the step of checkpoint `id`."""
 
+    def later_successors(self, thread_id: str, ns: str, first: str, last: str) -> list[Row]:
+        """Those after `last` that closed the step of one from `first` to `last`, oldest first."""
+
     def tasks(self, thread_id: str, ns: str, first: str, last: str) -> list[TaskRow]: ...
 
     def write(self, batch: Batch) -> None:
