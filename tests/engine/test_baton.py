@@ -9,6 +9,13 @@ import pytest
 
 from perdure._io import baton, own_loop
 from perdure._io.aio import ASYNC
+from perdure.checkpoint import connect
+from perdure.durable import effect
+from perdure.graph import START, StateGraph
+from perdure.types import Send
+from perdure.worker import Worker
+from tests.support.databases import new_database
+from tests.support.graphs import Log
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +26,10 @@ def own_line(monkeypatch):
 @pytest.fixture
 def patient(monkeypatch):
     monkeypatch.setattr(baton, "PATIENCE", 600)
+
+
+async def blocking(work, *arguments):
+    return await ASYNC.blocking(baton.passed_on(work), *arguments)
 
 
 def on_two_loops(first, second):
@@ -38,27 +49,21 @@ def test_loops_and_their_calls_work_one_at_a_time(patient):
     async def main():
         for _ in range(10):
             work()
-            await asyncio.gather(ASYNC.blocking(work), ASYNC.blocking(work))
+            await asyncio.gather(blocking(work), blocking(work))
 
     on_two_loops(main(), main())
     assert most == [1] * 60
 
 
-def test_a_wait_lets_the_others_work(patient):
-    meeting, lock = threading.Barrier(2, timeout=20), threading.RLock()
+def test_a_wait_for_the_disk_or_its_lock_lets_the_others_work(patient, tmp_path):
+    async def main():
+        sends = (blocking(tables.send, "t", "go", b"") for _ in range(30))
+        await asyncio.gather(*sends)
 
-    def holds():
-        with lock:
-            baton.aside(meeting.wait)
-            baton.aside(time.sleep, 0.02)
-
-    def wants():
-        baton.aside(meeting.wait)
-        baton.until_free(lock)
-        with lock:
-            return "got it"
-
-    assert on_two_loops(ASYNC.blocking(holds), ASYNC.blocking(wants)) == [None, "got it"]
+    with connect(tmp_path / "a.db") as saver:
+        tables = saver._log.tables
+        on_two_loops(main(), main())
+        assert len(tables.signals("t", None, 99)) == 60
 
 
 def test_a_loop_that_is_blocked_holds_up_no_other():
@@ -71,7 +76,7 @@ def test_a_loop_that_is_blocked_holds_up_no_other():
     async def serves():
         while not blocked.is_set():
             await asyncio.sleep(0.001)
-        await ASYNC.blocking(served.set)
+        await blocking(served.set)
 
     assert on_two_loops(blocks(), serves()) == [True, None]
 
@@ -80,6 +85,23 @@ def test_an_apps_own_loop_takes_no_part(patient):
     meeting = threading.Barrier(2, timeout=20)
 
     async def main():
-        return await asyncio.gather(ASYNC.blocking(meeting.wait), ASYNC.blocking(meeting.wait))
+        return await asyncio.gather(blocking(meeting.wait), blocking(meeting.wait))
 
     assert sorted(asyncio.run(main())) == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_no_part_of_a_busy_worker_waits_for_one_that_is_in_line(patient, request, kind):
+    async def work(n):
+        return {"log": [await effect(double)(n)]}
+
+    async def double(n):
+        return 2 * n
+
+    builder = StateGraph(Log).add_node(work)
+    builder.add_conditional_edges(START, lambda _: [Send("work", n) for n in range(5)])
+    with new_database(request, kind) as where, connect(where) as saver:
+        graph = builder.compile(saver, name="g")
+        handles = [graph.start({}) for _ in range(20)]
+        with Worker(graph):
+            assert [one.result(60) for one in handles] == [{"log": [0, 2, 4, 6, 8]}] * 20

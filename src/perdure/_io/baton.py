@@ -19,6 +19,7 @@ from perdure._io import forks
 
 T = TypeVar("T")
 
+_TURN = 0.005  # seconds for which a busy loop keeps it, as it would Python's lock
 PATIENCE = 0.05  # seconds
 _PAUSE = 0.5  # seconds without the baton
 
@@ -71,6 +72,10 @@ def give() -> None:
                     _line.places[0].release()
 
 
+def has_had_its_turn() -> bool:
+    return monotonic() > _line.passed_at + _TURN
+
+
 def aside(wait: Callable[..., T], /, *arguments: Any) -> T:
     """Call what waits for a disk, a network or another thread, and let others work meanwhile."""
     if not _own.joins:
@@ -82,14 +87,16 @@ def aside(wait: Callable[..., T], /, *arguments: Any) -> T:
         take()
 
 
-def until_free(lock: Any) -> None:
-    """Comes before `with lock`, whose holder may be in line for the baton."""
-    if _own.joins and (lock.acquire(blocking=False) or aside(lock.acquire)):
-        lock.release()
+def acquire_early(lock: Any) -> bool:
+    """An `RLock` whose holder may be in line for the baton. If True, release it inside `with`."""
+    return _own.joins and (lock.acquire(blocking=False) or aside(lock.acquire))
 
 
 def passed_on(work: Callable[..., T]) -> Callable[..., T]:
-    """`work` for another thread, which takes the baton for it if this one does."""
+    """`work` for another thread, which takes the baton for it if this one does.
+
+    It must be short, and hold no lock but the database's when it waits.
+    """
     return partial(_with_baton, work) if _own.joins else work
 
 

@@ -11,7 +11,6 @@ from threading import Thread
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from perdure._io import baton
 from perdure._io.sync import SYNC, ThreadGroup
 
 T = TypeVar("T")
@@ -27,7 +26,7 @@ async def call(work: Callable[[], T]) -> T:
     loop = asyncio.get_running_loop()
     if (calls := _by_loop.get(loop)) is None:
         calls = _by_loop[loop] = _Calls()
-    made = _Call(baton.passed_on(work), loop.create_future())
+    made = _Call(work, loop.create_future())
     calls.submit(made, loop)
     await made.ended
     return made.outcome()  # type: ignore[no-any-return]

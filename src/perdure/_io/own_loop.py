@@ -17,7 +17,8 @@ class _Selector(selectors.DefaultSelector):  # type: ignore[misc, valid-type, un
     """Its loop has the baton whenever it is not waiting."""
 
     def select(self, timeout: float | None = None) -> Any:
-        baton.give()
+        if timeout != 0 or baton.has_had_its_turn():
+            baton.give()
         try:
             return super().select(timeout)
         finally:

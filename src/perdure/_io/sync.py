@@ -10,7 +10,7 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from perdure._io import baton, thread_pool
+from perdure._io import thread_pool
 from perdure._io.driver import Driver, Job, Stopped
 from perdure._plan.actions import Action, name_of
 
@@ -145,7 +145,6 @@ class ThreadGroup:
             await io.blocking(self._until_idle)
 
     def _until_idle(self) -> None:
-        baton.give()
         with self._change:
             while self._lanes:
                 self._change.wait()

@@ -34,7 +34,7 @@ class Write:
         self.unsettled.acquire()
 
     def wait(self) -> None:
-        baton.until_free(self.unsettled)
+        baton.give()  # whoever commits it needs that
         with self.unsettled:
             pass
 

@@ -7,6 +7,7 @@ from collections import deque
 from math import inf
 from time import monotonic
 
+from perdure._io import baton
 from perdure._io.aio import ASYNC
 from perdure._io.driver import now
 from perdure._io.periodic import Alarm
@@ -86,7 +87,7 @@ class EmbeddedScheduler:
         try:
             if whole:
                 await _fire_crons(runner)
-            found = await ASYNC.blocking(self._find_own, runner, whole)
+            found = await ASYNC.blocking(baton.passed_on(self._find_own), runner, whole)
         except StorageError as error:
             if not self._unreachable:
                 logger.error("The worker waits for its database. %s", error)

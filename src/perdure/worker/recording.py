@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from perdure._api import calls
 from perdure._drive.run import Run
-from perdure._io import aio
+from perdure._io import aio, baton
 from perdure._io.aio import ASYNC
 from perdure._model.config import COORDINATES
 from perdure._model.constants import CONF
@@ -62,7 +62,9 @@ class Recorder:
                 for one, sent in batch.items()
             ]
             try:
-                ended = await ASYNC.blocking(settle, self.log, chunks, [one for one, _ in endings])
+                ended = await ASYNC.blocking(
+                    baton.passed_on(settle), self.log, chunks, [one for one, _ in endings]
+                )
             except BaseException as error:
                 self._fail(batch, endings, error)
                 if isinstance(error, asyncio.CancelledError):

@@ -138,8 +138,10 @@ class SqliteDatabase:
         return self.atomically(lambda execute: [execute(*one) for one in statements])
 
     def _use(self, action: Callable[..., T], *args: Any) -> T:
-        baton.until_free(self._lock)
+        is_early = baton.acquire_early(self._lock)
         with self._lock:
+            if is_early:
+                self._lock.release()
             while True:
                 try:
                     return action(self._connected(), *args)
