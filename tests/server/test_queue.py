@@ -38,7 +38,7 @@ def draft(backend, thread_id=None, **request):  # noqa: F811
 
 
 def send(backend, **request):  # noqa: F811
-    return asyncio.run(backend.enqueue(lambda: [draft(backend, **request)]))[0].run
+    return asyncio.run(backend.enqueue(lambda _: [draft(backend, **request)]))[0].run
 
 
 def send_at_once(backend, makers):  # noqa: F811
@@ -68,7 +68,7 @@ def test_no_user_can_fill_the_queue(backend):  # noqa: F811
 def test_requests_that_come_together_share_a_commit(postgres_url):
     with connect(postgres_url) as saver:
         served = serving(saver)
-        sent = send_at_once(served, [lambda: [draft(served)]] * 20)
+        sent = send_at_once(served, [lambda _: [draft(served)]] * 20)
         sql = "SELECT count(*), count(DISTINCT xmin::text) FROM perdure_runs"
         assert served.queue.rows.query(sql) == [[20, 1]]
         for (one,) in sent:
@@ -82,11 +82,11 @@ def test_each_of_the_requests_that_come_together_has_its_own_fate(backend):  # n
     fates = send_at_once(
         backend,
         [
-            lambda: [draft(backend)],
-            lambda: [draft(backend), draft(backend, busy, multitask_strategy="reject")],
-            lambda: [draft(backend, "idle", **answer)],
-            lambda: [1 / 0],
-            lambda: [draft(backend, busy)],
+            lambda _: [draft(backend)],
+            lambda _: [draft(backend), draft(backend, busy, multitask_strategy="reject")],
+            lambda _: [draft(backend, "idle", **answer)],
+            lambda _: [1 / 0],
+            lambda _: [draft(backend, busy)],
         ],
     )
     kinds = [list, ThreadBusyError, UnknownInterruptError, ZeroDivisionError, list]

@@ -29,7 +29,8 @@ async def admit(run: Run, journal: Journal, start: QueuedStart, input: Any) -> A
     """The input to open the run with: its own, or None to go on."""
     writer, thread = cast(QueueWriter, journal.writer), journal.writer.thread
     # A tracer must not hear of an end that is not stored yet.
-    writer.stage_queued(start, start.leaves_end and not bridge.is_heard(run))
+    is_traced = run.span is not None and bridge.is_heard(run)
+    writer.stage_queued(start, start.leaves_end and not is_traced)
     if start.attempt > 1 and thread.status == "crashed" and thread.crashes >= start.max_crashes:
         raise CrashesWorkersError(
             f"The run's worker died {thread.crashes} times in a row before it finished a task. "

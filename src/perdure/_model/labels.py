@@ -10,6 +10,7 @@ from typing import Any
 Labels = frozenset[str]
 
 _ITEM = None  # in a path: any item of a list
+_encode = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 def of(metadata: Mapping[str, Any]) -> Labels:
@@ -55,5 +56,5 @@ def _leaves(path: tuple[str | None, ...], value: Any) -> Iterator[str]:
 def _label(path: tuple[str | None, ...], value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = json.dumps([path, value], sort_keys=True, default=str)
+    text = _encode([path, value])
     return blake2b(text.encode(), digest_size=16).hexdigest()

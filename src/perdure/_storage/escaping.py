@@ -10,6 +10,7 @@ from typing import Any
 # Bytes of a namespace or a task's key, and of a signal's name. Postgres indexes 2,704 in all.
 _PART, SIGNAL_NAME = 1000, 64
 
+MARK = "\x1b"  # begins what is escaped
 _UNSAFE = re.compile("[\x00\x1b\ud800-\udfff]")
 _ESCAPED = re.compile("\x1b([0-9a-f]{4})")
 
@@ -20,7 +21,7 @@ def escape(text: str) -> str:
 
 
 def unescape(text: str) -> str:
-    return _ESCAPED.sub(lambda m: chr(int(m[1], 16)), text) if "\x1b" in text else text
+    return _ESCAPED.sub(lambda m: chr(int(m[1], 16)), text) if MARK in text else text
 
 
 def each(change: Callable[[str], str], values: Sequence[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ from perdure._storage.batches import Execute
 from perdure._storage.blobs import Damaged, seal, unseal
 from perdure._storage.codec.freeze import Freezer, Serializer
 from perdure._storage.codec.thaw import Thawer
-from perdure._storage.escaping import escape, unescape
+from perdure._storage.escaping import MARK, escape, unescape
 from perdure._storage.keys import encrypts
 from perdure._storage.sql import Database
 
@@ -27,7 +27,7 @@ Transaction = Callable[..., int]  # runs SQL with arguments, and returns how man
 
 
 def _escaped(arguments: Sequence[Any]) -> list[Any]:
-    return [escape(value) if type(value) is str else value for value in arguments]
+    return [escape(v) if type(v) is str and not v.isprintable() else v for v in arguments]
 
 
 def escaped(statements: Sequence[Statement]) -> list[tuple[str, Sequence[Any]]]:
@@ -42,7 +42,7 @@ class Rows:
 
     def query(self, sql: str, *arguments: Any) -> list[Any]:
         rows = self.database.query(sql, _escaped(arguments))
-        return [[unescape(value) if type(value) is str else value for value in row] for row in rows]
+        return [[unescape(v) if type(v) is str and MARK in v else v for v in row] for row in rows]
 
     def execute(self, sql: str, *arguments: Any) -> int:
         """One statement that is safe to repeat."""

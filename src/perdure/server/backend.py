@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from uuid import uuid4
 
@@ -35,7 +35,8 @@ from perdure.server.tables.graphs import offer
 from perdure.server.wire import Json
 from perdure.worker import Worker
 
-Drafting = Callable[[], Sequence[Draft]]
+FindAssistant = Callable[[str], Assistant | None]
+Drafting = Callable[[FindAssistant], Sequence[Draft]]
 
 _LANES = 4  # of Postgres's connections, for accepting runs, and as many for reading their ends
 
@@ -130,13 +131,14 @@ class Backend:
         return Draft(run, request, thread)
 
     def _enqueue_each(self, makers: list[Drafting]) -> list[Sequence[Draft] | Exception]:
-        made = _make_each([partial(self._storable, make) for make in makers])
+        find = cache(self.assistants.get)
+        made = [outcome_of(self._storable, make, find) for make in makers]
         drafted = [one for one in made if not isinstance(one, Exception)]
         queued = iter(submit_each(self.log, drafted, self.max_queue))
         return [one if isinstance(one, Exception) else next(queued) for one in made]
 
-    def _storable(self, make: Drafting) -> Sequence[Draft]:
-        for draft in (drafts := make()):
+    def _storable(self, make: Drafting, find: FindAssistant) -> Sequence[Draft]:
+        for draft in (drafts := make(find)):
             self.log.rows.check_may_store(draft.request)
         return drafts
 

@@ -17,6 +17,7 @@ from perdure._threads import continuing, run_requests
 from perdure._threads.plain_json import plain
 from perdure.server import headers
 from perdure.server.auth import Grant, as_uuid
+from perdure.server.backend import FindAssistant
 from perdure.server.bounds import Items
 from perdure.server.errors import Refused
 from perdure.server.routes import threads
@@ -198,7 +199,7 @@ async def start(api: Access, given: NewRun, thread_id: str | None) -> Draft:
 
 async def submit(api: Access, orders: list[Order]) -> Sequence[Draft]:
     try:
-        queued = await api.backend.enqueue(lambda: [_draft(api, order) for order in orders])
+        queued = await api.backend.enqueue(lambda find: [_draft(api, one, find) for one in orders])
     except PermissionError as error:
         if error.errno is not None:
             raise
@@ -210,9 +211,9 @@ async def submit(api: Access, orders: list[Order]) -> Sequence[Draft]:
     return queued
 
 
-def _draft(api: Access, order: Order) -> Draft:
+def _draft(api: Access, order: Order, find: FindAssistant) -> Draft:
     backend, (run_id, request, given, thread_id, thread) = api.backend, order
-    if (assistant := backend.assistants.get(given) if isinstance(given, str) else given) is None:
+    if (assistant := find(given) if isinstance(given, str) else given) is None:
         raise api.not_served("Assistant", str(given))
     if thread is not None and request["input"] is None:
         last = backend.last_request(thread.thread_id)
