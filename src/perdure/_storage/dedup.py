@@ -8,7 +8,6 @@ replaces any part of a tree that resembles a value of a stored state with [REF, 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache
 from typing import Any, NamedTuple
 
 from perdure._storage.blobs import within_one_record
@@ -40,45 +39,51 @@ class _Source(NamedTuple):
     packed_marks: list[bytes]
 
 
-def share(tree: Tree, state: Document | None) -> Tree:
+Found = dict[bool, list[_Source]]  # in one state, with and without the inner parts of its values
+
+
+def share(tree: Tree, state: Document | None, found: Found | None = None) -> Tree:
     if not state or len(packed := pack(tree)) < WORTHWHILE:
         return tree
-    return _shared_if_like(tree, packed, _sources(state, len(packed) > _LARGE), _DEPTH)
+    sources = _sources(state, len(packed) > _LARGE, {} if found is None else found)
+    return _shared_if_like(tree, packed, sources, _DEPTH)
 
 
-def share_record(record: dict[str, Tree], state: Document | None) -> Tree:
+def share_record(record: dict[str, Tree], state: Document, found: Found) -> Tree:
     if len(record.get("writes", ())) + len(record.get("goto", ())) <= _FEW:
-        return share(record, state)
+        return share(record, state, found)
     lists = record.keys() & {"writes", "goto"}
     return {
-        name: _share_each(part, state, _DEPTH - 1) if name in lists else part
+        name: _share_each(part, state, found, _DEPTH - 1) if name in lists else part
         for name, part in record.items()
     }
 
 
-def share_sends(sends: list[Tree], state: Document) -> Tree:
-    return share(sends, state) if len(sends) <= _FEW else _share_each(sends, state, _DEPTH)
+def share_sends(sends: list[Tree], state: Document, found: Found) -> Tree:
+    if len(sends) <= _FEW:
+        return share(sends, state, found)
+    return _share_each(sends, state, found, _DEPTH)
 
 
-def _share_each(trees: list[Tree], state: Document | None, room: int) -> list[Tree]:
+def _share_each(trees: list[Tree], state: Document, found: Found, room: int) -> list[Tree]:
     """One at a time, since they are too large to pack together if each carries the state."""
-    sources = cache(lambda: _sources(state or {}, inner_too=True))
 
     def shared(tree: Tree) -> Tree:
         if len(packed := pack(tree)) < WORTHWHILE:
             return tree
-        return _shared_if_like(tree, packed, sources(), room - 1)
+        return _shared_if_like(tree, packed, _sources(state, True, found), room - 1)
 
     return within_one_record(map(shared, trees))
 
 
-def _sources(state: Document, inner_too: bool) -> list[_Source]:
-    room = _SOURCE_DEPTH if inner_too else 0
-    sources = []
-    for key, value in state.items():
-        for path, part in _big_parts([key], value, room) if value and key != SENT else ():
-            marks = _marks(part)
-            sources.append(_Source(path, part, marks, list(map(_bytes_of, marks))))
+def _sources(state: Document, inner_too: bool, found: Found) -> list[_Source]:
+    if (sources := found.get(inner_too)) is None:
+        sources, room = [], _SOURCE_DEPTH if inner_too else 0
+        for key, value in state.items():
+            for path, part in _big_parts([key], value, room) if value and key != SENT else ():
+                marks = _marks(part)
+                sources.append(_Source(path, part, marks, list(map(_bytes_of, marks))))
+        found[inner_too] = sources
     return sources
 
 

@@ -63,7 +63,7 @@ def encode_state(
     delta = [DICT, changes, removed, None]
     body["state"], size = delta, len(pack(delta))
     referred = old if origin is None else origin.chain
-    if size >= WORTHWHILE and (shared := share(delta, referred.document)) != delta:
+    if size >= WORTHWHILE and (shared := share(delta, referred.document, referred.found)) != delta:
         body["state"], body["refers"], size = shared, True, len(pack(shared))
         if origin is not None:
             body["origin"] = [origin.row.ns, origin.row.id]

@@ -14,7 +14,7 @@ from perdure._storage.codec.lender import Lender, is_worth_lending
 from perdure._storage.codec.thaw import Thawer
 from perdure._storage.codec.trees import MAX_RECORD, MAX_VALUE, Tree, is_list, pack
 from perdure._storage.codec.watch import Watch
-from perdure._storage.dedup import SENT, Document
+from perdure._storage.dedup import SENT, Document, Found
 from perdure._storage.delta import SET, Delta, appended, diff
 
 Series = dict[str, Lender]  # by key, for one who reads many checkpoints of a thread
@@ -38,6 +38,7 @@ class Chain(Struct):
     size: int = 0  # a reader's high estimate of the state's bytes; see `Expansion`
     seen: dict[str, _Seen] = field(default_factory=dict)
     lenders: dict[str, Lender] = field(default_factory=dict)  # between two runs
+    found: Found = field(default_factory=dict)  # see `dedup.share`
 
     def bare(self) -> Chain:
         """Without what only one run at a time may use."""

@@ -45,6 +45,7 @@ from perdure._storage.tables import (
     Upkeep,
     stale,
 )
+from perdure._storage.tracker import Chain
 
 if TYPE_CHECKING:
     from perdure._storage.log import RowLog
@@ -211,9 +212,8 @@ class RowWriter(RowReader):
 
     def encode_record(self, at: Checkpoint, record: TaskRecord) -> object:
         step = self._steps.get(at.id)
-        return share_record(
-            bodies.record_tree(record, self.freezer), step.chain.document if step else None
-        )
+        tree, chain = bodies.record_tree(record, self.freezer), step.chain if step else Chain({})
+        return share_record(tree, chain.document, chain.found)
 
     def decode_record(self, at: Checkpoint, encoded: Any) -> TaskRecord:
         step = self._steps.get(at.id)
@@ -262,7 +262,7 @@ class RowWriter(RowReader):
         origin = None if parent else self._caller(checkpoint)
         chain = encode_state(checkpoint, parent, origin, body, self.freezer, self.records_calls)
         if "sends" in body:
-            body["sends"] = share_sends(body["sends"], chain.document)
+            body["sends"] = share_sends(body["sends"], chain.document, chain.found)
         if checkpoint.metadata:
             if self._metadata[0] is not checkpoint.metadata:
                 self._metadata = (checkpoint.metadata, self.freezer.freeze(checkpoint.metadata))

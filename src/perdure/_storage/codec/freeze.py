@@ -205,6 +205,8 @@ class Freezing:
                     break
                 if type(item) is str and item.isascii():  # as most are
                     tree[key], size = item, size + len(item) + len(key) + 2
+                elif watch is None and room > 0 and type(item) in (dict, list) and not item:
+                    tree[key], size = item.copy(), size + len(key) + 2
                 else:
                     tree[key] = None if item is None else self._tree(item, watch, room)
                     size += len(key) + 1
