@@ -9,6 +9,7 @@ import aiosqlite
 import pytest
 
 from perdure._model.errors import DamagedRecordError, NewerFormatError, UnstorableValueError
+from perdure._storage.stores import sketches
 from perdure.checkpoint.sqlite import SqliteSaver
 from perdure.durable import Encryption
 from perdure.store.base import PutOp
@@ -126,6 +127,24 @@ def test_sketches_never_change_a_ranking(path, metric, scale, spread):
             random.seed(2)
             rankings.append(keys(store.search(NS, query="?", limit=900)))
     assert rankings[0] == rankings[1] and len(rankings[0]) == 675
+
+
+@pytest.mark.parametrize("encoding", ["UTF-8", "UTF-16"])
+def test_sketches_that_are_read_as_one_text_never_change_a_ranking(path, monkeypatch, encoding):
+    monkeypatch.setattr(sketches, "_PAGE", 50)
+    monkeypatch.setattr(sketches, "_SCORED", 5)
+    random = Random(1)
+    index = {"embed": lambda texts: [[random.gauss(0, 1) for _ in range(8)] for _ in texts]}
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(f"PRAGMA encoding = '{encoding}'; CREATE TABLE own (n)")
+    with SqliteStore(path, index=index) as store:
+        store.batch([PutOp((*NS, str(n // 100 * n % 2)), str(n), {"n": n}) for n in range(300)])
+        rankings = []
+        for unsketched in ("item % 7 = 0 OR item > 250", "true"):
+            sql(path, f"DELETE FROM perdure_sketches WHERE {unsketched}")
+            random.seed(2)
+            rankings.append([keys(store.search(n, query="?", limit=300)) for n in (NS, (*NS, "0"))])
+    assert rankings[0] == rankings[1] and len(rankings[0][0]) == 300
 
 
 def test_an_encrypted_item_has_neither_terms_nor_sketches(path):

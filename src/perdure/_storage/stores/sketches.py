@@ -17,11 +17,16 @@ from typing import Any
 from perdure._model.pages import pages
 from perdure._storage.batches import Execute
 from perdure._storage.rows import marks
+from perdure._storage.stores.ranges import Query
 from perdure._storage.stores.sql import ONE, SqlBackend
 from perdure._storage.stores.vectors import Vector
 
 _ADD = f"INSERT INTO perdure_sketches SELECT id, ?, ? FROM perdure_items WHERE {ONE}"
-_READ = "SELECT item, body FROM perdure_sketches WHERE dims = ? AND item"
+_FROM = "FROM perdure_sketches WHERE dims = ? AND item"
+_JOIN = (
+    "SELECT group_concat(item), CAST(group_concat(body, '') AS BLOB), "
+    f"sum(length(body)), hex('a') = '61' {_FROM}"
+)
 _PAGE, _SCORED = 900, 200  # sketches, and items with their vectors, held at a time
 
 
@@ -60,17 +65,32 @@ class SqliteBackend(SqlBackend):
     def _ceilings(self, numpy: Any, items: Any, point: Any, metric: str) -> Any:
         """For each item, a score that it cannot exceed."""
         ceilings = numpy.full(len(items), math.inf)  # as it stays without a sketch
+        bounds, joins = _Bounds(numpy, point, metric), True
         for start in range(0, len(items), _PAGE):
-            page = items[start : start + _PAGE].tolist()
+            page = items[start : start + _PAGE]
             if page[-1] - page[0] < len(page):
-                found = self._db.query(f"{_READ} BETWEEN ? AND ?", (len(point), page[0], page[-1]))
+                among: Query = "BETWEEN ? AND ?", (len(point), int(page[0]), int(page[-1]))
             else:
-                found = self._db.query(f"{_READ} IN ({marks(len(page))})", (len(point), *page))
-            if found:
-                owners, bodies = zip(*found, strict=True)
-                places = items.searchsorted(numpy.array(owners, "i8"))
-                ceilings[places] = _best_cases(numpy, bodies, point, metric)
+                among = f"IN ({marks(len(page))})", (len(point), *page.tolist())
+            if joins and (found := self._joined(among, bounds.size)):
+                owners, best = numpy.fromstring(found[0], "i8", sep=","), bounds.of(found[1])
+            elif rows := self._db.query(f"SELECT item, body {_FROM} {among[0]}", among[1]):
+                joins, (owners, bodies) = False, zip(*rows, strict=True)
+                counts = numpy.fromiter(map(len, bodies), int) // bounds.size
+                best = numpy.maximum.reduceat(bounds.of(b"".join(bodies)), counts.cumsum() - counts)
+            else:
+                continue
+            ceilings[start + page.searchsorted(numpy.asarray(owners, "i8"))] = best
         return ceilings
+
+    def _joined(self, among: Query, size: int) -> tuple[str, bytes] | None:
+        """Items and their sketches in one row, which takes half the time, if each has one sketch.
+
+        SQLite joins them as text, which an old version ends at a zero, and UTF-16 would change.
+        """
+        [(owners, bodies, total, is_utf8)] = self._db.query(f"{_JOIN} {among[0]}", among[1])
+        is_whole = bodies and is_utf8 and len(bodies) == total == (owners.count(",") + 1) * size
+        return (owners, bodies) if is_whole else None
 
 
 def _sketch(vector: Vector) -> bytes:
@@ -80,22 +100,27 @@ def _sketch(vector: Vector) -> bytes:
     return struct.pack("<dd", step, math.hypot(*numbers)) + levels.tobytes()
 
 
-def _best_cases(numpy: Any, bodies: Sequence[bytes], point: Any, metric: str) -> Any:
-    """The most that each item can score. Its body has a sketch for each of its vectors."""
-    layout = numpy.dtype([("step", "<f8"), ("length", "<f8"), ("levels", "i1", point.shape)])
-    sketches, own = numpy.frombuffer(b"".join(bodies), layout), math.hypot(*point.tolist())
-    direction, lengths = point / (own or 1), sketches["length"]
-    # A level is off by half a step at most, and a sum of float32 by far less than the rest of this.
-    error = (0.5 + len(point) / 2**14) * numpy.abs(direction).sum()
-    along = sketches["step"] * (sketches["levels"].astype("f") @ direction.astype("f") + error)
-    if metric == "cosine":
-        best = along / numpy.where(lengths, lengths, 1)
-    elif metric == "l2":
-        squares = (lengths**2 + own**2) * (1 - 1e-9) - 2 * own * along
-        best = -numpy.sqrt(squares.clip(0))
-    else:
-        best = own * along
-    if len(best) == len(bodies):
-        return best
-    counts = numpy.fromiter(map(len, bodies), int) // layout.itemsize
-    return numpy.maximum.reduceat(best, counts.cumsum() - counts)
+class _Bounds:
+    """The most that a vector can score against one query, by its sketch."""
+
+    def __init__(self, numpy: Any, point: Any, metric: str) -> None:
+        self._numpy, self._metric, self._own = numpy, metric, math.hypot(*point.tolist())
+        fields = [("step", "<f8"), ("length", "<f8"), ("levels", "i1", point.shape)]
+        self._layout = numpy.dtype(fields)
+        self.size: int = self._layout.itemsize
+        direction = point / (self._own or 1)
+        self._direction = direction.astype("f")
+        # A level is off by half a step at most, and a sum of float32 by far less than the rest.
+        self._error = (0.5 + len(point) / 2**14) * numpy.abs(direction).sum()
+
+    def of(self, joined: bytes) -> Any:
+        numpy, own = self._numpy, self._own
+        sketches = numpy.frombuffer(joined, self._layout)
+        along = sketches["step"] * (sketches["levels"].astype("f") @ self._direction + self._error)
+        lengths = sketches["length"]
+        if self._metric == "cosine":
+            return along / numpy.where(lengths, lengths, 1)
+        if self._metric == "l2":
+            squares = (lengths**2 + own**2) * (1 - 1e-9) - 2 * own * along
+            return -numpy.sqrt(squares.clip(0))
+        return own * along
