@@ -56,7 +56,8 @@ from perdure.testing import ScriptedModel
 PROMPT = "Name the team: billing for refunds."
 
 def pretend(messages):
-    if os.environ.get("DIES_AT") == messages[-1].text:
+    if messages[-1].text == "invoice" and os.path.exists("dies"):
+        os.remove("dies")
         os._exit(9)
     return "billing" if messages[-1].text in messages[0].text else "support"
 
@@ -144,7 +145,8 @@ def test_a_worker_does_the_trials_of_its_own_edition_only(here, perdure, folder)
     (program := folder / "evals.py").write_text(EVALS)
     named, work = ("--name", "shared", "--db", "evals.db"), commands("evals.md")[0]
     run = ("eval", "evals.py:new", "cases.csv", "-e", "evals.py:correct", "--concurrency", "1")
-    assert perdure(*run, *named, env={**os.environ, "DIES_AT": "invoice"}).code == 9
+    (folder / "dies").touch()
+    assert perdure(*run, *named).code == 9
 
     program.write_text(EVALS.replace("refunds", "refunds and invoices"))
     assert "Took up 0 runs." in here(*work, "--once").err

@@ -284,10 +284,10 @@ def test_a_worker_says_what_is_wrong_with_its_graphs():
 def test_a_signal_that_does_not_wake_the_main_thread_is_handled():
     def waits_for_the_worker():
         frame = sys._current_frames()[threading.main_thread().ident]
-        return worker._serving and frame.f_code.co_name == "wait"
+        return worker._serving and frame.f_code.co_name == "_acquired"
 
     def send():
-        until(waits_for_the_worker)
+        in_time.append(until(waits_for_the_worker))
         signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
         in_time.append(until(lambda: worker._serving is None, 20))
         worker.stop()
@@ -300,4 +300,4 @@ def test_a_signal_that_does_not_wake_the_main_thread_is_handled():
     finally:
         sender.join()
         signal.signal(signal.SIGUSR1, before)
-    assert in_time == [True]
+    assert in_time == [True, True]

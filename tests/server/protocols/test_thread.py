@@ -159,7 +159,7 @@ def test_a_question_outlasts_its_events(served, thread):
 
 
 def test_a_cancel_a_breakpoint_and_a_failure_end_a_run(thread, ann, gate):
-    run_id = thread.start("refund", {"gate": gate.path})["run_id"]
+    run_id = thread.start("refund", {"first_gate": gate.path})["run_id"]
     gate.reached()
     ann.post(f"/threads/{thread.id}/runs/{run_id}/cancel").raise_for_status()
     gate.open()

@@ -17,6 +17,7 @@ from perdure.types import interrupt
 class Order(TypedDict, total=False):
     ledger: str  # a file, which gets a line for each payment
     gate: str  # a file, which the run waits for once it has paid
+    first_gate: str  # the same, before its first step ends
     asks: list[str]
     approver: str
     nap: float
@@ -33,6 +34,8 @@ class Refund(Order, Receipt):
 
 
 def approve(state):
+    if "first_gate" in state:
+        wait_at(state["first_gate"])
     allowed = state.get("approver")
     asked = state.get("asks", [])
     return {"answers": [interrupt(one, response_schema=bool, allowed=allowed) for one in asked]}
