@@ -245,6 +245,19 @@ def test_a_signal_wakes_a_thread_that_waits_or_is_about_to(tables):
     assert [tables.thread(name).wake_at for name in ("waits", "asks", *runs)] == [0, None, 0, None]
 
 
+def test_no_claim_clears_a_cancel_that_has_yet_to_stop_the_thread(tables):
+    dead, heir = begin(tables, "t"), tables.new_run()
+    assert tables.cancel("t", dead)
+    claim = Claim(dead, "g", None, 2.0)
+    for release in (None, DONE, Release("stopped", None, 2.0, wake_at=0.0)):
+        with pytest.raises(ThreadBusyError):
+            tables.write(Batch("t", heir, claim, release=release))
+    tables.write(Batch("t", dead, claim))  # as a run does that never learnt of its first claim
+    assert tables.cancelling() == [dead]
+    tables.write(Batch("t", heir, claim, release=Release("stopped", None, 2.0)))
+    assert (tables.thread("t").status, tables.cancelling()) == ("stopped", [])
+
+
 def test_a_cancel_reaches_only_the_run_that_it_names_and_keeps_the_thread_asleep(tables):
     run = begin(tables)
     assert not tables.cancel("t", run + 1)

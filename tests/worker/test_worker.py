@@ -270,6 +270,27 @@ def test_a_cancelled_thread_is_left_alone_until_a_caller_goes_on(saver, state):
     assert info(graph).status == "done"
 
 
+@pytest.mark.parametrize("claims_before", [0, 1])
+def test_a_cancel_holds_that_comes_while_a_worker_takes_a_crashed_thread(
+    saver, monkeypatch, claims_before
+):
+    def write(batch):
+        claims.extend([batch] * (batch.claim is not None))
+        if len(claims) == claims_before + 1 and batch.claim is not None:
+            assert tables.cancel("t", batch.claim.after)  # by one who took it for alive
+        real(batch)
+
+    graph = chain(Log, a=dies_once(saver, lambda *_: {"log": ["ran"]})).compile(saver)
+    crash(graph, {}, {"configurable": {"thread_id": "t"}})
+    tables, claims, real = saver._log.tables, [], saver._log.tables.write
+    monkeypatch.setattr(tables, "write", write)
+    monkeypatch.setattr(tables, "submit", None, raising=False)
+    for _ in range(2):
+        Worker(graph).run_once()
+    thread = saver._log.thread("t")
+    assert (thread.status, thread.wake_at) == ("stopped", None)
+
+
 def test_a_worker_says_what_is_wrong_with_its_graphs():
     saver, builder = InMemorySaver(), chain(Log, a=say("a"))
     with pytest.raises(ValueError, match="share one of Perdure's savers"):

@@ -59,10 +59,13 @@ _CREATE = (
     "status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'running') ON CONFLICT (thread_id) DO UPDATE "
     "SET status = 'running' WHERE perdure_threads.token = excluded.token"
 )
+# A cancel that has come since the thread was read refuses the claim, which would clear it.
 _TAKE_OVER = (
     "UPDATE perdure_threads SET token = ?, graph = ?, context = ?, owner = ?, settings = ?, "
     "crashes = ?, updated_at = ?, status = 'running', error = NULL, wake_at = NULL, "
-    "cancelling = 0, start_error = NULL{} WHERE thread_id = ? AND token IN (?, ?)"
+    "start_error = NULL, cancelling = CASE WHEN token = ? THEN cancelling ELSE 0 END{} "
+    "WHERE thread_id = ? "
+    "AND (token = ? OR (token = ? AND (status <> 'running' OR cancelling <= ?)))"
 )
 _REVISED = "queue_revision = queue_revision + 1"
 _CLAIM = _TAKE_OVER.format("")
@@ -162,23 +165,15 @@ def _arguments(row: Row, held: tuple[str, int]) -> tuple[Any, ...]:
 def _claim(batch: Batch, claim: Claim) -> Statement:
     after, graph, context, at, owner, settings, crashes, *_ = claim
     run, thread_id = batch.run, escape(batch.thread_id)
-    values = (
-        run,
-        escape(graph),
-        context,
-        owner and escape(owner),
-        settings,
-        crashes,
-        at,
-        thread_id,
-    )
+    values = (run, escape(graph), context, owner and escape(owner), settings, crashes, at)
+    taking = (*values, run, thread_id, run, after, int(batch.stops))
     if batch.queued_run is not None:  # whose thread exists, unless both have been deleted
-        return _CLAIM_FOR_QUEUE, (*values, after, run, run, batch.queued_run.revision), busy
+        return _CLAIM_FOR_QUEUE, (*taking, run, batch.queued_run.revision), busy
     if after is None:
-        return _CREATE, (*values, at, claim.parent and escape(claim.parent)), busy
+        return _CREATE, (*values, thread_id, at, claim.parent and escape(claim.parent)), busy
     if claim.parked == "none":
-        return _CLAIM_UNQUEUED, (*values, after, run, run), busy
-    return _CLAIM, (*values, after, run), busy
+        return _CLAIM_UNQUEUED, (*taking, run), busy
+    return _CLAIM, taking, busy
 
 
 def upkeep_statements(change: Upkeep) -> Iterator[Statement]:

@@ -157,6 +157,9 @@ class MemoryTables:
                 row = self.thread(batch.thread_id)
                 if (row.run if row else None) not in (batch.claim.after, batch.run):
                     raise busy(batch.thread_id)
+                is_anothers = row is not None and row.status == "running" and row.run != batch.run
+                if row and is_anothers and row.cancelling and not batch.stops:
+                    raise busy(batch.thread_id)
             complete(self._apply, batch, batch.queued and self._numbered(batch.queued))
 
     def _apply(self, batch: Batch, signals: list[SignalRow]) -> None:
@@ -259,6 +262,7 @@ class MemoryTables:
             settings=claim.settings,
             spending=thread.row.spending if thread else None,
             crashes=claim.crashes,
+            cancelling=thread is not None and thread.row.run == batch.run and thread.row.cancelling,
             parent=thread.row.parent if thread else claim.parent,
         )
         if row.parent is not None:

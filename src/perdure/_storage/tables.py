@@ -90,7 +90,10 @@ class SignalRow(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """Takes a thread over. Its error, its waking time and any wish to cancel it are cleared."""
+    """Takes a thread over, and clears its error and its waking time.
+
+    One whose run is being cancelled is taken only by a batch that `stops` it.
+    """
 
     after: int | None  # the token that the thread must still have; None if it must not exist
     graph: str
@@ -155,6 +158,12 @@ class Batch(Struct):
             or self.queued
             or self.progressed
         )
+
+    @property
+    def stops(self) -> bool:
+        """Whether it leaves the thread as a cancel asks."""
+        release = self.release
+        return release is not None and release.status == "stopped" and release.wake_at is None
 
     @property
     def size(self) -> int:
