@@ -69,19 +69,15 @@ async def _perform(parent: TaskScope, io: Driver, call: Call) -> Any:
             claim = claim._replace(in_doubt=True)
     if claim.record.done:
         return children.result_of(parent.for_retries(claim.record), parent)
-    scope = children.child(parent, io, call.node, (call.args, call.kwargs), claim.number)
-    scope.key = effect_task_key(parent.key, call.node.name, claim.number)
+    scope = _scope_of(parent, io, call, claim.number)
     id = claim.record.origin.id if claim.record.origin else scope.original_id
     scope.role = Role(config=ambient_config(), effect_id=id)
     running = records.journal.running if records.journal else set()
     try:
         running.add(scope)
         record = await _run(scope, records, claim, call)
-    except GraphInterrupt as paused:
-        parent.note_pause(paused.args[0])
-        raise
-    except Exception:
-        reopen(scope)
+    except Exception as stop:
+        _note_stop(parent, scope, stop)
         raise
     finally:
         running.discard(scope)
@@ -100,24 +96,33 @@ def may_go_unrecorded(parent: TaskScope) -> bool:
 
 
 async def unrecorded(parent: TaskScope, io: Driver, call: Call, number: int) -> Any:
-    """Under the key that `perform` would give it, by which questions and replays know it."""
-    scope = children.child(parent, io, call.node, (call.args, call.kwargs), number)
-    scope.key = effect_task_key(parent.key, call.node.name, number)
+    scope = _scope_of(parent, io, call, number)
     scope.role = Role(config=cast("Config", LazyConfig(parent)))
     try:
         scope.run.check_cancelled()
         if scope.run.options.budget is not None:
             scope.run.metered().admit(scope)
         return children.result_of(await attempt(scope), parent)
-    except GraphInterrupt as paused:
-        parent.note_pause(paused.args[0])
-        raise
-    except Exception:
-        reopen(scope)
+    except Exception as stop:
+        _note_stop(parent, scope, stop)
         raise
     finally:
         scope.pass_usage_up()
         scope.end()
+
+
+def _scope_of(parent: TaskScope, io: Driver, call: Call, number: int) -> TaskScope:
+    """Under the key by which records, questions and replays know the call."""
+    scope = children.child(parent, io, call.node, (call.args, call.kwargs), number)
+    scope.key = effect_task_key(parent.key, call.node.name, number)
+    return scope
+
+
+def _note_stop(parent: TaskScope, scope: TaskScope, stop: Exception) -> None:
+    if isinstance(stop, GraphInterrupt):
+        parent.note_pause(stop.args[0])
+    else:
+        reopen(scope)
 
 
 async def _claim(parent: TaskScope, io: Driver, records: EffectRecords, call: Call) -> Claim:
